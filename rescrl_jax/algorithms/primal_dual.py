@@ -1,0 +1,96 @@
+"""The gradient and the projected step that the paper's two methods share."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from rescrl_jax.algorithms.protocol import (
+    DEFAULT_WINDOW,
+    LOOP_ONLY,
+    STATIC,
+    first_policy,
+    with_checked_numbers,
+)
+from rescrl_jax.kernels.simplex import ascend
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import LinearCost
+from rescrl_jax.model.price import Price
+from rescrl_jax.model.values import action_values, start_values, state_values, with_reward
+
+
+class Point(NamedTuple):
+    """z = (π, ξ, λ), or a gradient with respect to it."""
+
+    policy: Array
+    relaxation: Array
+    multiplier: Array
+
+
+@dataclass(frozen=True)
+class PrimalDual:
+    """The settings of both methods, which `ResOPGPD` describes."""
+
+    step_size: Any
+    steps: int = field(metadata=LOOP_ONLY)
+    _: KW_ONLY
+    policy_step_size: Any = None
+    relaxation_step_size: Any = None
+    multiplier_step_size: Any = None
+    schedule: Callable[[Array], Any] | None = field(default=None, metadata=STATIC)
+    max_multiplier: Any = None
+    tolerance: Any = None
+    window: int = field(default=DEFAULT_WINDOW, metadata=LOOP_ONLY)
+    proximal: bool = field(default=False, metadata=STATIC)
+
+    def _checked(self) -> Self:
+        if self.schedule is not None and not callable(self.schedule):
+            raise ValueError(f"schedule is {self.schedule!r}, but must be an optax schedule")
+        sizes = ("policy_step_size", "relaxation_step_size", "multiplier_step_size")
+        return with_checked_numbers(self, "step_size", *sizes, "max_multiplier", "tolerance")
+
+    def _is_proximal(self, cost: Price) -> bool:
+        return self.proximal or isinstance(cost.cost, LinearCost)
+
+    def _start(self, problem: CMDP, key: Array | None) -> tuple[Point, Array | None]:
+        """The first point, and a count of steps if the schedule needs one."""
+        zeros = jnp.zeros(len(problem._rules))
+        count = None if self.schedule is None else jnp.int32(0)
+        return Point(first_policy(problem, key), zeros, zeros), count
+
+    def _gradient(
+        self, problem: CMDP, cost: Price, at: Point, guess: Array | None
+    ) -> tuple[Point, Array | None]:
+        """G(z) = (Q of r + λ·u, −∇h(ξ) − λ, Vg − ξ), and a guess for the next evaluation."""
+        values = state_values(problem, at.policy, guess)
+        # A proximal step takes care of h by itself.
+        slope = 0 if self._is_proximal(cost) else cost.gradient(at.relaxation)
+        gradient = Point(
+            action_values(problem, values, with_reward(at.multiplier)),
+            -slope - at.multiplier,
+            start_values(problem, values)[1:] - problem._bounds - at.relaxation,
+        )
+        return gradient, values if problem._transitions.iterates else None
+
+    def _move(
+        self, problem: CMDP, cost: Price, point: Point, gradient: Point, count: Array | None
+    ) -> Point:
+        """A projected step: up the gradient in π and ξ, and down it in λ."""
+        factor = 1.0 if self.schedule is None or count is None else self.schedule(count)
+        for_policy, for_relaxation, for_multiplier = (
+            jnp.asarray(factor, float) * (self.step_size if own is None else own)
+            for own in (self.policy_step_size, self.relaxation_step_size, self.multiplier_step_size)
+        )
+        relaxation = point.relaxation + for_relaxation * gradient.relaxation
+        proximal = self._is_proximal(cost)
+        return Point(
+            ascend(point.policy, for_policy, gradient.policy, problem.action_mask),
+            cost.prox(relaxation, for_relaxation) if proximal else cost.project(relaxation),
+            jnp.clip(point.multiplier - for_multiplier * gradient.multiplier, 0, self.max_multiplier),
+        )
+
+
+def counted(count: Array | None) -> Array | None:
+    return None if count is None else count + 1

@@ -1,0 +1,56 @@
+"""ResOPG-PD, Algorithm 2 of Ding, Huan and Ribeiro (2024)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.price import Price
+
+
+class _State(NamedTuple):
+    policy: Array  # ẑ, which is reported
+    relaxation: Array
+    multiplier: Array
+    played: Point  # z, which is evaluated and averaged
+    gradient: Point  # G(z)
+    warm_start: Array | None
+    steps: Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ResOPGPD(PrimalDual):
+    """The optimistic method: z ← move(ẑ, G_old); G_old ← G(z); ẑ ← move(ẑ, G_old).
+
+    For a small enough η, the last iterate ẑ converges (Theorem 4).
+
+    Args:
+        step_size: η.
+        steps: T.
+        policy_step_size: η for π alone. `relaxation_step_size` and `multiplier_step_size` are
+            the same for ξ and λ.
+        schedule: an optax schedule, from the step's number to a factor on every step size.
+        max_multiplier: an upper bound on λ.
+        tolerance: for the status. The default is 1e-6 in float64 and 1e-4 in float32.
+        window: the range of ξ is kept over this many last steps.
+        proximal: move ξ by a proximal step, which is stable at any α. `LinearCost` always does.
+    """
+
+    name = "ResOPG-PD"
+    # The plain step on ξ is unstable for h = α‖ξ‖² once η·α exceeds about this.
+    _stable_up_to = 1 / 3
+
+    def init(self, problem: CMDP, cost: Price, key: Array | None) -> _State:
+        point, count = self._start(problem, key)
+        return _State(*point, point, *self._gradient(problem, cost, point, None), count)
+
+    def step(self, problem: CMDP, cost: Price, state: _State) -> _State:
+        anchor = Point(*state[:3])
+        played = self._move(problem, cost, anchor, state.gradient, state.steps)
+        gradient, guess = self._gradient(problem, cost, played, state.warm_start)
+        anchor = self._move(problem, cost, anchor, gradient, state.steps)
+        return _State(*anchor, played, gradient, guess, counted(state.steps))

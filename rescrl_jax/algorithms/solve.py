@@ -1,0 +1,118 @@
+"""One run, as a pure function."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from rescrl_jax.algorithms import loop
+from rescrl_jax.algorithms.exact import Exact
+from rescrl_jax.algorithms.protocol import Algorithm, checked_algorithm, name_of, window_of
+from rescrl_jax.algorithms.solution import Solution, Status
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
+from rescrl_jax.model.evaluation import evaluate_policy
+from rescrl_jax.model.price import Price
+from rescrl_jax.model.values import on_device
+
+
+def solve(
+    problem: CMDP,
+    cost: Cost | None = None,
+    algorithm: Algorithm | None = None,
+    *,
+    record_every: int | None = None,
+    average: bool = False,
+    stop_early: bool = False,
+    key: Array | None = None,
+) -> Solution:
+    """Maximise Vr(ρ) − h(ξ) subject to Vg ≥ ξ, over the policy and the relaxation together.
+
+    It works under `jax.jit` and `jax.vmap`, and computes in JAX's current precision.
+
+    Args:
+        problem: the constrained MDP.
+        cost: the price h of relaxing. The default is `NoRelaxation()`.
+        algorithm: the default is `Exact()`.
+        record_every: keep a `history` of every so many steps.
+        average: also give Theorem 3's averages.
+        stop_early: stop once the certificate holds. It is checked at every record, or else
+            every 100 steps.
+        key: for a random first policy, and any other randomness of the algorithm.
+
+    >>> import rescrl_jax as rc
+    >>> solution = rc.solve(rc.problems.three_locations(), rc.QuadraticCost(alpha=0.08))
+    >>> [round(float(x), 3) for x in solution.relaxation]
+    [-5.555, -4.629]
+    """
+    if not isinstance(problem, CMDP):
+        raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
+    if problem._signals.ndim != 3:
+        raise ValueError("the problem is a stack of problems: call `solve` under jax.vmap")
+    cost = checked_cost(NoRelaxation() if cost is None else cost, problem.constraint_names)
+    algorithm = checked_algorithm(Exact() if algorithm is None else algorithm)
+    if record_every is not None:
+        record_every = checks.whole(record_every, "record_every", least=1)
+    if isinstance(key, int):
+        raise ValueError(f"key must be a JAX key: pass jax.random.key({key})")
+    recording = loop.Recording.plan(algorithm, record_every, average, stop_early)
+    steps = int(algorithm.steps)
+    plan = (recording, steps, steps - int(window_of(algorithm)))
+    return _compiled(plan, *on_device((problem._unlabelled(), cost, algorithm)), key)
+
+
+_Plan = tuple[loop.Recording, int, int]
+
+
+def _run(plan: _Plan, problem: CMDP, cost: Cost, algorithm: Any, key: Array | None) -> Solution:
+    recording, steps, window_start = plan
+    setup = loop.Setup(problem, Price.of(problem, cost), algorithm)
+    run = loop.start(setup, recording, key)
+    if steps:
+        run = loop.advance(setup, recording, run, (0, steps, window_start))
+    return loop.finish(setup, recording, run)
+
+
+def _forward(plan: _Plan, *inputs: Any) -> tuple[Solution, Any]:
+    problem, _, algorithm, _ = inputs
+    if any(leaf.perturbed for leaf in jax.tree.leaves((problem._transitions, algorithm))):
+        raise NotImplementedError(
+            "`solve` has no derivative with respect to the transitions or the algorithm's settings"
+        )
+    problem, cost, algorithm, key = custom_vjp_primal_tree_values(inputs)
+    solution = _run(plan, problem, cost, algorithm, key)
+    return solution, (problem, cost, algorithm, solution)
+
+
+def _backward(plan: _Plan, saved: Any, cotangent: Solution) -> tuple[Any, ...]:
+    """The envelope theorem: differentiate the Lagrangian with the saddle point held still."""
+    problem, cost, algorithm, solution = saved
+    asked = [
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, leaf in jax.tree.leaves_with_path(cotangent)
+        if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
+    ]
+    if not asked:
+        return None, None, None, None
+    if asked != ["objective"] or not isinstance(algorithm, Exact):
+        raise NotImplementedError(
+            f"only the objective of Exact can be differentiated, not the {' and '.join(asked)} of "
+            f"{name_of(algorithm)}. Put jax.lax.stop_gradient around the other fields."
+        )
+
+    def lagrangian(problem: CMDP, cost: Cost) -> Array:
+        earned = evaluate_policy(problem, solution.policy)
+        priced = jnp.sum(solution.multiplier * earned.slack)
+        return earned.reward_value + priced - Price.of(problem, cost).value(solution.relaxation)
+
+    undefined = solution.status == Status.INFEASIBLE.value
+    _, pull_back = jax.vjp(lagrangian, problem, cost)
+    return *pull_back(jnp.where(undefined, jnp.nan, cotangent.objective)), None, None
+
+
+_differentiable = jax.custom_vjp(_run, nondiff_argnums=(0,))
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+_compiled = jax.jit(_differentiable, static_argnums=0)

@@ -1,0 +1,119 @@
+"""Batches with the run as the last axis, so that each vector lane of the CPU is one run."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+# Longer sums are not written out term by term, which would take too long to compile.
+UNROLL_LIMIT = 32
+
+
+def count_lanes(tree: Any) -> int:
+    return max(int(leaf.shape[-1]) for leaf in jax.tree.leaves(tree))
+
+
+def widen(array: Array, lanes: int) -> Array:
+    return jnp.broadcast_to(array, (*array.shape[:-1], lanes))
+
+
+def lanewise(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a kernel over lanes into a function of one run, which `vmap` maps onto the lanes.
+
+    Every array that the kernel takes or gives has a last axis of lanes. It has length 1 in an
+    array that all runs share, so shared data is never copied. Nested `vmap`s merge into it.
+    """
+
+    @custom_vmap
+    def over_lanes(*args: Any) -> Any:
+        lanes = count_lanes(args)
+        return jax.tree.map(lambda out: widen(out, lanes), kernel(*args))
+
+    @over_lanes.def_vmap
+    def add_lanes(size: int, batched: Any, *args: Any) -> Any:
+        lanes = count_lanes(args)
+
+        def merge(array: Array, is_batched: bool) -> Array:
+            if not is_batched and array.shape[-1] == 1:
+                return array
+            array = jnp.moveaxis(array, 0, -2) if is_batched else array[..., None, :]
+            shape = array.shape[:-2]
+            return jnp.broadcast_to(array, (*shape, size, lanes)).reshape(*shape, size * lanes)
+
+        def split(array: Array) -> Array:
+            return jnp.moveaxis(array.reshape(*array.shape[:-1], size, lanes), -2, 0)
+
+        out = compiled(*jax.tree.map(merge, args, tuple(batched)))
+        return jax.tree.map(split, out), jax.tree.map(lambda _: True, out)
+
+    compiled = jax.jit(over_lanes)
+
+    @functools.wraps(kernel)
+    def one_run(*args: Any) -> Any:
+        out = compiled(*jax.tree.map(lambda leaf: jnp.expand_dims(leaf, -1), args))
+        return jax.tree.map(lambda leaf: jnp.squeeze(leaf, -1), out)
+
+    return one_run
+
+
+def total(terms: Array) -> Array:
+    """Sum over the first axis. XLA vectorises written-out additions across lanes, a reduce not."""
+    count = len(terms)
+    if count == 0 or count > UNROLL_LIMIT**2:
+        return jnp.sum(terms, axis=0)
+    if count <= UNROLL_LIMIT:
+        return functools.reduce(operator.add, [terms[i] for i in range(count)])
+    rows = int(count**0.5)
+    whole = count // rows * rows
+    head = total(total(terms[:whole].reshape(rows, whole // rows, *terms.shape[1:])))
+    return head if whole == count else head + total(terms[whole:])
+
+
+def take(array: Array, index: Array) -> Array:
+    """`array[index]` in each lane. A shared index moves whole vectors at a time."""
+    if index.shape[-1] == 1:
+        return array.at[index[..., 0]].get(mode="promise_in_bounds")
+    pick = jax.vmap(lambda rows, at: rows.at[at].get(mode="promise_in_bounds"), -1, -1)
+    return pick(widen(array, index.shape[-1]), index)
+
+
+def product(spec: str, left: Array, right: Array) -> Array:
+    """An `einsum` over lanes that sums one index. Indices keep their order in the result."""
+    inputs, kept = spec.split("->")
+    names = inputs.split(",")
+    (summed,) = set(inputs) - set(kept) - {","}
+
+    def align(array: Array, own: str) -> Array:
+        array = jnp.moveaxis(array, own.index(summed), 0)
+        return jnp.expand_dims(array, [1 + i for i, name in enumerate(kept) if name not in own])
+
+    left, right = align(left, names[0]), align(right, names[1])
+    if not 0 < len(left) <= UNROLL_LIMIT:
+        return total(left * right)
+    return functools.reduce(operator.add, [left[i] * right[i] for i in range(len(left))])
+
+
+@functools.cache
+def _contraction(spec: str) -> Callable[..., Any]:
+    return lanewise(functools.partial(product, spec))
+
+
+def contract(spec: str, left: Array, right: Array) -> Array:
+    """`product` for one run. It is elementwise, so no GPU rounds it to TF32."""
+    return _contraction(spec)(left, right)
+
+
+@custom_vmap
+def any_run(flag: Array) -> Array:
+    """Whether the flag is set in any run of the batch, as one value that all runs share."""
+    return flag
+
+
+@any_run.def_vmap
+def _any_run_batched(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return any_run(jnp.any(flag)), False

@@ -1,0 +1,84 @@
+"""Euclidean projection onto the probability simplex."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rescrl_jax.kernels.lanes import lanewise
+
+# A min/max network has n²/2 comparisons, so past this many actions sorting is cheaper.
+_NETWORK_LIMIT = 12
+
+
+def _threshold(points: Array) -> Array:
+    """The largest of (sum of the k largest − 1)/k, for points of shape (..., action, lane)."""
+    count = points.shape[-2]
+    if count > _NETWORK_LIMIT:
+        sums = jnp.cumsum(jnp.sort(points, axis=-2, descending=True), axis=-2)
+        sizes = jax.lax.broadcasted_iota(points.dtype, points.shape, points.ndim - 2) + 1
+        return jnp.max((sums - 1) / sizes, axis=-2)
+    rows = [points[..., a, :] for a in range(count)]
+    for sweep in range(count):
+        for a in range(sweep % 2, count - 1, 2):
+            pair = rows[a], rows[a + 1]
+            rows[a], rows[a + 1] = jnp.maximum(*pair), jnp.minimum(*pair)
+    excess = threshold = rows[0] - 1
+    for size, row in enumerate(rows[1:], start=2):
+        excess = excess + row
+        threshold = jnp.maximum(threshold, excess * (1 / size))
+    return threshold
+
+
+def _project(points: Array, mask: Array | None) -> Array:
+    if mask is not None:
+        points = jnp.where(mask, points, -jnp.inf)
+    # The projection ignores a shift, and without this one a row of huge numbers would lose its 1.
+    count = points.shape[-2]
+    if count > _NETWORK_LIMIT:
+        largest = jnp.max(points, axis=-2)
+    else:
+        largest = functools.reduce(jnp.maximum, [points[..., a, :] for a in range(count)])
+    points = points - largest[..., None, :]
+    return jnp.maximum(points - _threshold(points)[..., None, :], 0)
+
+
+@lanewise
+def ascend(policy: Array, step_size: Array, values: Array, mask: Array | None) -> Array:
+    """The projection of `policy + step_size * values`, with shapes (state, action)."""
+    return _project(policy + step_size[None, None] * values, mask)
+
+
+_project_run = lanewise(_project)
+
+
+@jax.custom_jvp
+def _differentiable(points: Array, mask: Array) -> Array:
+    return _project_run(points, mask)
+
+
+@_differentiable.defjvp
+def _differentiable_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    projected = _differentiable(*primals)
+    support = (projected > 0).astype(projected.dtype)
+    moved = support * tangents[0]
+    share = support / support.sum(-1, keepdims=True)
+    return projected, moved - share * moved.sum(-1, keepdims=True)
+
+
+def project_simplex(points: ArrayLike, mask: ArrayLike | None = None) -> Array:
+    """The nearest probability vector to each row (last axis) of `points`.
+
+    Entries where `mask` is false get probability 0.
+
+    >>> project_simplex([2.0, 1.5, -1.0]).tolist()
+    [0.75, 0.25, 0.0]
+    """
+    points = jnp.asarray(points)
+    points = points.astype(jnp.result_type(points, 1.0))
+    allowed = jnp.asarray(True if mask is None else mask, bool)
+    return _differentiable(points, jnp.broadcast_to(allowed, points.shape))

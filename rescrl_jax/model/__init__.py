@@ -1,0 +1,1 @@
+"""Problems, relaxation costs and policy evaluation."""

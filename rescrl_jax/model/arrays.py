@@ -1,0 +1,179 @@
+"""Reading users' arrays into one checked form. Sparse input is never made dense."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.model import checks
+from rescrl_jax.model.memory import require_problem_fits
+
+Names = tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
+class Space:
+    """The states and actions, which give arrays their shapes and errors their places."""
+
+    states: int
+    actions: int
+    mask: Any = None  # (state, action)
+    state_names: Names = None
+    action_names: Names = None
+
+    def state(self, index: int) -> str:
+        return f"state {self.state_names[index]!r}" if self.state_names else f"state {index}"
+
+    def pair(self, row: int) -> str:
+        state, action = divmod(int(row), self.actions)
+        name = repr(self.action_names[action]) if self.action_names else action
+        return f"{self.state(state)}, action {name}"
+
+
+def is_sparse(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object)
+    return scipy.sparse.issparse(value) or (is_list and any(map(scipy.sparse.issparse, value)))
+
+
+def read_rows(value: Any, what: str, action_first: bool) -> Any:
+    """A table by transition as (S·A, S), sparse if it was given so."""
+    if scipy.sparse.issparse(value):
+        if value.ndim != 2 or 0 in value.shape or value.shape[0] % value.shape[1]:
+            raise ValueError(f"{what} has shape {value.shape}, but a sparse one must be (S·A, S)")
+        if not action_first:
+            return value
+        pairs, states = value.shape
+        return value.tocsr()[np.arange(pairs).reshape(-1, states).T.ravel()]
+    if is_sparse(value):
+        shapes = sorted({np.shape(matrix) for matrix in value})
+        if len(shapes) > 1 or len(shapes[0]) != 2 or shapes[0][0] != shapes[0][1]:
+            raise ValueError(f"{what} needs one (S, S) matrix for each action, but has {shapes}")
+        require_problem_fits(shapes[0][0], len(value), sum(matrix.size for matrix in value), 0)
+        return read_rows(scipy.sparse.vstack(list(map(scipy.sparse.csr_array, value))), what, True)
+    array = checks.as_floats(value, what)
+    shape = array.shape
+    if array.ndim != 3 or 0 in shape or shape[int(action_first)] != shape[2]:
+        hint = ""
+        if array.ndim == 3 and shape[int(not action_first)] == shape[2]:
+            other = "(S, A, S)" if action_first else "(A, S, S)"
+            hint = f" If it is in the order {other}, pass action_first={not action_first}."
+        wanted = "(A, S, S)" if action_first else "(S, A, S)"
+        raise ValueError(f"{what} has shape {shape}, but must have shape {wanted}.{hint}")
+    return (array.swapaxes(0, 1) if action_first else array).reshape(-1, shape[2])
+
+
+def read_space(
+    shape: tuple[int, int], mask: Any, state_names: Any, action_names: Any
+) -> Space:
+    states, actions = shape[1], shape[0] // shape[1]
+    names = _names(state_names, states, "state"), _names(action_names, actions, "action")
+    if mask is None:
+        return Space(states, actions, None, *names)
+    mask = checks.as_floats(mask, "action_mask")
+    if mask.shape != (states, actions):
+        raise ValueError(f"action_mask has shape {mask.shape}, but must be {(states, actions)}")
+    checks.require((mask == 0) | (mask == 1), mask, "action_mask", "true or false")
+    space = Space(states, actions, mask == 1, *names)
+    if checks.is_traced(mask):
+        return space
+    if not mask.any(axis=1).all():
+        raise ValueError(f"action_mask allows no action in {space.state(mask.any(1).argmin())}")
+    return Space(states, actions, None, *names) if mask.all() else space
+
+
+def _names(names: Sequence[Any] | None, count: int, kind: str) -> Names:
+    if names is None:
+        return None
+    labels = tuple(map(str, names))
+    if len(labels) != count:
+        raise ValueError(f"{kind}_names has {len(labels)} names, but there are {count} {kind}s")
+    if len(set(labels)) < count:
+        unique, counts = np.unique(labels, return_counts=True)
+        raise ValueError(f"{kind}_names has {str(unique[counts.argmax()])!r} more than once")
+    return labels
+
+
+def _available(rows: Any, space: Space, what: str) -> scipy.sparse.csr_array:
+    """A finite copy of `rows`, without whatever the unavailable actions hold."""
+    matrix = scipy.sparse.csr_array(rows, dtype=np.float64, copy=True)
+    if space.mask is not None and not checks.is_traced(space.mask):
+        matrix.data[np.repeat(~space.mask.ravel(), np.diff(matrix.indptr))] = 0
+    matrix.eliminate_zeros()
+    _require_entries(np.isfinite(matrix.data), matrix, space, what, "finite")
+    return matrix
+
+
+def _require_entries(
+    holds: np.ndarray, matrix: scipy.sparse.csr_array, space: Space, what: str, rule: str
+) -> None:
+    if not holds.all():
+        entry = holds.argmin()
+        pair = space.pair(np.searchsorted(matrix.indptr, entry, side="right") - 1)
+        raise ValueError(
+            f"{what} from {pair} to {space.state(matrix.indices[entry])} is "
+            f"{matrix.data[entry]:g}, but must be {rule}"
+        )
+
+
+def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
+    what = "transitions: the probability"
+    matrix = _available(rows, space, what)
+    _require_entries(matrix.data >= 0, matrix, space, what, "0 or more")
+    matrix.sum_duplicates()
+    sums = matrix @ np.ones(space.states)
+    wrong = abs(sums - 1) > checks.ROUNDING
+    if space.mask is not None:
+        wrong &= sums > 0 if checks.is_traced(space.mask) else space.mask.ravel()
+    if wrong.any():
+        row = wrong.argmax()
+        hint = " If the action is unavailable there, say so in action_mask." * (sums[row] == 0).item()
+        raise ValueError(
+            f"transitions: the probabilities from {space.pair(row)} sum to {sums[row]:.9g}, "
+            f"but must sum to 1 (within {checks.ROUNDING:.0e}).{hint}"
+        )
+    matrix.data /= np.repeat(checks.renormaliser(sums), np.diff(matrix.indptr))
+    return matrix
+
+
+def read_signal(value: Any, what: str, space: Space, rows: Any, action_first: bool = False) -> Any:
+    """A signal's expectation by (state, action). `rows()` gives the (S·A, S) probabilities."""
+    shape = (space.states, space.actions)
+    if not is_sparse(value):
+        value = checks.as_floats(value, what)
+    if is_sparse(value) or value.ndim == 3:
+        value = _expected(read_rows(value, what, action_first), what, space, rows())
+    elif value.shape == shape[:1]:
+        value = checks.finite(value, what)[:, None].repeat(space.actions, axis=1)
+    elif value.shape != shape:
+        raise ValueError(
+            f"{what} has shape {value.shape}, but must be {shape[:1]} by state, {shape} by state "
+            "and action, or shaped like the transitions"
+        )
+    if space.mask is not None:
+        value = checks.array_module(value, space.mask).where(space.mask, value, 0)
+    if not checks.is_traced(value) and not np.isfinite(value).all():
+        row = np.isfinite(value).argmin()
+        raise ValueError(f"{what} at {space.pair(row)} is {value.flat[row]:g}, but must be finite")
+    return value
+
+
+def _expected(table: Any, what: str, space: Space, probabilities: Any) -> Any:
+    if table.shape != probabilities.shape:
+        states, actions = table.shape[1], table.shape[0] // table.shape[1]
+        raise ValueError(
+            f"{what} is for {states} states and {actions} actions, but the transitions have "
+            f"{space.states} and {space.actions}"
+        )
+    if checks.is_traced((table, probabilities)):
+        table, probabilities = (x.toarray() if is_sparse(x) else x for x in (table, probabilities))
+    else:
+        table = _available(table, space, what)
+    return (table * probabilities).sum(axis=1).reshape(space.states, space.actions)
+
+
+def read_initial(initial: Any, space: Space) -> Any:
+    if initial is None:
+        return np.full(space.states, 1 / space.states)
+    return checks.distribution(initial, "initial", (space.states,))

@@ -1,0 +1,120 @@
+"""Checks of users' numbers and names. Traced values cannot be checked, and pass."""
+
+import difflib
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+# How far from 1 a distribution may sum and still be taken as rounded: 0.3333 three times is.
+ROUNDING = 1.0001e-4
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def array_module(*values: Any) -> Any:
+    """NumPy where possible, because JAX would round float64 data to its current precision."""
+    return jax.numpy if is_traced(values) else np
+
+
+def as_floats(value: Any, what: str) -> Any:
+    if is_traced(value):
+        return jax.numpy.asarray(value, float)
+    try:
+        if value is None or np.iscomplexobj(value):
+            raise TypeError(f"got {value!r:.40}")
+        return np.asarray(value, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} must be real numbers in a regular array: {error}") from None
+
+
+def require(holds: Any, array: Any, what: str, rule: str) -> None:
+    """Refuse the first entry of `array` for which `holds` is false."""
+    if is_traced(holds) or np.all(holds):
+        return
+    index = np.unravel_index(np.argmin(holds), np.shape(holds))
+    place = f"[{', '.join(map(str, index))}]" if index else ""
+    raise ValueError(f"{what}{place} is {np.asarray(array)[index]:g}, but must be {rule}")
+
+
+def finite(value: Any, what: str) -> Any:
+    array = as_floats(value, what)
+    require(array_module(array).isfinite(array), array, what, "finite")
+    return array
+
+
+def non_negative(value: Any, what: str) -> Any:
+    array = finite(value, what)
+    require(array >= 0, array, what, "0 or more")
+    return array
+
+
+def positive(value: Any, what: str) -> Any:
+    array = finite(value, what)
+    require(array > 0, array, what, "more than 0")
+    return array
+
+
+def single(array: Any, what: str) -> Any:
+    if array.ndim:
+        raise ValueError(f"{what} must be one number, but has shape {array.shape}")
+    return array
+
+
+def discount(value: Any) -> Any:
+    array = single(as_floats(value, "discount"), "discount")
+    require((array >= 0) & (array < 1), array, "discount", "in [0, 1)")
+    return array
+
+
+def whole(value: Any, what: str, least: int = 0, most: int = 2**31 - 1) -> int:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most and value == int(value)):
+        raise ValueError(f"{what} is {value!r}, but must be a whole number from {least} to {most}")
+    return int(value)
+
+
+def distribution(value: Any, what: str, shape: tuple[int, ...]) -> Any:
+    """Probabilities along the last axis, renormalised if they were rounded."""
+    array = non_negative(value, what)
+    if array.shape != shape:
+        raise ValueError(f"{what} has shape {array.shape}, but must have shape {shape}")
+    if is_traced(array):
+        return array
+    sums = array.sum(-1)
+    require(abs(sums - 1) <= ROUNDING, sums, f"the sum of {what}", "1")
+    return array / renormaliser(sums)[..., None]
+
+
+def renormaliser(sums: np.ndarray) -> np.ndarray:
+    """What to divide by. Sums that are 1 to rounding are left, so saved data loads bit for bit."""
+    return np.where((abs(sums - 1) < 1e-14) | (sums == 0), 1.0, sums)
+
+
+def unknown(kind: str, name: Any, known: Iterable[Any]) -> ValueError:
+    """The error for a mistyped name."""
+    choices = [str(choice) for choice in known]
+    close = difflib.get_close_matches(str(name), choices[:10_000], n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    listed = ", ".join(map(repr, choices[:20])) + (", …" if len(choices) > 20 else "")
+    return ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {listed or 'there are none'}")
+
+
+def by_constraint(values: Any, names: Sequence[str], what: str) -> dict[int, Any]:
+    """Values given by constraint name, or one for each constraint, keyed by position."""
+    if isinstance(values, Mapping):
+        for name in values:
+            if name not in names:
+                raise unknown(f"constraint in {what}:", name, names)
+        return {names.index(name): value for name, value in values.items()}
+    if not isinstance(values, list | tuple) and np.ndim(values) == 0:
+        values = [values]
+    if len(values) != len(names):
+        raise ValueError(
+            f"{what} has {len(values)} entries, but the problem has {len(names)} constraints"
+        )
+    return dict(enumerate(values))

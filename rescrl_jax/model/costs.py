@@ -1,0 +1,143 @@
+"""The price h(ξ) of relaxing the constraints.
+
+Each cost has `value(ξ)` and `prox(point, step_size)`, the ξ that minimises
+h(ξ) + ‖ξ − point‖²/(2·step_size). `alpha` is one number, or one for each constraint: in their
+order, or as a dict by name.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rescrl_jax.kernels.convex import minimize_in_box
+from rescrl_jax.model import checks
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QuadraticCost:
+    """h(ξ) = Σ αᵢξᵢ², the paper's cost. Every constraint that binds gives way a little."""
+
+    alpha: Any
+
+    def value(self, relaxation: Array) -> Array:
+        return jnp.sum(self.alpha * relaxation**2)
+
+    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+        return jnp.clip(point / (1 + 2 * step_size * self.alpha), -bound, bound)
+
+    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
+        inside = multiplier < 2 * self.alpha * bound
+        loosening = jnp.where(inside, multiplier / jnp.where(inside, 2 * self.alpha, 1), bound)
+        return jnp.sum(loosening * (multiplier - self.alpha * loosening))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LinearCost:
+    """h(ξ) = Σ αᵢ·max(−ξᵢ, 0). A constraint is met unless that costs more than αᵢ a unit."""
+
+    alpha: Any
+
+    def value(self, relaxation: Array) -> Array:
+        # Unlike `maximum`, this has the loosening side's slope at the kink.
+        return jnp.sum(self.alpha * jnp.where(relaxation <= 0, -relaxation, 0))
+
+    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+        moved = jnp.maximum(point, jnp.minimum(point + step_size * self.alpha, 0))
+        return jnp.clip(moved, -bound, bound)
+
+    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
+        return jnp.sum(jnp.maximum(multiplier - self.alpha, 0) * bound)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CustomCost:
+    """h(ξ) = α·fn(ξ), for a smooth convex JAX function of the whole vector with fn(0) = 0.
+
+    If `fn` gives one term for each constraint, they are summed, each with its own α.
+    """
+
+    fn: Callable[[Array], Array] = field(metadata={"static": True})
+    alpha: Any = 1.0
+
+    def value(self, relaxation: Array) -> Array:
+        return jnp.sum(self.alpha * self.fn(relaxation))
+
+    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+        def objective(relaxation: Array) -> Array:
+            return self.value(relaxation) + jnp.sum((relaxation - point) ** 2 / (2 * step_size))
+
+        return minimize_in_box(objective, point, jnp.broadcast_to(bound, point.shape))
+
+    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
+        def loss(relaxation: Array) -> Array:
+            return self.value(relaxation) + jnp.sum(multiplier * relaxation)
+
+        best = minimize_in_box(loss, guess, bound)
+        least, slopes = jax.value_and_grad(loss)(best)
+        # The tangent plane covers whatever the search missed.
+        return jnp.sum(jnp.abs(slopes) * bound + slopes * best) - least
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NoRelaxation:
+    """Hold ξ at 0: every constraint is hard, as in an ordinary constrained MDP."""
+
+    def value(self, relaxation: Array) -> Array:
+        return jnp.zeros((), relaxation.dtype)
+
+    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+        return jnp.zeros_like(point)
+
+    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
+        return self.value(multiplier)
+
+
+Cost = QuadraticCost | LinearCost | CustomCost | NoRelaxation
+
+
+def checked_cost(cost: Any, names: Sequence[str]) -> Cost:
+    """The cost with `alpha` as a checked array, for constraints of these names."""
+    if not isinstance(cost, Cost):
+        raise ValueError(
+            f"the cost is {cost!r}, but must be a QuadraticCost, LinearCost, CustomCost or "
+            "NoRelaxation"
+        )
+    if isinstance(cost, NoRelaxation):
+        return cost
+    alpha = cost.alpha
+    if isinstance(alpha, Mapping):
+        given = checks.by_constraint(alpha, names, "alpha")
+        if missing := [name for name in names if name not in alpha]:
+            raise ValueError(f"alpha has no weight for {missing[0]!r}")
+        alpha = [given[i] for i in range(len(names))]
+    alpha = checks.non_negative(alpha, "alpha")
+    if alpha.shape not in ((), (len(names),)):
+        raise ValueError(
+            f"alpha has shape {alpha.shape}, but must be one number, or one for each of the "
+            f"{len(names)} constraints. To try several, use sweep(..., over={{'alpha': ...}})."
+        )
+    if isinstance(cost, CustomCost):
+        _check_function(cost.fn, len(names), alpha.shape)
+    return dataclasses.replace(cost, alpha=alpha)
+
+
+def _check_function(function: Any, count: int, weights: tuple[int, ...]) -> None:
+    if not callable(function):
+        raise ValueError(f"CustomCost takes a function and then alpha, but got {function!r} first")
+    at_zero = jnp.asarray(function(jnp.zeros(count)))
+    if at_zero.shape not in (weights, (count,)):
+        raise ValueError(
+            f"CustomCost's function gives shape {at_zero.shape}, but must give one term for each "
+            "constraint, or one number if alpha is one number"
+        )
+    checks.require(abs(at_zero) <= 1e-6, at_zero, "CustomCost's fn(0)", "0. Subtract it from fn")

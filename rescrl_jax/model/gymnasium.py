@@ -1,0 +1,92 @@
+"""Reading the `P` table of a Gymnasium environment. Gymnasium itself is not imported."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.model import arrays, checks
+from rescrl_jax.model.constraints import Constraint
+
+
+def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[str, Any]:
+    """The arguments of `CMDP.from_arrays`, but for the discount."""
+    core = getattr(env, "unwrapped", env)
+    for needed in ("P", "initial_state_distrib"):
+        if not hasattr(core, needed):
+            raise ValueError(
+                f"{type(core).__name__} has no `{needed}`, so its model is unknown. Use a tabular "
+                "environment, such as FrozenLake, CliffWalking or Taxi, or CMDP.from_arrays."
+            )
+    space = arrays.Space(len(core.P), len(core.P[0]))
+    moves = [
+        (float(chance), (state, action, int(successor), float(reward), bool(terminated)))
+        for state in range(space.states)
+        for action in range(space.actions)
+        for chance, successor, reward, terminated in core.P[state][action]
+        if chance != 0
+    ]
+    chance = np.array([move[0] for move in moves])
+    state, action, successor, reward, ends = map(np.array, zip(*(m[1] for m in moves), strict=True))
+    initial = checks.distribution(core.initial_state_distrib, "the start", (space.states,))
+    terminal = np.zeros(space.states, bool)
+    terminal[successor[ends]] = True
+    passed = _reachable(initial, state[~ends], successor[~ends])
+    # Only moves that an episode can make count: Taxi's table also holds impossible ones.
+    terminal &= ~passed
+    live = ~terminal[state]
+
+    # An episode that ends in a state that others pass through needs somewhere else to rest.
+    diverted = live & ends & ~terminal[successor]
+    states = space.states + int(diverted.any())
+    target = np.where(diverted, space.states, np.where(live, successor, state))
+    rows = state * space.actions + action
+    rest = np.arange(space.states * space.actions, states * space.actions)
+    transitions = scipy.sparse.coo_array(
+        (
+            np.append(chance, np.ones(len(rest))),
+            (np.append(rows, rest), np.append(target, np.full(len(rest), space.states))),
+        ),
+        shape=(states * space.actions, states),
+    )
+
+    def expected(earned: np.ndarray) -> np.ndarray:
+        sums = np.bincount(rows[live], (chance * earned)[live], states * space.actions)
+        return sums.reshape(states, space.actions)
+
+    def read(name: str, signal: Any) -> np.ndarray:
+        what = f"the signal of {name!r}"
+        if callable(signal):
+            earned = checks.as_floats([signal(*move) for _, move in moves], what)
+        else:
+            table = checks.finite(signal, what)
+            shapes = [(space.states, space.actions, space.states)[:n] for n in (1, 2, 3)]
+            if table.shape not in shapes:
+                raise ValueError(f"{what} has shape {table.shape}, but must be one of {shapes}")
+            earned = table[(state, action, successor)[: table.ndim]]
+        if earned.any() and not earned[live].any():
+            raise ValueError(
+                f"{what} is non-zero only in terminal states, where nothing is earned. Put it on "
+                "the transition that enters them: lambda state, action, next_state, reward, "
+                "terminated: ..."
+            )
+        return expected(earned)
+
+    return {
+        "transitions": transitions,
+        "reward": expected(reward),
+        "constraints": {
+            name: dataclasses.replace(given, signal=read(name, given.signal))
+            for name, given in constraints.items()
+        },
+        "initial": np.pad(initial, (0, states - space.states)),
+    }
+
+
+def _reachable(initial: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    reached = initial > 0
+    while not reached[found := target[reached[source]]].all():
+        reached[found] = True
+    return reached

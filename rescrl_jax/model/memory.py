@@ -1,0 +1,27 @@
+"""The memory limit, which is checked before anything large is allocated."""
+
+import os
+
+import psutil
+
+_VARIABLE = "RESCRL_MEMORY_GB"
+
+
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    """Refuse to need more bytes than 80% of this machine's, or than RESCRL_MEMORY_GB."""
+    setting = os.environ.get(_VARIABLE)
+    try:
+        limit = float(setting) * 1e9 if setting else 0.8 * psutil.virtual_memory().total
+    except ValueError:
+        raise ValueError(f"{_VARIABLE} is {setting!r}, but must be a number") from None
+    if needed > limit:
+        raise ValueError(
+            f"{what} would need about {needed / 1e9:,.2f} GB of memory, and the limit is "
+            f"{limit / 1e9:,.2f} GB. {remedy}, or raise the limit with {_VARIABLE}."
+        )
+
+
+def require_problem_fits(states: int, actions: int, transitions: int, constraints: int) -> None:
+    needed = 80 * transitions + states * actions * (100 + 50 * constraints)
+    size = f"{states:,} states, {actions:,} actions and {transitions:,} transitions"
+    require_memory(needed, f"a problem with {size}", "Use a smaller model")

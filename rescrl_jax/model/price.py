@@ -1,0 +1,55 @@
+"""A cost applied to one problem's constraints."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost, NoRelaxation
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Price:
+    """h with the constraints' scales, over the box Ξ. Algorithms receive this as their `cost`."""
+
+    cost: Cost
+    scale: Array  # (constraint,)
+    bound: Array  # (constraint,) Ξ is |ξ| ≤ bound, which is 0 for a hard constraint
+    hard: tuple[bool, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, problem: CMDP, cost: Cost) -> "Price":
+        hard = tuple(rule.hard or isinstance(cost, NoRelaxation) for rule in problem._rules)
+        room = 1 - problem.discount
+        surplus = jnp.abs(problem._signals[..., 1:] - room * problem._bounds[None, None])
+        if problem.action_mask is not None:
+            surplus = jnp.where(problem.action_mask[..., None], surplus, 0)
+        bound = jnp.max(surplus, axis=(0, 1), initial=1) / room
+        held = np.array(hard, bool)
+        return cls(cost, jnp.where(held, 1, problem._units), jnp.where(held, 0, bound), hard)
+
+    def value(self, relaxation: Array) -> Array:
+        """h(ξ)."""
+        return self.cost.value(relaxation / self.scale)
+
+    def gradient(self, relaxation: Array) -> Array:
+        """∇h(ξ)."""
+        return jax.grad(self.value)(relaxation)
+
+    def project(self, relaxation: Array) -> Array:
+        """The nearest point of Ξ."""
+        return jnp.clip(relaxation, -self.bound, self.bound)
+
+    def prox(self, point: Array, step_size: Array) -> Array:
+        """The ξ in Ξ that minimises h(ξ) + ‖ξ − point‖²/(2·step_size)."""
+        scale = self.scale
+        return scale * self.cost.prox(point / scale, step_size / scale**2, self.bound / scale)
+
+    def conjugate(self, multiplier: Array, guess: Array) -> Array:
+        """An upper bound on the largest −h(ξ) − λ·ξ over Ξ, tight to rounding."""
+        scale = self.scale
+        return self.cost._conjugate(multiplier * scale, self.bound / scale, guess / scale)
