@@ -7,13 +7,17 @@ import psutil
 _VARIABLE = "RESCRL_MEMORY_GB"
 
 
-def require_memory(needed: float, what: str, remedy: str) -> None:
-    """Refuse to need more bytes than 80% of this machine's, or than RESCRL_MEMORY_GB."""
+def memory_limit() -> float:
+    """In bytes: 80% of this machine's memory, or RESCRL_MEMORY_GB."""
     setting = os.environ.get(_VARIABLE)
     try:
-        limit = float(setting) * 1e9 if setting else 0.8 * psutil.virtual_memory().total
+        return float(setting) * 1e9 if setting else 0.8 * psutil.virtual_memory().total
     except ValueError:
         raise ValueError(f"{_VARIABLE} is {setting!r}, but must be a number") from None
+
+
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    limit = memory_limit()
     if needed > limit:
         raise ValueError(
             f"{what} would need about {needed / 1e9:,.2f} GB of memory, and the limit is "

@@ -1,0 +1,70 @@
+"""ResOPG-PD as one would first write it: a NumPy loop, and jit(vmap(scan)) in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def method(xp, problem, step_size, dtype=np.float64):
+    """The first state, and one step, in `xp`: dense products, a library solve and a sort."""
+    states, actions = problem.reward.shape
+    transitions = problem.transition_matrix().toarray().reshape(states, actions, states)
+    signals = np.stack([problem.reward, *problem.utilities], axis=-1)
+    discount = float(problem.discount)
+    surplus = signals[..., 1:] - (1 - discount) * problem.thresholds
+    bound = np.maximum(1, np.abs(surplus).max((0, 1))) / (1 - discount)
+    data = transitions, signals, problem.initial, problem.thresholds, bound
+    transitions, signals, initial, thresholds, bound = (xp.asarray(x, dtype) for x in data)
+
+    def project(points):
+        ordered = -xp.sort(-points, axis=1)
+        levels = (xp.cumsum(ordered, axis=1) - 1) / xp.arange(1, actions + 1, dtype=dtype)
+        return xp.maximum(points - levels.max(axis=1, keepdims=True), 0)
+
+    def gradient(alpha, policy, relaxation, multiplier):
+        chain = xp.einsum("sa,sat->st", policy, transitions)
+        earned = xp.einsum("sa,sak->sk", policy, signals)
+        values = xp.linalg.solve(xp.eye(states, dtype=dtype) - discount * chain, earned)
+        weights = xp.concatenate([xp.ones(1, dtype), multiplier])
+        q = signals @ weights + discount * transitions @ (values @ weights)
+        slack = initial @ values[:, 1:] - thresholds
+        return q, -2 * alpha * relaxation - multiplier, slack - relaxation
+
+    def move(point, by):
+        return (
+            project(point[0] + step_size * by[0]),
+            xp.clip(point[1] + step_size * by[1], -bound, bound),
+            xp.maximum(point[2] - step_size * by[2], 0),
+        )
+
+    def start(alpha):
+        zeros = xp.zeros(len(thresholds), dtype)
+        point = (xp.full((states, actions), 1 / actions, dtype), zeros, zeros)
+        return point, gradient(alpha, *point)
+
+    def step(alpha, state):
+        point, old = state
+        new = gradient(alpha, *move(point, old))
+        return move(point, new), new
+
+    return start, step
+
+
+def numpy_run(problem, step_size, steps, alpha):
+    start, step = method(np, problem, step_size)
+    state = start(alpha)
+    for _ in range(steps):
+        state = step(alpha, state)
+    return state[0]
+
+
+def plain_jax(problem, step_size, steps, dtype=np.float64):
+    """A function from a vector of α to the last (π, ξ, λ) of each."""
+    start, step = method(jnp, problem, step_size, dtype)
+
+    def run(alpha):
+        with jax.default_matmul_precision("highest"):
+            last, _ = jax.lax.scan(lambda s, _: (step(alpha, s), None), start(alpha), length=steps)
+        return last[0]
+
+    return jax.jit(jax.vmap(run))

@@ -1,0 +1,80 @@
+"""Resilient multipliers for any training loop."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from rescrl_jax.algorithms.protocol import STATIC
+from rescrl_jax.model import checks
+from rescrl_jax.model.costs import checked_cost
+from rescrl_jax.model.price import Price
+
+
+class DualState(NamedTuple):
+    relaxation: Array  # (constraint,) ξ
+    multiplier: Array  # (constraint,) λ
+    optimizer_state: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ResilientDuals:
+    """Lagrange multipliers that stay bounded when the constraints cannot be met.
+
+    Train on reward + multiplier·utility, and pass each measured slack to `step`. Then
+
+        λ ← max(0, λ + the optimiser's update for the gradient slack − ξ)
+        ξ ← prox of h at ξ − relaxation_step·λ
+
+    whose fixed point is the resilient equilibrium, ∇h(ξ) + λ = 0. The optimiser moves λ alone:
+    an adaptive one would distort the balance that ξ has to find.
+
+    Args:
+        cost: the price of relaxing. `NoRelaxation()` gives the plain Lagrangian method.
+        optimizer: an optax optimiser.
+        relaxation_step: the size of ξ's proximal step. Any size is stable.
+
+    >>> import rescrl_jax as rc
+    >>> duals = rc.ResilientDuals(rc.QuadraticCost(0.5), optax.sgd(0.5), relaxation_step=5.0)
+    >>> state = duals.init(1)
+    >>> for _ in range(100):
+    ...     state = duals.step(state, jnp.array([-2.0]))
+    >>> round(float(state.relaxation[0]), 3), round(float(state.multiplier[0]), 3)
+    (-2.0, 2.0)
+    """
+
+    cost: Any
+    optimizer: optax.GradientTransformation = field(metadata=STATIC)
+    relaxation_step: Any
+
+    def init(self, num_constraints: int) -> DualState:
+        """Start from ξ = λ = 0."""
+        count = checks.whole(num_constraints, "num_constraints")
+        checks.positive(self.relaxation_step, "relaxation_step")
+        self._cost(count)
+        if not hasattr(self.optimizer, "update"):
+            raise ValueError("optimizer must be an optax optimiser, such as optax.sgd(0.01)")
+        zeros = jnp.zeros(count)
+        return DualState(zeros, zeros, self.optimizer.init(zeros))
+
+    def step(self, state: DualState, slack: Any) -> DualState:
+        """Move on, given the measured Vg: positive where a constraint is met."""
+        slack = jnp.asarray(slack, state.multiplier.dtype)
+        if slack.shape != state.multiplier.shape:
+            raise ValueError(f"slack has shape {slack.shape}, but must be {state.multiplier.shape}")
+        updates, optimizer_state = self.optimizer.update(
+            slack - state.relaxation, state.optimizer_state, state.multiplier
+        )
+        multiplier = jnp.maximum(optax.apply_updates(state.multiplier, updates), 0)
+        size = jnp.asarray(self.relaxation_step, slack.dtype)
+        relaxation = self._cost(len(slack)).prox(state.relaxation - size * multiplier, size)
+        return DualState(relaxation.astype(slack.dtype), multiplier, optimizer_state)
+
+    def _cost(self, count: int) -> Any:
+        if isinstance(self.cost, Price):
+            return self.cost
+        return checked_cost(self.cost, [str(i) for i in range(count)])

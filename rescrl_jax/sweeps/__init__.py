@@ -1,0 +1,1 @@
+"""Many runs: axes, then chunks, then devices, then a Dataset."""

@@ -1,0 +1,184 @@
+"""The axes of a sweep, and what one point on them does to a run."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rescrl_jax.algorithms.exact import Exact
+from rescrl_jax.algorithms.parametric import ParametricPD
+from rescrl_jax.algorithms.protocol import checked_algorithm, name_of
+from rescrl_jax.algorithms.resopg import ResOPGPD
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
+from rescrl_jax.model.memory import require_memory
+from rescrl_jax.model.stacking import require_same_constraints
+
+_NOT_NUMBERS = {"schedule", "policy"}  # fields whose None does not stand for a number
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every run of a sweep. Runs are numbered in C order over instance, cost, algorithm, `over`."""
+
+    problems: list[CMDP]
+    costs: list[Cost]
+    algorithms: list[Any]
+    labels: dict[str, list[Any]]  # for those of the first three axes that the user made
+    over: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, problems: Any, costs: Any, algorithms: Any, over: Any) -> "Grid":
+        labels: dict[str, list[Any]] = {}
+        problems = _listed(problems, "instance", labels, None)
+        require_same_constraints(problems)
+        names = problems[0].constraint_names
+        costs = NoRelaxation() if costs is None else costs
+        costs = _listed(costs, "cost", labels, lambda cost: type(cost).__name__)
+        algorithms = Exact() if algorithms is None else algorithms
+        algorithms = _listed(algorithms, "algorithm", labels, name_of)
+        if not isinstance(over, Mapping | None):
+            raise ValueError("over must map each axis to its values, as in {'alpha': [0.1, 1]}")
+        grid = cls(
+            problems,
+            [checked_cost(cost, names) for cost in costs],
+            [checked_algorithm(algorithm) for algorithm in algorithms],
+            labels,
+            {},
+        )
+        axes = {name: grid._checked_axis(name, values) for name, values in (over or {}).items()}
+        return dataclasses.replace(grid, over=axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, (self.problems, self.costs, self.algorithms, *self.over.values())))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def _checked_axis(self, name: str, given: Any) -> np.ndarray:
+        constraints = self.problems[0].constraint_names
+        fields = {}
+        for algorithm in (ResOPGPD(0, 0), ParametricPD(0, 0), *self.algorithms):
+            fields |= numeric_fields(algorithm)
+        each = [f"{kind}.{c}" for kind in ("alpha", "threshold", "scale") for c in constraints]
+        known = ["alpha", "seed", "discount", *each, *fields]
+        if name not in known:
+            raise checks.unknown("axis", name, known)
+        what = f"over[{name!r}]"
+        if isinstance(given, range):
+            require_memory(24 * len(given), what, "Sweep fewer values")
+        values = np.atleast_1d(checks.finite(given, what))
+        if values.ndim != 1 or not len(values):
+            raise ValueError(f"{what} must be a list of numbers, but has shape {values.shape}")
+        unique, counts = np.unique(values, return_counts=True)
+        if len(unique) < len(values):
+            raise ValueError(f"{what} has the value {unique[counts.argmax()]:g} more than once")
+
+        kind, _, constraint = name.partition(".")
+        if kind == "seed":
+            valid = (values == np.round(values)) & (values >= 0) & (values < 2**32)
+            checks.require(valid, values, what, f"a whole number from 0 to {2**32 - 1}")
+            return values.astype(np.int64)
+        if kind == "alpha":
+            checks.non_negative(values, what)
+        elif kind == "scale":
+            checks.positive(values, what)
+        elif kind == "discount":
+            checks.require((values >= 0) & (values < 1), values, what, "in [0, 1)")
+        elif kind == "threshold":
+            nearest_zero = values[np.abs(values).argmin()]
+            self.problems[0].replace(thresholds={constraint: nearest_zero})
+        else:
+            static = fields[name]
+            if static and (values == np.round(values)).all():
+                values = values.astype(np.int64)
+            for algorithm in self.algorithms:
+                if name in numeric_fields(algorithm):
+                    for value in values if static else unique[[0, -1]]:
+                        checked_algorithm(dataclasses.replace(algorithm, **{name: value.item()}))
+        return values
+
+
+def _listed(
+    given: Any, axis: str, labels: dict[str, list[Any]], label: Callable[[Any], str] | None
+) -> list[Any]:
+    """The items of a list, a dict or a single one. A list or a dict adds its `labels`."""
+    if not isinstance(given, Mapping | list | tuple) or hasattr(given, "_fields"):
+        return [given]
+    if not given:
+        raise ValueError(f"the {axis} axis is empty")
+    if isinstance(given, Mapping):
+        labels[axis] = list(given)
+        return list(given.values())
+    labels[axis] = list(range(len(given))) if label is None else [label(item) for item in given]
+    if len(set(labels[axis])) < len(given):
+        raise ValueError(
+            f"the {axis} axis would have the labels {labels[axis]}, which repeat. Pass a dict, to "
+            "give each a label of your own."
+        )
+    return list(given)
+
+
+def numeric_fields(algorithm: Any) -> dict[str, bool]:
+    """The fields that can be swept, and whether each is static."""
+    if not dataclasses.is_dataclass(algorithm):
+        return {}
+
+    def is_number(name: str) -> bool:
+        value = getattr(algorithm, name)
+        if value is None:
+            return name not in _NOT_NUMBERS
+        scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+        return scalar and not isinstance(value, bool)
+
+    fields = dataclasses.fields(algorithm)
+    return {f.name: bool(f.metadata.get("static")) for f in fields if is_number(f.name)}
+
+
+def affects(axis: str, cost: Cost, algorithm: Any) -> bool:
+    kind = axis.partition(".")[0]
+    if kind == "seed":
+        return not isinstance(algorithm, Exact)
+    if kind == "alpha":
+        return not isinstance(cost, NoRelaxation)
+    return kind in ("discount", "threshold", "scale") or axis in numeric_fields(algorithm)
+
+
+def apply_point(
+    point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Any
+) -> tuple[CMDP, Cost, Any]:
+    """Set each axis's field to its traced value. Only what is swept differs between runs."""
+    names = np.array(problem.constraint_names)
+    # "alpha" sorts before "alpha.name", which overrides it.
+    for axis, value in sorted(point.items()):
+        kind, _, name = axis.partition(".")
+        at_name = functools.partial(jnp.where, names == name, value)
+        if kind == "alpha":
+            cost = dataclasses.replace(cost, alpha=at_name(cost.alpha) if name else value)
+        elif kind == "discount":
+            problem = dataclasses.replace(problem, discount=value)
+        elif kind == "threshold":
+            problem = dataclasses.replace(problem, thresholds=at_name(problem.thresholds))
+        elif kind == "scale":
+            rules = tuple(
+                dataclasses.replace(rule, relative=rule.relative and rule.name != name)
+                for rule in problem._rules
+            )
+            problem = dataclasses.replace(problem, _scales=at_name(problem._scales), _rules=rules)
+        elif kind != "seed":
+            algorithm = dataclasses.replace(algorithm, **{axis: value})
+    return problem, cost, algorithm
+
+
+def key_of(point: Mapping[str, Any]) -> jax.Array | None:
+    return jax.random.PRNGKey(point["seed"]) if "seed" in point else None

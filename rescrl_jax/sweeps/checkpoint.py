@@ -1,0 +1,56 @@
+"""Finished chunks on disk.
+
+Each is an .npz with `format_version`, the sweep's `fingerprint`, the numbers of its `runs`, and a
+row for each run in every kept variable. As chunks name their runs, other hardware can resume.
+"""
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rescrl_jax.sweeps.files import atomically
+
+FORMAT_VERSION = 1
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self._folder, self._fingerprint = folder, fingerprint
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def load(self) -> Iterator[dict[str, np.ndarray]]:
+        """The sound chunks. A damaged one is passed over, so its runs are computed again."""
+        for path in chunk_files(self._folder):
+            try:
+                with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+                    chunk = dict(file)
+                version, fingerprint = int(chunk["format_version"]), str(chunk["fingerprint"])
+                whole = set(chunk["variables"]) <= set(chunk)
+            # The archive's checksums catch changed bytes, and a broken header can raise any of these.
+            except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError):
+                continue
+            if version > FORMAT_VERSION:
+                raise ValueError(f"{path} has format version {version}: upgrade rescrl-jax")
+            if fingerprint != self._fingerprint:
+                raise ValueError(
+                    f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
+                    "algorithms, axes or options differ. Use another folder, or delete that one."
+                )
+            if whole:
+                yield chunk
+
+    def save(self, runs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+        header: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": self._fingerprint,
+            "variables": [*values, "runs"],
+        }
+        with atomically(self._folder / f"chunk-{runs[0]:012d}-{len(runs)}.npz") as scratch:
+            np.savez(scratch, runs=runs, **header, **values)
+
+
+def chunk_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("chunk-*.npz"))

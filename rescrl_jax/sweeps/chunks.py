@@ -1,0 +1,117 @@
+"""Taking one chunk of runs from start to finish."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rescrl_jax.algorithms.loop import Run
+from rescrl_jax.algorithms.protocol import window_of
+from rescrl_jax.algorithms.solution import Solution
+from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.programs import Program, cast
+
+# A call of `advance` should take about this long, so that progress and Ctrl-C are prompt.
+_STRETCH_SECONDS = 0.25
+
+
+class _Batch(NamedTuple):
+    runs: np.ndarray  # the grid's numbers; the last is repeated to fill the lanes
+    inputs: Any
+    state: Run
+
+
+@dataclass(frozen=True)
+class Runner:
+    job: Job
+    program: Program
+    shared: Any  # on the devices
+    width: int  # over all devices
+    report: Callable[[float], None]  # takes the work just done, in runs
+    cancelled: threading.Event
+
+    def solve(self, runs: np.ndarray) -> Iterator[tuple[np.ndarray, Solution]]:
+        """Batches of runs and their solutions, whose extra lanes are padding."""
+        parts = [runs[i : i + self.width] for i in range(0, len(runs), self.width)]
+        if self.program.signature.recording.stop_early:
+            finished = self._advance([self._start(part) for part in parts])
+        else:
+            finished = (done for part in parts for done in self._advance([self._start(part)]))
+        for batch in finished:
+            yield batch.runs, self.program.parts["finish"](self.shared, batch.inputs, batch.state)
+
+    def _lanes(self, indices: np.ndarray) -> np.ndarray:
+        return indices[np.minimum(np.arange(self.width), len(indices) - 1)]
+
+    def _inputs(self, runs: np.ndarray) -> Any:
+        if self.cancelled.is_set():
+            raise CancelledError
+        dtype = self.program.signature.dtype
+        return cast(self.job.inputs(self._lanes(runs), dtype), dtype)
+
+    def _start(self, runs: np.ndarray) -> _Batch:
+        inputs = self._inputs(runs)
+        return _Batch(runs, inputs, self.program.parts["start"](self.shared, inputs))
+
+    def _advance(self, batches: list[_Batch]) -> Iterator[_Batch]:
+        """Step the batches together, and give each run up once it has ended."""
+        steps, recording = int(self.job.algorithm.steps), self.program.signature.recording
+        now, unreported = 0, float(sum(len(batch.runs) for batch in batches))
+        while batches and now < steps:
+            length = self.program.stretch
+            if recording.stop_early:
+                # A finished run holds its lane for at most a quarter of the steps that it took.
+                blocks = max(1, now // (4 * recording.block))
+                length = min(length, blocks * recording.block - now % recording.block)
+            end = min(steps, now + length)
+            span = np.array([now, end, steps - window_of(self.job.algorithm)], np.int32)
+            batches = [self._stretch(batch, span) for batch in batches]
+            now = end
+            if recording.stop_early and now < steps:
+                batches, ended = self._regroup(batches)
+                yield from ended
+            left = sum(len(batch.runs) for batch in batches) * (1 - now / steps)
+            self.report(unreported - left)
+            unreported = left
+        yield from batches
+        self.report(unreported)
+
+    def _stretch(self, batch: _Batch, span: np.ndarray) -> _Batch:
+        if self.cancelled.is_set():
+            raise CancelledError
+        began = time.perf_counter()
+        state = self.program.parts["advance"]((self.shared, span), batch.inputs, batch.state)
+        state.steps.block_until_ready()
+        steps, seconds = int(span[1] - span[0]), time.perf_counter() - began
+        if seconds > _STRETCH_SECONDS or steps >= self.program.stretch:
+            self.program.stretch = max(1, int(steps * min(16, _STRETCH_SECONDS / seconds)))
+        return batch._replace(state=state)
+
+    def _regroup(self, batches: list[_Batch]) -> tuple[list[_Batch], list[_Batch]]:
+        """Pack the unfinished runs into fewer batches, if they fit. Also give the finished ones."""
+        done = np.concatenate([np.asarray(b.state.done)[: len(b.runs)] for b in batches])
+        if np.sum(~done) > self.width * (len(batches) - 1):
+            return batches, []
+        runs = np.concatenate([batch.runs for batch in batches])
+
+        def join(*leaves: Any) -> Any:
+            is_key = jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
+            # Only the last batch has padding, which the lanes below never pick.
+            return (jax.numpy if is_key else np).concatenate(leaves)
+
+        state = jax.tree.map(join, *(batch.state for batch in batches))
+
+        def batch_of(chosen: np.ndarray) -> _Batch:
+            lanes = self._lanes(chosen)
+            own = jax.tree.map(lambda leaf: leaf[lanes], state)
+            return _Batch(runs[chosen], self._inputs(runs[chosen]), own)
+
+        def pack(chosen: np.ndarray) -> list[_Batch]:
+            return [batch_of(chosen[i : i + self.width]) for i in range(0, len(chosen), self.width)]
+
+        return pack(np.flatnonzero(~done)), pack(np.flatnonzero(done))

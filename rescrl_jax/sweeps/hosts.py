@@ -1,0 +1,35 @@
+"""Several processes, joined by `jax.distributed`. Each takes every n-th chunk."""
+
+import hashlib
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.results import Results
+
+Chunk = tuple[Job, int, int]
+
+
+def require_agreement(fingerprint: str, chunks: Sequence[Chunk]) -> None:
+    plan = repr((fingerprint, [chunk[1:] for chunk in chunks])).encode()
+    plans = multihost_utils.process_allgather(np.frombuffer(hashlib.sha256(plan).digest(), np.uint8))
+    if (plans != plans[0]).any():
+        raise ValueError(
+            "the processes disagree: each must run the same sweep, on as many devices of one kind"
+        )
+
+
+def exchange(results: Results, chunks: Sequence[Chunk]) -> None:
+    """Give every process all the results, one round of chunks at a time to bound the memory."""
+    count, rank = jax.process_count(), jax.process_index()
+    for first in range(0, len(chunks), count):
+        round_ = [job.runs(begin, end) for job, begin, end in chunks[first : first + count]]
+        own = np.resize(round_[min(rank, len(round_) - 1)], max(map(len, round_)))
+        values = results.read(own)
+        shared = multihost_utils.process_allgather({k: v for k, v in values.items() if v.size})
+        for process, runs in enumerate(round_):
+            rows = values | {name: array[process] for name, array in shared.items()}
+            results.write(runs, {name: array[: len(runs)] for name, array in rows.items()})

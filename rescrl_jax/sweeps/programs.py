@@ -1,0 +1,132 @@
+"""The loop's three parts, compiled for a batch of runs on a set of devices."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rescrl_jax.algorithms import loop
+from rescrl_jax.model.price import Price
+from rescrl_jax.sweeps.axes import apply_point, key_of
+from rescrl_jax.sweeps.jobs import Job
+
+_SHARED, _BY_RUN = PartitionSpec(), PartitionSpec("run")
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+
+def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
+    problem, cost, algorithm = shared
+    problem = own["problem"] if problem is None else problem
+    problem, cost, algorithm = apply_point(own["point"], problem, cost, algorithm)
+    return loop.Setup(problem, Price.of(problem, cost), algorithm)
+
+
+def batched(recording: loop.Recording) -> tuple[Callable[..., Any], ...]:
+    """`start`, `advance` and `finish` for a batch. The first argument is what its runs share."""
+
+    def start(shared: Any, own: Any) -> loop.Run:
+        return loop.start(_setup(shared, own), recording, key_of(own["point"]))
+
+    def advance(shared: Any, own: Any, run: loop.Run) -> loop.Run:
+        return loop.advance(_setup(shared[0], own), recording, run, tuple(shared[1]))
+
+    def finish(shared: Any, own: Any, run: loop.Run) -> Any:
+        return loop.finish(_setup(shared, own), recording, run)
+
+    return jax.vmap(start, (None, 0)), *(jax.vmap(f, (None, 0, 0)) for f in (advance, finish))
+
+
+def shared_inputs(job: Job) -> Any:
+    """The job's problem, cost and algorithm, less the counts that would force a new compilation."""
+    algorithm = job.algorithm
+    fields = dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ()
+    if counts := {field.name: 1 for field in fields if field.metadata.get("loop_only")}:
+        algorithm = dataclasses.replace(algorithm, **counts)
+    return job.problem if len(job.problems) == 1 else None, job.cost, algorithm
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Everything that a compiled program depends on."""
+
+    structure: Any  # of (shared inputs, inputs by run)
+    shapes: tuple[jax.ShapeDtypeStruct, ...]
+    recording: loop.Recording
+    takes_steps: bool
+    dtype: np.dtype
+    devices: tuple[Any, ...]
+
+    @classmethod
+    def of(
+        cls, job: Job, recording: loop.Recording, width: int, dtype: np.dtype, devices: tuple
+    ) -> "Signature":
+        def describe(leaf: Any, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+            kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+            return jax.ShapeDtypeStruct((*batch, *np.shape(leaf)[len(batch) :]), kind)
+
+        shared = jax.tree.map(describe, cast(shared_inputs(job), dtype))
+        own = cast(job.inputs(job.runs(0, 1), dtype), dtype)
+        shapes, structure = jax.tree.flatten(
+            (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
+        )
+        return cls(structure, tuple(shapes), recording, job.algorithm.steps > 0, dtype, devices)
+
+    @property
+    def inputs(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.shapes)
+
+    def sharding(self, by_run: bool) -> NamedSharding:
+        return NamedSharding(Mesh(np.array(self.devices), ("run",)), _BY_RUN if by_run else _SHARED)
+
+
+def cast(tree: Any, dtype: np.dtype) -> Any:
+    def convert(leaf: Any) -> np.ndarray:
+        leaf = np.asarray(leaf)
+        return leaf.astype(dtype, copy=False) if leaf.dtype.kind == "f" else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+class Program:
+    """The compiled parts, by name."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.stretch = 1  # steps in one call of `advance`, learnt as the program runs
+        start, advance, finish = batched(signature.recording)
+        shared, own = signature.inputs
+        # XLA lets go of the interpreter, so it compiles one part while the next is traced.
+        with ThreadPoolExecutor() as pool:
+            lowered = self._lower(start, shared, own)
+            parts, run = {"start": pool.submit(lowered.compile)}, _shapes(lowered)
+            if signature.takes_steps:
+                span = jax.ShapeDtypeStruct((3,), np.int32)
+                parts["advance"] = pool.submit(self._lower(advance, (shared, span), own, run).compile)
+            parts["finish"] = pool.submit(self._lower(finish, shared, own, run).compile)
+        self.parts: dict[str, Any] = {name: part.result() for name, part in parts.items()}
+
+    def _lower(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        devices, by_run = self.signature.devices, self.signature.sharding(True)
+        shardings = (self.signature.sharding(False), *[by_run] * (len(inputs) - 1))
+        if len(devices) > 1:
+            specs = tuple(sharding.spec for sharding in shardings)
+            function = jax.shard_map(
+                function, mesh=by_run.mesh, in_specs=specs, out_specs=_BY_RUN, check_vma=False
+            )
+        options = _CPU_OPTIONS if devices[0].platform == "cpu" else None
+        return jax.jit(
+            function, in_shardings=shardings, out_shardings=by_run, compiler_options=options
+        ).lower(*inputs)
+
+
+def _shapes(lowered: Any) -> Any:
+    return jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info)
+
+
+program_for = functools.lru_cache(maxsize=64)(Program)

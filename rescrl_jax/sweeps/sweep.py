@@ -1,0 +1,200 @@
+"""The host-side driver of a sweep."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rescrl_jax.algorithms.loop import Recording
+from rescrl_jax.model import checks
+from rescrl_jax.model.memory import memory_limit, require_memory
+from rescrl_jax.sweeps import hosts, sizing
+from rescrl_jax.sweeps.axes import Grid
+from rescrl_jax.sweeps.checkpoint import Checkpoint
+from rescrl_jax.sweeps.chunks import Runner
+from rescrl_jax.sweeps.fingerprint import fingerprint
+from rescrl_jax.sweeps.jobs import Job, make_jobs
+from rescrl_jax.sweeps.programs import Signature, cast, program_for, shared_inputs
+from rescrl_jax.sweeps.progress import Listener, track
+from rescrl_jax.sweeps.results import Results, choose_variables, pick, provenance
+from rescrl_jax.sweeps.stability import warn_if_unstable
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class _Work(NamedTuple):
+    job: Job
+    signature: Signature
+    width: int  # of a batch, over all devices
+    run_bytes: int
+    chunks: list[hosts.Chunk]
+
+
+def sweep(
+    problem: Any,
+    cost: Any = None,
+    algorithm: Any = None,
+    *,
+    over: Mapping[str, Any] | None = None,
+    record_every: int | None = None,
+    average: bool = False,
+    stop_early: bool = False,
+    keep: Iterable[str] | None = None,
+    dtype: Any = "float64",
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: Listener | bool = False,
+    batch_size: int | None = None,
+    devices: Sequence[Any] | None = None,
+) -> "xarray.Dataset":
+    """Run `solve` at every point of a grid, on every core, device and host.
+
+    Args:
+        problem: a CMDP. A list makes the axis `instance`, and a dict gives it your labels.
+        cost: a cost, or a list or dict for the axis `cost`. The default is `NoRelaxation()`.
+        algorithm: likewise for the axis `algorithm`. The default is `Exact()`.
+        over: values for "seed", "alpha", "discount", "alpha.NAME", "threshold.NAME", "scale.NAME"
+            or any numeric field of an algorithm. What lacks a field is repeated along its axis.
+        record_every: as in `solve`, giving `history_gap` and so on.
+        average: as in `solve`, giving `average_relaxation` and so on.
+        stop_early: as in `solve`. `steps_taken` says when each run ended.
+        keep: the variables to store. The default is all but "history_policy".
+        dtype: "float64" or "float32".
+        checkpoint: a folder for finished runs. The same call resumes from it.
+        progress: show a bar, or call `progress(runs_done, runs)`.
+        batch_size: runs that a device steps together. The default suits the device and problem.
+        devices: the default is all of this process's.
+
+    Returns:
+        A Dataset whose variables are the fields of `Solution`.
+    """
+    if not any(dtype == kind for kind in ("float64", "float32", np.float64, np.float32)):
+        raise ValueError(f"dtype is {dtype!r}, but must be 'float64' or 'float32'")
+    dtype = np.dtype(dtype)
+    if record_every is not None:
+        record_every = checks.whole(record_every, "record_every", least=1)
+    if batch_size is not None:
+        batch_size = checks.whole(batch_size, "batch_size", least=1)
+    if checks.is_traced((problem, cost, algorithm)):
+        raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
+    devices = tuple(devices or jax.local_devices())
+    names = choose_variables(keep, record_every is not None, average)
+
+    with jax.enable_x64(dtype == np.float64):
+        grid = Grid.of(problem, cost, algorithm, over)
+        results = _empty_results(grid, names, record_every, dtype)
+        jobs = make_jobs(grid)
+        warn_if_unstable(jobs)
+        work = []
+        for job in jobs:
+            policies = "history_policy" in names
+            recording = Recording.plan(job.algorithm, record_every, average, stop_early, policies)
+            work.append(_plan(job, recording, dtype, devices, batch_size))
+        workers = _count_workers(work, sum(results.bytes_by_variable().values()))
+        results.allocate()
+
+        chunks = [chunk for part in work for chunk in part.chunks]
+        count, rank = jax.process_count(), jax.process_index()
+        identity = ""
+        if checkpoint is not None or count > 1:
+            options = (names, record_every, bool(average), bool(stop_early), dtype.name)
+            identity = fingerprint(grid, options)
+        if count > 1:
+            hosts.require_agreement(identity, chunks)
+        store = None if checkpoint is None else Checkpoint(Path(checkpoint), identity)
+        _compute(work, chunks[rank::count], results, store, workers, progress)
+        if count > 1:
+            hosts.exchange(results, chunks)
+    for job in jobs:
+        results.repeat(job)
+    return results.to_dataset(provenance(devices, count, dtype))
+
+
+def _empty_results(
+    grid: Grid, names: Sequence[str], record_every: int | None, dtype: np.dtype
+) -> Results:
+    longest = int(max(grid.over.get("steps", [algorithm.steps for algorithm in grid.algorithms])))
+    steps = range(record_every, longest + 1, record_every) if record_every else range(0)
+    results = Results(grid, names, steps, dtype)
+    sizes = results.bytes_by_variable()
+    largest = max(sizes, key=sizes.__getitem__)
+    require_memory(
+        sum(sizes.values()),
+        f"the results of {grid.size:,} runs",
+        f"{largest!r} alone takes {sizes[largest] / 1e9:,.2f} GB: store less with keep= or a "
+        "larger record_every, sweep fewer values",
+    )
+    return results
+
+
+def _plan(
+    job: Job, recording: Recording, dtype: np.dtype, devices: tuple, batch_size: int | None
+) -> _Work:
+    run_bytes = sizing.bytes_per_run(job, recording, dtype)
+    width = len(devices) * (batch_size or sizing.batch_width(job, run_bytes, devices))
+    # Every process must cut the same chunks, whatever its own number of cores.
+    workers = sizing.cores() if jax.process_count() == 1 else 8 * jax.process_count()
+    size = sizing.chunk_size(job.size, width, run_bytes, recording.stop_early, workers)
+    chunks = [(job, begin, min(begin + size, job.size)) for begin in range(0, job.size, size)]
+    return _Work(job, Signature.of(job, recording, width, dtype, devices), width, run_bytes, chunks)
+
+
+def _count_workers(work: Sequence[_Work], stored: int) -> int:
+    """One for each core that the devices leave free, as far as memory allows."""
+    devices = work[0].signature.devices
+    if devices[0].platform != "cpu":
+        return 2  # one prepares a batch while the other's runs
+    batch = max(part.width * part.run_bytes for part in work)
+    require_memory(stored + batch, "the results and one batch", "Lower batch_size, store less")
+    return max(1, min(sizing.cores() // len(devices), int((memory_limit() - stored) // batch)))
+
+
+def _compute(
+    work: Sequence[_Work],
+    chunks: Sequence[hosts.Chunk],
+    results: Results,
+    store: Checkpoint | None,
+    workers: int,
+    progress: Listener | bool,
+) -> None:
+    """Fill in the results of these chunks: from the checkpoint if they are there, or else anew."""
+    done = np.zeros(results.grid.size, bool)
+    for saved in store.load() if store else ():
+        results.write(saved["runs"], saved)
+        done[saved["runs"]] = True
+    found = [int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks]
+    pending = [chunk for chunk, n in zip(chunks, found, strict=True) if n < chunk[2] - chunk[1]]
+    needed = {id(job) for job, _, _ in pending}
+    cancelled, total = threading.Event(), sum(end - begin for _, begin, end in chunks)
+
+    def compute(runner: Runner, begin: int, end: int) -> None:
+        runs = runner.job.runs(begin, end)
+        runs = runs[~done[runs]]
+        # The precision is a setting of each thread.
+        with jax.enable_x64(runner.program.signature.dtype == np.float64):
+            for batch, solution in runner.solve(runs):
+                results.write(batch, pick(solution, results.names, len(batch)))
+        if store:
+            store.save(runs, results.read(runs))
+
+    with track(progress, sum(found), max(total, 1)) as report, ThreadPoolExecutor(workers) as pool:
+        try:
+            runners = {id(w.job): _runner(w, report, cancelled) for w in work if id(w.job) in needed}
+            futures = [pool.submit(compute, runners[id(job)], *span) for job, *span in pending]
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            cancelled.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _runner(work: _Work, report: Callable[[float], None], cancelled: threading.Event) -> Runner:
+    program = program_for(work.signature)
+    shared = cast(shared_inputs(work.job), work.signature.dtype)
+    shared = jax.device_put(shared, work.signature.sharding(by_run=False))
+    return Runner(work.job, program, shared, work.width, report, cancelled)
