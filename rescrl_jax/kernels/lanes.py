@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 # Longer sums are not written out term by term, which would take too long to compile.
@@ -88,14 +88,20 @@ def product(spec: str, left: Array, right: Array) -> Array:
     names = inputs.split(",")
     (summed,) = set(inputs) - set(kept) - {","}
 
-    def align(array: Array, own: str) -> Array:
-        array = jnp.moveaxis(array, own.index(summed), 0)
-        return jnp.expand_dims(array, [1 + i for i, name in enumerate(kept) if name not in own])
+    def align(array: Array, own: str, term: int | None) -> Array:
+        """One term of the sum, or all along a first axis, shaped to broadcast with the result."""
+        new = [i for i, name in enumerate(kept) if name not in own]
+        if term is None:
+            return jnp.expand_dims(jnp.moveaxis(array, own.index(summed), 0), [1 + i for i in new])
+        return jnp.expand_dims(lax.index_in_dim(array, term, own.index(summed), False), new)
 
-    left, right = align(left, names[0]), align(right, names[1])
-    if not 0 < len(left) <= UNROLL_LIMIT:
-        return total(left * right)
-    return functools.reduce(operator.add, [left[i] * right[i] for i in range(len(left))])
+    def multiply(term: int | None) -> Array:
+        return align(left, names[0], term) * align(right, names[1], term)
+
+    count = left.shape[names[0].index(summed)]
+    if not 0 < count <= UNROLL_LIMIT:
+        return total(multiply(None))
+    return functools.reduce(operator.add, map(multiply, range(count)))
 
 
 @functools.cache

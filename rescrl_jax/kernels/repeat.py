@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rescrl_jax.kernels.fusion import as_one_function
+from rescrl_jax.kernels.lane_map import map_lanes
 from rescrl_jax.kernels.lanes import count_lanes, lanewise, widen
 
 # A GPU waits for the host at each turn of a loop whose length it does not know at compile time.
@@ -28,7 +29,7 @@ def repeat(step: Step, constants: Any, carry: Any, count: Array, tile: int) -> A
 
 @functools.cache
 def _repeater(step: Step, tile: int) -> Callable[..., Any]:
-    compiled = jax.jit(step)
+    compiled = jax.jit(functools.partial(map_lanes, jax.jit(step)))
 
     def kernel(constants: Any, carry: Any, count: Array) -> Any:
         lanes = count_lanes((constants, carry))
@@ -43,18 +44,9 @@ def _repeater(step: Step, tile: int) -> Callable[..., Any]:
     return lanewise(kernel)
 
 
-def _step_lanes(step: Step, constants: Any, carry: Any) -> Any:
-    axes = jax.tree.map(lambda leaf: -1 if leaf.shape[-1] > 1 else None, constants)
-    constants = jax.tree.map(lambda leaf: leaf if leaf.shape[-1] > 1 else leaf[..., 0], constants)
-    if count_lanes(carry) > 1:
-        return jax.vmap(step, in_axes=(axes, -1), out_axes=-1)(constants, carry)
-    stepped = step(constants, jax.tree.map(lambda leaf: leaf[..., 0], carry))
-    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, -1), stepped)
-
-
 def _in_tiles(step: Step, tile: int, constants: Any, carry: Any, count: Array) -> Any:
     def loop(constants: Any, carry: Any, count: Array) -> Any:
-        return lax.fori_loop(0, count, lambda _, now: _step_lanes(step, constants, now), carry)
+        return lax.fori_loop(0, count, lambda _, now: step(constants, now), carry)
 
     lanes = count_lanes(carry)
     if lanes <= tile:
@@ -74,7 +66,7 @@ def _in_tiles(step: Step, tile: int, constants: Any, carry: Any, count: Array) -
 
 def _in_blocks(step: Step, constants: Any, carry: Any, count: Array) -> Any:
     def one(_: Array, now: Any) -> Any:
-        return _step_lanes(step, constants, now)
+        return step(constants, now)
 
     def block(_: Array, now: Any) -> Any:
         return lax.fori_loop(0, GPU_BLOCK, one, now)
