@@ -65,7 +65,7 @@ class Banded:
 
     @property
     def tile(self) -> int:
-        return 16 if self.workspace <= 2**16 else 1
+        return 32 if self.workspace <= 2**16 else 1
 
     @property
     def workspace(self) -> int:
@@ -105,31 +105,38 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
     (states, size, _), columns = band.upper.shape, rhs.shape[1]
     entries = -discount[None, None] * product("sa,san->sn", policy, band.weights)
     entries = entries.reshape(-1, entries.shape[-1])
-    slots = np.arange(states, dtype=np.int32) % size
     at = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
-    def forward(fronts: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple:
-        front, front_rhs = fronts
-        slot, across, down, own_rhs = inputs
-        other = (jnp.arange(size, dtype=slot.dtype) != slot)[:, None]
+    def others(slot: Array) -> Array:
+        return (jnp.arange(size, dtype=slot.dtype) != slot)[:, None]
+
+    # Each turn applies the last pivot and then reads the next. Carrying the pivot's row and column
+    # from turn to turn lets XLA update the front in place, where it would otherwise copy it.
+    def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple:
+        front, front_rhs, row, column, value = carry
+        last, slot, across, down, own_rhs = inputs
+        kept = others(last).astype(front.dtype)
+        front = front * (kept[:, None] * kept[None]) - (column * kept)[:, None] * row[None]
+        front_rhs = (front_rhs - column[:, None] * value[None]) * kept[:, None]
+
         row = take(entries, across) + at(front, slot, 0)
         inverse = 1 / (1 + at(row, slot, 0)[None])
-        row = jnp.where(other, row * inverse, 0)
-        value = (own_rhs + at(front_rhs, slot, 0)) * inverse
+        row = jnp.where(others(slot), row * inverse, 0)
         column = take(entries, down) + at(front, slot, 1)
-        front = jnp.where(other[:, None] & other[None], front - column[:, None] * row[None], 0)
-        front_rhs = jnp.where(other[:, None], front_rhs - column[:, None] * value[None], 0)
-        return (front, front_rhs), (row, value)
+        value = (own_rhs + at(front_rhs, slot, 0)) * inverse
+        return (front, front_rhs, row, column, value), (row, value)
 
     def backward(known: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         slot, row, value = inputs
         value = value - product("j,jk->k", row, known)
-        return lax.dynamic_update_index_in_dim(known, value, slot, 0), value
+        return jnp.where(others(slot)[:, None], known, value[None]), value
 
+    slots = jnp.arange(-1, states, dtype=jnp.int32) % size
     tables = (band.lower, band.upper) if transpose else (band.upper, band.lower)
     front, front_rhs = (jnp.zeros((size, n, lanes), rhs.dtype) for n in (size, columns))
-    _, factors = lax.scan(forward, (front, front_rhs), (slots, *tables, take(rhs, band.order)))
-    _, solution = lax.scan(backward, front_rhs, (slots, *factors), reverse=True)
+    empty = (front, front_rhs, front[0], front[0], front_rhs[0])
+    _, factors = lax.scan(forward, empty, (slots[:-1], slots[1:], *tables, take(rhs, band.order)))
+    _, solution = lax.scan(backward, front_rhs, (slots[1:], *factors), reverse=True)
     return take(solution, band.position)
 
 

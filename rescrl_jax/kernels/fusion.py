@@ -21,7 +21,7 @@ _EMITTABLE = frozenset(
     integer_pow iota is_finite jit le log lt max min mul ne neg not or pad platform_index pow
     reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt scan select_n sign
     slice split sqrt square squeeze stack stop_gradient sub transpose unstack while
-    xla_metadata_value optimization_barrier
+    xla_metadata_value
     """.split()
 )
 # Past this many numbers in one array the arithmetic outweighs dispatch, and XLA's threads help.

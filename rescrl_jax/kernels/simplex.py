@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rescrl_jax.kernels.lanes import lanewise
@@ -13,22 +13,27 @@ from rescrl_jax.kernels.lanes import lanewise
 _NETWORK_LIMIT = 12
 
 
+def _larger(x: Array, y: Array) -> Array:
+    """One instruction, where `maximum` takes three to pass NaN on. The last step does that."""
+    return lax.select(x > y, x, y)
+
+
 def _threshold(points: Array) -> Array:
     """The largest of (sum of the k largest − 1)/k, for points of shape (..., action, lane)."""
     count = points.shape[-2]
     if count > _NETWORK_LIMIT:
         sums = jnp.cumsum(jnp.sort(points, axis=-2, descending=True), axis=-2)
-        sizes = jax.lax.broadcasted_iota(points.dtype, points.shape, points.ndim - 2) + 1
+        sizes = lax.broadcasted_iota(points.dtype, points.shape, points.ndim - 2) + 1
         return jnp.max((sums - 1) / sizes, axis=-2)
     rows = [points[..., a, :] for a in range(count)]
     for sweep in range(count):
         for a in range(sweep % 2, count - 1, 2):
-            pair = rows[a], rows[a + 1]
-            rows[a], rows[a + 1] = jnp.maximum(*pair), jnp.minimum(*pair)
+            x, y = rows[a : a + 2]
+            rows[a], rows[a + 1] = _larger(x, y), lax.select(x < y, x, y)
     excess = threshold = rows[0] - 1
     for size, row in enumerate(rows[1:], start=2):
         excess = excess + row
-        threshold = jnp.maximum(threshold, excess * (1 / size))
+        threshold = _larger(threshold, excess * (1 / size))
     return threshold
 
 
@@ -40,7 +45,7 @@ def _project(points: Array, mask: Array | None) -> Array:
     if count > _NETWORK_LIMIT:
         largest = jnp.max(points, axis=-2)
     else:
-        largest = functools.reduce(jnp.maximum, [points[..., a, :] for a in range(count)])
+        largest = functools.reduce(_larger, [points[..., a, :] for a in range(count)])
     points = points - largest[..., None, :]
     return jnp.maximum(points - _threshold(points)[..., None, :], 0)
 
