@@ -27,6 +27,11 @@ from rescrl_jax.model.values import (
 _RESOLUTION = 1e-12
 
 
+def rounding_error(problem: CMDP, sizes: Array) -> Array:
+    """What float64 cannot resolve in a sum of values of these sizes, whatever the precision."""
+    return 16 * float(np.finfo(np.float64).eps) / (1 - problem.discount) * jnp.sum(sizes)
+
+
 @jax.jit
 def certify(
     problem: CMDP,
@@ -61,8 +66,9 @@ def certify(
     upper = most + price.conjugate(prices, relaxation)
     gap = upper - totals[0] + price.value(price.project(jnp.minimum(relaxation, slack)))
     missed = jnp.maximum(relaxation - slack, 0)
-    # Without the second term, a problem whose rewards are all 0 would need a gap of exactly 0.
     allowed = tolerance * largest_total(problem, mixed_signal(problem, weights))
+    # That is 0 if all rewards are, or if opposed constraints cancel, so float64's rounding is added.
+    allowed += rounding_error(problem, prices * ranges)
     allowed += jnp.abs(price.value(price.project(-_RESOLUTION * ranges)))
     converged = (gap <= allowed) & jnp.all(missed <= tolerance * ranges)
     finite = jnp.isfinite(gap + jnp.sum(relaxation) + jnp.sum(totals))

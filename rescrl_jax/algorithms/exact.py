@@ -14,11 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rescrl_jax.algorithms.certificate import rounding_error
 from rescrl_jax.algorithms.master import Master, first_master, optimise
 from rescrl_jax.algorithms.protocol import tolerance_of, with_checked_numbers
 from rescrl_jax.model import values
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import CustomCost
 from rescrl_jax.model.price import Price
+
+_MOST_STALLS = 10
 
 
 class _State(NamedTuple):
@@ -36,6 +40,7 @@ class _Search(NamedTuple):
     actions: Array  # (state,) to evaluate next
     values: Array  # (state, 1 + m) of the last policy
     rounds: Array
+    stalls: Array  # rounds in which rounding kept the master from its optimum
     done: Array
 
 
@@ -67,9 +72,13 @@ class Exact:
         ranges = jnp.where(ranges > 0, ranges, 1)
         search = _generate_columns(problem, cost, ranges, tolerance_of(self))
         master = search.master
+        relaxation = master.relaxation
+        if not isinstance(cost.cost, CustomCost):
+            # Tightening gains nothing, though at α = 0 it also costs nothing.
+            relaxation = jnp.minimum(relaxation, 0)
         return _State(
             values.policy_of(_mixed_occupancy(problem, search), search.actions),
-            cost.project(ranges * master.relaxation),
+            cost.project(ranges * relaxation),
             jnp.maximum(master.duals[1:], 0) / ranges,
             search.values,
             search.rounds,
@@ -104,8 +113,11 @@ def _generate_columns(problem: CMDP, price: Price, ranges: Array, tolerance: Any
         own = jnp.sum(by_state * (mix / units)[None], axis=1)
         step = values.improve(problem, signal, own, search.actions)
         lead = jnp.sum(master.weights[:, None] * (column[None] - master.columns) * mix[None])
-        close = lead + step.shortfall <= tolerance / 4 * values.largest_total(problem, signal)
-        done = ~step.changed | (close & master.solved)
+        allowed = tolerance * values.largest_total(problem, signal)
+        allowed += rounding_error(problem, mix[1:])
+        close = lead + step.shortfall <= allowed / 4
+        stalls = search.stalls + ~master.solved
+        done = (master.solved & (close | ~step.changed)) | (stalls > _MOST_STALLS)
 
         shortfall = jnp.max(jnp.where(hard, -master.relaxation, 0), initial=0)
         feasible = master.seeking & (shortfall <= jnp.where(done, tolerance / 2, 0))
@@ -116,6 +128,7 @@ def _generate_columns(problem: CMDP, price: Price, ranges: Array, tolerance: Any
             step.actions,
             by_state,
             search.rounds + 1,
+            stalls,
             (done & ~feasible) | ~jnp.isfinite(jnp.sum(column)),
         )
 
@@ -126,16 +139,10 @@ def _generate_columns(problem: CMDP, price: Price, ranges: Array, tolerance: Any
         values.greedy(problem, problem.reward)[0],
         jnp.zeros_like(problem._signals[:, 0]),
         jnp.int32(0),
+        jnp.int32(0),
         jnp.bool_(False),
     )
-    search = lax.while_loop(lambda s: ~s.done & (s.rounds < limit), one_round, start)
-
-    # In the search for feasibility, nothing priced the soft constraints: report what they miss by.
-    master = search.master
-    slack = jnp.sum(master.weights[:, None] * master.columns[:, 1:], 0) - problem._bounds / ranges
-    relaxation = jnp.where(master.seeking, jnp.minimum(slack, 0), master.relaxation)
-    point = master.point.at[master.relaxations].set(relaxation)
-    return search._replace(master=master._replace(point=point))
+    return lax.while_loop(lambda s: ~s.done & (s.rounds < limit), one_round, start)
 
 
 def _mixed_occupancy(problem: CMDP, search: _Search) -> Array:

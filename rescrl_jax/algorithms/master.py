@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rescrl_jax.kernels.convex import backtrack, room
+from rescrl_jax.kernels.convex import line_search, room
 from rescrl_jax.kernels.pivoted import solve_pivoted
-from rescrl_jax.model.costs import CustomCost
+from rescrl_jax.model.costs import CustomCost, LinearCost
 from rescrl_jax.model.price import Price
 
 
@@ -62,6 +62,7 @@ def optimise(master: Master, price: Price, ranges: Array) -> Master:
     slots, count = len(master.columns), len(ranges)
     epsilon = float(jnp.finfo(ranges.dtype).eps)
     custom, hard = isinstance(price.cost, CustomCost), np.array(price.hard, bool)
+    linear = isinstance(price.cost, LinearCost)
     seeking, part = master.seeking, master.relaxations
 
     def joined(*pieces: Array | float) -> Array:
@@ -77,10 +78,10 @@ def optimise(master: Master, price: Price, ranges: Array) -> Master:
         flat = seeking | hard[:, None] | hard[None]
         return jnp.where(flat, 0, second * ranges[:, None] * ranges[None])
 
-    # Only a custom cost can gain from tightening a constraint. A hard one stays where it got to.
+    # The linear cost is smooth only up to 0. A hard constraint stays where the search left it.
     reach, held = price.bound / ranges, master.relaxation
     lower = joined(0, jnp.where(seeking, -jnp.inf, jnp.where(hard, held, -reach)), 0)
-    highest = jnp.where(seeking, 0, jnp.where(hard, held, reach if custom else 0))
+    highest = jnp.where(seeking, 0, jnp.where(hard, held, 0 if linear else reach))
     upper = joined(jnp.inf, highest, jnp.inf)
     rewards = jnp.where(seeking, 0, master.columns[:, 0])
     minus = -np.eye(count + 1, count, -1, dtype=ranges.dtype)
@@ -91,6 +92,9 @@ def optimise(master: Master, price: Price, ranges: Array) -> Master:
         slopes = slope(now.relaxation)
         reduced = joined(-rewards, slopes, 0) - jnp.sum(matrix * now.duals[:, None], axis=0)
         scale = jnp.max(jnp.abs(rewards)) + jnp.sum(jnp.abs(now.duals)) + jnp.sum(jnp.abs(slopes))
+        if custom:
+            # Rounding ξ moves the slopes by this much, even where its terms cancel in them.
+            scale += jnp.sum(_times(jnp.abs(curvature(now.relaxation)), jnp.abs(now.relaxation)))
         gain = jnp.where(jnp.abs(reduced) > 8 * epsilon * scale, jnp.abs(reduced), 0)
         movable = jnp.where(reduced < 0, now.point < upper, now.point > lower)
         return reduced, scale, jnp.where(now.free, gain, 0), jnp.where(movable, gain, 0)
@@ -121,7 +125,7 @@ def optimise(master: Master, price: Price, ranges: Array) -> Master:
                 rise = slope(now.relaxation + t * along) - slope(now.relaxation)
                 return start + jnp.sum(rise * along) - 8 * epsilon * scale * jnp.sum(jnp.abs(along))
 
-            length = jnp.where(start < 0, backtrack(slope_at, length), length)
+            length = line_search(slope_at, length)
         # Of several variables that block at once, the fastest leaves the best-conditioned matrix.
         blocker = jnp.argmax(jnp.where(limits <= limit, jnp.abs(direction), -1))
         leaving = (length >= limit) & (jnp.arange(len(gain)) == blocker)

@@ -9,20 +9,29 @@ from jax import Array, lax
 from rescrl_jax.kernels.pivoted import solve_pivoted
 
 _MOST_STEPS = 200
+_MOST_HALVINGS = 100
 
 
-def backtrack(slope: Callable[[Array], Array], length: Array) -> Array:
-    """Halve a step until it certainly descends. `slope(t)` is the derivative along the step.
+def line_search(slope: Callable[[Array], Array], length: Array) -> Array:
+    """The whole step if it certainly descends, or else the minimum along it, by bisection.
 
-    By convexity the change is at most t/2·(slope(t/2) + slope(t)). Slopes stay accurate near the
-    minimum, where differences of values are lost to rounding.
+    `slope(t)` is the derivative along the step. By convexity the change is at most
+    t/2·(slope(t/2) + slope(t)), which stays accurate where differences of values round to 0.
     """
+    zero, width = jnp.zeros_like(length), jnp.finfo(length.dtype).eps ** 0.75
+    too_long = (slope(zero) < 0) & jnp.isfinite(length) & ~(slope(length / 2) + slope(length) <= 0)
 
-    def too_long(trial: tuple[Array, Array]) -> Array:
-        length, halvings = trial
-        return ~(slope(length / 2) + slope(length) <= 0) & (halvings < _MOST_STEPS)
+    def halve(bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, count = bracket
+        middle = (low + high) / 2
+        falling = slope(middle) <= 0
+        return jnp.where(falling, middle, low), jnp.where(falling, high, middle), count + 1
 
-    return lax.while_loop(too_long, lambda t: (t[0] / 2, t[1] + 1), (length, jnp.int32(0)))[0]
+    def wide(bracket: tuple[Array, Array, Array]) -> Array:
+        low, high, count = bracket
+        return (high - low > width * high) & (count < _MOST_HALVINGS)
+
+    return lax.while_loop(wide, halve, (jnp.where(too_long, zero, length), length, jnp.int32(0)))[0]
 
 
 def room(point: Array, direction: Array, lower: Array, upper: Array) -> Array:
@@ -51,7 +60,7 @@ def minimize_in_box(function: Callable[[Array], Array], start: Array, bound: Arr
         direction = solve_pivoted(matrix, jnp.where(free, -slopes, 0))
         direction = jnp.where(blocked(direction), 0, direction)
         reach = room(point, direction, -bound, bound)
-        length = backtrack(
+        length = line_search(
             lambda t: jnp.sum(gradient(point + t * direction) * direction),
             jnp.min(reach, initial=1),
         )

@@ -70,10 +70,8 @@ class Sparse:
         return matrix
 
     def expect(self, values: Array, differentiable: bool = False) -> Array:
-        if differentiable:
-            expected = jnp.sum(self.weights[..., None] * values[self.successors], axis=2)
-        else:
-            expected = _gather(self.successors, self.weights, values)
+        gather = _gather_plainly if differentiable else _gather_by_lanes
+        expected = gather(self.successors, self.weights, values)
         if self.tail_weights.size:
             state, action = jnp.divmod(self.tail_pairs, self.weights.shape[1])
             extra = self.tail_weights[:, None] * values[self.tail_successors]
@@ -98,7 +96,7 @@ class Sparse:
         tail = (as_table(policy, actions)[source, action] * self.tail_weights)[:, None]
 
         def forward(values: Array) -> Array:
-            expected = _gather(successors, weights, values)[:, 0]
+            expected = _gather_plainly(successors, weights, values)[:, 0]
             return expected.at[source].add(tail * values[self.tail_successors])
 
         def backward(mass: Array) -> Array:
@@ -121,10 +119,17 @@ class Sparse:
         return jnp.where(in_tail, self.tail_successors[entry], self.successors[state, action, slot])
 
 
-@lanewise
 def _gather(successors: Array, weights: Array, values: Array) -> Array:
     slots = weights.shape[2]
     if slots > UNROLL_LIMIT:
         return product("saj,sajk->sak", weights, take(values, successors))
     terms = (weights[:, :, j, None] * take(values, successors[:, :, j]) for j in range(slots))
     return sum(terms, start=next(terms))
+
+
+_gather_by_lanes = lanewise(_gather)
+
+
+def _gather_plainly(successors: Array, weights: Array, values: Array) -> Array:
+    """The same with no batching rule of its own, so that JAX can transpose it."""
+    return _gather(successors[..., None], weights[..., None], values[..., None])[..., 0]
