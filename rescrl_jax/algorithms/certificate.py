@@ -66,6 +66,8 @@ def certify(
     upper = most + price.conjugate(prices, relaxation)
     gap = upper - totals[0] + price.value(price.project(jnp.minimum(relaxation, slack)))
     missed = jnp.maximum(relaxation - slack, 0)
+    # Unless a hard constraint is missed, only rounding can put the gap below 0.
+    gap = jnp.where(jnp.any(np.array(price.hard, bool) & (missed > 0)), gap, jnp.maximum(gap, 0))
     allowed = tolerance * largest_total(problem, mixed_signal(problem, weights))
     # That is 0 if all rewards are, or if opposed constraints cancel, so float64's rounding is added.
     allowed += rounding_error(problem, prices * ranges)

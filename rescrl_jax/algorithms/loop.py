@@ -115,7 +115,9 @@ def advance(setup: Setup, recording: Recording, run: Run, span: tuple[Any, Any, 
             window = jnp.where(now >= window_start, jnp.maximum(run.window, seen[None]), run.window)
         after = Run(state, sums, window, since, run.history, until, run.done)
         if block:
-            after = lax.cond(until % block == 0, lambda r: close_block(r, until), lambda r: r, after)
+            after = lax.cond(
+                until % block == 0, lambda r: close_block(r, until), lambda r: r, after
+            )
         if recording.stop_early:
             after = jax.tree.map(lambda old, new: jnp.where(run.done, old, new), run, after)
         return until, after

@@ -88,7 +88,9 @@ class PrimalDual:
         return Point(
             ascend(point.policy, for_policy, gradient.policy, problem.action_mask),
             cost.prox(relaxation, for_relaxation) if proximal else cost.project(relaxation),
-            jnp.clip(point.multiplier - for_multiplier * gradient.multiplier, 0, self.max_multiplier),
+            jnp.clip(
+                point.multiplier - for_multiplier * gradient.multiplier, 0, self.max_multiplier
+            ),
         )
 
 

@@ -46,7 +46,11 @@ class Band:
         weights[state, action, neighbour[link_of_entry]] = entries.data
 
         position = np.argsort(order).astype(np.int32)
-        row, column, flat = position[source], position[target], source * (neighbours + 1) + neighbour
+        row, column, flat = (
+            position[source],
+            position[target],
+            source * (neighbours + 1) + neighbour,
+        )
         upper, lower = np.full((2, states, width + 1), neighbours, np.int32)
         for table, near, far in ((upper, row, column), (lower, column, row)):
             ahead = far >= near

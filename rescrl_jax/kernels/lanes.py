@@ -77,9 +77,12 @@ def total(terms: Array) -> Array:
 def take(array: Array, index: Array) -> Array:
     """`array[index]` in each lane. A shared index moves whole vectors at a time."""
     if index.shape[-1] == 1:
-        return array.at[index[..., 0]].get(mode="promise_in_bounds")
-    pick = jax.vmap(lambda rows, at: rows.at[at].get(mode="promise_in_bounds"), -1, -1)
-    return pick(widen(array, index.shape[-1]), index)
+        return rows_at(array, index[..., 0])
+    return jax.vmap(rows_at, -1, -1)(widen(array, index.shape[-1]), index)
+
+
+def rows_at(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def product(spec: str, left: Array, right: Array) -> Array:

@@ -10,7 +10,7 @@ import scipy.sparse
 from jax import Array
 
 from rescrl_jax.kernels.iterative import iterate
-from rescrl_jax.kernels.lanes import UNROLL_LIMIT, lanewise, product, take
+from rescrl_jax.kernels.lanes import UNROLL_LIMIT, lanewise, product, rows_at, take
 from rescrl_jax.kernels.transitions import as_table, quantile
 
 
@@ -70,8 +70,11 @@ class Sparse:
         return matrix
 
     def expect(self, values: Array, differentiable: bool = False) -> Array:
-        gather = _gather_plainly if differentiable else _gather_by_lanes
-        expected = gather(self.successors, self.weights, values)
+        if differentiable:
+            successors, weights = (jnp.moveaxis(x, 2, 0) for x in (self.successors, self.weights))
+            expected = _weighted_sum(successors, weights, values)
+        else:
+            expected = _expect(self.successors, self.weights, values)
         if self.tail_weights.size:
             state, action = jnp.divmod(self.tail_pairs, self.weights.shape[1])
             extra = self.tail_weights[:, None] * values[self.tail_successors]
@@ -88,19 +91,20 @@ class Sparse:
         states, actions, _ = self.weights.shape
         if policy.ndim == 1:
             chosen = jnp.arange(states), policy
-            successors, weights = self.successors[chosen][:, None], self.weights[chosen][:, None]
+            successors, weights = self.successors[chosen], self.weights[chosen]
         else:
-            successors = self.successors.reshape(states, 1, -1)
-            weights = (policy[..., None] * self.weights).reshape(states, 1, -1)
+            successors, weights = self.successors, policy[..., None] * self.weights
+        # With the slot first, each term of the sum reads its indices and weights in sequence.
+        successors, weights = (table.reshape(states, -1).T for table in (successors, weights))
         source, action = jnp.divmod(self.tail_pairs, actions)
         tail = (as_table(policy, actions)[source, action] * self.tail_weights)[:, None]
 
         def forward(values: Array) -> Array:
-            expected = _gather_plainly(successors, weights, values)[:, 0]
+            expected = _weighted_sum(successors, weights, values)
             return expected.at[source].add(tail * values[self.tail_successors])
 
         def backward(mass: Array) -> Array:
-            moved = jnp.zeros_like(mass).at[successors].add(weights[..., None] * mass[:, None, None])
+            moved = jnp.zeros_like(mass).at[successors].add(weights[..., None] * mass[None])
             return moved.at[self.tail_successors].add(tail * mass[source])
 
         return backward if transpose else forward
@@ -119,7 +123,8 @@ class Sparse:
         return jnp.where(in_tail, self.tail_successors[entry], self.successors[state, action, slot])
 
 
-def _gather(successors: Array, weights: Array, values: Array) -> Array:
+@lanewise
+def _expect(successors: Array, weights: Array, values: Array) -> Array:
     slots = weights.shape[2]
     if slots > UNROLL_LIMIT:
         return product("saj,sajk->sak", weights, take(values, successors))
@@ -127,9 +132,12 @@ def _gather(successors: Array, weights: Array, values: Array) -> Array:
     return sum(terms, start=next(terms))
 
 
-_gather_by_lanes = lanewise(_gather)
+def _weighted_sum(successors: Array, weights: Array, values: Array) -> Array:
+    """Σ weights[j]·values[successors[j]]. Unlike `_expect`, JAX can transpose it."""
 
+    def terms(slots: int | slice) -> Array:
+        return weights[slots][..., None] * rows_at(values, successors[slots])
 
-def _gather_plainly(successors: Array, weights: Array, values: Array) -> Array:
-    """The same with no batching rule of its own, so that JAX can transpose it."""
-    return _gather(successors[..., None], weights[..., None], values[..., None])[..., 0]
+    if len(weights) > UNROLL_LIMIT:
+        return jnp.sum(terms(slice(None)), axis=0)
+    return sum(map(terms, range(1, len(weights))), start=terms(0))

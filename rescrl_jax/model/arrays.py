@@ -64,9 +64,7 @@ def read_rows(value: Any, what: str, action_first: bool) -> Any:
     return (array.swapaxes(0, 1) if action_first else array).reshape(-1, shape[2])
 
 
-def read_space(
-    shape: tuple[int, int], mask: Any, state_names: Any, action_names: Any
-) -> Space:
+def read_space(shape: tuple[int, int], mask: Any, state_names: Any, action_names: Any) -> Space:
     states, actions = shape[1], shape[0] // shape[1]
     names = _names(state_names, states, "state"), _names(action_names, actions, "action")
     if mask is None:
@@ -128,7 +126,9 @@ def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
         wrong &= sums > 0 if checks.is_traced(space.mask) else space.mask.ravel()
     if wrong.any():
         row = wrong.argmax()
-        hint = " If the action is unavailable there, say so in action_mask." * (sums[row] == 0).item()
+        hint = (
+            " If the action is unavailable there, say so in action_mask." * (sums[row] == 0).item()
+        )
         raise ValueError(
             f"transitions: the probabilities from {space.pair(row)} sum to {sums[row]:.9g}, "
             f"but must sum to 1 (within {checks.ROUNDING:.0e}).{hint}"

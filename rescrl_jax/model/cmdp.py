@@ -88,7 +88,9 @@ class CMDP:
             rules.append(Rule(name, given.sign, given.hard, given.per_step, relative))
             thresholds.append(_threshold(given.threshold, rules[-1]))
             what = f"the scale of {name!r}"
-            scales.append(checks.single(checks.positive(1 if relative else given.scale, what), what))
+            scales.append(
+                checks.single(checks.positive(1 if relative else given.scale, what), what)
+            )
         return cls(
             Dense(rows.reshape(states, -1, states)) if checks.is_traced(rows) else pack([rows])[0],
             checks.array_module(signals).stack(signals, axis=-1),
@@ -230,7 +232,9 @@ def _threshold(value: Any, rule: Rule) -> Any:
     what = f"the threshold of {rule.name!r}"
     threshold = checks.single(checks.finite(value, what), what)
     if rule.relative and not rule.hard:
-        checks.require(threshold != 0, threshold, what, "non-zero to be priced as a share of itself")
+        checks.require(
+            threshold != 0, threshold, what, "non-zero to be priced as a share of itself"
+        )
     return threshold
 
 

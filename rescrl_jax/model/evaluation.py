@@ -85,7 +85,9 @@ def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
         times = [rule.sign * (horizon if rule.per_step else 1) for rule in problem._rules]
         bounds = problem.thresholds * jnp.asarray(times, float)
     totals = jnp.sum(problem.initial[:, None] * values, axis=0)
-    return Evaluation(totals[0], problem._signs * totals[1:], totals[1:] - bounds, values, by_action)
+    return Evaluation(
+        totals[0], problem._signs * totals[1:], totals[1:] - bounds, values, by_action
+    )
 
 
 @jax.jit

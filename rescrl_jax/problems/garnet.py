@@ -39,7 +39,9 @@ def garnet(
     weights = random.exponential(size=(pairs, successors))
     weights /= weights.sum(axis=1, keepdims=True)
     starts = np.arange(pairs + 1, dtype=index) * successors
-    transitions = scipy.sparse.csr_array((weights.ravel(), targets.ravel(), starts), (pairs, states))
+    transitions = scipy.sparse.csr_array(
+        (weights.ravel(), targets.ravel(), starts), (pairs, states)
+    )
     reward, *utilities = random.uniform(size=(1 + constraints, states, actions))
     named = {f"u{i}": at_least(u, rate, per_step=True) for i, u in enumerate(utilities, start=1)}
     return CMDP.from_arrays(transitions, reward, discount, named)

@@ -16,6 +16,10 @@ from rescrl_jax.sweeps.files import atomically
 FORMAT_VERSION = 1
 
 
+class ForeignCheckpointError(ValueError):
+    """The folder belongs to another sweep."""
+
+
 class Checkpoint:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self._folder, self._fingerprint = folder, fingerprint
@@ -23,7 +27,7 @@ class Checkpoint:
 
     def load(self) -> Iterator[dict[str, np.ndarray]]:
         """The sound chunks. A damaged one is passed over, so its runs are computed again."""
-        for path in chunk_files(self._folder):
+        for path in sorted(self._folder.glob("chunk-*.npz")):
             try:
                 with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
                     chunk = dict(file)
@@ -35,7 +39,7 @@ class Checkpoint:
             if version > FORMAT_VERSION:
                 raise ValueError(f"{path} has format version {version}: upgrade rescrl-jax")
             if fingerprint != self._fingerprint:
-                raise ValueError(
+                raise ForeignCheckpointError(
                     f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
                     "algorithms, axes or options differ. Use another folder, or delete that one."
                 )
@@ -52,5 +56,9 @@ class Checkpoint:
             np.savez(scratch, runs=runs, **header, **values)
 
 
-def chunk_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("chunk-*.npz"))
+def delete_checkpoint(folder: Path) -> None:
+    """Remove the chunks, whole or half written, and the folder unless it holds something else."""
+    for path in (*folder.glob("chunk-*.npz"), *folder.glob(".chunk-*.npz")):
+        path.unlink()
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()

@@ -47,7 +47,9 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
         yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
         yield from (problem.thresholds, problem._units, problem.discount, problem.initial)
         yield "" if problem.action_mask is None else problem.action_mask
-        yield repr([(rule.sign, rule.hard, rule.per_step, rule.relative) for rule in problem._rules])
+        yield repr(
+            [(rule.sign, rule.hard, rule.per_step, rule.relative) for rule in problem._rules]
+        )
         yield repr(problem.constraint_names)
     problem = grid.problems[0]
     for cost in grid.costs:

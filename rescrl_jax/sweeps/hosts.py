@@ -15,7 +15,9 @@ Chunk = tuple[Job, int, int]
 
 def require_agreement(fingerprint: str, chunks: Sequence[Chunk]) -> None:
     plan = repr((fingerprint, [chunk[1:] for chunk in chunks])).encode()
-    plans = multihost_utils.process_allgather(np.frombuffer(hashlib.sha256(plan).digest(), np.uint8))
+    plans = multihost_utils.process_allgather(
+        np.frombuffer(hashlib.sha256(plan).digest(), np.uint8)
+    )
     if (plans != plans[0]).any():
         raise ValueError(
             "the processes disagree: each must run the same sweep, on as many devices of one kind"

@@ -107,7 +107,9 @@ class Program:
             parts, run = {"start": pool.submit(lowered.compile)}, _shapes(lowered)
             if signature.takes_steps:
                 span = jax.ShapeDtypeStruct((3,), np.int32)
-                parts["advance"] = pool.submit(self._lower(advance, (shared, span), own, run).compile)
+                parts["advance"] = pool.submit(
+                    self._lower(advance, (shared, span), own, run).compile
+                )
             parts["finish"] = pool.submit(self._lower(finish, shared, own, run).compile)
         self.parts: dict[str, Any] = {name: part.result() for name, part in parts.items()}
 

@@ -67,9 +67,7 @@ def pick(solution: Solution, names: Sequence[str], count: int) -> dict[str, np.n
 class Results:
     """A row for each run of the grid. What a run lacks (states, actions or records) stays NaN."""
 
-    def __init__(
-        self, grid: Grid, names: Sequence[str], steps: range, dtype: np.dtype
-    ) -> None:
+    def __init__(self, grid: Grid, names: Sequence[str], steps: range, dtype: np.dtype) -> None:
         self.grid, self.names, self._steps = grid, names, steps
         sizes = {
             "step": len(steps),

@@ -184,7 +184,9 @@ def _compute(
 
     with track(progress, sum(found), max(total, 1)) as report, ThreadPoolExecutor(workers) as pool:
         try:
-            runners = {id(w.job): _runner(w, report, cancelled) for w in work if id(w.job) in needed}
+            runners = {
+                id(w.job): _runner(w, report, cancelled) for w in work if id(w.job) in needed
+            }
             futures = [pool.submit(compute, runners[id(job)], *span) for job, *span in pending]
             for future in as_completed(futures):
                 future.result()

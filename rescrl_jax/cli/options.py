@@ -1,0 +1,36 @@
+"""The options that `solve` and `inspect` share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[Path, Argument(help="A CSV with a row for each transition, or an .npz.")]
+Discount = Annotated[float | None, Option(help="The discount, in [0, 1).")]
+Constraints = Annotated[
+    list[str] | None,
+    Option("--constraint", metavar="LIMIT", help="Such as 'damage<=3' or 'cover>=7'. Repeats."),
+]
+Hard = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Never relax this constraint. Repeats.")
+]
+PerStep = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="This limit is a rate, not a discounted total. Repeats."),
+]
+Start = Annotated[
+    list[str] | None,
+    Option(metavar="STATE", help="Start here, or evenly in several. The default is anywhere."),
+]
+Terminal = Annotated[
+    list[str] | None, Option(metavar="STATE", help="Nothing follows this state. Repeats.")
+]
+Minimize = Annotated[str | None, Option(metavar="COLUMN", help="A cost, in place of reward.")]
+Maximize = Annotated[str | None, Option(metavar="COLUMN", help="A gain, in place of reward.")]
+Decimal = Annotated[
+    str | None, Option(metavar="MARK", help="The CSV's decimal mark, if it is unclear.")
+]
+ActionFirst = Annotated[
+    bool, Option("--action-first", help="The .npz's transitions are (A, S, S).")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]

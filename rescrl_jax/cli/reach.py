@@ -1,0 +1,34 @@
+"""What the constraints allow, as `solve` and `inspect` report it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rescrl_jax.algorithms.analysis import PrimalValue, attainable_range, primal_value
+from rescrl_jax.model.cmdp import CMDP
+
+
+class Reach:
+    def __init__(self, problem: CMDP) -> None:
+        self.problem = problem
+        self.lowest, self.highest = attainable_range(problem)
+        at_least = problem._signs > 0
+        self.best = np.where(at_least, self.highest, self.lowest)
+        # A relaxation that every policy meets, which takes a constraint out of play.
+        worst = problem._signs * np.where(at_least, self.lowest, self.highest)
+        self._dropped = worst - problem._bounds - (self.highest - self.lowest) - np.abs(worst)
+
+    def holding(self, held: Sequence[np.ndarray], reward: np.ndarray | None = None) -> PrimalValue:
+        """The best reward, or best other signal, under each of several sets of constraints."""
+        problem = self.problem if reward is None else self.problem.replace(reward=reward)
+        return primal_value(problem, np.where(held, 0, self._dropped))
+
+    def conflicting(self, multiplier: np.ndarray) -> str:
+        weights = multiplier * np.maximum(np.abs(self.lowest), np.abs(self.highest))
+        names = np.array(self.problem.constraint_names)
+        return ", ".join(names[(weights > 1e-9 * weights.max()) | (multiplier == multiplier.max())])
+
+
+def limit_text(problem: CMDP, index: int) -> str:
+    rule = problem._rules[index]
+    return f"{rule.name} {'>=' if rule.sign > 0 else '<='}"

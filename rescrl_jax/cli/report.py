@@ -1,0 +1,160 @@
+"""What `rescrl solve` prints and writes about its solutions."""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import xarray
+
+from rescrl_jax.algorithms.solution import Status
+from rescrl_jax.cli.reach import Reach, limit_text
+from rescrl_jax.cli.terminal import number, say, show_table
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
+
+JSON_FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    problem: CMDP
+    runs: list[xarray.Dataset]
+    axis: str | None  # along which the runs differ
+    goal: str  # the column that is optimised
+    sign: int  # −1 if it is minimised
+    horizon: int | None
+
+    def show(self) -> None:
+        if self.axis:
+            self._show_tradeoff(self.axis)
+            return
+        (run,), rate = self.runs, 1 - float(self.problem.discount)
+        status, value = Status[run.status.item()], self.sign * run.reward_value.item()
+        if self.problem._rules:
+            self._show_constraints(run, status)
+        say(f"Discounted {self.goal}: {number(value)} ({number(value * rate)} a step)")
+        if self.horizon:
+            names = (self.goal, *self.problem.constraint_names)
+            totals = zip(names, self._plain_totals(run, self.sign), strict=True)
+            listed = ", ".join(f"{name} {number(total)}" for name, total in totals)
+            say(f"Plain totals over {self.horizon:,} steps: {listed}")
+        if status != Status.INFEASIBLE:
+            say(f"Gap: {run.gap.item():.2g}")
+        say(f"Status: {status.name}. {status.advice}")
+
+    def _show_constraints(self, run: xarray.Dataset, status: Status) -> None:
+        problem, reach, rows = self.problem, Reach(self.problem), []
+        rate = 1 - float(problem.discount)
+        limits, values = run.relaxed_thresholds.values, run.constraint_values.values
+        for i, rule in enumerate(problem._rules):
+            totals = np.array([problem._totals[i], reach.best[i], limits[i], values[i]])
+            price = "" if status == Status.INFEASIBLE else run.multiplier.values[i]
+            rows.append([limit_text(problem, i), "discounted total", *totals, price])
+            rows.append(["(hard)" * rule.hard, "per step", *totals * rate, ""])
+        show_table(
+            ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
+        )
+        say()
+        if status == Status.INFEASIBLE:
+            conflict = reach.conflicting(run.multiplier.values)
+            say(f"These hard constraints cannot be met: {conflict}. This policy comes closest.")
+        else:
+            self._explain_loosening(run, reach)
+            say(f"A price is what one more unit of loosening would gain in {self.goal}.")
+        say()
+
+    def _explain_loosening(self, run: xarray.Dataset, reach: Reach) -> None:
+        problem, amounts = self.problem, -run.relaxation.values
+        size = np.maximum(np.abs(reach.lowest), np.abs(reach.highest))
+        loosened = np.flatnonzero(amounts > 1e-9 * size)
+        if not len(loosened):
+            say("No limit was loosened.")
+            return
+        hard = np.array([rule.hard for rule in problem._rules])
+        alone = [hard | (np.arange(len(hard)) == i) for i in loosened]
+        together, *each = reach.holding([np.ones_like(hard), *alone]).value
+        for i, value in zip(loosened, each, strict=True):
+            if np.isfinite(together):
+                why = "It could have been met, and was loosened by choice."
+            elif np.isfinite(value):
+                why = "It could have been met, but not together with all the others."
+            else:
+                why = "No policy meets it" + " and the hard constraints" * bool(hard.any()) + "."
+            say(f"{problem._rules[i].name} was loosened by {number(amounts[i])}. {why}")
+        if np.isfinite(together):
+            gain = number(run.reward_value.item() - together)
+            say(f"Loosening improves {self.goal} by {gain}. A larger --alpha loosens less.")
+
+    def _show_tradeoff(self, axis: str) -> None:
+        names, rate = self.problem.constraint_names, 1 - float(self.problem.discount)
+        header = [axis, *(x for name in (self.goal, *names) for x in (name, "per step"))]
+        if self.horizon:
+            header += [f"{name} in {self.horizon} steps" for name in (self.goal, *names)]
+        rows = []
+        for run in self.runs:
+            totals = [self.sign * run.reward_value.item(), *run.constraint_values.values]
+            values = [x for total in totals for x in (total, total * rate)]
+            values += self._plain_totals(run, self.sign) if self.horizon else []
+            rows.append([run[axis].item(), *values, f"{run.gap.item():.1g}", run.status.item()])
+        say("Discounted totals that each policy achieves, and their rates:")
+        say()
+        show_table([*header, "gap", "status"], rows)
+
+    def _plain_totals(self, run: xarray.Dataset, sign: int) -> list[float]:
+        if run.status.item() == Status.NONFINITE.name:
+            return [np.nan] * (1 + len(self.problem._rules))
+        with jax.enable_x64(True):
+            earned = evaluate_policy(self.problem, run.policy.values, horizon=self.horizon)
+        return [sign * float(earned.reward_value), *np.asarray(earned.constraint_values).tolist()]
+
+    def as_json(self) -> str:
+        """One Solution, or a list of them. Strict JSON has no infinity or NaN, so those are null."""
+
+        def strict(values: Any) -> Any:
+            values = np.asarray(values)
+            if values.dtype.kind == "f":
+                values = np.where(np.isfinite(values), values.astype(object), np.array(None))
+            return values.tolist()
+
+        def solution(run: xarray.Dataset) -> dict[str, Any]:
+            fields = {str(name): strict(value) for name, value in run.data_vars.items()}
+            labels = {f"{name}s": strict(run[name]) for name in ("constraint", "state", "action")}
+            if self.axis:
+                labels[self.axis] = strict(run[self.axis])
+            if self.horizon:
+                reward, *others = strict(self._plain_totals(run, 1))
+                totals = {"reward_value": reward, "constraint_values": others}
+                fields["horizon"] = {"steps": self.horizon, **totals}
+            return {"format_version": JSON_FORMAT_VERSION, **labels, **fields}
+
+        solutions = [solution(run) for run in self.runs]
+        return json.dumps(solutions if self.axis else solutions[0], allow_nan=False)
+
+    def policy_table(self, terminal: list[str]) -> pd.DataFrame:
+        """A row for each action that is taken. `occupancy` is the state's discounted visits."""
+        tables = []
+        for run in self.runs:
+            if run.status.item() == Status.NONFINITE.name:
+                continue
+            policy = run.policy.values
+            with jax.enable_x64(True):
+                visits = np.asarray(occupancy_measure(self.problem, policy)).sum(axis=1)
+            state, action = np.nonzero(policy)
+            states = run["state"].values[state]
+            columns = {
+                "state": states,
+                "action": np.where(
+                    np.isin(states, terminal), "", run["action"].values[action].astype(str)
+                ),
+                "probability": policy[state, action],
+                "occupancy": np.maximum(visits[state], 0),
+            }
+            tables.append(
+                pd.DataFrame(({self.axis: run[self.axis].item()} if self.axis else {}) | columns)
+            )
+        if not tables:
+            raise ValueError(f"there is no policy to write. {Status.NONFINITE.advice}")
+        return pd.concat(tables)

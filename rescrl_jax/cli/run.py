@@ -1,0 +1,125 @@
+"""`rescrl run`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import xarray
+from typer import Argument, Exit, Option
+
+from rescrl_jax.algorithms.solution import Status
+from rescrl_jax.cli import options
+from rescrl_jax.cli.terminal import complain, refuse_to_overwrite, say, show_table
+from rescrl_jax.io.config import SweepConfig, load_config
+from rescrl_jax.io.results import run_axes, save_results, summary
+from rescrl_jax.io.text import write_table
+from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
+from rescrl_jax.sweeps.sweep import sweep
+
+_ROWS_SHOWN = 30
+
+
+def run(
+    config: Annotated[Path, Argument(help="A TOML file that describes the sweep.")],
+    out: Annotated[Path, Option(help="The folder for results.nc, summary.csv and the plot.")],
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Such as algorithm.steps=500. Repeats."),
+    ] = None,
+    overwrite: options.Overwrite = False,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Share the sweep between hosts, as under Slurm.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Process 0's address, without Slurm.")
+    ] = None,
+    num_processes: Annotated[int | None, Option(help="With --coordinator.")] = None,
+    process_id: Annotated[int | None, Option(help="With --coordinator.")] = None,
+) -> None:
+    """Run a sweep. If it is interrupted, the same command resumes it."""
+    _join_hosts(distributed, coordinator, num_processes, process_id)
+    loaded, checkpoint = load_config(config, overrides or ()), out / "checkpoint"
+    netcdf, table, picture = out / "results.nc", out / "summary.csv", out / f"{config.stem}.png"
+    # results.nc is written last, so beside a checkpoint the others are from an unfinished try.
+    refuse_to_overwrite([netcdf] if checkpoint.exists() else [netcdf, table, picture], overwrite)
+    leader = jax.process_index() == 0
+    try:
+        try:
+            results = sweep(**loaded.arguments, checkpoint=checkpoint, progress=leader)
+        except ForeignCheckpointError:
+            if not overwrite or distributed:
+                raise
+            delete_checkpoint(checkpoint)
+            results = sweep(**loaded.arguments, checkpoint=checkpoint, progress=leader)
+        exact = _exact_curve(loaded, results)
+    except KeyboardInterrupt:
+        complain("interrupted", f"finished runs are in {checkpoint}. The same command resumes.")
+        raise Exit(130) from None
+    if not leader:
+        return
+    from rescrl_jax.plots import overview, style
+
+    rows = summary(results)
+    write_table(rows, table)
+    style.save(overview.overview(results, exact, loaded.plot), picture)
+    save_results(results.assign_attrs(config=loaded.text), netcdf)
+    delete_checkpoint(checkpoint)
+    _report(results, rows)
+    say(f"Wrote {netcdf}, {table} and {picture}")
+
+
+def _join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: Any) -> None:
+    given = [value is not None for value in (coordinator, count, rank)]
+    if any(given) and not (all(given) and distributed):
+        raise ValueError(
+            "--distributed, --coordinator, --num-processes and --process-id go together"
+        )
+    if all(given):
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+        )
+    elif distributed:
+        try:
+            jax.distributed.initialize()
+        except ValueError:
+            raise ValueError(
+                "--distributed found no cluster, such as Slurm: give --coordinator, "
+                "--num-processes and --process-id"
+            ) from None
+
+
+def _exact_curve(config: SweepConfig, results: xarray.Dataset) -> xarray.Dataset | None:
+    """The optimum along the plot's axis, unless the sweep has it already."""
+    from rescrl_jax.plots.overview import shown_part
+
+    shown, x, variable = shown_part(results, config.plot)
+    if not config.plot.exact or x != "alpha" and not str(x).startswith(("threshold", "discount")):
+        return None
+    if "Exact" in results["method"].values or variable not in ("relaxation", "reward_value"):
+        return None
+    arguments = config.arguments
+    over = {
+        name: shown[name].values
+        for name in arguments["over"]
+        if name.partition(".")[0] in ("alpha", "threshold", "discount", "scale")
+    }
+    exact = sweep(arguments["problem"], arguments["cost"], over=over, keep=[variable])
+    return exact.squeeze([name for name in over if name not in shown.dims])
+
+
+def _report(results: xarray.Dataset, rows: Any) -> None:
+    wanted = ("relaxed_thresholds", "reward_value", "gap", "status")
+    columns = run_axes(results) + [c for w in wanted for c in rows if c.partition(".")[0] == w]
+    shown = rows[columns].iloc[:: math.ceil(len(rows) / _ROWS_SHOWN)]
+    header = [name.replace("relaxed_thresholds.", "limit of ") for name in columns]
+    show_table(header, shown.itertuples(index=False))
+    if len(shown) < len(rows):
+        say(f"({len(shown)} of {len(rows):,} runs shown)")
+    say()
+    for name, count in rows["status"].value_counts().items() if "status" in rows else ():
+        say(f"{count:,} {name}. {Status[name].advice}")

@@ -1,0 +1,156 @@
+"""`rescrl solve`."""
+
+import enum
+import itertools
+from pathlib import Path
+from typing import Annotated, Any
+
+import xarray
+from typer import Option
+
+from rescrl_jax.cli import options
+from rescrl_jax.cli.report import Report
+from rescrl_jax.cli.terminal import refuse_to_overwrite, say
+from rescrl_jax.io.limits import parse_limits, parse_numbers
+from rescrl_jax.io.problems import load_problem
+from rescrl_jax.io.sheet import clean_label
+from rescrl_jax.io.text import write_table
+from rescrl_jax.model import checks
+from rescrl_jax.model.costs import LinearCost, QuadraticCost
+from rescrl_jax.sweeps.sweep import sweep
+
+
+class CostKind(enum.Enum):
+    quadratic = "quadratic"
+    linear = "linear"
+
+
+def solve(
+    model: options.Model,
+    discount: options.Discount = None,
+    constraints: options.Constraints = None,
+    alpha: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NUMBER",
+            help="The weight of loosening (default 1). Several give the trade-off.",
+        ),
+    ] = None,
+    cost: Annotated[CostKind, Option(help="How loosening is priced.")] = CostKind.quadratic,
+    hard: options.Hard = None,
+    per_step: options.PerStep = None,
+    scale: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=UNIT", help="Price this total's loosening in this unit. Repeats."),
+    ] = None,
+    relative: Annotated[
+        bool, Option("--relative", help="Price loosening as a share of each threshold.")
+    ] = False,
+    start: options.Start = None,
+    terminal: options.Terminal = None,
+    minimize: options.Minimize = None,
+    maximize: options.Maximize = None,
+    decimal: options.Decimal = None,
+    action_first: options.ActionFirst = False,
+    horizon: Annotated[
+        int | None, Option(metavar="N", help="Also give the plain totals over N steps.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the Solution as JSON.")] = False,
+    out: Annotated[Path | None, Option(help="Write the policy to this CSV.")] = None,
+    plot: Annotated[
+        Path | None, Option(help="The trade-off's picture. The default is tradeoff.png.")
+    ] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Find which constraints give way, by how much, and what to do in each state.
+
+    Several values of --alpha, or of one threshold as in 'damage<=1, 2, 3', give the trade-off.
+    """
+    scales = dict(map(_parse_scale, scale or ()))
+    limits = parse_limits(constraints or (), hard or (), per_step or (), scales, relative)
+    alphas = [value for text in alpha or ["1"] for value in parse_numbers(text, "--alpha")]
+    over = {f"threshold.{name}": values for name, values in limits.thresholds.items()}
+    over |= {"alpha": alphas} if len(alphas) > 1 else {}
+    if len(over) > 1:
+        raise ValueError(f"{' and '.join(over)} all have several values: use `rescrl run` for that")
+    axis = next(iter(over), None)
+    if plot and not axis:
+        raise ValueError("--plot needs several values of --alpha, or of one threshold")
+    if horizon is not None:
+        checks.whole(horizon, "--horizon", least=1)
+    _check_outputs(model, [path for path in (out, plot) if path], overwrite)
+    problem = load_problem(
+        model,
+        discount=discount,
+        constraints=limits.constraints,
+        start=start,
+        terminal=terminal,
+        minimize=minimize,
+        maximize=maximize,
+        decimal=decimal,
+        action_first=action_first,
+    )
+    if axis and not problem._rules:
+        raise ValueError("there is no trade-off without a --constraint")
+    if relative and len(problem._rules) > len(limits.constraints):
+        raise ValueError(
+            "--relative leaves saved constraints alone: restate them with --constraint"
+        )
+
+    priced = (QuadraticCost if cost is CostKind.quadratic else LinearCost)(alphas[0])
+    results = sweep(problem, priced, over=over, batch_size=1)
+    runs = [results.isel({axis: i}) for i in range(results.sizes[axis])] if axis else [results]
+    goal, sign = minimize or maximize or "reward", -1 if minimize else 1
+    report = Report(problem, runs, axis, goal, sign, horizon)
+    if out:
+        write_table(report.policy_table([clean_label(name) for name in terminal or ()]), out)
+    if axis and (plot or not as_json):
+        plot = plot or _unused_name(out.parent if out else Path())
+        _draw(results, report, plot)
+    if as_json:
+        print(report.as_json())
+        return
+    report.show()
+    for path in filter(None, (out, plot)):
+        say(f"Wrote {path}")
+
+
+def _parse_scale(text: str) -> tuple[str, Any]:
+    name, _, unit = text.rpartition("=")
+    values = parse_numbers(unit, f"--scale {text!r}") if name else []
+    if len(values) != 1:
+        raise ValueError(f"--scale {text!r} must look like budget=1000")
+    return name, values[0]
+
+
+def _check_outputs(model: Path, paths: list[Path], overwrite: bool) -> None:
+    for path in paths:
+        if path.resolve() == model.resolve():
+            raise ValueError(f"{path} is the model itself: write somewhere else")
+        if not path.parent.is_dir():
+            raise ValueError(f"the folder {path.parent} does not exist")
+    refuse_to_overwrite(paths, overwrite)
+
+
+def _unused_name(folder: Path) -> Path:
+    names = (folder / f"tradeoff{f'-{n}' * (n > 1)}.png" for n in itertools.count(1))
+    return next(path for path in names if not path.exists())
+
+
+def _draw(results: xarray.Dataset, report: Report, path: Path) -> None:
+    from rescrl_jax.plots import plot_tradeoff, style
+
+    # A swept threshold's constraint comes first, and a picture has room for four.
+    swept = str(report.axis).partition(".")[2]
+    names = sorted(report.problem.constraint_names, key=lambda name: name != swept)[:4]
+    figure, axes = style.new_figure(len(names), sharey=True)
+    signed = results.assign(reward_value=report.sign * results["reward_value"])
+    for ax, name in zip(axes, names, strict=True):
+        plot_tradeoff(signed, ax, constraint=name, x=report.axis)
+        ax.set_ylabel(f"discounted {style.literal(report.goal)}")
+        if name != swept:
+            asked = report.problem._totals[report.problem.constraint_names.index(name)]
+            ax.axvline(float(asked), color=style.COLOURS[1], linestyle="--", label="asked")
+            ax.legend(fontsize="small")
+    figure.suptitle(f"The trade-off as the {style.title_of(str(report.axis))} varies")
+    style.save(figure, path)

@@ -1,0 +1,1 @@
+"""Files: models, configs, results and tables."""

@@ -1,0 +1,174 @@
+"""Turning a config into the arguments of `sweep`."""
+
+import functools
+import inspect
+import json
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from rescrl_jax import problems
+from rescrl_jax.algorithms.exact import Exact
+from rescrl_jax.algorithms.parametric import ParametricPD
+from rescrl_jax.algorithms.resopg import ResOPGPD
+from rescrl_jax.algorithms.respg import ResPGPD
+from rescrl_jax.io import config_schema as schema
+from rescrl_jax.io.config_text import read_settings
+from rescrl_jax.io.limits import parse_limits
+from rescrl_jax.io.problems import load_problem, naming
+from rescrl_jax.model import checks
+from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
+from rescrl_jax.model.memory import require_memory
+
+_PROBLEMS = {name: getattr(problems, name) for name in problems.__all__}
+_ALGORITHMS = {kind.name: kind for kind in (Exact, ResPGPD, ResOPGPD, ParametricPD)}
+_COSTS = {
+    "quadratic": QuadraticCost,
+    "linear": LinearCost,
+    "custom": CustomCost,
+    "none": NoRelaxation,
+}
+_SCHEDULES = {
+    name: getattr(optax.schedules, name) for name in dir(optax.schedules) if name[0] != "_"
+}
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    arguments: dict[str, Any]  # of `sweep`
+    plot: schema.Plot
+    text: str  # the settings after any overrides, as JSON
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
+    with naming(path):
+        settings = read_settings(path, overrides)
+        version = settings.get("format_version", 1)
+        if isinstance(version, int) and version > schema.FORMAT_VERSION:
+            raise ValueError(f"it has format version {version}: upgrade rescrl-jax to read it")
+        config = schema.validated(schema.Config, settings, "")
+        plot = schema.validated(schema.Plot, config.plot, "plot.")
+        over = {name: _values(value, f"over.{name}") for name, value in config.over.items()}
+        if plot.x is not None and plot.x not in over:
+            raise checks.unknown("axis for plot.x:", plot.x, over)
+        arguments = config.model_dump(exclude={"format_version", "plot"}) | {
+            "problem": _axis(config.problem, functools.partial(_problem, path.parent)),
+            "cost": _axis(config.cost, functools.partial(_cost, over)),
+            "algorithm": _axis(config.algorithm, functools.partial(_algorithm, over)),
+            "over": over,
+            "devices": _devices(config.devices),
+        }
+    return SweepConfig(arguments, plot, json.dumps(settings, default=str))
+
+
+def _axis(tables: Any, build: Callable[[dict[str, Any]], Any]) -> Any:
+    """One item from a table. From an array of tables, a list, or a dict if any has a `label`."""
+    if tables is None:
+        return None
+    if isinstance(tables, dict):
+        return build({key: value for key, value in tables.items() if key != "label"})
+    items = [_axis(table, build) for table in tables]
+    if not any("label" in table for table in tables):
+        return items
+    labels = [str(t.get("label", t.get("name", t.get("file")))) for t in tables]
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"the labels {labels} repeat")
+    return dict(zip(labels, items, strict=True))
+
+
+def _values(given: Any, place: str) -> Any:
+    if not isinstance(given, dict):
+        return given
+    spacing = schema.validated(schema.Spacing, given, f"{place}.")
+    count = checks.whole(spacing.count, f"{place}.count", least=1)
+    require_memory(24 * count, place, "Sweep fewer values")
+    if spacing.start is None and spacing.stop is None and not spacing.log:
+        return np.arange(count)
+    if spacing.start is None or spacing.stop is None:
+        raise ValueError(f"{place} needs both a start and a stop")
+    if spacing.log:
+        checks.positive([spacing.start, spacing.stop], f"{place}: log spacing's (start, stop)")
+    values = (np.geomspace if spacing.log else np.linspace)(spacing.start, spacing.stop, count)
+    # So that 0.1 is the 0.1 that a user types in `.sel`.
+    return np.array([float(f"{value:.14g}") for value in values])
+
+
+def _devices(numbers: list[int] | None) -> list[Any] | None:
+    if numbers is None:
+        return None
+    local = jax.local_devices()
+    return [local[checks.whole(n, "a number in devices", 0, len(local) - 1)] for n in numbers]
+
+
+def _problem(folder: Path, table: dict[str, Any]) -> Any:
+    if "file" not in table:
+        if isinstance(seeds := table.get("seed"), list | dict):
+            seeds = [checks.whole(seed, "problem.seed") for seed in _values(seeds, "problem.seed")]
+            return {seed: _problem(folder, table | {"seed": seed}) for seed in seeds}
+        return _call(_PROBLEMS, table, "problem", {})
+    given = schema.validated(schema.FileProblem, table, "problem.")
+    limits = parse_limits(
+        given.constraints, given.hard, given.per_step, given.scale, given.relative
+    )
+    if limits.thresholds:
+        name = next(iter(limits.thresholds))
+        raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
+    options = given.model_dump(exclude={"file", "hard", "per_step", "scale", "relative"})
+    return load_problem(folder / given.file, **options | {"constraints": limits.constraints})
+
+
+def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
+    if "fn" in table:
+        table = table | {"fn": _imported(table["fn"], "cost.fn")}
+    return _call(_COSTS, {"name": "quadratic"} | table, "cost", over)
+
+
+def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
+    table = dict(table)
+    if not isinstance(table.get("proximal", False), bool):
+        raise ValueError(f"algorithm.proximal is {table['proximal']!r}, but must be true or false")
+    if isinstance(table.get("schedule"), dict):
+        table["schedule"] = _call(_SCHEDULES, table["schedule"], "algorithm.schedule", {})
+    for key in ("optimizer", "multiplier_optimizer", "policy"):
+        if isinstance(name := table.get(key), str):
+            table[key] = _imported(name if ":" in name else f"optax:{name}", f"algorithm.{key}")
+    return _call(_ALGORITHMS, table, "algorithm", over)
+
+
+def _call(
+    known: Mapping[str, Any], table: dict[str, Any], place: str, over: Mapping[str, Any]
+) -> Any:
+    """Call what `name` names with the table's other keys. A swept argument may be left out."""
+    name, arguments = str(table.get("name")), {k: v for k, v in table.items() if k != "name"}
+    if "name" not in table:
+        raise ValueError(f"{place} needs a name, one of: {', '.join(known)}")
+    spellings = {**{make.__name__: make for make in known.values() if callable(make)}, **known}
+    if ":" not in name and name not in spellings:
+        raise checks.unknown(f"{place}.name", name, known)
+    make = spellings.get(name) or _imported(name, f"{place}.name")
+    parameters = inspect.signature(make).parameters
+    for key in arguments:
+        if key not in parameters:
+            raise checks.unknown("key", f"{place}.{key}", [f"{place}.{p}" for p in parameters])
+    for key, parameter in parameters.items():
+        if key not in arguments and parameter.default is parameter.empty:
+            if not np.size(over.get(key, [])):
+                raise ValueError(f"{place} {name!r} needs the key {key!r}")
+            arguments[key] = checks.finite(over[key], f"over.{key}").flat[0].item()
+    try:
+        return make(**arguments)
+    except TypeError as error:
+        raise ValueError(f"{place} {name!r} has a value of the wrong type: {error}") from None
+
+
+def _imported(name: Any, place: str) -> Any:
+    try:
+        return pkgutil.resolve_name(str(name))
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ValueError(f"{place}: cannot import {name!r}, as module:name: {error}") from None

@@ -1,0 +1,80 @@
+"""The keys of a config, and their types."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from rescrl_jax.model import checks
+
+FORMAT_VERSION = 1
+Labels = Annotated[
+    list[str], BeforeValidator(lambda x: [str(v) for v in (x if isinstance(x, list) else [x])])
+]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class FileProblem(_Table):
+    file: str
+    discount: float | None = None
+    constraints: Labels = []
+    hard: Labels = []
+    per_step: Labels = []
+    scale: dict[str, float] = {}
+    relative: bool = False
+    start: Labels = []
+    terminal: Labels = []
+    minimize: str | None = None
+    maximize: str | None = None
+    decimal: Literal[".", ","] | None = None
+    action_first: bool = False
+
+
+class Spacing(_Table):
+    """Evenly spaced values. With only a count they are 0, 1, 2 and so on."""
+
+    count: int
+    start: float | None = None
+    stop: float | None = None
+    log: bool = False
+
+
+class Plot(_Table):
+    title: str = ""
+    x: str | None = None
+    log: bool | None = None
+    exact: bool = True
+
+
+Tables = dict[str, Any] | list[dict[str, Any]]
+
+
+class Config(_Table):
+    format_version: int = FORMAT_VERSION
+    problem: Tables
+    cost: Tables | None = None
+    algorithm: Tables | None = None
+    over: dict[str, Any] = {}
+    record_every: int | None = None
+    average: bool = False
+    stop_early: bool = False
+    keep: list[str] | None = None
+    dtype: Literal["float64", "float32"] = "float64"
+    batch_size: int | None = None
+    devices: list[int] | None = None
+    plot: dict[str, Any] = {}
+
+
+def validated(kind: type[_Table], table: dict[str, Any], place: str) -> Any:
+    """`place` is the table's dotted name with its last dot, or empty for the top level."""
+    for key in table:
+        if key not in kind.model_fields:
+            raise checks.unknown("key", place + key, [place + name for name in kind.model_fields])
+    try:
+        return kind.model_validate(table)
+    except ValidationError as error:
+        first = error.errors()[0]
+        given = "" if first["type"] == "missing" else f" is {first['input']!r}"
+        raise ValueError(f"{place}{first['loc'][0]}{given}: {first['msg'].lower()}") from None

@@ -1,0 +1,69 @@
+"""A config's TOML, and `--set` overrides of it."""
+
+import contextlib
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rescrl_jax.io.text import read_text
+from rescrl_jax.model import checks
+
+_LARGEST_FILE = 10**7  # bytes
+
+
+def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ValueError(f"it is larger than {_LARGEST_FILE // 10**6} MB, the limit for a config")
+    settings = tomllib.loads(read_text(path))
+    if isinstance(settings.get("over"), dict):
+        settings["over"] = _flat(settings["over"])
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not (key and equals):
+            raise ValueError(f"--set {override!r} must look like key=value, as in over.alpha=[1]")
+        value: Any = text
+        # A bare word is text, so that a shell user need not quote it twice.
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            value = tomllib.loads(f"value = {text}")["value"]
+        _set(settings, key.split("."), value, key)
+    return settings
+
+
+_SPACING = {"count", "start", "stop", "log"}
+
+
+def _flat(over: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads `threshold.damage = …` as a table, but it names one axis."""
+    axes = {}
+    for name, value in over.items():
+        nested = isinstance(value, dict) and value and not _SPACING & set(value)
+        axes |= _flat(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return axes
+
+
+def _set(table: Any, path: list[str], value: Any, key: str) -> None:
+    first, *rest = path
+    if isinstance(table, list) and all(isinstance(item, dict) for item in table):
+        names = [(str(i), item.get("label"), item.get("name")) for i, item in enumerate(table)]
+        chosen = [item for item, own in zip(table, names, strict=True) if first in own]
+        if rest and not chosen and first not in ("schedule", "scale", "optimizer", "seed"):
+            raise checks.unknown(
+                f"entry in --set {key}:", first, [n[1] or n[2] or n[0] for n in names]
+            )
+        if chosen and not rest:
+            raise ValueError(f"--set {key} needs a key after it, as in {key}.steps")
+        # A key for all the algorithms leaves Exact alone, unless it has that key.
+        everyone = [x for x in table if x.get("name") != "Exact" or first == "tolerance"]
+        for item in chosen or everyone:
+            _set(item, rest if chosen else path, value, key)
+    elif not isinstance(table, dict):
+        raise ValueError(f"--set {key}: {first!r} is not in a table")
+    elif first == "over" and rest:
+        over = table.setdefault("over", {})
+        spaced = len(rest) > 1 and rest[-1] in _SPACING
+        _set(over, [".".join(rest[:-1]), rest[-1]] if spaced else [".".join(rest)], value, key)
+    elif rest:
+        _set(table.setdefault(first, {}), rest, value, key)
+    else:
+        table[first] = value

@@ -1,0 +1,136 @@
+"""Loading and saving problems."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rescrl_jax.io.csv_model import read_csv_model
+from rescrl_jax.io.limits import parse_limits
+from rescrl_jax.io.model_file import ModelFile
+from rescrl_jax.io.npz_model import read_npz_model, write_npz_problem
+from rescrl_jax.io.sheet import clean_label
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.constraints import Constraint
+
+_LARGEST_FILE = {"csv": 1e9, "npz": 16e9}  # bytes
+
+
+def load_problem(
+    path: str | os.PathLike[str],
+    *,
+    discount: float | None = None,
+    constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
+    start: Any = None,
+    terminal: Any = None,
+    minimize: str | None = None,
+    maximize: str | None = None,
+    decimal: str | None = None,
+    action_first: bool = False,
+) -> CMDP:
+    """Read a CSV with a row for each transition, or an .npz of arrays.
+
+    Args:
+        path: the file.
+        discount: γ. It is needed unless an .npz holds one.
+        constraints: texts such as "damage<=3", or named constraints whose signal is a column's
+            name, as in `{"damage": at_most("damage", 3)}`. They join those of a saved problem,
+            and replace any of the same name.
+        start: a state's label, or several to start in uniformly. The default is every state
+            that is not terminal, or what an .npz holds.
+        terminal: the labels of a CSV's states that have no rows, because nothing follows them.
+        minimize: a column whose negative takes the place of `reward`.
+        maximize: a column that takes the place of `reward`.
+        decimal: a CSV's decimal mark, if its numbers do not show it.
+        action_first: an .npz's tables by transition are (A, S, S).
+    """
+    with naming(path):
+        model = read_model(Path(path), terminal, decimal)
+        return build_problem(model, discount, constraints, start, minimize, maximize, action_first)
+
+
+def save_problem(problem: CMDP, path: str | os.PathLike[str]) -> None:
+    """Write the whole problem to an .npz, which `load_problem` reads back."""
+    if Path(path).suffix != ".npz":
+        raise ValueError(f"{path} must end in .npz")
+    write_npz_problem(problem, Path(path))
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Put the file's name before any complaint."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def read_model(path: Path, terminal: Any, decimal: str | None) -> ModelFile:
+    kind, size = "npz" if path.suffix.lower() == ".npz" else "csv", path.stat().st_size
+    if size > _LARGEST_FILE[kind]:
+        limit = _LARGEST_FILE[kind] / 1e9
+        raise ValueError(f"it is {size / 1e9:.2f} GB, and the limit for a .{kind} is {limit:g} GB")
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise ValueError("save the sheet as a UTF-8 CSV first")
+    if kind == "csv":
+        return read_csv_model(path, _labels(terminal), decimal)
+    if _labels(terminal):
+        raise ValueError("terminal states are for CSV files: in an .npz, give them a self-loop")
+    return read_npz_model(path)
+
+
+def build_problem(
+    model: ModelFile,
+    discount: float | None,
+    constraints: Mapping[str, Constraint] | Sequence[str] | None,
+    start: Any,
+    minimize: str | None,
+    maximize: str | None,
+    action_first: bool,
+) -> CMDP:
+    arguments = model.arguments | ({} if discount is None else {"discount": discount})
+    if "discount" not in arguments:
+        raise ValueError("it holds no discount: give one, with --discount or discount=")
+    if minimize and maximize:
+        raise ValueError("give a column to minimize or one to maximize, not both")
+    try:
+        reward = model.signal(minimize or maximize or "reward")
+    except ValueError as error:
+        if minimize or maximize or not str(error).startswith("unknown"):
+            raise
+        raise ValueError(f"{error}. To optimise one of them, use minimize or maximize.") from None
+    if not isinstance(constraints, Mapping):
+        constraints, several = parse_limits(_labels(constraints))
+        if several:
+            name = next(iter(several))
+            raise ValueError(f"{name!r} has several thresholds: sweep over 'threshold.{name}'")
+    resolved = {
+        name: dataclasses.replace(given, signal=model.signal(given.signal))
+        if isinstance(getattr(given, "signal", None), str)
+        else given
+        for name, given in constraints.items()
+    }
+    problem = CMDP.from_arrays(
+        reward=0.0 - checks.as_floats(reward, minimize) if minimize else reward,
+        constraints={**model.constraints, **resolved},
+        action_first=action_first,
+        **arguments,
+    )
+    if not _labels(start):
+        return problem
+    states = np.array(problem.state_names or range(problem.num_states)).astype(str)
+    for label in _labels(start):
+        if label not in states:
+            raise checks.unknown("start state", label, states)
+    chosen = np.isin(states, _labels(start))
+    return problem.replace(initial=chosen / chosen.sum())
+
+
+def _labels(given: Any) -> list[str]:
+    given = [] if given is None else [given] if np.ndim(given) == 0 else given
+    return [clean_label(label) for label in given]

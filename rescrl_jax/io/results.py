@@ -1,0 +1,60 @@
+"""A sweep's results, as netCDF and as a table."""
+
+import os
+from pathlib import Path
+from urllib.parse import unquote
+
+import pandas as pd
+import xarray
+
+from rescrl_jax.sweeps.files import atomically
+from rescrl_jax.sweeps.results import FORMAT_VERSION
+
+_INNER = {"state", "action", "step"}
+
+
+def save_results(results: xarray.Dataset, path: str | os.PathLike[str]) -> None:
+    """Write a Dataset from `sweep` as netCDF, whole or not at all."""
+    # netCDF names cannot hold a slash, which a constraint's name can bring into an axis.
+    names = {n: str(n).replace("%", "%25").replace("/", "%2F") for n in results.coords}
+    stored = results.rename({old: new for old, new in names.items() if old != new})
+    with atomically(Path(path)) as scratch:
+        stored.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(scratch, engine="h5netcdf")
+
+
+def load_results(path: str | os.PathLike[str]) -> xarray.Dataset:
+    """Read what `save_results` or `rescrl run` wrote."""
+    os.stat(path)
+    try:
+        stored = xarray.load_dataset(path, engine="h5netcdf")
+    except OSError as error:
+        raise ValueError(f"{path} is not a sound netCDF file: {error}") from None
+    version = stored.attrs.get("format_version")
+    if version is None:
+        raise ValueError(f"{path} has no format_version, so rescrl-jax did not write it")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}: upgrade rescrl-jax to read it")
+    return stored.rename({n: unquote(str(n)) for n in stored.coords if "%" in str(n)})
+
+
+def run_axes(results: xarray.Dataset) -> list[str]:
+    """The dimensions that tell runs apart."""
+    first = next(iter(results.data_vars.values()))
+    return [str(name) for name in first.dims if name not in {*_INNER, "constraint"}]
+
+
+def summary(results: xarray.Dataset) -> pd.DataFrame:
+    """A row for each run. A variable by constraint gives a column for each, as `multiplier.NAME`."""
+    axes, columns = run_axes(results), {}
+    for name, variable in results.data_vars.items():
+        if _INNER & set(variable.dims):
+            continue
+        if "constraint" not in variable.dims:
+            columns[str(name)] = variable.values.ravel()
+            continue
+        for label in variable["constraint"].values:
+            columns[f"{name}.{label}"] = variable.sel(constraint=label).values.ravel()
+    if not axes:
+        return pd.DataFrame(columns)
+    index = pd.MultiIndex.from_product([results[axis].values for axis in axes], names=axes)
+    return pd.DataFrame(columns, index).reset_index()

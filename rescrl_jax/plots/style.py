@@ -1,0 +1,108 @@
+"""Colours, labels and the splitting of a Dataset into series."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rescrl_jax.io.text import printable
+from rescrl_jax.model import checks
+from rescrl_jax.sweeps.files import atomically
+
+# Okabe and Ito's palette, which suits colour-blind readers, less its pale yellow.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", ":", "-.")
+BAND_AXES = ("seed", "instance")
+MOST_SERIES = 28
+_TITLES = {
+    "alpha": "cost weight α",
+    "relaxation": "relaxation ξ",
+    "multiplier": "multiplier λ",
+    "reward_value": "discounted reward",
+    "constraint_values": "discounted total",
+    "gap": "certified gap",
+    "step_size": "step size η",
+}
+
+
+def literal(text: object) -> str:
+    """Users' text, which matplotlib must not read as mathematics, or hide for its underscore."""
+    text = printable(text).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
+
+
+def title_of(name: str) -> str:
+    kind, _, constraint = name.partition(".")
+    title = _TITLES.get(kind, kind.replace("_", " "))
+    return f"{title} of {literal(constraint)}" if constraint else title
+
+
+def axes_or_new(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def new_figure(panels: int = 1, **options: Any) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(1.6 + 4.8 * panels, 4.3), layout="constrained")
+    return figure, list(figure.subplots(1, panels, squeeze=False, **options)[0])
+
+
+def save(figure: Figure, path: Path) -> None:
+    with atomically(path) as scratch:
+        figure.savefig(scratch, dpi=140)
+
+
+def finish(ax: Axes, x: str, y: str) -> Axes:
+    ax.set(xlabel=x, ylabel=y)
+    ax.grid(alpha=0.25)
+    if handles := ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small", ncols=1 + len(handles) // 10)
+    return ax
+
+
+def variable_of(results: xarray.Dataset, name: str) -> xarray.DataArray:
+    if name not in results.data_vars:
+        raise checks.unknown("variable", name, results.data_vars)
+    return results[name]
+
+
+class Series(NamedTuple):
+    where: dict[str, int]
+    label: str
+    method: str
+
+
+def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
+    """A series for each combination of the dimensions that are neither `x` nor a band."""
+    names = [str(name) for name in data.dims if name not in (x, *BAND_AXES)]
+    if (count := math.prod(data.sizes[name] for name in names)) > MOST_SERIES:
+        raise ValueError(f"{names} would give {count} series: choose some with .sel() first")
+
+    def part(name: str, position: int) -> str:
+        value = data[name].values[position]
+        if name in ("algorithm", "cost", "constraint"):
+            return literal(value)
+        return f"{'α' if name == 'alpha' else literal(name)} = {value:.3g}"
+
+    for positions in itertools.product(*(range(data.sizes[name]) for name in names)):
+        where = dict(zip(names, positions, strict=True))
+        shown = [part(name, i) for name, i in where.items() if data.sizes[name] > 1]
+        method = data.isel(where).coords.get("method")
+        yield Series(where, ", ".join(shown), "" if method is None else str(method.item()))
+
+
+def spread(data: xarray.DataArray, x: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The least, the median and the most over seeds and instances, leaving out what is not finite."""
+    table = data.transpose(x, ...).values.reshape(data.sizes[x], -1).astype(float)
+    masked = np.ma.masked_invalid(table)
+    low, middle, high = masked.min(axis=1), np.ma.median(masked, axis=1), masked.max(axis=1)
+    return low.filled(np.nan), middle.filled(np.nan), high.filled(np.nan)

@@ -1,0 +1,132 @@
+"""Results against one axis of a sweep."""
+
+from typing import Any
+
+import numpy as np
+import xarray
+from matplotlib.axes import Axes
+
+from rescrl_jax.io.results import run_axes
+from rescrl_jax.model import checks
+from rescrl_jax.plots import style
+
+
+def default_axis(results: xarray.Dataset) -> str | None:
+    """α if it is swept, or else the first numeric axis."""
+    numeric = [name for name in run_axes(results) if results[name].dtype.kind in "fi"]
+    ranked = sorted(numeric, key=lambda name: (name != "alpha", name in style.BAND_AXES))
+    return ranked[0] if ranked else None
+
+
+def _along(results: xarray.Dataset, x: str | None) -> str:
+    x = x or default_axis(results)
+    if x not in run_axes(results):
+        raise checks.unknown("axis to plot along:", x, run_axes(results))
+    return str(x)
+
+
+def plot_sweep(
+    results: xarray.Dataset,
+    ax: Axes | None = None,
+    *,
+    variable: str = "relaxation",
+    x: str | None = None,
+    log: bool | None = None,
+    exact: xarray.Dataset | None = None,
+) -> Axes:
+    """Draw a variable against an axis, in the paper's style.
+
+    ResPG-PD gets bars over the range of ξ in its window, ResOPG-PD crosses, and `Exact` a curve.
+    Seeds and instances give their median, in a band from the least to the most.
+
+    Args:
+        results: from `sweep`.
+        ax: where to draw. The default is a new figure.
+        variable: what to draw.
+        x: the axis. The default is α.
+        log: a logarithmic x axis. The default is one if the values span a factor of 30.
+        exact: a second sweep, of `Exact`, to draw as the reference.
+    """
+    x, ax = _along(results, x), style.axes_or_new(ax)
+    for dataset in (results, exact):
+        if dataset is not None:
+            _draw(dataset.sortby(x), ax, variable, x, dataset is exact)
+    values = results[x].values
+    if log is None:
+        log = values.dtype.kind == "f" and 0 < 30 * values.min() <= values.max()
+    if log:
+        ax.set_xscale("log")
+    return style.finish(ax, style.title_of(x), style.title_of(variable))
+
+
+def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: bool) -> None:
+    data, places = style.variable_of(results, variable), results[x].values
+    if places.dtype.kind not in "fi":
+        places = [style.literal(place) for place in places]
+    ranged = variable == "relaxation" and {"relaxation_min", "relaxation_max"} <= set(results)
+    series = list(style.split(data, x))
+    # One colour for each constraint if marks alone can tell the rest apart.
+    constraints = data.sizes.get("constraint", 1)
+    by_constraint = constraints > 1 and len({s.method for s in series}) * constraints == len(series)
+    for number, (where, label, method) in enumerate(series):
+        colour = style.COLOURS[(where["constraint"] if by_constraint else number) % 7]
+        if reference and len(series) == 1:
+            colour = "#555555"
+        if data.sizes.get("algorithm", 1) == 1:
+            label = ", ".join(filter(None, [style.literal(method), label]))
+        low, middle, high = style.spread(data.isel(where), x)
+        look: dict[str, Any] = {"color": colour, "label": label}
+        if method == "ResPG-PD" and ranged:
+            low = style.spread(results["relaxation_min"].isel(where), x)[0]
+            high = style.spread(results["relaxation_max"].isel(where), x)[2]
+            ax.errorbar(places, (low + high) / 2, (high - low) / 2, fmt="none", capsize=4, **look)
+            continue
+        if method == "Exact":
+            marker = "." if len(places) < 20 and not reference else ""
+            ax.plot(places, middle, marker=marker, linewidth=1.1, zorder=1.5, **look)
+        else:
+            ax.plot(places, middle, "x" if method == "ResOPG-PD" else "o", markersize=6, **look)
+        if np.any(high > low):
+            ax.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
+
+
+def plot_tradeoff(
+    results: xarray.Dataset,
+    ax: Axes | None = None,
+    *,
+    constraint: str | None = None,
+    x: str | None = None,
+) -> Axes:
+    """Draw the reward against one constraint's value, as the axis `x` varies.
+
+    The defaults are the first constraint, and α. Infeasible runs are left out.
+    """
+    x, ax = _along(results, x), style.axes_or_new(ax)
+    results = results.sortby(x)
+    totals = style.variable_of(results, "constraint_values")
+    names = totals["constraint"].values.tolist()
+    constraint = names[0] if constraint is None and names else constraint
+    if constraint not in names:
+        raise checks.unknown("constraint", constraint, names)
+    reward = style.variable_of(results, "reward_value")
+    if "status" in results:
+        reward = reward.where(results["status"] != "INFEASIBLE")
+    for number, (where, label, _) in enumerate(style.split(reward, x)):
+        across = style.spread(totals.sel(constraint=constraint).isel(where), x)[1]
+        up = style.spread(reward.isel(where), x)[1]
+        ax.plot(across, up, "o-", color=style.COLOURS[number % 7], markersize=4, label=label)
+        if number == 0:
+            _name_points(ax, across, up, results[x].values, "α" if x == "alpha" else "")
+    ax.margins(0.12)
+    return style.finish(ax, f"discounted {style.literal(constraint)}", "discounted reward")
+
+
+def _name_points(ax: Axes, across: Any, up: Any, values: Any, symbol: str) -> None:
+    """Label the points with their axis values, skipping any too near the last label."""
+    points = np.ma.masked_invalid(np.stack([across, up], axis=1))
+    spans, last = np.maximum(points.max(0) - points.min(0), 1e-6 * abs(points).max(0)), None
+    for point, value in zip(points, values, strict=True):
+        if not np.ma.is_masked(point) and (last is None or (abs(point - last) > spans / 12).any()):
+            text = f"{symbol} = {value:.3g}" if symbol else f"{value:.4g}"
+            ax.annotate(text, tuple(point), (5, 5), textcoords="offset points", fontsize="small")
+            last = point
