@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
@@ -21,34 +22,37 @@ _EMITTABLE = frozenset(
     integer_pow iota is_finite jit le log lt max min mul ne neg not or pad platform_index pow
     reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt scan select_n sign
     slice split sqrt square squeeze stack stop_gradient sub transpose unstack while
-    xla_metadata_value
+    optimization_barrier xla_metadata_value
     """.split()
 )
 # Past this many numbers in one array the arithmetic outweighs dispatch, and XLA's threads help.
 _LARGEST_ARRAY = 2**21
+# XLA hands reductions of a few thousand numbers to a library, which the emitter cannot call.
+_LARGEST_REDUCTION = 1024
 
 
 def _is_emittable(jaxpr: Jaxpr) -> bool:
-    return all(
-        equation.primitive.name in _EMITTABLE
-        and all(getattr(out.aval, "size", 0) <= _LARGEST_ARRAY for out in equation.outvars)
-        and all(map(_is_emittable, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+    for equation in jaxpr.eqns:
+        name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
+        limit = _LARGEST_REDUCTION if name.startswith("reduce_") else _LARGEST_ARRAY
+        if name not in _EMITTABLE or any(getattr(x.aval, "size", 0) > limit for x in atoms):
+            return False
+        if not all(map(_is_emittable, jaxprs_in_params(equation.params))):
+            return False
+    return True
 
 
 def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, marked to become one function if it can. For the CPU only."""
     compiled = jax.jit(function)
-    out = compiled(*args)
     if not _is_emittable(compiled.trace(*args).jaxpr.jaxpr):
-        return out
-    return set_xla_metadata(out, xla_cpu_small_call="true", inlineable="false")
+        return compiled(*args)
 
+    # The emitter aborts the process on an argument that optimisation has left unused. So the call
+    # hands its arguments back, and the barriers stop JAX from seeing that nobody wants them.
+    @jax.jit
+    def one_function(*args: Any) -> Any:
+        return compiled(*args), lax.optimization_barrier(args)
 
-def fused_on_cpu(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` on any platform, and as one function on a CPU."""
-    compiled = jax.jit(function)
-    return jax.lax.platform_dependent(
-        *args, cpu=lambda *args: as_one_function(compiled, *args), default=compiled
-    )
+    marked = set_xla_metadata(one_function(*args), xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier(marked)[0]
