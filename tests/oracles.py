@@ -27,8 +27,8 @@ def earned(problem, policy, price):
     return totals[0] - price(np.minimum(slack, 0) * soft / problem._units)
 
 
-def clarabel(problem, price=None):
-    """The optimum of the occupancy-measure program. `price` maps a CVXPY ξ/scale to h."""
+def occupancy_program(problem, price=None):
+    """The problem in occupancy measures. `price` maps a CVXPY ξ/scale to h."""
     states, actions = problem.reward.shape
     visits = cp.Variable(states * actions, nonneg=True)
     leaving = scipy.sparse.kron(scipy.sparse.eye(states), np.ones((1, actions)))
@@ -44,7 +44,11 @@ def clarabel(problem, price=None):
         rules += [relaxation[i] == 0 for i, r in enumerate(problem._rules) if r.hard or not price]
         if price:
             objective -= price(cp.multiply(relaxation, 1 / problem._units))
-    program = cp.Problem(cp.Maximize(objective), rules)
+    return cp.Problem(cp.Maximize(objective), rules)
+
+
+def clarabel(problem, price=None):
+    program = occupancy_program(problem, price)
     with warnings.catch_warnings(action="ignore"):
         program.solve(cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11)
     return program.value

@@ -85,7 +85,7 @@ class ParametricPD:
     policy: FeaturePolicy | None = None
     trajectories: int | None = field(default=None, metadata=STATIC)
     horizon: int = field(default=100, metadata=STATIC)
-    multiplier_learning_rate: Any = 0.01
+    multiplier_learning_rate: Any = 0.1
     multiplier_optimizer: Callable[[Any], Any] = field(default=optax.sgd, metadata=STATIC)
     relaxation_step: Any = 10.0
     tolerance: Any = None

@@ -38,10 +38,11 @@ def draw_history(history: xarray.DataArray, ax: Axes, title: str, log: bool) -> 
     if log:
         history = abs(history).clip(min=_FLOOR)
         ax.set_yscale("log")
-    for number, (where, label, _) in enumerate(style.split(history, "step")):
+    for number, (where, label, method) in enumerate(style.split(history, "step")):
         low, middle, high = style.spread(history.isel(where), "step")
         if np.isnan(middle).all():
             continue
+        label = label or style.literal(method)
         colour, dash = style.COLOURS[number % 7], style.DASHES[number % 4]
         ax.plot(history["step"], middle, color=colour, linestyle=dash, linewidth=1.3, label=label)
         if np.any(high > low):

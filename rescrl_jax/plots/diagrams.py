@@ -85,7 +85,7 @@ def policies(experiment: Experiment) -> Figure:
         f"resilient, α = {alpha}": experiment.runs.sel(algorithm="ResOPG-PD", alpha=alpha),
     }
     figure, axes = style.new_figure(2)
-    figure.set_size_inches(9.5, 5.4)
+    figure.set_size_inches(9.5, 6.0)
     for ax, (title, run) in zip(axes, runs.items(), strict=True):
         ax.imshow(areas.T, origin="lower", cmap=ListedColormap(AREA_COLOURS), alpha=0.4)
         for move, chances in zip(GRID_MOVES, run.policy.values.T, strict=True):

@@ -117,7 +117,8 @@ def plot_tradeoff(
         ax.plot(across, up, "o-", color=style.COLOURS[number % 7], markersize=4, label=label)
         if number == 0:
             _name_points(ax, across, up, results[x].values, "α" if x == "alpha" else "")
-    ax.margins(0.12)
+    ax.margins(0.15)
+    ax.ticklabel_format(useOffset=False)
     return style.finish(ax, f"discounted {style.literal(constraint)}", "discounted reward")
 
 

@@ -17,7 +17,7 @@ from rescrl_jax.sweeps.axes import apply_point, key_of
 from rescrl_jax.sweeps.jobs import Job
 
 _SHARED, _BY_RUN = PartitionSpec(), PartitionSpec("run")
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
@@ -121,7 +121,7 @@ class Program:
             function = jax.shard_map(
                 function, mesh=by_run.mesh, in_specs=specs, out_specs=_BY_RUN, check_vma=False
             )
-        options = _CPU_OPTIONS if devices[0].platform == "cpu" else None
+        options = CPU_OPTIONS if devices[0].platform == "cpu" else None
         return jax.jit(
             function, in_shardings=shardings, out_shardings=by_run, compiler_options=options
         ).lower(*inputs)

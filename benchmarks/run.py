@@ -1,0 +1,29 @@
+"""Print the tables in docs/benchmarks.md, on whatever device JAX finds. Linux only.
+
+python benchmarks/run.py [NAME ...]
+"""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+import jax
+
+import common
+
+NAMES = ("speed", "profile_step", "exact", "sparse", "scale", "precision", "learning", "paper")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}, wide")
+    on_gpu = jax.default_backend() != "cpu"
+    names = parser.parse_args().names or NAMES + ("wide",) * on_gpu
+    if unknown := set(names) - {*NAMES, "wide"}:
+        parser.error(f"unknown benchmark {unknown.pop()!r}")
+    # The outside solver's formulation is the one that the tests check against.
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    jax.config.update("jax_enable_x64", True)
+    print(common.machine())
+    for name in names:
+        importlib.import_module(name).main()
