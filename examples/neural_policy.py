@@ -68,10 +68,8 @@ def train(cost, key, steps):
         updates, moments = optimizer.update(jax.grad(loss)(network), moments)
         mean_costs = costs.mean(axis=(0, 1))
         state = duals.step(state, LIMITS - mean_costs)
-        return (optax.apply_updates(network, updates), moments, state), (
-            state.multiplier,
-            mean_costs,
-        )
+        network = optax.apply_updates(network, updates)
+        return (network, moments, state), (state.multiplier, mean_costs)
 
     for_network, for_episodes = jax.random.split(key)
     network = make_network(for_network)
@@ -102,6 +100,7 @@ def main(picture="neural_policy.png", steps=2000, seeds=4):
         print("{}: multipliers {}, costs {}".format(label, *(x.round(2) for x in last)))
     for ax, title in ((left, "Plain Lagrangian"), (right, "Resilient")):
         ax.set(title=f"{title}, {seeds} seeds", xlabel="training step", ylabel="multiplier λ")
+        ax.set_ylim(0, 1.25 * ax.get_ylim()[1])
         ax.legend(fontsize="small", ncols=2)
     figure.savefig(picture, dpi=120)
     return plain, resilient

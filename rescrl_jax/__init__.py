@@ -19,8 +19,8 @@ from rescrl_jax.model.constraints import at_least, at_most
 from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
 from rescrl_jax.model.stacking import stack
-from rescrl_jax.sweeps.sweep import sweep
 from rescrl_jax.sweeps.settling import settling_step
+from rescrl_jax.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
     from rescrl_jax import plots

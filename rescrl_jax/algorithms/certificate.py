@@ -32,6 +32,11 @@ def rounding_error(problem: CMDP, sizes: Array) -> Array:
     return 16 * float(np.finfo(np.float64).eps) / (1 - problem.discount) * jnp.sum(sizes)
 
 
+def _in_user_signs(problem: CMDP, totals: Array) -> Array:
+    """Undo the negation of `at_most` constraints, without making a −0."""
+    return jnp.where(totals == 0, 0, problem._signs * totals)
+
+
 @jax.jit
 def certify(
     problem: CMDP,
@@ -69,7 +74,7 @@ def certify(
     # Unless a hard constraint is missed, only rounding can put the gap below 0.
     gap = jnp.where(jnp.any(np.array(price.hard, bool) & (missed > 0)), gap, jnp.maximum(gap, 0))
     allowed = tolerance * largest_total(problem, mixed_signal(problem, weights))
-    # That is 0 if all rewards are, or if opposed constraints cancel, so float64's rounding is added.
+    # That is 0 if all rewards are, or if opposed constraints cancel, so rounding error is added.
     allowed += rounding_error(problem, prices * ranges)
     allowed += jnp.abs(price.value(price.project(-_RESOLUTION * ranges)))
     converged = (gap <= allowed) & jnp.all(missed <= tolerance * ranges)
@@ -85,8 +90,8 @@ def certify(
         multiplier=multiplier,
         reward_value=totals[0],
         objective=jnp.where(status == Status.INFEASIBLE.value, -jnp.inf, objective),
-        constraint_values=problem._signs * totals[1:],
-        relaxed_thresholds=problem._signs * (problem._bounds + relaxation),
+        constraint_values=_in_user_signs(problem, totals[1:]),
+        relaxed_thresholds=_in_user_signs(problem, problem._bounds + relaxation),
         gap=gap,
         violation=jnp.max(missed, initial=0),
         status=status,

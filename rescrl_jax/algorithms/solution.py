@@ -27,7 +27,7 @@ _ADVICE = {
     "another step size, float64, or the exact method.",
     Status.INFEASIBLE: "No policy meets the hard constraints. Those with a positive multiplier "
     "conflict: loosen one, or let it relax.",
-    Status.NONFINITE: "A number overflowed or became NaN. Try a smaller step size or smaller units.",
+    Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
 }
 
 

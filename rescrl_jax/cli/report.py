@@ -111,7 +111,7 @@ class Report:
         return [sign * float(earned.reward_value), *np.asarray(earned.constraint_values).tolist()]
 
     def as_json(self) -> str:
-        """One Solution, or a list of them. Strict JSON has no infinity or NaN, so those are null."""
+        """One Solution, or a list of them. Infinity and NaN, which JSON lacks, are null."""
 
         def strict(values: Any) -> Any:
             values = np.asarray(values)

@@ -35,7 +35,7 @@ _SPACING = {"count", "start", "stop", "log"}
 
 def _flat(over: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """TOML reads `threshold.damage = …` as a table, but it names one axis."""
-    axes = {}
+    axes: dict[str, Any] = {}
     for name, value in over.items():
         nested = isinstance(value, dict) and value and not _SPACING & set(value)
         axes |= _flat(value, f"{prefix}{name}.") if nested else {prefix + name: value}

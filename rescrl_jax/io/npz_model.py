@@ -100,5 +100,5 @@ def _load(path: Path) -> dict[str, np.ndarray]:
         if "allow_pickle" not in str(error):
             raise
         raise ValueError(
-            "it holds Python objects, which are unsafe to load. Save plain arrays of numbers or text."
+            "it holds Python objects, which are unsafe to load. Save arrays of numbers or text."
         ) from None

@@ -93,7 +93,9 @@ def build_problem(
     maximize: str | None,
     action_first: bool,
 ) -> CMDP:
-    arguments = model.arguments | ({} if discount is None else {"discount": discount})
+    arguments: dict[str, Any] = model.arguments | (
+        {} if discount is None else {"discount": discount}
+    )
     if "discount" not in arguments:
         raise ValueError("it holds no discount: give one, with --discount or discount=")
     if minimize and maximize:

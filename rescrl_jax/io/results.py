@@ -44,7 +44,7 @@ def run_axes(results: xarray.Dataset) -> list[str]:
 
 
 def summary(results: xarray.Dataset) -> pd.DataFrame:
-    """A row for each run. A variable by constraint gives a column for each, as `multiplier.NAME`."""
+    """A row for each run. A variable by constraint gives columns such as `multiplier.NAME`."""
     axes, columns = run_axes(results), {}
     for name, variable in results.data_vars.items():
         if _INNER & set(variable.dims):

@@ -7,6 +7,7 @@ shifted. The tables that say which entry of Pπ goes where are made once, on the
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -116,7 +117,7 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
 
     # Each turn applies the last pivot and then reads the next. Carrying the pivot's row and column
     # from turn to turn lets XLA update the front in place, where it would otherwise copy it.
-    def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple:
+    def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, tuple]:
         front, front_rhs, row, column, value = carry
         last, slot, across, down, own_rhs = inputs
         kept = others(last).astype(front.dtype)
@@ -144,7 +145,7 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
     return take(solution, band.position)
 
 
-def _solve(transpose: bool, on_cpu: bool, *args: Array) -> Array:
+def _solve(transpose: bool, on_cpu: bool, *args: Any) -> Array:
     eliminate = functools.partial(_eliminate, transpose)
     return as_one_function(eliminate, *args) if on_cpu else eliminate(*args)
 

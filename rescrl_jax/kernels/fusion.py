@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-# The single-function emitter fails on whatever needs the runtime (sort, scatter, LAPACK, callbacks).
+# The single-function emitter fails on what needs the runtime (sort, scatter, LAPACK, callbacks).
 # Users' code can hold anything, so only loops made of these known operations are marked.
 _EMITTABLE = frozenset(
     """

@@ -40,7 +40,8 @@ def _replay(traced: Any, inputs: Sequence[Array]) -> list[Array]:
 
     def read(atom: Any) -> Array:
         if isinstance(atom, Literal):
-            return lax.full((*atom.aval.shape, 1), atom.val, atom.aval.dtype)
+            kind: Any = atom.aval
+            return lax.full((*kind.shape, 1), atom.val, kind.dtype)
         return values[atom]
 
     for equation in jaxpr.eqns:

@@ -26,7 +26,7 @@ class Space:
     def state(self, index: int) -> str:
         return f"state {self.state_names[index]!r}" if self.state_names else f"state {index}"
 
-    def pair(self, row: int) -> str:
+    def pair(self, row: int | np.integer) -> str:
         state, action = divmod(int(row), self.actions)
         name = repr(self.action_names[action]) if self.action_names else action
         return f"{self.state(state)}, action {name}"

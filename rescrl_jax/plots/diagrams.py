@@ -40,12 +40,8 @@ def locations(experiment: Experiment) -> Figure:
     ]
     for state, (disc, name) in enumerate(zip(discs, ("r", "u₁", "u₂"), strict=True)):
         ax.add_patch(disc)
-        ax.text(
-            *places[state],
-            f"S{state}\n{name} = {signals[state, state]:g}",
-            ha="center",
-            va="center",
-        )
+        label = f"S{state}\n{name} = {signals[state, state]:g}"
+        ax.annotate(label, places[state], ha="center", va="center")
     for pair, target in zip(*problem.transition_matrix().nonzero(), strict=True):
         state, action = divmod(int(pair), problem.num_actions)
         begin, end = places[state], places[target]
@@ -68,7 +64,7 @@ def locations(experiment: Experiment) -> Figure:
                 **ends,
             )
         )
-        ax.text(*text, f"action {action}", ha="center", va="center", fontsize="small")
+        ax.annotate(f"action {action}", text, ha="center", va="center", fontsize="small")
     ax.set(xlim=(-4.4, 4.4), ylim=(-1.1, 1.1), aspect="equal")
     ax.set_axis_off()
     return figure

@@ -6,6 +6,7 @@ from functools import partial
 import xarray
 from matplotlib.figure import Figure
 
+from rescrl_jax.algorithms.protocol import name_of
 from rescrl_jax.plots import diagrams, style
 from rescrl_jax.plots.convergence import draw_history
 from rescrl_jax.plots.experiments import Experiment, experiments
@@ -37,10 +38,11 @@ def _history(variable: str, experiment: Experiment, *, error: bool = False) -> F
         history = (history**2).sum(["state", "action"], skipna=False) ** 0.5
     figure, axes = style.new_figure(2, sharey=True)
     for ax, algorithm in zip(axes, experiment.algorithms, strict=True):
-        own = history.sel(algorithm=algorithm.name, step=slice(algorithm.steps))
+        method = name_of(algorithm)
+        own = history.sel(algorithm=method, step=slice(algorithm.steps))
         draw_history(own, ax, title, log=error)
         alpha = f", α = {experiment.shown[0]}" * (len(experiment.shown) == 1)
-        ax.set_title(f"{algorithm.name}, η = {algorithm.step_size}{alpha}")
+        ax.set_title(f"{method}, η = {algorithm.step_size}{alpha}")
     return figure
 
 

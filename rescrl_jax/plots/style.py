@@ -101,7 +101,7 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
 
 
 def spread(data: xarray.DataArray, x: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The least, the median and the most over seeds and instances, leaving out what is not finite."""
+    """The least, the median and the most of the finite values over seeds and instances."""
     table = data.transpose(x, ...).values.reshape(data.sizes[x], -1).astype(float)
     masked = np.ma.masked_invalid(table)
     low, middle, high = masked.min(axis=1), np.ma.median(masked, axis=1), masked.max(axis=1)

@@ -62,7 +62,7 @@ def plot_sweep(
 def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: bool) -> None:
     data, places = style.variable_of(results, variable), results[x].values
     if places.dtype.kind not in "fi":
-        places = [style.literal(place) for place in places]
+        places = np.array([style.literal(place) for place in places])
     ranged = variable == "relaxation" and {"relaxation_min", "relaxation_max"} <= set(results)
     series = list(style.split(data, x))
     # One colour for each constraint if marks alone can tell the rest apart.

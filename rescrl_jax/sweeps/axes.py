@@ -59,7 +59,8 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, (self.problems, self.costs, self.algorithms, *self.over.values())))
+        over = map(len, self.over.values())
+        return len(self.problems), len(self.costs), len(self.algorithms), *over
 
     @property
     def size(self) -> int:
@@ -67,7 +68,7 @@ class Grid:
 
     def _checked_axis(self, name: str, given: Any) -> np.ndarray:
         constraints = self.problems[0].constraint_names
-        fields = {}
+        fields: dict[str, bool] = {}
         for algorithm in (ResOPGPD(0, 0), ParametricPD(0, 0), *self.algorithms):
             fields |= numeric_fields(algorithm)
         each = [f"{kind}.{c}" for kind in ("alpha", "threshold", "scale") for c in constraints]
@@ -162,7 +163,7 @@ def apply_point(
     # "alpha" sorts before "alpha.name", which overrides it.
     for axis, value in sorted(point.items()):
         kind, _, name = axis.partition(".")
-        at_name = functools.partial(jnp.where, names == name, value)
+        at_name: Any = functools.partial(jnp.where, names == name, value)
         if kind == "alpha":
             cost = dataclasses.replace(cost, alpha=at_name(cost.alpha) if name else value)
         elif kind == "discount":

@@ -33,7 +33,7 @@ class Checkpoint:
                     chunk = dict(file)
                 version, fingerprint = int(chunk["format_version"]), str(chunk["fingerprint"])
                 whole = set(chunk["variables"]) <= set(chunk)
-            # The archive's checksums catch changed bytes, and a broken header can raise any of these.
+            # Checksums catch changed bytes, and a broken header can raise any of these.
             except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError):
                 continue
             if version > FORMAT_VERSION:
@@ -46,7 +46,7 @@ class Checkpoint:
             if whole:
                 yield chunk
 
-    def save(self, runs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+    def save(self, runs: np.ndarray, values: Mapping[str, Any]) -> None:
         header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "fingerprint": self._fingerprint,

@@ -100,7 +100,7 @@ class Runner:
         runs = np.concatenate([batch.runs for batch in batches])
 
         def join(*leaves: Any) -> Any:
-            is_key = jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
+            is_key = jax.numpy.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
             # Only the last batch has padding, which the lanes below never pick.
             return (jax.numpy if is_key else np).concatenate(leaves)
 

@@ -34,7 +34,7 @@ def fingerprint(grid: Grid, options: tuple[Any, ...]) -> str:
             digest.update(f"{np.shape(part)}".encode())
             # Generated data can differ in its last bits between machines and NumPy versions.
             bits = np.array(part, "<f8", ndmin=1).view("<u8")
-            digest.update(np.ascontiguousarray((bits + 2**11) >> 12))
+            digest.update(np.ascontiguousarray((bits + 2**11) >> 12).data)
     return digest.hexdigest()
 
 
@@ -66,8 +66,9 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
 def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
     yield type(owner).__name__
     for field in dataclasses.fields(owner):
-        value = getattr(owner, field.name)
-        if value is field.default or np.array_equal(value, field.default):
+        value: Any = getattr(owner, field.name)
+        default: Any = field.default
+        if value is default or np.array_equal(value, default):
             continue
         yield field.name
         if isinstance(value, FeaturePolicy):

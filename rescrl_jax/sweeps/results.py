@@ -93,7 +93,8 @@ class Results:
 
     def write(self, runs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
         for name, rows in self._rows.items():
-            rows[(runs, *map(slice, values[name].shape[1:]))] = values[name]
+            where: Any = (runs, *map(slice, values[name].shape[1:]))
+            rows[where] = values[name]
 
     def read(self, runs: np.ndarray) -> dict[str, np.ndarray]:
         return {name: rows[runs] for name, rows in self._rows.items()}
@@ -113,7 +114,7 @@ class Results:
         import xarray
 
         grid = self.grid
-        axes = {**grid.labels, **grid.over}
+        axes: dict[str, Any] = {**grid.labels, **grid.over}
         shape = tuple(map(len, axes.values()))
         variables = {
             name: (

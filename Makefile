@@ -1,0 +1,34 @@
+# Needs only Python 3.11+ and make. Choose the interpreter with `make PYTHON=python3.13 ...`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: figures test lint benchmarks
+
+figures: $(VENV)/.installed
+	for name in figure4 figure7 figure10; do \
+		$(BIN)/rescrl run configs/$$name.toml --out figures/$$name --overwrite || exit; \
+	done
+
+test: lint
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --editable '.[benchmarks]'
+	$(BIN)/python benchmarks/run.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.installed
