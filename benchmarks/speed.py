@@ -1,6 +1,10 @@
 """ResOPG-PD through `sweep`, against plain JAX and a NumPy loop."""
 
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import functools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -8,7 +12,6 @@ import numpy as np
 import baselines
 import rescrl_jax as rc
 from common import best_of, seconds, table
-from rescrl_jax.sweeps.sizing import cores
 
 ALPHAS = np.geomspace(0.01, 1, 256)
 
@@ -37,45 +40,76 @@ def our_sweep(problem, step_size, steps, alphas=ALPHAS, **options):
     return rc.sweep(problem, rc.QuadraticCost(1.0), algorithm, over={"alpha": alphas}, **options)
 
 
-def measure(problem, step_size, steps):
-    whole = baselines.plain_jax(problem, step_size, steps)
-    # The baselines are timed on a tenth of the steps, and all are compared per step.
+def all_cases():
+    problems = cases()
+    grid, *settings = problems["grid"]
+    return problems | {"grid, renumbered": (renumbered(grid), *settings)}
+
+
+@functools.cache
+def baseline(name):
+    """The baselines are timed on a tenth of the steps, and all are compared per step."""
+    problem, step_size, steps = all_cases()[name]
+    return baselines.plain_jax(problem, step_size, steps // 10)
+
+
+def run_plain(name, alphas):
+    jax.block_until_ready(baseline(name)(alphas))
+
+
+def take_core(core):
+    os.sched_setaffinity(0, {core})
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)
+
+
+@contextlib.contextmanager
+def a_process_on_each_core():
+    """Threads would do, but batched LAPACK calls on every core at once deadlock jaxlib."""
+    spawn = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(ProcessPoolExecutor(1, spawn, take_core, (core,)))
+            for core in os.sched_getaffinity(0)
+        ]
+
+
+def measure(name, workers):
+    problem, step_size, steps = all_cases()[name]
+
+    def split():
+        parts = zip(workers, np.array_split(ALPHAS, len(workers)), strict=True)
+        return [job.result() for job in [w.submit(run_plain, name, part) for w, part in parts]]
+
     few = steps // 10
-    plain = baselines.plain_jax(problem, step_size, few)
-
-    def threaded():
-        with ThreadPoolExecutor(cores()) as pool:
-            parts = np.array_split(ALPHAS, cores())
-            return list(pool.map(lambda part: jax.block_until_ready(plain(part)), parts))
-
     contenders = {
-        "ours": lambda: our_sweep(problem, step_size, steps),
-        "plain": lambda: plain(ALPHAS),
-        "threaded": threaded,
         "numpy": lambda: baselines.numpy_run(problem, step_size, few, 0.1),
+        "plain": lambda: run_plain(name, ALPHAS),
+        "split": split,
+        "ours": lambda: our_sweep(problem, step_size, steps),
     }
-    first = {name: seconds(function) for name, function in contenders.items()}
-    best = best_of(contenders)
-    counts = {"ours": steps * 256, "plain": few * 256, "threaded": few * 256, "numpy": few}
-    each = {name: 1e9 * best[name] / count for name, count in counts.items()}
+    first = {who: seconds(function) for who, function in contenders.items()}
+    best = best_of(contenders, 5)
+    counts = {"numpy": few, "plain": few * 256, "split": few * 256, "ours": steps * 256}
+    each = {who: 1e9 * best[who] / count for who, count in counts.items()}
     ours = our_sweep(problem, step_size, steps).isel(alpha=slice(None, None, 8))
-    pairs = zip((ours.policy, ours.relaxation, ours.multiplier), whole(ALPHAS[::8]), strict=True)
+    theirs = baselines.plain_jax(problem, step_size, steps)(ALPHAS[::8])
+    pairs = zip((ours.policy, ours.relaxation, ours.multiplier), theirs, strict=True)
     return [
-        *(f"{each[name]:,.0f}" for name in ("numpy", "plain", "threaded", "ours")),
+        *(f"{time:,.0f}" for time in each.values()),
         f"**{each['plain'] / each['ours']:.0f}×**",
-        f"{each['threaded'] / each['ours']:.0f}×",
-        f"{first['ours'] - best['ours']:.1f}",
+        f"{each['split'] / each['ours']:.0f}×",
+        f"{max(0, first['ours'] - best['ours']):.1f}",
         f"{max(np.abs(a.values - b).max() for a, b in pairs):.0e}",
     ]
 
 
 def main():
-    problems = cases()
-    grid, *settings = problems["grid"]
-    problems["grid, renumbered"] = (renumbered(grid), *settings)
+    with a_process_on_each_core() as workers:
+        rows = [[name, *measure(name, workers)] for name in all_cases()]
     table(
         "ResOPG-PD, 256 α: nanoseconds for one step of one run",
-        ["problem", "NumPy loop", "plain JAX", "plain JAX, threaded", "`sweep`"]
-        + ["against plain", "against threaded", "compile (s)", "iterates differ by"],
-        [[name, *measure(*case)] for name, case in problems.items()],
+        ["problem", "NumPy loop", "plain JAX", "plain JAX, split over the cores", "`sweep`"]
+        + ["against plain", "against split", "compile (s)", "iterates differ by"],
+        rows,
     )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from rescrl_jax.kernels.lanes import UNROLL_LIMIT, contract, count_lanes, lanewise, product, widen
 from rescrl_jax.kernels.transitions import as_table, quantile
@@ -56,7 +57,14 @@ class Dense:
             return _SOLVERS[transpose](self.probabilities, policy, discount, rhs)
         chain = jnp.einsum("sa,sat->st", policy, self.probabilities, precision="highest")
         matrix = jnp.eye(self._states, dtype=rhs.dtype) - discount * chain
-        return jnp.linalg.solve(matrix.T if transpose else matrix, rhs)
+        # A batched LAPACK call waits for XLA's thread pool from inside it, so one on every core
+        # deadlocks. The CPU therefore solves each run's system in turn.
+        return lax.platform_dependent(
+            matrix.T if transpose else matrix,
+            rhs,
+            cpu=sequential_vmap(jnp.linalg.solve),
+            default=jnp.linalg.solve,
+        )
 
     def sample(self, state: Array, action: Array, uniform: Array) -> Array:
         return quantile(self.probabilities[state, action], uniform)
