@@ -49,10 +49,11 @@ def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
         return compiled(*args)
 
     # The emitter aborts the process on an argument that optimisation has left unused. So the call
-    # hands its arguments back, and the barriers stop JAX from seeing that nobody wants them.
+    # hands its arguments back. Barriers hide that nobody wants them, and that some are constants.
     @jax.jit
     def one_function(*args: Any) -> Any:
         return compiled(*args), lax.optimization_barrier(args)
 
-    marked = set_xla_metadata(one_function(*args), xla_cpu_small_call="true", inlineable="false")
+    outputs = one_function(*lax.optimization_barrier(args))
+    marked = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier(marked)[0]

@@ -1,0 +1,115 @@
+"""Resuming a sweep."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import optax
+import pytest
+
+import rescrl_jax as rc
+
+THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
+OVER = {"alpha": np.linspace(0.05, 0.2, 128)}
+
+
+def run(folder, problem=THREE, algorithm=None, over=OVER, **options):
+    """The results, and how many runs were found in the checkpoint."""
+    seen = []
+    options |= {"checkpoint": folder, "progress": lambda done, _: seen.append(done)}
+    results = rc.sweep(problem, COST, algorithm or rc.ResOPGPD(0.05, 50), over=over, **options)
+    return results, seen[0]
+
+
+def test_missing_and_damaged_chunks_are_computed_again(tmp_path):
+    results, found = run(tmp_path)
+    missing, cut, flipped, _ = sorted(tmp_path.iterdir())
+    missing.unlink()
+    cut.write_bytes(cut.read_bytes()[:-100])
+    content = bytearray(flipped.read_bytes())
+    content[content.index(b"policy.npy") + 300] ^= 1
+    flipped.write_bytes(content)
+    again, found_again = run(tmp_path)
+    assert (found, found_again, run(tmp_path)[1]) == (0, 32, 128)
+    assert again.identical(results)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"problem": THREE.replace(thresholds=[7, 9.001])},
+        {"algorithm": rc.ResOPGPD(0.05, 51)},
+        {"algorithm": rc.ResPGPD(0.05, 50)},
+        {"over": {"alpha": OVER["alpha"][::-1]}},
+        {"keep": ["gap"]},
+        {"dtype": "float32"},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_another_sweeps_checkpoint_is_refused_and_left_alone(tmp_path, change):
+    run(tmp_path)
+    with pytest.raises(ValueError, match="checkpoint of another sweep"):
+        run(tmp_path, **change)
+    assert run(tmp_path)[1] == 128
+
+
+def test_a_schedule_is_recognised_by_what_it_computes(tmp_path):
+    def scheduled(end):
+        return rc.ResPGPD(0.05, 0, schedule=optax.linear_schedule(1.0, end, 10))
+
+    run(tmp_path, algorithm=scheduled(0.5))
+    assert run(tmp_path, algorithm=scheduled(0.5))[1] == 128
+    with pytest.raises(ValueError, match="another sweep"):
+        run(tmp_path, algorithm=scheduled(0.6))
+
+
+def test_a_full_disk_loses_nothing_that_was_saved(tmp_path, monkeypatch):
+    room = iter([True, True])
+
+    def sync(_):
+        if not next(room, False):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patched, pytest.raises(OSError, match="No space.*chunk-"):  # noqa: PT012
+        patched.setattr(os, "fsync", sync)
+        run(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+    resumed, found = run(tmp_path)
+    assert found == 64
+    assert resumed.identical(run(None)[0])
+
+
+CONFIG = """
+problem = { name = "three_locations" }
+cost = { name = "quadratic" }
+algorithm = { name = "ResOPG-PD", step_size = 0.05, steps = 100000 }
+over = { alpha = { start = 1, stop = 2, count = 1025 } }
+plot = { exact = false }
+"""
+
+
+def test_the_command_resumes_after_ctrl_c_and_kill(tmp_path):
+    (tmp_path / "sweep.toml").write_text(CONFIG)
+    command = [sys.executable, "-m", "rescrl_jax", "run", "sweep.toml", "--out", "out"]
+
+    def chunks():
+        return {path: path.stat().st_ino for path in tmp_path.glob("out/checkpoint/chunk-*")}
+
+    for stop, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        before = chunks()
+        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+            while process.poll() is None and len(chunks()) == len(before):
+                time.sleep(0.01)
+            process.send_signal(stop)
+            assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == code
+        assert before.items() < chunks().items()
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    resumed = rc.load_results(tmp_path / "out/results.nc").isel(alpha=slice(None, None, 16))
+    wanted = run(None, algorithm=rc.ResOPGPD(0.05, 100_000), over={"alpha": resumed.alpha.values})
+    assert resumed.equals(wanted[0])
+    assert not (tmp_path / "out/checkpoint").exists()

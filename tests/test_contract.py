@@ -1,0 +1,98 @@
+"""What every algorithm gets from the loop, the manual's own among them."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rescrl_jax as rc
+from manual import natural_gradient
+from oracles import clarabel, dense_values, earned, quadratic, random_transitions
+
+random = np.random.default_rng(0)
+MASK = np.array([[True, True, False], [True, True, True], [False, True, True]])
+REWARD, GAIN, HARM = random.uniform(size=(3, 3, 3))
+PROBLEM = rc.CMDP.from_arrays(
+    random_transitions(random, 3, 3),
+    REWARD,
+    0.8,
+    {"gain": rc.at_least(GAIN, 5, scale=2), "harm": rc.at_most(HARM, 1, per_step=True, hard=True)},
+    action_mask=MASK,
+)
+COST = rc.QuadraticCost(0.5)
+ALGORITHMS = {
+    "Exact": rc.Exact(),
+    "ResPG-PD": rc.ResPGPD(0.1, 30),
+    "ResOPG-PD": rc.ResOPGPD(0.1, 30),
+    "ParametricPD": rc.ParametricPD(0.1, 30, trajectories=2, horizon=10),
+    "NaturalPD": natural_gradient()(0.1, 30),
+}
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_contract(name, tmp_path):
+    algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True}
+    over = {"alpha": [0.5, 0.05], "seed": [3, 7]}
+    results = rc.sweep(PROBLEM, COST, algorithm, over=over, checkpoint=tmp_path, **options)
+
+    # A run in a batch is the same run alone.
+    run = results.sel(alpha=0.5, seed=7)
+    alone = rc.solve(PROBLEM, COST, algorithm, key=jax.random.key(7), **options)
+    for field in dataclasses.fields(rc.Solution):
+        if field.name not in ("status", "history", "average"):
+            assert_allclose(run[field.name], getattr(alone, field.name), atol=1e-9)
+    assert run.status == rc.Status(int(alone.status)).name
+    assert_allclose(run.history_gap, alone.history.gap, atol=1e-9)
+    assert_allclose(run.average_policy, alone.average.policy, atol=1e-9)
+    assert list(results.step) == list(range(10, algorithm.steps + 1, 10))
+
+    # It is a real policy, with its own values and an honest certificate.
+    policy = run.policy.values
+    assert_allclose(policy.sum(axis=1), 1)
+    assert (policy >= 0).all()
+    assert (policy[~MASK] == 0).all()
+    totals = PROBLEM.initial @ dense_values(PROBLEM, policy)[0]
+    assert_allclose([run.reward_value, *run.constraint_values], totals)
+    loss = clarabel(PROBLEM, quadratic(0.5)) - earned(PROBLEM, policy, lambda x: 0.5 * x @ x)
+    assert run.gap >= loss - 1e-8
+    assert (results.multiplier >= 0).all()
+    assert (results.relaxation.sel(constraint="harm") == 0).all()
+
+    # Its checkpoint is recognised.
+    seen = []
+    again = rc.sweep(
+        PROBLEM,
+        COST,
+        algorithm,
+        over=over,
+        checkpoint=tmp_path,
+        progress=lambda done, runs: seen.append(done / runs),
+        **options,
+    )
+    assert again.identical(results)
+    assert seen[0] == 1
+
+
+def test_the_manuals_natural_gradient_converges():
+    solution = rc.solve(PROBLEM, COST, natural_gradient()(0.1, 3000))
+    assert solution.status == rc.Status.CONVERGED
+    assert_allclose(solution.objective, clarabel(PROBLEM, quadratic(0.5)), atol=1e-4)
+
+
+def test_a_broken_algorithm_is_told_what_it_lacks():
+    @dataclasses.dataclass(frozen=True)
+    class Stateless:
+        steps = 1
+
+        def init(self, problem, cost, key):
+            return ()
+
+        step = init
+
+    with pytest.raises(ValueError, match="must be a pytree"):
+        rc.solve(PROBLEM, COST, Stateless())
+    jax.tree_util.register_dataclass(Stateless)
+    with pytest.raises(ValueError, match=r"an array `policy` of shape \(3, 3\)"):
+        rc.solve(PROBLEM, COST, Stateless())

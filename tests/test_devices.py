@@ -1,0 +1,107 @@
+"""Several devices, several processes, and the program that a GPU would run."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import xarray
+
+import rescrl_jax as rc
+from rescrl_jax.algorithms.loop import Recording
+from rescrl_jax.io.config import load_config
+from rescrl_jax.sweeps.axes import Grid
+from rescrl_jax.sweeps.jobs import make_jobs
+from rescrl_jax.sweeps.programs import Signature, batched
+
+CONFIG = """
+stop_early = true
+batch_size = 8
+problem = { name = "three_locations" }
+cost = { name = "quadratic" }
+algorithm = { name = "ResOPG-PD", step_size = 0.05, steps = 3000 }
+over = { alpha = { start = 0.001, stop = 0.2, count = 101 }, seed = [0, 1, 2] }
+plot = { exact = false }
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "sweep.toml").write_text(CONFIG)
+    return tmp_path / "sweep.toml"
+
+
+def start(config, *options, devices=1):
+    command = [sys.executable, "-m", "rescrl_jax", "run", config, "--out", "out", *options]
+    settings = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    return subprocess.Popen(command, cwd=config.parent, env=settings, stdout=subprocess.PIPE)
+
+
+def assert_equals_one_device(config, processes, device):
+    try:
+        outputs = [process.communicate(timeout=200)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes)
+    assert [b"Wrote" in output for output in outputs] == [True] + [False] * (len(processes) - 1)
+    results = rc.load_results(config.parent / "out/results.nc")
+    assert results.attrs["device"] == device
+    wanted = rc.sweep(**load_config(config).arguments)
+    xarray.testing.assert_allclose(results, wanted, rtol=0, atol=1e-9)
+
+
+def test_three_devices(config):
+    assert_equals_one_device(config, [start(config, devices=3)], "3 x cpu")
+
+
+def test_two_processes_on_loopback(config):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = ("--distributed", "--coordinator", address, "--num-processes", "2", "--process-id")
+    assert_equals_one_device(config, [start(config, *options, rank) for rank in "01"], "2 x cpu")
+
+
+def lowered_for_cuda(problem, algorithm):
+    """The StableHLO of a float32 sweep's three programs."""
+    with jax.enable_x64(False):
+        (job,) = make_jobs(Grid.of(problem, rc.QuadraticCost(1), algorithm, {"alpha": [1, 2]}))
+        recording = Recording.plan(algorithm, None, False, False)
+        shared, own = Signature.of(job, recording, 256, np.dtype("float32"), ()).inputs
+        parts = [jax.jit(part) for part in batched(recording)]
+        run, span = jax.eval_shape(parts[0], shared, own), jax.ShapeDtypeStruct((3,), np.int32)
+        inputs = [(shared, own), ((shared, span), own, run), (shared, own, run)]
+        return [
+            part.trace(*own_inputs).lower(lowering_platforms=("cuda",)).as_text()
+            for part, own_inputs in zip(parts, inputs, strict=True)
+        ]
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [rc.problems.three_locations(), rc.problems.random_cmdp(), rc.problems.monitoring_grid()],
+    ids=["tiny", "dense", "banded"],
+)
+def test_a_block_of_steps_on_a_gpu_never_waits_for_the_host(problem):
+    advance = lowered_for_cuda(problem, rc.ResOPGPD(0.1, 100))[1]
+    assert not re.search("custom_call|infeed|outfeed|stablehlo.send|xla_cpu", advance)
+    assert "dot_general" not in advance
+    conditions = re.findall(r"cond \{\n(.*?)\} do \{", advance, re.DOTALL)
+    fixed = (
+        r"\s*(%\w+) = stablehlo.constant[^\n]*\n[^\n]*compare +LT, %\w+, \1,[^\n]*\n[^\n]*return.*"
+    )
+    unknown = [text for text in conditions if not re.fullmatch(fixed, text, re.DOTALL)]
+    # The loop over stretches, the loop over a stretch's blocks, and the one over its remainder.
+    assert len(conditions) > len(unknown) == 3
+
+
+@pytest.mark.parametrize("algorithm", [rc.Exact(), rc.ResOPGPD(0.1, 100)], ids=["Exact", "ResOPG"])
+def test_every_product_on_a_gpu_has_the_highest_precision(algorithm):
+    text = "\n".join(lowered_for_cuda(rc.problems.random_cmdp(states=40), algorithm))
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)

@@ -1,0 +1,49 @@
+"""The examples run, and show what they say they do."""
+
+import gymnasium
+import numpy as np
+from numpy.testing import assert_allclose
+
+import frozen_lake
+import many_rewards
+import neural_policy
+import shared_budget
+import tune_with_optuna
+
+
+def test_the_lakes_true_chance_of_a_hole_is_at_most_5_percent():
+    policy, lake = frozen_lake.main(), gymnasium.make("FrozenLake8x8-v1").unwrapped
+    chain = np.zeros((64, 64))
+    for state, action in np.ndindex(64, 4):
+        for chance, successor, _, _ in lake.P[state][action]:
+            chain[state, successor] += policy[state, action] * chance
+    in_the_end = np.linalg.matrix_power(chain, 2**20)[0]
+    assert 0.04 < in_the_end[lake.desc.ravel() == b"H"].sum() <= 0.05
+    assert in_the_end[-1] > 0.9
+
+
+def test_shares_give_way_and_the_total_does_not():
+    spent = 0.05 * shared_budget.main().constraint_values
+    assert (spent.sel(constraint="total") <= shared_budget.BUDGET + 1e-9).all()
+    assert spent.sel(constraint="search")[0] > 2
+    assert spent.sel(constraint="search")[-1] < 0.81
+
+
+def test_every_rater_is_loosened_in_proportion_to_their_price():
+    results = many_rewards.main()
+    assert (results.relaxation < 0).all()
+    assert_allclose(results.multiplier / results.relaxation / results.alpha, -2)
+
+
+def test_tuning_finds_better_step_sizes_than_most():
+    study = tune_with_optuna.main(batches=2, trials_each=8)
+    assert study.best_value < np.median([trial.value for trial in study.trials]) - 1
+
+
+def test_resilient_multipliers_settle_where_plain_ones_grow(tmp_path):
+    (plain, _), (resilient, costs) = neural_policy.main(tmp_path / "plot.png", steps=700, seeds=1)
+    assert plain[0, -1].sum() > 1.7 * plain[0, 350].sum()
+    # At α = 0.3 the equilibrium has λ = 2α·(cost − limit).
+    wanted = 0.6 * (costs[0, 0, -100:].mean(axis=0) - neural_policy.LIMITS)
+    assert_allclose(resilient[0, 0, -100:].mean(axis=0), wanted, rtol=0.1)
+    assert (tmp_path / "plot.png").exists()

@@ -1,0 +1,58 @@
+"""Files of format version 1, which every release must open whole. Never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import xarray
+from numpy.testing import assert_allclose, assert_array_equal
+
+import rescrl_jax as rc
+from oracles import clarabel, quadratic
+from rescrl_jax.io.config import load_config
+
+FOLDER = Path(__file__).parent / "data/format1"
+
+
+def test_the_problem():
+    problem = rc.load_problem(FOLDER / "problem.npz")
+    assert (problem.state_names, problem.action_names) == (("NA", "007"), ("wait", "go"))
+    assert_allclose(problem.transition_matrix().toarray(), [[0.75, 0.25], [0, 1], [0, 0], [1, 0]])
+    assert_array_equal(problem.reward, [[1, 3], [0, 2]])
+    assert_array_equal(problem.utilities, [[[0, 4], [0, 1]], [[1, 0], [0, 1]]])
+    assert_array_equal(problem.action_mask, [[True, True], [False, True]])
+    assert (problem.discount, list(problem.initial)) == (0.5, [0.25, 0.75])
+    assert (problem.constraint_names, list(problem.thresholds)) == (("harm", "calm"), [1, 0.5])
+    assert [(r.sign, r.hard, r.per_step) for r in problem._rules] == [(-1, 0, 1), (1, 1, 0)]
+    assert list(problem._units) == [2, 3]
+
+
+def test_the_results():
+    results = rc.load_results(FOLDER / "results.nc")
+    assert results.gap.dims == ("algorithm", "alpha", "threshold.harm", "seed")
+    assert (list(results.state), list(results.step)) == (["NA", "007"], [10, 20])
+    assert json.loads(results.attrs["config"])["plot"] == {"title": "Format 1"}
+    problem = rc.load_problem(FOLDER / "problem.npz").replace(thresholds={"harm": 0.5})
+    exact = results.sel(algorithm="Exact", alpha=1).squeeze()
+    assert exact.status == "CONVERGED"
+    assert_allclose(exact.objective, clarabel(problem, quadratic(1.0)), rtol=1e-8)
+
+
+def test_the_config_resumes_from_the_checkpoint_to_the_results(tmp_path):
+    shutil.copytree(FOLDER / "checkpoint", tmp_path, dirs_exist_ok=True)
+    seen, arguments = [], load_config(FOLDER / "config.toml").arguments
+    resumed = rc.sweep(**arguments, checkpoint=tmp_path, progress=lambda *at: seen.append(at))
+    assert seen[0] == (4, 4)
+    xarray.testing.assert_equal(resumed, rc.load_results(FOLDER / "results.nc"))
+
+
+def test_results_save_and_load_whole_and_other_files_are_refused(tmp_path):
+    results = rc.load_results(FOLDER / "results.nc").rename({"threshold.harm": "threshold.$/5%"})
+    rc.save_results(results, tmp_path / "again.nc")
+    xarray.testing.assert_identical(rc.load_results(tmp_path / "again.nc"), results)
+    xarray.Dataset(attrs={"format_version": 2}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match="format version 2: upgrade"):
+        rc.load_results(tmp_path / "later.nc")
+    with pytest.raises(ValueError, match="not a sound netCDF"):
+        rc.load_results(FOLDER / "config.toml")

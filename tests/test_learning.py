@@ -1,0 +1,106 @@
+"""`ResilientDuals` in a training loop, and `ParametricPD`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import rescrl_jax as rc
+from oracles import dense_values
+from rescrl_jax.algorithms.gradients import exact_gradient, sampled_gradient
+from rescrl_jax.model.values import on_device
+
+THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
+OPTIMUM = np.array([-5.5547886, -4.6289905])  # ξ at α = 0.1, from Clarabel
+
+
+def train(cost, optimizer):
+    """Maximise −x² subject to x ≥ 1 and x ≥ −5, with the best x for each λ."""
+    duals = rc.ResilientDuals(cost, optimizer, relaxation_step=1.0)
+
+    def update(state, _):
+        return duals.step(state, jnp.sum(state.multiplier) / 2 - jnp.array([1.0, -5.0])), None
+
+    return jax.lax.scan(update, duals.init(2), length=5000)[0]
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.sgd(0.1),
+        optax.sgd(0.02, momentum=0.9),
+        optax.adam(optax.linear_schedule(0.02, 0, 5000)),
+    ],
+    ids=["sgd", "momentum", "adam"],
+)
+def test_the_fixed_point_is_the_resilient_equilibrium(optimizer):
+    alphas = np.array([0.1, 1.0, 10.0])
+    state = jax.jit(jax.vmap(lambda alpha: train(rc.QuadraticCost(alpha), optimizer)))(alphas)
+    # The maximum of −(1 + ξ)² − αξ².
+    assert_allclose(state.relaxation[:, 0], -1 / (1 + alphas), atol=1e-6)
+    assert_allclose(state.multiplier[:, 0], 2 * alphas / (1 + alphas), atol=1e-6)
+    assert_allclose(state.multiplier[:, 1], 0)
+
+
+def test_no_relaxation_is_the_plain_lagrangian_and_a_linear_cost_caps_the_price():
+    assert_allclose(train(rc.NoRelaxation(), optax.sgd(0.1)).multiplier, [2, 0], atol=1e-9)
+    assert_allclose(train(rc.LinearCost(0.5), optax.sgd(0.1)).multiplier, [0.5, 0], atol=1e-9)
+
+
+def test_mistakes_are_refused():
+    duals = rc.ResilientDuals(COST, optax.sgd(0.1), 1.0)
+    with pytest.raises(ValueError, match=r"slack has shape \(3,\)"):
+        duals.step(duals.init(2), jnp.zeros(3))
+    with pytest.raises(ValueError, match="optax optimiser"):
+        rc.ResilientDuals(COST, optax.sgd, 1.0).init(2)
+    with pytest.raises(ValueError, match="pass optax.adam, not"):
+        rc.solve(THREE, COST, rc.ParametricPD(0.1, 10, optimizer=optax.adam(0.1)))
+
+
+def test_gradients_are_exact_or_unbiased_up_to_the_truncation():
+    problem = on_device(rc.problems.random_cmdp(0, states=4, actions=3, discount=0.7))
+    logits, multiplier = np.random.default_rng(0).normal(size=(4, 3)), jnp.array([0.7])
+    policy, horizon = jax.nn.softmax(logits), 40
+
+    def in_logits(weights, slack):
+        return jnp.append(weights - policy * weights.sum(axis=1, keepdims=True), slack)
+
+    def totals(logits):
+        return problem.initial @ dense_values(problem, np.asarray(jax.nn.softmax(logits)))[0]
+
+    steps = 1e-6 * np.eye(12).reshape(12, 4, 3)
+    slopes = np.array([totals(logits + step) - totals(logits - step) for step in steps]) / 2e-6
+    wanted = np.append(slopes @ np.array([1, 0.7]), totals(logits)[1] - 8)
+    assert_allclose(
+        in_logits(*jax.jit(exact_gradient)(problem, policy, multiplier)), wanted, 0, 1e-7
+    )
+
+    def sample(key):
+        return in_logits(*sampled_gradient(problem, policy, multiplier, key, 4, horizon))
+
+    samples = jax.jit(jax.vmap(sample))(jax.random.split(jax.random.key(0), 20_000))
+    error, cut = samples.std(axis=0) / 20_000**0.5, horizon * 0.7**horizon * 1.7 / 0.3
+    assert (error < 0.01).all()
+    assert (abs(samples.mean(axis=0) - wanted) < 4 * error + cut).all()
+
+
+@pytest.mark.parametrize(("trajectories", "bound"), [(None, 0.05), (16, 0.2)])
+def test_the_average_nears_the_optimum(trajectories, bound):
+    algorithm = rc.ParametricPD(0.01, 4000, trajectories=trajectories, horizon=60)
+    results = rc.sweep(THREE, COST, algorithm, over={"seed": range(16)}, average=True, batch_size=8)
+    errors = np.abs(results.average_relaxation.values - OPTIMUM).max(axis=1)
+    assert np.median(errors) < bound
+    assert len(set(errors)) == 16
+
+
+def test_a_policy_over_features_learns_with_a_swept_learning_rate():
+    grid = rc.problems.monitoring_grid()
+    features = np.stack([*np.divmod(np.arange(100), 10), np.full(100, 5)], axis=1) / 5 - 0.9
+    linear = rc.FeaturePolicy(lambda key, x: jnp.zeros((3, 4)), lambda w, x: x @ w, features)
+    algorithm = rc.ParametricPD(0.0, 300, policy=linear)
+    over = {"learning_rate": [0.0, 0.05]}
+    results = rc.sweep(grid, rc.QuadraticCost(0.01), algorithm, over=over, average=True)
+    assert_allclose(results.policy[0], 0.25)
+    assert results.gap[1] < results.gap[0] / 3

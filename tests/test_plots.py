@@ -1,0 +1,110 @@
+"""What the plots draw."""
+
+import io
+
+import numpy as np
+import pytest
+import xarray
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+
+import rescrl_jax as rc
+from rescrl_jax.io.config_schema import Plot
+from rescrl_jax.plots import paper
+from rescrl_jax.plots.experiments import experiments
+from rescrl_jax.plots.overview import overview
+
+RUNS = ("algorithm", "alpha", "seed")
+VALUES = np.random.default_rng(0).uniform(size=(2, 4, 3, 2))
+RESULTS = xarray.Dataset(
+    {
+        "relaxation": ((*RUNS, "constraint"), VALUES),
+        "relaxation_min": ((*RUNS, "constraint"), VALUES - 1),
+        "relaxation_max": ((*RUNS, "constraint"), VALUES + 1),
+        "constraint_values": ((*RUNS, "constraint"), 2 * VALUES),
+        "reward_value": (RUNS, VALUES[..., 1]),
+        "history_gap": ((*RUNS, "step"), VALUES),
+    },
+    {
+        "algorithm": ["a", "b"],
+        "method": ("algorithm", ["ResPG-PD", "ResOPG-PD"]),
+        "alpha": [0.001, 0.01, 0.1, 1.0],
+        "seed": [0, 1, 2],
+        "constraint": [r"$\nonsense$", "_hidden"],
+        "step": [5, 10],
+    },
+)
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_a_sweep_has_bars_crosses_and_a_band(ax):
+    rc.plots.plot_sweep(RESULTS.isel(constraint=[0]), ax)
+    (crosses,) = (line for line in ax.lines if line.get_marker() == "x")
+    assert_allclose(crosses.get_ydata(), np.median(VALUES[1, ..., 0], axis=1))
+    bars, band = ax.collections
+    ends = np.array(bars.get_segments())[..., 1]
+    assert_allclose(ends.T, [VALUES[0, ..., 0].min(1) - 1, VALUES[0, ..., 0].max(1) + 1])
+    assert_allclose(band.get_paths()[0].vertices[:, 1].max(), VALUES[1, ..., 0].max())
+    assert ax.get_xscale() == "log"
+
+
+def test_names_are_neither_mathematics_nor_hidden(ax):
+    rc.plots.plot_sweep(RESULTS.sel(algorithm="b").drop_vars("method"), ax)
+    ax.figure.savefig(io.BytesIO())
+    labels = [text.get_text().strip() for text in ax.get_legend().get_texts()]
+    assert labels == [r"\$\nonsense\$", "_hidden"]
+
+
+def test_convergence_shows_the_gap(ax):
+    rc.plots.plot_convergence(RESULTS.isel(algorithm=0, alpha=0), ax)
+    assert_allclose(ax.lines[0].get_xydata().T, [[5, 10], np.median(VALUES[0, 0], axis=0)])
+    assert (ax.get_yscale(), ax.get_ylabel()) == ("log", "certified gap")
+    with pytest.raises(ValueError, match="sweep with record_every"):
+        rc.plots.plot_convergence(RESULTS.drop_dims("step"), ax)
+
+
+def test_the_tradeoff_sets_the_reward_against_a_constraint(ax):
+    rc.plots.plot_tradeoff(RESULTS.isel(algorithm=0, seed=0), ax, constraint="_hidden")
+    assert_allclose(ax.lines[0].get_xydata(), np.outer(VALUES[0, :, 0, 1], [2, 1]))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        RESULTS,
+        RESULTS[["history_gap"]],
+        RESULTS.isel(alpha=0),
+        RESULTS.isel(dict.fromkeys(RUNS, 1)),
+    ],
+    ids=["all", "history", "no alpha", "one run"],
+)
+def test_any_sweep_has_an_overview(part):
+    figure = overview(part, None, Plot())
+    assert all(ax.has_data() and ax.get_xlabel() and ax.get_ylabel() for ax in figure.axes)
+
+
+def test_all_25_figures_are_drawn_from_shared_runs(monkeypatch):
+    small = experiments()
+    for name, experiment in small.items():
+        # Problems of one shape share their compiled programs. Figure 8 needs a square grid.
+        rewards = np.eye(3, 4)[:, :, None].repeat(4, axis=2)
+        constraints = {"S1": rc.at_least(rewards[1], 7), "S2": rc.at_least(rewards[2], 9)}
+        moves = np.broadcast_to(np.eye(4), (4, 4, 4))
+        if name == "grid":
+            experiment.problem = rc.CMDP.from_arrays(moves, rewards[0], 0.9, constraints)
+        elif name == "random":
+            experiment.problem = rc.problems.random_cmdp(states=2, actions=2)
+        experiment.algorithms = rc.ResPGPD(0.1, 50), rc.ResOPGPD(0.1, 50)
+    monkeypatch.setattr(paper, "experiments", lambda: small)
+    figures = list(paper.draw_figures(range(1, 26)))
+    assert [figure.get_suptitle().split(".")[0] for figure in figures] == [
+        f"Figure {number}" for number in range(1, 26)
+    ]
+    for ax in (ax for figure in figures for ax in figure.axes if ax.axison):
+        assert ax.has_data()
+        assert ax.get_xlabel()
+        assert ax.get_ylabel()

@@ -1,0 +1,111 @@
+"""The public names and flags, and the direction of imports."""
+
+import ast
+import dataclasses
+import enum
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import typer.main
+
+import rescrl_jax as rc
+from rescrl_jax.algorithms import analysis, duals, solution
+from rescrl_jax.cli.main import app
+from rescrl_jax.model import evaluation, price
+from rescrl_jax.sweeps import settling
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["kernels", "model", "algorithms", "sweeps", "problems", "io", "plots", "cli"]
+# Users get these from public functions, and read their attributes.
+RETURNED = (
+    analysis.PrimalValue,
+    analysis.Range,
+    analysis.Regrets,
+    duals.DualState,
+    evaluation.Evaluation,
+    settling.Settling,
+    solution.Average,
+    solution.History,
+)
+
+
+def signature(function):
+    def plain(parameter):
+        default = parameter.default
+        if default is not parameter.empty and callable(default):
+            default = default.__name__
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    return inspect.Signature(map(plain, inspect.signature(function).parameters.values()))
+
+
+def members(name, kind):
+    fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    for member in sorted({*fields, *dir(kind)} - {*dir(tuple)}):
+        value = getattr(kind, member, None)
+        if not member.startswith("_"):
+            is_method = inspect.isroutine(value) and member not in fields
+            yield f"{name}.{member}{signature(value) if is_method else ''}"
+
+
+def describe(name, value):
+    if inspect.ismodule(value):
+        for member in value.__all__:
+            yield from describe(f"{name}.{member}", getattr(value, member))
+    elif isinstance(value, enum.EnumType):
+        yield from (f"{name}.{member.name} = {member.value}" for member in value)
+    else:
+        if value not in (rc.CMDP, rc.Algorithm, rc.Solution):
+            yield f"{name}{signature(value)}"
+        if inspect.isclass(value):
+            yield from members(name, value)
+
+
+def surface():
+    yield from describe("rc", rc)
+    for kind in RETURNED:
+        yield from members(kind.__name__, kind)
+        if hasattr(kind, "_fields"):
+            yield f"{kind.__name__} unpacks as {kind._fields}"
+    for method in ("value", "gradient", "project", "prox"):
+        yield f"an algorithm's cost.{method}{signature(getattr(price.Price, method))}"
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"rescrl {name} {flag.opts[0]}" for flag in command.params)
+
+
+def test_the_public_surface_is_the_recorded_one():
+    assert list(surface()) == (ROOT / "tests/data/public.txt").read_text().splitlines()
+
+
+def test_the_manual_lists_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    names = [*rc.__all__, *rc.problems.__all__, *rc.plots.__all__]
+    assert [name for name in names if f"`{name}" not in page] == []
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_a_folder_imports_only_from_those_above_it():
+    folders = {path.parent.name for path in ROOT.glob("rescrl_jax/*/__init__.py")}
+    assert folders == set(LAYERS)
+    for depth, layer in enumerate(LAYERS):
+        for path in ROOT.glob(f"rescrl_jax/{layer}/*.py"):
+            used = {name.split(".")[1] for name in imports(path) if name.startswith("rescrl_jax.")}
+            assert used <= {*LAYERS[: depth + 1], "__version__"}, path
+
+
+def test_importing_is_light_and_changes_no_setting():
+    code = (
+        "import sys, jax, optax; before = dict(jax.config.values); import rescrl_jax;"
+        "heavy = {'xarray', 'pandas', 'matplotlib', 'typer', 'rich', 'pydantic', 'gymnasium'};"
+        "print(heavy & set(sys.modules) or None, before == jax.config.values)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None True\n"
