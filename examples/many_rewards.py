@@ -9,7 +9,7 @@ import rescrl_jax as rc
 
 
 def main():
-    problem = rc.problems.garnet(states=30, constraints=4, seed=1)
+    problem = rc.problems.garnet(states=8, constraints=4, seed=1)
     best = rc.attainable_range(problem).highest
     # Garnet's thresholds are rates.
     problem = problem.replace(thresholds=0.9 * best * (1 - problem.discount))

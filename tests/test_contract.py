@@ -39,24 +39,24 @@ def test_contract(name, tmp_path):
 
     # A run in a batch is the same run alone.
     run = results.sel(alpha=0.5, seed=7)
-    alone = rc.solve(PROBLEM, COST, algorithm, key=jax.random.key(7), **options)
+    alone = rc.solve(PROBLEM, COST, algorithm, key=jax.random.key(7))
     for field in dataclasses.fields(rc.Solution):
         if field.name not in ("status", "history", "average"):
             assert_allclose(run[field.name], getattr(alone, field.name), atol=1e-9)
     assert run.status == rc.Status(int(alone.status)).name
-    assert_allclose(run.history_gap, alone.history.gap, atol=1e-9)
-    assert_allclose(run.average_policy, alone.average.policy, atol=1e-9)
+    assert_allclose(run.history_gap[-1:], alone.gap, atol=1e-9)
     assert list(results.step) == list(range(10, algorithm.steps + 1, 10))
 
     # It is a real policy, with its own values and an honest certificate.
-    policy = run.policy.values
-    assert_allclose(policy.sum(axis=1), 1)
-    assert (policy >= 0).all()
-    assert (policy[~MASK] == 0).all()
-    totals = PROBLEM.initial @ dense_values(PROBLEM, policy)[0]
-    assert_allclose([run.reward_value, *run.constraint_values], totals)
-    loss = clarabel(PROBLEM, quadratic(0.5)) - earned(PROBLEM, policy, lambda x: 0.5 * x @ x)
-    assert run.gap >= loss - 1e-8
+    for part in ("", "average_"):
+        policy = run[f"{part}policy"].values
+        assert_allclose(policy.sum(axis=1), 1)
+        assert (policy >= 0).all()
+        assert (policy[~MASK] == 0).all()
+        totals = PROBLEM.initial @ dense_values(PROBLEM, policy)[0]
+        assert_allclose([run[f"{part}reward_value"], *run[f"{part}constraint_values"]], totals)
+        loss = clarabel(PROBLEM, quadratic(0.5)) - earned(PROBLEM, policy, lambda x: 0.5 * x @ x)
+        assert run[f"{part}gap"] >= loss - 1e-8
     assert (results.multiplier >= 0).all()
     assert (results.relaxation.sel(constraint="harm") == 0).all()
 

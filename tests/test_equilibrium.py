@@ -42,9 +42,11 @@ def test_the_equilibrium_balances_and_a_higher_price_never_buys_more(problem):
 
 def test_the_primal_value_matches_clarabel_and_is_minus_infinity_past_the_range():
     problem = awkward_problem(0, 2, "plain")
-    value, _, status = rc.primal_value(problem, POINTS)
-    wanted = [clarabel(problem.replace(thresholds=problem.thresholds + x)) for x in POINTS[0]]
+    points = POINTS + 5
+    value, _, status = rc.primal_value(problem, points)
+    wanted = [clarabel(problem.replace(thresholds=problem.thresholds + x)) for x in points[0]]
     assert_allclose(value[0], wanted, rtol=1e-6)
+    assert np.isfinite(wanted).any()
     assert set(status[np.isinf(value)]) == {rc.Status.INFEASIBLE}
 
 

@@ -1,6 +1,7 @@
 """The examples run, and show what they say they do."""
 
 import gymnasium
+import jax
 import numpy as np
 from numpy.testing import assert_allclose
 
@@ -41,7 +42,8 @@ def test_tuning_finds_better_step_sizes_than_most():
 
 
 def test_resilient_multipliers_settle_where_plain_ones_grow(tmp_path):
-    (plain, _), (resilient, costs) = neural_policy.main(tmp_path / "plot.png", steps=700, seeds=1)
+    with jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
+        (plain, _), (resilient, costs) = neural_policy.main(tmp_path / "plot.png", 700, seeds=1)
     assert plain[0, -1].sum() > 1.7 * plain[0, 350].sum()
     # At α = 0.3 the equilibrium has λ = 2α·(cost − limit).
     wanted = 0.6 * (costs[0, 0, -100:].mean(axis=0) - neural_policy.LIMITS)

@@ -8,17 +8,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
-from oracles import dense_values
+from oracles import dense_values, occupancy_program, quadratic
 from rescrl_jax.algorithms.gradients import exact_gradient, sampled_gradient
 from rescrl_jax.model.values import on_device
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
-OPTIMUM = np.array([-5.5547886, -4.6289905])  # ξ at α = 0.1, from Clarabel
 
 
 def train(cost, optimizer):
     """Maximise −x² subject to x ≥ 1 and x ≥ −5, with the best x for each λ."""
-    duals = rc.ResilientDuals(cost, optimizer, relaxation_step=1.0)
+    duals = rc.ResilientDuals(cost, optimizer, relaxation_step=10.0)
 
     def update(state, _):
         return duals.step(state, jnp.sum(state.multiplier) / 2 - jnp.array([1.0, -5.0])), None
@@ -90,7 +89,10 @@ def test_gradients_are_exact_or_unbiased_up_to_the_truncation():
 def test_the_average_nears_the_optimum(trajectories, bound):
     algorithm = rc.ParametricPD(0.01, 4000, trajectories=trajectories, horizon=60)
     results = rc.sweep(THREE, COST, algorithm, over={"seed": range(16)}, average=True, batch_size=8)
-    errors = np.abs(results.average_relaxation.values - OPTIMUM).max(axis=1)
+    program = occupancy_program(THREE, quadratic(0.1))
+    program.solve("CLARABEL")
+    optimum = program.variables()[1].value
+    errors = np.abs(results.average_relaxation.values - optimum).max(axis=1)
     assert np.median(errors) < bound
     assert len(set(errors)) == 16
 

@@ -78,7 +78,7 @@ def test_exact_gives_clarabels_and_the_authors_optima(figure):
             assert_allclose(ours[name][i], wanted, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize(("figure", "name"), zip(REFERENCE, experiments(), strict=True))
+@pytest.mark.parametrize(("figure", "name"), [*zip(REFERENCE, experiments(), strict=True)])
 def test_the_paper_command_runs_what_the_configs_do(figure, name):
     config, experiment = arguments(figure), experiments()[name]
     assert list(experiment.algorithms) == config["algorithm"]

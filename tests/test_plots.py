@@ -89,16 +89,18 @@ def test_any_sweep_has_an_overview(part):
 
 def test_all_25_figures_are_drawn_from_shared_runs(monkeypatch):
     small = experiments()
-    for name, experiment in small.items():
-        # Problems of one shape share their compiled programs. Figure 8 needs a square grid.
-        rewards = np.eye(3, 4)[:, :, None].repeat(4, axis=2)
-        constraints = {"S1": rc.at_least(rewards[1], 7), "S2": rc.at_least(rewards[2], 9)}
-        moves = np.broadcast_to(np.eye(4), (4, 4, 4))
-        if name == "grid":
-            experiment.problem = rc.CMDP.from_arrays(moves, rewards[0], 0.9, constraints)
-        elif name == "random":
-            experiment.problem = rc.problems.random_cmdp(states=2, actions=2)
+    # One 2×2 grid stands in for all three problems, so that their programs are compiled once.
+    areas = np.eye(4)
+    constraints = {"S1": rc.at_least(areas[1], 7), "S2": rc.at_least(areas[2], 9)}
+    grid = rc.CMDP.from_arrays(np.broadcast_to(areas, (4, 4, 4)), areas[0], 0.9, constraints)
+    for experiment in small.values():
+        experiment.problem, experiment.record_every = grid, 5
         experiment.algorithms = rc.ResPGPD(0.1, 50), rc.ResOPGPD(0.1, 50)
+        assert experiment.runs.sizes["alpha"] < experiment.exact.sizes["alpha"]
+    # Figures 1 and 5 read the problem itself.
+    small["three"].problem = rc.problems.three_locations()
+    small["random"].problem = rc.problems.random_cmdp(states=2, actions=2)
+    small["random"].exact = small["random"].exact.isel(constraint=[0])
     monkeypatch.setattr(paper, "experiments", lambda: small)
     figures = list(paper.draw_figures(range(1, 26)))
     assert [figure.get_suptitle().split(".")[0] for figure in figures] == [

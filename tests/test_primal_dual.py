@@ -13,7 +13,7 @@ THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
 
 
 def by_hand(steps, sizes, factor=lambda step: 1, most=np.inf):
-    """ResPG-PD's iterates (π, ξ, λ) on THREE, from step 0. With two actions, projecting is a clip."""
+    """ResPG-PD's iterates (π, ξ, λ) on THREE. With two actions, projecting is a clip."""
     table = THREE.transition_matrix().toarray().reshape(3, 2, 3)
     iterates = [(np.full((3, 2), 0.5), np.zeros(2), np.zeros(2))]
     for step in range(steps):
@@ -108,7 +108,7 @@ def test_a_large_weight_warns_once_and_the_proximal_step_cures_it():
     ids=["linear", "custom"],
 )
 def test_other_costs_converge(cost):
-    solution = rc.solve(THREE, cost, rc.ResOPGPD(0.005, 100_000, proximal=True), stop_early=True)
+    solution = rc.solve(THREE, cost, rc.ResOPGPD(0.05, 100_000, proximal=True), stop_early=True)
     policy_earns = earned(THREE, solution.policy, lambda x: cost.value(x))
     assert solution.status == rc.Status.CONVERGED
     assert_allclose(solution.objective, policy_earns, atol=1e-4)

@@ -36,7 +36,7 @@ class ResilientDuals:
     Args:
         cost: the price of relaxing. `NoRelaxation()` gives the plain Lagrangian method.
         optimizer: an optax optimiser.
-        relaxation_step: the size of ξ's proximal step. Any size is stable.
+        relaxation_step: the size of ξ's proximal step. From about 1/α up, ξ keeps up with λ.
 
     >>> import rescrl_jax as rc
     >>> duals = rc.ResilientDuals(rc.QuadraticCost(0.5), optax.sgd(0.5), relaxation_step=5.0)

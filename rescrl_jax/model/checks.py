@@ -18,7 +18,7 @@ def is_traced(value: Any) -> bool:
 
 def array_module(*values: Any) -> Any:
     """NumPy where possible, because JAX would round float64 data to its current precision."""
-    return jax.numpy if is_traced(values) else np
+    return jax.numpy if any(isinstance(x, jax.Array) for x in jax.tree.leaves(values)) else np
 
 
 def as_floats(value: Any, what: str) -> Any:
