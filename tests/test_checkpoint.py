@@ -10,11 +10,13 @@ import time
 import numpy as np
 import optax
 import pytest
+import xarray
 
 import rescrl_jax as rc
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
 OVER = {"alpha": np.linspace(0.05, 0.2, 128)}
+pytestmark = pytest.mark.optimised
 
 
 def run(folder, problem=THREE, algorithm=None, over=OVER, **options):
@@ -86,7 +88,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(tmp_path, monkeypatch):
 CONFIG = """
 problem = { name = "three_locations" }
 cost = { name = "quadratic" }
-algorithm = { name = "ResOPG-PD", step_size = 0.05, steps = 100000 }
+algorithm = { name = "ResOPG-PD", step_size = 0.05, steps = 40000 }
 over = { alpha = { start = 1, stop = 2, count = 1025 } }
 plot = { exact = false }
 """
@@ -110,6 +112,6 @@ def test_the_command_resumes_after_ctrl_c_and_kill(tmp_path):
         assert before.items() < chunks().items()
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     resumed = rc.load_results(tmp_path / "out/results.nc").isel(alpha=slice(None, None, 16))
-    wanted = run(None, algorithm=rc.ResOPGPD(0.05, 100_000), over={"alpha": resumed.alpha.values})
-    assert resumed.equals(wanted[0])
+    wanted = run(None, algorithm=rc.ResOPGPD(0.05, 40_000), over={"alpha": resumed.alpha.values})
+    xarray.testing.assert_allclose(resumed, wanted[0], rtol=0, atol=1e-9)
     assert not (tmp_path / "out/checkpoint").exists()

@@ -85,9 +85,12 @@ def test_gradients_are_exact_or_unbiased_up_to_the_truncation():
     assert (abs(samples.mean(axis=0) - wanted) < 4 * error + cut).all()
 
 
-@pytest.mark.parametrize(("trajectories", "bound"), [(None, 0.05), (16, 0.2)])
-def test_the_average_nears_the_optimum(trajectories, bound):
-    algorithm = rc.ParametricPD(0.01, 4000, trajectories=trajectories, horizon=60)
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("trajectories", "steps", "bound"), [(None, 20_000, 0.05), (16, 4000, 0.2)]
+)
+def test_the_average_nears_the_optimum(trajectories, steps, bound):
+    algorithm = rc.ParametricPD(0.01, steps, trajectories=trajectories, horizon=60)
     results = rc.sweep(THREE, COST, algorithm, over={"seed": range(16)}, average=True, batch_size=8)
     program = occupancy_program(THREE, quadratic(0.1))
     program.solve("CLARABEL")
@@ -106,3 +109,11 @@ def test_a_policy_over_features_learns_with_a_swept_learning_rate():
     results = rc.sweep(grid, rc.QuadraticCost(0.01), algorithm, over=over, average=True)
     assert_allclose(results.policy[0], 0.25)
     assert results.gap[1] < results.gap[0] / 3
+
+
+@pytest.mark.optimised
+def test_a_problem_may_be_a_constant_of_the_users_jit():
+    """XLA folds such constants away, which its single-function emitter must survive."""
+    grid, algorithm = rc.problems.monitoring_grid(6), rc.ParametricPD(0.03, 3, trajectories=2)
+    solution = jax.jit(lambda key: rc.solve(grid, COST, algorithm, key=key))(jax.random.key(0))
+    assert_allclose(solution.reward_value, dense_values(grid, solution.policy)[0][:, 0].mean())

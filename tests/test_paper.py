@@ -19,7 +19,7 @@ from rescrl_jax.plots.experiments import experiments
 ROOT = Path(__file__).parents[1]
 REFERENCE = json.loads((ROOT / "tests/data/paper.json").read_text())
 each_figure = pytest.mark.parametrize("figure", REFERENCE)
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.optimised]
 
 
 def arguments(figure, *overrides):

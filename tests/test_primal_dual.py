@@ -88,6 +88,7 @@ def test_the_gap_is_never_below_the_true_loss():
             assert gaps[run] >= optimum - value - 1e-8
 
 
+@pytest.mark.optimised
 def test_a_large_weight_warns_once_and_the_proximal_step_cures_it():
     exact = rc.solve(THREE, rc.QuadraticCost(30.0)).relaxation
     over = {"alpha": [0.1, 30.0, 40.0]}

@@ -106,6 +106,7 @@ def test_stopping_early_gives_the_run_as_it_was_at_that_step():
         xarray.testing.assert_allclose(run, plain, rtol=0, atol=1e-9)
 
 
+@pytest.mark.optimised
 def test_float32_is_near_float64_and_its_tolerance_matches():
     algorithms = [rc.Exact(), rc.ResOPGPD(0.005, 100_000)]
     over = {"alpha": np.linspace(0.08, 0.18, 5), "seed": [1]}
@@ -118,7 +119,7 @@ def test_float32_is_near_float64_and_its_tolerance_matches():
 
 def test_progress_moves_within_a_single_chunk():
     seen = []
-    algorithm = rc.ResOPGPD(0.05, 2_000_000)
+    algorithm = rc.ResOPGPD(0.05, 20_000)
     rc.sweep(THREE, COST, algorithm, over={"alpha": [0.1]}, progress=lambda *at: seen.append(at))
     assert seen == sorted(seen)
     assert (seen[0], seen[-1]) == ((0, 1), (1, 1))
