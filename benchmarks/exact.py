@@ -30,10 +30,12 @@ def qpax_solver(problem):
     limits = np.append(np.zeros(pairs), -problem.thresholds)
     linear = np.append(-problem.reward.ravel(), np.zeros(count))
     equal = np.pad(flow, ((0, 0), (0, count))), problem.initial
+    # The default backend gives NaN at the tolerances that reach an error of 1e-6.
+    settings = {"backend": "i", "solver_tol": 1e-8, "max_iter": 50}
 
     def optimum(alpha):
         curvature = jnp.diag(jnp.where(np.arange(pairs + count) < pairs, 0, 2 * alpha))
-        x = qpax.solve_qp(curvature, linear, *equal, below, limits, solver_tol=1e-8, max_iter=50)[0]
+        x = qpax.solve_qp(curvature, linear, *equal, below, limits, **settings)[0]
         return -linear @ x - x @ curvature @ x / 2
 
     return jax.jit(jax.vmap(optimum))
