@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import numpy as np
 import xarray
 from typer import Argument, Exit, Option
 
@@ -14,10 +15,12 @@ from rescrl_jax.cli.terminal import complain, refuse_to_overwrite, say, show_tab
 from rescrl_jax.io.config import SweepConfig, load_config
 from rescrl_jax.io.results import run_axes, save_results, summary
 from rescrl_jax.io.text import write_table
+from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
 from rescrl_jax.sweeps.sweep import sweep
 
 _ROWS_SHOWN = 30
+_SMOOTH_STATES, _SMOOTH_POINTS = 200, 150
 
 
 def run(
@@ -108,7 +111,13 @@ def _exact_curve(config: SweepConfig, results: xarray.Dataset) -> xarray.Dataset
         for name in arguments["over"]
         if name.partition(".")[0] in ("alpha", "threshold", "discount", "scale")
     }
-    exact = sweep(arguments["problem"], arguments["cost"], over=over, keep=[variable])
+    # The curve bends between the swept values. One small problem is quick to solve there too.
+    problem = arguments["problem"]
+    if isinstance(problem, CMDP) and problem.num_states <= _SMOOTH_STATES:
+        ends = over[x].min(), over[x].max()
+        spacing = np.geomspace if x == "alpha" and ends[0] > 0 else np.linspace
+        over[x] = np.union1d(over[x], spacing(*ends, _SMOOTH_POINTS))
+    exact = sweep(problem, arguments["cost"], over=over, keep=[variable])
     return exact.squeeze([name for name in over if name not in shown.dims])
 
 
