@@ -72,7 +72,7 @@ def test_every_form_gives_the_same_problem(load, form):
         (CLEAN.replace("probability", "p"), "line 1: the header has no column 'probability'"),
         (CLEAN.replace("cost", "costs"), "unknown column 'cost'. Did you mean 'costs'"),
         (CLEAN.replace("cost", "Reward"), "the column 'reward' more than once"),
-        (CLEAN.replace("reward", "profit"), "use minimize or maximize"),
+        (CLEAN.replace("reward", "profit"), "with --minimize or --maximize"),
         (HEADER, "no rows below the header"),
         ("", "no header"),
         (CLEAN.replace("wait", "warté").encode("cp1252"), "line 2 is not UTF-8"),

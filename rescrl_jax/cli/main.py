@@ -1,6 +1,8 @@
 """The entry point: the commands, the compilation cache, and errors without tracebacks."""
 
 import functools
+import io
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -66,4 +68,6 @@ def main() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("rescrl-jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="rescrl")

@@ -63,7 +63,8 @@ class Report:
             say(f"These hard constraints cannot be met: {conflict}. This policy comes closest.")
         else:
             self._explain_loosening(run, reach)
-            say(f"A price is what one more unit of loosening would gain in {self.goal}.")
+            verb = "gain" if self.sign > 0 else "save"
+            say(f"A price is what one more unit of loosening would {verb} in {self.goal}.")
         say()
 
     def _explain_loosening(self, run: xarray.Dataset, reach: Reach) -> None:

@@ -105,7 +105,9 @@ def build_problem(
     except ValueError as error:
         if minimize or maximize or not str(error).startswith("unknown"):
             raise
-        raise ValueError(f"{error}. To optimise one of them, use minimize or maximize.") from None
+        raise ValueError(
+            f"{error}. Name the one to optimise, with --minimize or --maximize (or minimize=)."
+        ) from None
     if not isinstance(constraints, Mapping):
         constraints, several = parse_limits(_labels(constraints))
         if several:

@@ -85,7 +85,8 @@ def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: b
             marker = "." if len(places) < 20 and not reference else ""
             ax.plot(places, middle, marker=marker, linewidth=1.1, zorder=1.5, **look)
         else:
-            ax.plot(places, middle, "x" if method == "ResOPG-PD" else "o", markersize=6, **look)
+            size = 6 if len(places) <= 50 else 2.5
+            ax.plot(places, middle, "x" if method == "ResOPG-PD" else "o", markersize=size, **look)
         if np.any(high > low):
             ax.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
 
