@@ -1,5 +1,6 @@
 """Settings for the tests and the docstrings' examples."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -14,6 +15,10 @@ hypothesis.settings.load_profile("seeded")
 matplotlib.use("Agg")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
+if jax.__version_info__ < (0, 11):
+    # The emitter that compiles faster. It does not reach sweeps, which choose their own.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_configure(config):

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from common import best_of, table
+from rescrl_jax.kernels.options import compiler_options
 from rescrl_jax.kernels.repeat import repeat
 from rescrl_jax.kernels.simplex import ascend
 from rescrl_jax.model import values
-from rescrl_jax.sweeps.programs import CPU_OPTIONS
 from speed import cases
 
 
@@ -36,7 +36,7 @@ def measure(problem, steps):
     tile, problem = problem._transitions.tile, values.on_device(problem)
     policy = jnp.full((tile, *problem.reward.shape), 1 / problem.num_actions)
     carry = policy, jnp.ones((tile, *problem._signals[:, 0].shape))
-    options = CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    options = compiler_options(jax.default_backend())
 
     def timed(part):
         def run(problem, carry):

@@ -38,6 +38,7 @@ def config(tmp_path):
 def start(config, *options, devices=1):
     command = [sys.executable, "-m", "rescrl_jax", "run", config, "--out", "out", *options]
     settings = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     return subprocess.Popen(command, cwd=config.parent, env=settings, stdout=subprocess.PIPE)
 
 

@@ -23,7 +23,7 @@ STRUCTURES = {
     "one state": ("tiny", 1, 3, None, None),
     "one action": ("tiny", 4, 1, None, None),
     "panels": ("dense", 13, 2, None, None),
-    "library": ("dense", 40, 2, None, None),
+    "large": ("dense", 40, 2, None, None),
     "band": ("banded", 60, 3, 2, 3),
     "scattered": ("sparse", 150, 2, 3, None),
 }
@@ -51,7 +51,7 @@ def solve_both_ways(problem, policies):
 
 
 def assert_matches_dense(problem, seed):
-    shape = (3, problem.num_states)
+    shape = (4, problem.num_states)
     policies = np.random.default_rng(seed).dirichlet(np.ones(problem.num_actions), shape)
     for policy, *ours in zip(policies, *solve_both_ways(problem, policies), strict=True):
         for found, wanted in zip(ours, dense_values(problem, policy), strict=True):
@@ -92,6 +92,41 @@ def test_iteration_copes_with_a_chain_that_never_mixes():
     policy = np.eye(3)[np.zeros(300, int)]
     found = rc.evaluate_policy(problem, policy).state_values
     assert_allclose(found, dense_values(problem, policy)[0], atol=1e-7)
+
+
+def test_a_dense_chain_that_mixes_slowly_is_solved_directly():
+    problem = make("large", seed=2, discount=0.999)
+    table = problem.transition_matrix().toarray().reshape(40, 2, 40)
+    sticky = 0.01 * table + 0.99 * np.eye(40)[:, None]
+    constraints = {"u": rc.at_least(problem.utilities[0], 1)}
+    assert_matches_dense(rc.CMDP.from_arrays(sticky, problem.reward, 0.999, constraints), 0)
+
+
+@pytest.mark.parametrize(("structure", "hub"), [("large", False), ("scattered", True)])
+def test_each_lane_of_an_iteration_keeps_to_itself(structure, hub):
+    """Deterministic policies, whose chains can mix slowly, with a NaN in the last lane."""
+    problem = make(structure, seed=1, hub=hub)
+    discounts = np.array([0, 0.5, 0.9, 0.999, np.nan])
+    actions = np.random.default_rng(0).integers(2, size=(5, problem.num_states))
+
+    def one(discount, actions):
+        return values.state_values(values.on_device(problem).replace(discount=discount), actions)
+
+    *found, spoilt = jax.jit(jax.vmap(one))(discounts, actions)
+    assert np.isnan(spoilt).all()
+    for ours, discount, own in zip(found, discounts, actions, strict=False):
+        wanted = dense_values(problem.replace(discount=discount), np.eye(2)[own])[0]
+        assert_allclose(ours, wanted, atol=1e-10 / (1 - discount))
+
+
+@pytest.mark.parametrize(("structure", "hub"), [("large", False), ("scattered", True)])
+def test_each_lane_may_have_its_own_transitions(structure, hub):
+    problems = [make(structure, seed, hub=hub) for seed in range(4)]
+    policies = np.random.default_rng(0).dirichlet([1, 1], (4, 1, problems[0].num_states))
+    found = jax.jit(jax.vmap(solve_both_ways))(rc.stack(problems), policies)
+    for problem, policy, *ours in zip(problems, policies, *found, strict=True):
+        for own, wanted in zip(ours, dense_values(problem, policy[0]), strict=True):
+            assert_allclose(own[0], wanted, atol=1e-9)
 
 
 def test_a_renumbered_grid_keeps_its_band():

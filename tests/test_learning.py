@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import rescrl_jax as rc
 from oracles import dense_values, occupancy_program, quadratic
 from rescrl_jax.algorithms.gradients import exact_gradient, sampled_gradient
+from rescrl_jax.kernels.options import compiler_options
 from rescrl_jax.model.values import on_device
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
@@ -115,5 +116,7 @@ def test_a_policy_over_features_learns_with_a_swept_learning_rate():
 def test_a_problem_may_be_a_constant_of_the_users_jit():
     """XLA folds such constants away, which its single-function emitter must survive."""
     grid, algorithm = rc.problems.monitoring_grid(6), rc.ParametricPD(0.03, 3, trajectories=2)
-    solution = jax.jit(lambda key: rc.solve(grid, COST, algorithm, key=key))(jax.random.key(0))
+    options = compiler_options(jax.default_backend())
+    run = jax.jit(lambda key: rc.solve(grid, COST, algorithm, key=key), compiler_options=options)
+    solution = run(jax.random.key(0))
     assert_allclose(solution.reward_value, dense_values(grid, solution.policy)[0][:, 0].mean())

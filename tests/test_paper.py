@@ -19,7 +19,7 @@ from rescrl_jax.plots.experiments import experiments
 ROOT = Path(__file__).parents[1]
 REFERENCE = json.loads((ROOT / "tests/data/paper.json").read_text())
 each_figure = pytest.mark.parametrize("figure", REFERENCE)
-pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.optimised]
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def arguments(figure, *overrides):
@@ -35,6 +35,7 @@ def column(figure, *keys):
     return np.array([functools.reduce(dict.get, keys, row) for row in REFERENCE[figure]])
 
 
+@pytest.mark.optimised
 @each_figure
 @pytest.mark.parametrize("method", ["ResPG-PD", "ResOPG-PD"])
 def test_iterates_after_50_steps(figure, method):
@@ -46,6 +47,7 @@ def test_iterates_after_50_steps(figure, method):
     assert (ours.status == "NOT_CONVERGED").all()
 
 
+@pytest.mark.optimised
 @each_figure
 def test_crosses_and_bars(figure):
     crosses, bars = (run(figure).sel(algorithm=name) for name in ("ResOPG-PD", "ResPG-PD"))

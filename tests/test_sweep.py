@@ -22,7 +22,10 @@ def test_results_do_not_depend_on_the_batch():
 
 
 def test_wide_batches_of_a_large_dense_problem_do_not_deadlock():
-    problem = rc.problems.random_cmdp(states=60, actions=2)
+    """It mixes slowly, so every step goes to LAPACK."""
+    base = rc.problems.random_cmdp(states=60, actions=2)
+    table = 0.1 * base.transition_matrix().toarray() + 0.9 * np.eye(60).repeat(2, axis=0)
+    problem = rc.CMDP.from_arrays(table.reshape(60, 2, 60), base.reward, 0.9)
     over = {"alpha": np.linspace(0.05, 0.2, 128)}
     results = rc.sweep(problem, COST, rc.ResPGPD(0.2, 100), over=over, batch_size=32)
     values = dense_values(problem, results.policy.values[77])[0]

@@ -4,6 +4,7 @@ They take concrete problems, compute in float64 and return NumPy arrays.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array, lax
 from rescrl_jax.algorithms.protocol import Algorithm
 from rescrl_jax.algorithms.solution import Status
 from rescrl_jax.algorithms.solve import solve
+from rescrl_jax.kernels.options import compiler_options
 from rescrl_jax.model import checks, values
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
@@ -35,14 +37,18 @@ class Regrets(NamedTuple):
     violation: float
 
 
+def _call(function: Callable[..., Any], problem: CMDP, *arguments: Any) -> Any:
+    options = compiler_options(jax.default_backend(), brief=problem._transitions.tile > 1)
+    return jax.jit(function, compiler_options=options)(problem, *arguments)
+
+
 def attainable_range(problem: CMDP) -> Range:
     """The least and the most that each constraint's signal can total, ignoring the others."""
     with jax.enable_x64(True):
-        least, most = np.asarray(_extremes(problem._unlabelled())).reshape(2, -1)
+        least, most = np.asarray(_call(_extremes, problem._unlabelled())).reshape(2, -1)
     return Range(0.0 - least, most)
 
 
-@jax.jit
 def _extremes(problem: CMDP) -> Array:
     def most(signal: Array) -> Array:
         return values.best_value(problem, signal, jnp.zeros(problem.num_states), 1e-9)[0]
@@ -64,11 +70,12 @@ def primal_value(problem: CMDP, relaxation: Any) -> PrimalValue:
     totals = problem._totals + problem._signs * relaxation.reshape(int(np.prod(batch)), count)
     rules = tuple(dataclasses.replace(r, per_step=False, relative=False) for r in problem._rules)
     with jax.enable_x64(True):
-        out = _primal_values(dataclasses.replace(problem._unlabelled(), _rules=rules), totals)
+        out = _call(
+            _primal_values, dataclasses.replace(problem._unlabelled(), _rules=rules), totals
+        )
         return PrimalValue(*(np.asarray(x).reshape(batch + x.shape[1:]) for x in out))
 
 
-@jax.jit
 def _primal_values(problem: CMDP, totals: Array) -> tuple[Array, Array, Array]:
     def at(thresholds: Array) -> tuple[Array, Array, Array]:
         solution = solve(dataclasses.replace(problem, thresholds=thresholds))

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 
 from rescrl_jax.kernels.lanes import UNROLL_LIMIT, contract, count_lanes, lanewise, product, widen
+from rescrl_jax.kernels.large_dense import solve_large
 from rescrl_jax.kernels.transitions import as_table, quantile
 
 TINY_LIMIT = 4
@@ -26,8 +26,6 @@ _PANEL = 5
 class Dense:
     probabilities: Array  # (state, action, state)
 
-    iterates = False
-
     @property
     def _states(self) -> int:
         return self.probabilities.shape[-1]
@@ -38,7 +36,11 @@ class Dense:
 
     @property
     def tile(self) -> int:
-        return 32 if self._states <= TINY_LIMIT else 16 if self._states <= UNROLL_LIMIT else 1
+        return 32 if self._states <= TINY_LIMIT else 16
+
+    @property
+    def iterates(self) -> bool:
+        return self._states > UNROLL_LIMIT
 
     @property
     def workspace(self) -> int:
@@ -55,16 +57,7 @@ class Dense:
         policy = as_table(policy, self.probabilities.shape[-2])
         if self._states <= UNROLL_LIMIT:
             return _SOLVERS[transpose](self.probabilities, policy, discount, rhs)
-        chain = jnp.einsum("sa,sat->st", policy, self.probabilities, precision="highest")
-        matrix = jnp.eye(self._states, dtype=rhs.dtype) - discount * chain
-        # A batched LAPACK call waits for XLA's thread pool from inside it, so one on every core
-        # deadlocks. The CPU therefore solves each run's system in turn.
-        return lax.platform_dependent(
-            matrix.T if transpose else matrix,
-            rhs,
-            cpu=sequential_vmap(jnp.linalg.solve),
-            default=jnp.linalg.solve,
-        )
+        return solve_large(self.probabilities, policy, discount, rhs, guess, transpose)
 
     def sample(self, state: Array, action: Array, uniform: Array) -> Array:
         return quantile(self.probabilities[state, action], uniform)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from rescrl_jax.kernels.lanes import count_lanes, widen
+from rescrl_jax.kernels.lanes import count_lanes, vmap_lanes, widen
 
 ELEMENTWISE = frozenset(
     """
@@ -71,7 +71,4 @@ def _apply(jaxpr: Any, equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
     alone = jaxpr.replace(
         constvars=[], invars=list(variables), outvars=equation.outvars, eqns=[equation]
     )
-    arguments = [x if x.shape[-1] > 1 else x[..., 0] for x in variables.values()]
-    axes = [-1 if x.shape[-1] > 1 else None for x in variables.values()]
-    mapped = jax.vmap(lambda xs: jax.core.eval_jaxpr(alone, [], *xs), (axes,), -1, axis_size=lanes)
-    return mapped(arguments)
+    return vmap_lanes(lambda *xs: jax.core.eval_jaxpr(alone, [], *xs), lanes, *variables.values())

@@ -61,6 +61,13 @@ def lanewise(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return one_run
 
 
+def vmap_lanes(function: Callable[..., Any], lanes: int, *arrays: Array) -> Any:
+    """`jax.vmap` of a function of one run. What the lanes share is not batched."""
+    axes = tuple(-1 if array.shape[-1] > 1 else None for array in arrays)
+    own = (array if array.shape[-1] > 1 else array[..., 0] for array in arrays)
+    return jax.vmap(function, axes, -1, axis_size=lanes)(*own)
+
+
 def total(terms: Array) -> Array:
     """Sum over the first axis. XLA vectorises written-out additions across lanes, a reduce not."""
     count = len(terms)
@@ -77,12 +84,23 @@ def total(terms: Array) -> Array:
 def take(array: Array, index: Array) -> Array:
     """`array[index]` in each lane. A shared index moves whole vectors at a time."""
     if index.shape[-1] == 1:
-        return rows_at(array, index[..., 0])
-    return jax.vmap(rows_at, -1, -1)(widen(array, index.shape[-1]), index)
+        return _rows_at(array, index[..., 0])
+    return jax.vmap(_rows_at, -1, -1)(widen(array, index.shape[-1]), index)
 
 
-def rows_at(array: Array, index: Array) -> Array:
+def add_at(array: Array, index: Array, amounts: Array) -> Array:
+    """`array.at[index].add(amounts)` in each lane."""
+    if index.shape[-1] == 1:
+        return _add_to_rows(array, index[..., 0], amounts)
+    return jax.vmap(_add_to_rows, -1, -1)(array, index, amounts)
+
+
+def _rows_at(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add_to_rows(array: Array, index: Array, amounts: Array) -> Array:
+    return array.at[index].add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def product(spec: str, left: Array, right: Array) -> Array:

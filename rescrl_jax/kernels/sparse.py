@@ -1,6 +1,6 @@
 """Sparse transitions, in time and memory that follow the number of transitions."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -9,9 +9,9 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from rescrl_jax.kernels.iterative import iterate
-from rescrl_jax.kernels.lanes import UNROLL_LIMIT, lanewise, product, rows_at, take
-from rescrl_jax.kernels.transitions import as_table, quantile
+from rescrl_jax.kernels.iterative import System
+from rescrl_jax.kernels.lanes import UNROLL_LIMIT, add_at, count_lanes, lanewise, take, total, widen
+from rescrl_jax.kernels.transitions import quantile
 
 
 @jax.tree_util.register_dataclass
@@ -27,8 +27,10 @@ class Sparse:
 
     kind = "sparse"
     iterates = True
-    # Runs need different numbers of sweeps, so a batch would wait for its slowest.
-    tile = 1
+
+    @property
+    def tile(self) -> int:
+        return 16 if self.workspace <= 2**16 else 1
 
     @property
     def workspace(self) -> int:
@@ -70,44 +72,14 @@ class Sparse:
         return matrix
 
     def expect(self, values: Array, differentiable: bool = False) -> Array:
-        if differentiable:
-            successors, weights = (jnp.moveaxis(x, 2, 0) for x in (self.successors, self.weights))
-            expected = _weighted_sum(successors, weights, values)
-        else:
-            expected = _expect(self.successors, self.weights, values)
-        if self.tail_weights.size:
-            state, action = jnp.divmod(self.tail_pairs, self.weights.shape[1])
-            extra = self.tail_weights[:, None] * values[self.tail_successors]
-            expected = expected.at[state, action].add(extra)
-        return expected
+        if not differentiable:
+            return _expect_run(self, values)
+        return _expect(*jax.tree.map(lambda leaf: leaf[..., None], (self, values)))[..., 0]
 
     def solve(
         self, policy: Array, discount: Array, rhs: Array, guess: Array | None, transpose: bool
     ) -> Array:
-        return iterate(self._chain(policy, transpose), discount, rhs, guess, transpose)
-
-    def _chain(self, policy: Array, transpose: bool) -> Callable[[Array], Array]:
-        """Multiplication by Pπ. A deterministic policy reads only its own actions' rows."""
-        states, actions, _ = self.weights.shape
-        if policy.ndim == 1:
-            chosen = jnp.arange(states), policy
-            successors, weights = self.successors[chosen], self.weights[chosen]
-        else:
-            successors, weights = self.successors, policy[..., None] * self.weights
-        # With the slot first, each term of the sum reads its indices and weights in sequence.
-        successors, weights = (table.reshape(states, -1).T for table in (successors, weights))
-        source, action = jnp.divmod(self.tail_pairs, actions)
-        tail = (as_table(policy, actions)[source, action] * self.tail_weights)[:, None]
-
-        def forward(values: Array) -> Array:
-            expected = _weighted_sum(successors, weights, values)
-            return expected.at[source].add(tail * values[self.tail_successors])
-
-        def backward(mass: Array) -> Array:
-            moved = jnp.zeros_like(mass).at[successors].add(weights[..., None] * mass[None])
-            return moved.at[self.tail_successors].add(tail * mass[source])
-
-        return backward if transpose else forward
+        return _SOLVERS[transpose](self, policy, discount, rhs, guess)
 
     def sample(self, state: Array, action: Array, uniform: Array) -> Array:
         weights = self.weights[state, action]
@@ -123,21 +95,60 @@ class Sparse:
         return jnp.where(in_tail, self.tail_successors[entry], self.successors[state, action, slot])
 
 
-@lanewise
-def _expect(successors: Array, weights: Array, values: Array) -> Array:
-    slots = weights.shape[2]
-    if slots > UNROLL_LIMIT:
-        return product("saj,sajk->sak", weights, take(values, successors))
-    terms = (weights[:, :, j, None] * take(values, successors[:, :, j]) for j in range(slots))
-    return sum(terms, start=next(terms))
-
-
 def _weighted_sum(successors: Array, weights: Array, values: Array) -> Array:
-    """Σ weights[j]·values[successors[j]]. Unlike `_expect`, JAX can transpose it."""
+    """Σ weights[j]·values[successors[j]], over the first axis."""
 
     def terms(slots: int | slice) -> Array:
-        return weights[slots][..., None] * rows_at(values, successors[slots])
+        return weights[slots][..., None, :] * take(values, successors[slots])
 
     if len(weights) > UNROLL_LIMIT:
-        return jnp.sum(terms(slice(None)), axis=0)
+        return total(terms(slice(None)))
     return sum(map(terms, range(1, len(weights))), start=terms(0))
+
+
+def _expect(rows: Sparse, values: Array) -> Array:
+    successors, weights = (jnp.moveaxis(table, 2, 0) for table in (rows.successors, rows.weights))
+    expected = _weighted_sum(successors, weights, values)
+    if not rows.tail_weights.size:
+        return expected
+    extra = rows.tail_weights[:, None] * take(values, rows.tail_successors)
+    by_pair = expected.reshape(-1, *expected.shape[2:])
+    return add_at(by_pair, rows.tail_pairs, extra).reshape(expected.shape)
+
+
+def _solve(
+    transpose: bool, rows: Sparse, policy: Array, discount: Array, rhs: Array, guess: Array | None
+) -> Array:
+    lanes = count_lanes((rows, policy, discount, rhs, guess))
+    states, actions = rows.weights.shape[:2]
+    chances = policy if policy.ndim == 3 else jax.nn.one_hot(policy, actions, dtype=float, axis=1)
+    # A deterministic policy need read only its own actions' rows. But lanes that read all the
+    # rows together can use whole vectors.
+    if policy.ndim == 2 and policy.shape[-1] < 2 * actions:
+        chosen = jnp.arange(states)[:, None] * actions + policy
+        successors, weights = (
+            take(table.reshape(states * actions, *table.shape[2:]), chosen)
+            for table in (rows.successors, rows.weights)
+        )
+    else:
+        successors, weights = rows.successors, chances[:, :, None] * rows.weights
+    # With the slot first, each term of the sum reads its indices and weights in sequence.
+    successors, weights = (
+        table.reshape(states, -1, table.shape[-1]).swapaxes(0, 1) for table in (successors, weights)
+    )
+    ends = rows.tail_pairs // actions, rows.tail_successors
+    reached, read = ends[::-1] if transpose else ends
+    tail = take(chances.reshape(states * actions, -1), rows.tail_pairs) * rows.tail_weights
+
+    def chain(point: Array) -> Array:
+        if transpose:
+            moved = add_at(jnp.zeros_like(point), successors, weights[:, :, None] * point[None])
+        else:
+            moved = _weighted_sum(successors, weights, point)
+        return add_at(moved, reached, tail[:, None] * take(point, read)) if tail.size else moved
+
+    return System(chain, discount, widen(rhs, lanes), transpose).solve(guess)
+
+
+_expect_run = lanewise(_expect)
+_SOLVERS = {flag: lanewise(functools.partial(_solve, flag)) for flag in (False, True)}

@@ -12,12 +12,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rescrl_jax.algorithms import loop
+from rescrl_jax.kernels.options import compiler_options
 from rescrl_jax.model.price import Price
 from rescrl_jax.sweeps.axes import apply_point, key_of
 from rescrl_jax.sweeps.jobs import Job
 
 _SHARED, _BY_RUN = PartitionSpec(), PartitionSpec("run")
-CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
@@ -59,6 +59,7 @@ class Signature:
     shapes: tuple[jax.ShapeDtypeStruct, ...]
     recording: loop.Recording
     takes_steps: bool
+    small: bool  # whether the problem is
     dtype: np.dtype
     devices: tuple[Any, ...]
 
@@ -75,7 +76,8 @@ class Signature:
         shapes, structure = jax.tree.flatten(
             (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
         )
-        return cls(structure, tuple(shapes), recording, job.algorithm.steps > 0, dtype, devices)
+        takes_steps, small = job.algorithm.steps > 0, job.problem._transitions.tile > 1
+        return cls(structure, tuple(shapes), recording, takes_steps, small, dtype, devices)
 
     @property
     def inputs(self) -> Any:
@@ -103,17 +105,19 @@ class Program:
         shared, own = signature.inputs
         # XLA lets go of the interpreter, so it compiles one part while the next is traced.
         with ThreadPoolExecutor() as pool:
-            lowered = self._lower(start, shared, own)
+            lowered = self._lower(start, signature.small, shared, own)
             parts, run = {"start": pool.submit(lowered.compile)}, _shapes(lowered)
             if signature.takes_steps:
                 span = jax.ShapeDtypeStruct((3,), np.int32)
                 parts["advance"] = pool.submit(
-                    self._lower(advance, (shared, span), own, run).compile
+                    self._lower(advance, False, (shared, span), own, run).compile
                 )
-            parts["finish"] = pool.submit(self._lower(finish, shared, own, run).compile)
+            parts["finish"] = pool.submit(
+                self._lower(finish, signature.small, shared, own, run).compile
+            )
         self.parts: dict[str, Any] = {name: part.result() for name, part in parts.items()}
 
-    def _lower(self, function: Callable[..., Any], *inputs: Any) -> Any:
+    def _lower(self, function: Callable[..., Any], brief: bool, *inputs: Any) -> Any:
         devices, by_run = self.signature.devices, self.signature.sharding(True)
         shardings = (self.signature.sharding(False), *[by_run] * (len(inputs) - 1))
         if len(devices) > 1:
@@ -121,7 +125,7 @@ class Program:
             function = jax.shard_map(
                 function, mesh=by_run.mesh, in_specs=specs, out_specs=_BY_RUN, check_vma=False
             )
-        options = CPU_OPTIONS if devices[0].platform == "cpu" else None
+        options = compiler_options(devices[0].platform, brief)
         return jax.jit(
             function, in_shardings=shardings, out_shardings=by_run, compiler_options=options
         ).lower(*inputs)

@@ -39,9 +39,11 @@ def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
 def batch_width(job: Job, run_bytes: int, devices: tuple[Any, ...]) -> int:
     """Runs on one device at a time."""
     if devices[0].platform == "cpu":
-        # It does not depend on the number of runs, so that no other sweep compiles again.
-        tile = job.problem._transitions.tile
-        wanted = tile if job.algorithm.steps or tile == 1 else 32
+        # Sweeps of any size share a program, unless a few runs would pay for many costly lanes.
+        kernel = job.problem._transitions
+        wanted = kernel.tile if job.algorithm.steps or kernel.iterates or kernel.tile == 1 else 32
+        if kernel.iterates and 4 * job.size < wanted:
+            wanted = 1
         room = _CPU_BATCH_BYTES
     else:
         # A step costs its kernel launches, so go wide. Powers of two keep the programs few.
