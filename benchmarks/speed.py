@@ -43,7 +43,11 @@ def our_sweep(problem, step_size, steps, alphas=ALPHAS, **options):
 def all_cases():
     problems = cases()
     grid, *settings = problems["grid"]
-    return problems | {"grid, renumbered": (renumbered(grid), *settings)}
+    return problems | {
+        "grid, renumbered": (renumbered(grid), *settings),
+        "random, 128 states": (rc.problems.random_cmdp(states=128), 0.2, 200),
+        "Garnet, 200 states": (rc.problems.garnet(200), 0.05, 100),
+    }
 
 
 @functools.cache
