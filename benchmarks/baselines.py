@@ -11,9 +11,9 @@ def method(xp, problem, step_size, dtype=np.float64):
     transitions = problem.transition_matrix().toarray().reshape(states, actions, states)
     signals = np.stack([problem.reward, *problem.utilities], axis=-1)
     discount = float(problem.discount)
-    surplus = signals[..., 1:] - (1 - discount) * problem.thresholds
+    surplus = signals[..., 1:] - (1 - discount) * problem._totals
     bound = np.maximum(1, np.abs(surplus).max((0, 1))) / (1 - discount)
-    data = transitions, signals, problem.initial, problem.thresholds, bound
+    data = transitions, signals, problem.initial, problem._totals, bound
     transitions, signals, initial, thresholds, bound = (xp.asarray(x, dtype) for x in data)
 
     def project(points):
