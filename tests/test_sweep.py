@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import awkward_problem, clarabel, dense_values, quadratic
-from rescrl_jax.sweeps.programs import program_for
+from rescrl_jax.sweeps.programs import Program, program_for
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
 ALPHAS = {"alpha": np.linspace(0.05, 0.2, 70)}
@@ -120,13 +120,15 @@ def test_float32_is_near_float64_and_its_tolerance_matches():
     assert_allclose(single.objective[..., 0], [wanted, wanted], atol=1e-3)
 
 
-def test_progress_moves_within_a_single_chunk():
+def test_progress_moves_within_a_single_chunk(monkeypatch):
+    # The steps in one call usually follow the clock.
+    fixed = property(lambda _: 50, lambda *_: None)
+    monkeypatch.setattr(Program, "stretch", fixed, raising=False)
     seen = []
-    algorithm = rc.ResOPGPD(0.05, 20_000)
+    algorithm = rc.ResOPGPD(0.05, 200)
     rc.sweep(THREE, COST, algorithm, over={"alpha": [0.1]}, progress=lambda *at: seen.append(at))
     assert seen == sorted(seen)
-    assert (seen[0], seen[-1]) == ((0, 1), (1, 1))
-    assert any(0 < done < 1 for done, _ in seen)
+    assert set(seen) == {(quarters / 4, 1) for quarters in range(5)}
 
 
 def test_settling_ignores_a_first_crossing():
