@@ -2,7 +2,8 @@
 
 Elimination then only ever touches a small square, the front, which slides down the diagonal.
 Position p of the order lives in row and column p mod (bandwidth + 1) of the front, so nothing is
-shifted. The tables that say which entry of Pπ goes where are made once, on the host.
+shifted. The right-hand sides are further columns of it. The tables that say which entry of Pπ goes
+where are made once, on the host.
 """
 
 import functools
@@ -15,8 +16,8 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
-from rescrl_jax.kernels.fusion import as_one_function
-from rescrl_jax.kernels.lanes import count_lanes, lanewise, product, take
+from rescrl_jax.kernels.fusion import as_one_function, stored
+from rescrl_jax.kernels.lanes import count_lanes, lanewise, product, take, widen
 from rescrl_jax.kernels.sparse import Sparse
 from rescrl_jax.kernels.transitions import as_table
 
@@ -113,35 +114,33 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
     at = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
     def others(slot: Array) -> Array:
-        return (jnp.arange(size, dtype=slot.dtype) != slot)[:, None]
+        return (jnp.arange(size + columns, dtype=slot.dtype) != slot)[:, None]
 
     # Each turn applies the last pivot and then reads the next. Carrying the pivot's row and column
     # from turn to turn lets XLA update the front in place, where it would otherwise copy it.
-    def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, tuple]:
-        front, front_rhs, row, column, value = carry
+    def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
+        front, row, column = carry
         last, slot, across, down, own_rhs = inputs
         kept = others(last).astype(front.dtype)
-        front = front * (kept[:, None] * kept[None]) - (column * kept)[:, None] * row[None]
-        front_rhs = (front_rhs - column[:, None] * value[None]) * kept[:, None]
+        column *= kept[:size]
+        front = front * (kept[:size, None] * kept[None]) - column[:, None] * row[None]
 
-        row = take(entries, across) + at(front, slot, 0)
-        inverse = 1 / (1 + at(row, slot, 0)[None])
-        row = jnp.where(others(slot), row * inverse, 0)
+        row = jnp.concatenate([widen(take(entries, across), lanes), own_rhs]) + at(front, slot, 0)
+        row = stored(jnp.where(others(slot), row * (1 / (1 + at(row, slot, 0)[None])), 0))
         column = take(entries, down) + at(front, slot, 1)
-        value = (own_rhs + at(front_rhs, slot, 0)) * inverse
-        return (front, front_rhs, row, column, value), (row, value)
+        return (front, row, column), row
 
-    def backward(known: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        slot, row, value = inputs
-        value = value - product("j,jk->k", row, known)
-        return jnp.where(others(slot)[:, None], known, value[None]), value
+    def backward(known: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        slot, row = inputs
+        value = row[size:] - product("j,jk->k", row[:size], known)
+        return jnp.where(others(slot)[:size, None], known, value[None]), value
 
     slots = jnp.arange(-1, states, dtype=jnp.int32) % size
     tables = (band.lower, band.upper) if transpose else (band.upper, band.lower)
-    front, front_rhs = (jnp.zeros((size, n, lanes), rhs.dtype) for n in (size, columns))
-    empty = (front, front_rhs, front[0], front[0], front_rhs[0])
-    _, factors = lax.scan(forward, empty, (slots[:-1], slots[1:], *tables, take(rhs, band.order)))
-    _, solution = lax.scan(backward, front_rhs, (slots[1:], *factors), reverse=True)
+    front = jnp.zeros((size, size + columns, lanes), rhs.dtype)
+    inputs = slots[:-1], slots[1:], *tables, widen(take(rhs, band.order), lanes)
+    _, rows = lax.scan(forward, (front, front[0], front[:, 0]), inputs)
+    _, solution = lax.scan(backward, front[:, size:], (slots[1:], rows), reverse=True)
     return take(solution, band.position)
 
 

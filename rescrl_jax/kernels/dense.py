@@ -36,7 +36,7 @@ class Dense:
 
     @property
     def tile(self) -> int:
-        return 32 if self._states <= TINY_LIMIT else 16
+        return 32 if self._states <= UNROLL_LIMIT else 16
 
     @property
     def iterates(self) -> bool:

@@ -1,4 +1,4 @@
-"""Compiling a whole loop as one CPU function.
+"""Steering XLA's fusion: a whole loop as one CPU function, and arrays that it must not recompute.
 
 XLA's CPU runtime dispatches each small operation on its own, which costs more than the arithmetic
 of a small problem. It emits a call marked `xla_cpu_small_call` as a single function instead. XLA
@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
@@ -57,3 +58,12 @@ def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
     outputs = one_function(*lax.optimization_barrier(args))
     marked = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier(marked)[0]
+
+
+def stored(array: Array) -> Array:
+    """`array`, computed once.
+
+    XLA repeats cheap arithmetic, however long, for each entry that reads the result, and a barrier
+    alone does not stop it. It never repeats a division by a whole array, so this divides by ones.
+    """
+    return array / lax.optimization_barrier(jnp.ones_like(array))

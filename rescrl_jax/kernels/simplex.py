@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rescrl_jax.kernels.fusion import stored
 from rescrl_jax.kernels.lanes import lanewise
 
 # A min/max network has n²/2 comparisons, so past this many actions sorting is cheaper.
@@ -40,14 +41,16 @@ def _threshold(points: Array) -> Array:
 def _project(points: Array, mask: Array | None) -> Array:
     if mask is not None:
         points = jnp.where(mask, points, -jnp.inf)
-    # The projection ignores a shift, and without this one a row of huge numbers would lose its 1.
     count = points.shape[-2]
+    if count == 2:
+        return stored(jnp.clip((points - jnp.flip(points, -2) + 1) / 2, 0, 1))
+    # The projection ignores a shift, and without this one a row of huge numbers would lose its 1.
     if count > _NETWORK_LIMIT:
         largest = jnp.max(points, axis=-2)
     else:
         largest = functools.reduce(_larger, [points[..., a, :] for a in range(count)])
     points = points - largest[..., None, :]
-    return jnp.maximum(points - _threshold(points)[..., None, :], 0)
+    return stored(jnp.maximum(points - stored(_threshold(points))[..., None, :], 0))
 
 
 @lanewise
