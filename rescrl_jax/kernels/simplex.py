@@ -43,6 +43,7 @@ def _project(points: Array, mask: Array | None) -> Array:
         points = jnp.where(mask, points, -jnp.inf)
     count = points.shape[-2]
     if count == 2:
+        # Two actions have a closed form, which needs neither the shift nor the threshold below.
         return stored(jnp.clip((points - jnp.flip(points, -2) + 1) / 2, 0, 1))
     # The projection ignores a shift, and without this one a row of huge numbers would lose its 1.
     if count > _NETWORK_LIMIT:
