@@ -73,6 +73,30 @@ def test_options_change_the_limit_as_the_maths_says(options, limit):
     assert_allclose(solution["constraint_values"], [limit])
 
 
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ("--hard harm", 0.5),
+        ("--per-step harm", 1 + 1),
+        ("--scale harm=0.1", 0.5 + 0.01),
+        ("--relative", 0.5 + 0.25),
+    ],
+)
+def test_options_reach_a_saved_problems_own_constraint(options, limit):
+    problem = rc.load_problem("model.csv", discount=0.5, constraints=["harm<=0.5"])
+    rc.save_problem(problem, "saved.npz")
+    solution = json.loads(rescrl(f"solve saved.npz --json {options}").stdout)
+    assert_allclose(solution["relaxed_thresholds"], [limit])
+
+
+def test_inspect_knows_a_saved_problems_own_constraint():
+    problem = rc.load_problem("model.csv", discount=0.5, constraints=["harm<=0.5"])
+    rc.save_problem(problem, "saved.npz")
+    output = rescrl("inspect saved.npz --hard harm --per-step harm").stdout
+    assert row(output, "harm <=")[:2] == [1, 0.5]
+    assert "Did you mean 'harm'" in rescrl("inspect saved.npz --hard ham", code=1).stderr
+
+
 def test_json_is_strict_when_the_limits_cannot_be_met():
     text = rescrl(f"{SOLVE} --hard 'harm<=-1' --json").stdout
     solution = json.loads(text, parse_constant=pytest.fail)

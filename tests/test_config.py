@@ -94,6 +94,8 @@ def test_labels_files_and_imported_names(tmp_path):
         ("algorithm.proximal=no", "must be true or false"),
         ("over.alpha={start=0,stop=1,count=3,log=true}", "must be more than 0"),
         ("plot.x=seed", "unknown axis for plot.x"),
+        ("plot.titel=A", "unknown key 'plot.titel'. Did you mean 'plot.title'"),
+        ("plot.log=3", "plot.log is 3"),
         ("cost.fn=no_such_module:f", "cannot import"),
         ("format_version=2", "format version 2: upgrade"),
         ("steps", "must look like key=value"),
@@ -108,3 +110,14 @@ def test_bad_toml_names_its_line(tmp_path):
     (tmp_path / "sweep.toml").write_text("[problem]\nname = random_cmdp\n")
     with pytest.raises(ValueError, match="sweep.toml: .*line 2"):
         load_config(tmp_path / "sweep.toml")
+
+
+def test_keys_reach_a_saved_problems_own_constraints(tmp_path):
+    rc.save_problem(rc.problems.three_locations(), tmp_path / "saved.npz")
+    first, second = rc.problems.three_locations().constraint_names
+    keys = f"hard = '{first}'\nper_step = '{second}'\nscale.{second} = 4\nrelative = true"
+    (tmp_path / "sweep.toml").write_text(f"[problem]\nfile = 'saved.npz'\n{keys}")
+    problem = load_config(tmp_path / "sweep.toml").arguments["problem"]
+    rules = [(rule.hard, rule.per_step, rule.relative) for rule in problem._rules]
+    assert rules == [(True, False, True), (False, True, False)]
+    assert problem._scales[1] == 4

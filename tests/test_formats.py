@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xarray
 from numpy.testing import assert_allclose, assert_array_equal
@@ -56,3 +57,44 @@ def test_results_save_and_load_whole_and_other_files_are_refused(tmp_path):
         rc.load_results(tmp_path / "later.nc")
     with pytest.raises(ValueError, match="not a sound netCDF"):
         rc.load_results(FOLDER / "config.toml")
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        np.float64(17965).tobytes(),
+        np.float64(0.123).tobytes(),
+        np.float64(4.56).tobytes(),
+        b"NOT_CONVERGED",
+        b"downtime",
+        b"ResOPG-PD",
+        b"1 x cpu",
+        b"reward_value",
+    ],
+    ids=["value", "axis", "scalar", "status", "label", "scalar text", "attribute", "name"],
+)
+def test_one_flipped_bit_in_results_is_refused(tmp_path, stored):
+    results = xarray.Dataset(
+        {
+            "reward_value": ("alpha", [1.0, 17965]),
+            "status": ("alpha", ["CONVERGED", "NOT_CONVERGED"]),
+            "gap": 4.56,
+        },
+        {"alpha": [0.123, 1], "constraint": ["downtime", "ü"], "method": "ResOPG-PD"},
+        {"device": "1 x cpu", "format_version": 1, "short": "x", "empty": ""},
+    )
+    path = tmp_path / "results.nc"
+    rc.save_results(results, path)
+    xarray.testing.assert_identical(rc.load_results(path), results)
+    # HDF5 may keep an unused copy of an attribute, so the bit is flipped in every copy.
+    path.write_bytes(path.read_bytes().replace(stored, bytes([stored[0] ^ 1]) + stored[1:]))
+    with pytest.raises(ValueError, match="results.nc: it is not a sound netCDF"):
+        rc.load_results(path)
+
+
+def test_plain_xarray_reads_new_results_as_earlier_releases_do(tmp_path):
+    results = rc.load_results(FOLDER / "results.nc")
+    rc.save_results(results, tmp_path / "again.nc")
+    plain = xarray.load_dataset(tmp_path / "again.nc", engine="h5netcdf")
+    xarray.testing.assert_equal(plain, results)
+    assert plain.attrs == results.attrs

@@ -8,7 +8,8 @@ from rescrl_jax.cli import options
 from rescrl_jax.cli.reach import Reach, limit_text
 from rescrl_jax.cli.terminal import number, say, show_table
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import build_problem, naming, read_model
+from rescrl_jax.io.problems import build_problem, read_model
+from rescrl_jax.io.text import naming
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least
 
@@ -39,7 +40,7 @@ def inspect(
                 signals[name] = at_least(file.signal(name), 0)
         if signals and not minimize:
             maximize = maximize or next(iter(signals))
-        given = limits.constraints or signals
+        given = limits.joined(file.constraints) or signals
         problem = build_problem(file, discount, given, start, minimize, maximize, action_first)
 
     pairs = problem.reward.size if problem.action_mask is None else problem.action_mask.sum()

@@ -1,4 +1,4 @@
-"""The entry point: the commands, the compilation cache, and errors without tracebacks."""
+"""The entry point: the commands, and errors without tracebacks."""
 
 import functools
 import io
@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import jax
-import platformdirs
 import typer
 
 from rescrl_jax import __version__
 from rescrl_jax.cli import inspect, paper, run, solve
+from rescrl_jax.cli.cache import mend_cache, use_cache
 from rescrl_jax.cli.terminal import complain
 
 app = typer.Typer(
@@ -38,11 +37,16 @@ def _rescrl(
     """Resilient constrained RL: find a policy, and how far to loosen its constraints."""
 
 
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    if not mend_cache(message):
+        complain("warning", message)
+
+
 def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**options: Any) -> None:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+            warnings.showwarning = _show_warning
             try:
                 command(**options)
             except BrokenPipeError:
@@ -64,10 +68,7 @@ for _command in (solve.solve, inspect.inspect, run.run, paper.paper):
 
 
 def main() -> None:
-    # The command owns its process, so it may change JAX's settings.
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("rescrl-jax"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    use_cache()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="rescrl")

@@ -6,8 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from rescrl_jax.cli import options
-from rescrl_jax.cli.terminal import refuse_to_overwrite, say
+from rescrl_jax.cli.outputs import require_writable
+from rescrl_jax.cli.terminal import say
 from rescrl_jax.model import checks
+from rescrl_jax.sweeps.folders import claimed
 
 
 def paper(
@@ -23,8 +25,8 @@ def paper(
 
     numbers = figure or range(1, len(FIGURES) + 1)
     paths = {checks.whole(n, "--figure", 1, len(FIGURES)): out / f"figure{n}.png" for n in numbers}
-    refuse_to_overwrite(paths.values(), overwrite)
-    out.mkdir(parents=True, exist_ok=True)
-    for path, drawn in zip(paths.values(), draw_figures(paths), strict=True):
-        save(drawn, path)
-        say(path)
+    with claimed(out):
+        require_writable(paths.values(), overwrite)
+        for path, drawn in zip(paths.values(), draw_figures(paths), strict=True):
+            save(drawn, path)
+            say(path)

@@ -1,6 +1,8 @@
 """`rescrl run`."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +13,14 @@ from typer import Argument, Exit, Option
 
 from rescrl_jax.algorithms.solution import Status
 from rescrl_jax.cli import options
-from rescrl_jax.cli.terminal import complain, refuse_to_overwrite, say, show_table
+from rescrl_jax.cli.outputs import require_writable
+from rescrl_jax.cli.terminal import complain, say, show_table
 from rescrl_jax.io.config import SweepConfig, load_config
 from rescrl_jax.io.results import run_axes, save_results, summary
 from rescrl_jax.io.text import write_table
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
+from rescrl_jax.sweeps.folders import claimed
 from rescrl_jax.sweeps.sweep import sweep
 
 _ROWS_SHOWN = 30
@@ -44,32 +48,50 @@ def run(
     _join_hosts(distributed, coordinator, num_processes, process_id)
     loaded, checkpoint = load_config(config, overrides or ()), out / "checkpoint"
     netcdf, table, picture = out / "results.nc", out / "summary.csv", out / f"{config.stem}.png"
-    # results.nc is written last, so beside a checkpoint the others are from an unfinished try.
-    refuse_to_overwrite([netcdf] if checkpoint.exists() else [netcdf, table, picture], overwrite)
-    leader = jax.process_index() == 0
-    try:
-        try:
-            results = sweep(**loaded.arguments, checkpoint=checkpoint, progress=leader)
-        except ForeignCheckpointError:
-            if not overwrite or distributed:
-                raise
-            delete_checkpoint(checkpoint)
-            results = sweep(**loaded.arguments, checkpoint=checkpoint, progress=leader)
-        exact = _exact_curve(loaded, results)
-    except KeyboardInterrupt:
-        complain("interrupted", f"finished runs are in {checkpoint}. The same command resumes.")
-        raise Exit(130) from None
-    if not leader:
-        return
-    from rescrl_jax.plots import overview, style
+    with claimed(out):
+        require_writable([netcdf], overwrite)
+        # results.nc is written last, so beside a checkpoint the others are from an unfinished try.
+        require_writable([table, picture], overwrite or checkpoint.exists())
+        with _resumable(checkpoint):
+            results = _sweep(loaded, checkpoint, replace=overwrite and not distributed)
+            exact = _exact_curve(loaded, results)
+            if jax.process_index() != 0:
+                return
+            from rescrl_jax.plots import overview, style
 
-    rows = summary(results)
-    write_table(rows, table)
-    style.save(overview.overview(results, exact, loaded.plot), picture)
-    save_results(results.assign_attrs(config=loaded.text), netcdf)
-    delete_checkpoint(checkpoint)
+            rows = summary(results)
+            write_table(rows, table)
+            style.save(overview.overview(results, exact, loaded.plot), picture)
+            save_results(results.assign_attrs(config=loaded.text), netcdf)
+        delete_checkpoint(checkpoint)
     _report(results, rows)
     say(f"Wrote {netcdf}, {table} and {picture}")
+
+
+@contextlib.contextmanager
+def _resumable(checkpoint: Path) -> Iterator[None]:
+    """After Ctrl-C or a failed write, say that the work is not lost."""
+    kept = f"runs are in {checkpoint}. The same command resumes."
+    try:
+        yield
+    except KeyboardInterrupt:
+        complain("interrupted", f"finished {kept}")
+        raise Exit(130) from None
+    except OSError as error:
+        if not error.filename:
+            raise
+        raise OSError(error.errno, f"{error.strerror}. Saved {kept}", error.filename) from None
+
+
+def _sweep(config: SweepConfig, checkpoint: Path, replace: bool) -> xarray.Dataset:
+    """With `replace`, another sweep's checkpoint is deleted, not refused."""
+    try:
+        return sweep(**config.arguments, checkpoint=checkpoint, progress=jax.process_index() == 0)
+    except ForeignCheckpointError:
+        if not replace:
+            raise
+    delete_checkpoint(checkpoint)
+    return _sweep(config, checkpoint, replace=False)
 
 
 def _join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: Any) -> None:

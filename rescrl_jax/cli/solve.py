@@ -9,12 +9,13 @@ import xarray
 from typer import Option
 
 from rescrl_jax.cli import options
+from rescrl_jax.cli.outputs import require_picture_format, require_writable
 from rescrl_jax.cli.report import Report
-from rescrl_jax.cli.terminal import refuse_to_overwrite, say
+from rescrl_jax.cli.terminal import say
 from rescrl_jax.io.limits import parse_limits, parse_numbers
-from rescrl_jax.io.problems import load_problem
+from rescrl_jax.io.problems import build_problem, read_model
 from rescrl_jax.io.sheet import clean_label
-from rescrl_jax.io.text import write_table
+from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import LinearCost, QuadraticCost
 from rescrl_jax.sweeps.sweep import sweep
@@ -78,24 +79,16 @@ def solve(
         raise ValueError("--plot needs several values of --alpha, or of one threshold")
     if horizon is not None:
         checks.whole(horizon, "--horizon", least=1)
-    _check_outputs(model, [path for path in (out, plot) if path], overwrite)
-    problem = load_problem(
-        model,
-        discount=discount,
-        constraints=limits.constraints,
-        start=start,
-        terminal=terminal,
-        minimize=minimize,
-        maximize=maximize,
-        decimal=decimal,
-        action_first=action_first,
-    )
+    if axis and not plot and not as_json:
+        plot = _unused_name(out)
+    _check_outputs(model, out, plot, overwrite)
+    with naming(model):
+        file = read_model(model, terminal, decimal)
+        given = limits.joined(file.constraints)
+        problem = build_problem(file, discount, given, start, minimize, maximize, action_first)
+    del file, given  # a large sheet would otherwise stay in memory while the solver runs
     if axis and not problem._rules:
         raise ValueError("there is no trade-off without a --constraint")
-    if relative and len(problem._rules) > len(limits.constraints):
-        raise ValueError(
-            "--relative leaves saved constraints alone: restate them with --constraint"
-        )
 
     priced = (QuadraticCost if cost is CostKind.quadratic else LinearCost)(alphas[0])
     results = sweep(problem, priced, over=over, batch_size=1)
@@ -104,8 +97,7 @@ def solve(
     report = Report(problem, runs, axis, goal, sign, horizon)
     if out:
         write_table(report.policy_table([clean_label(name) for name in terminal or ()]), out)
-    if axis and (plot or not as_json):
-        plot = plot or _unused_name(out.parent if out else Path())
+    if plot:
         _draw(results, report, plot)
     if as_json:
         print(report.as_json())
@@ -123,18 +115,23 @@ def _parse_scale(text: str) -> tuple[str, Any]:
     return name, values[0]
 
 
-def _check_outputs(model: Path, paths: list[Path], overwrite: bool) -> None:
+def _check_outputs(model: Path, out: Path | None, plot: Path | None, overwrite: bool) -> None:
+    paths = [path for path in (out, plot) if path]
     for path in paths:
         if path.resolve() == model.resolve():
             raise ValueError(f"{path} is the model itself: write somewhere else")
-        if not path.parent.is_dir():
-            raise ValueError(f"the folder {path.parent} does not exist")
-    refuse_to_overwrite(paths, overwrite)
+    if out and plot and out.resolve() == plot.resolve():
+        raise ValueError(f"--out and --plot are both {out}: give each its own file")
+    require_writable(paths, overwrite)
+    if plot:
+        require_picture_format(plot)
 
 
-def _unused_name(folder: Path) -> Path:
+def _unused_name(out: Path | None) -> Path:
+    """For a picture beside the policy."""
+    folder = out.parent if out else Path()
     names = (folder / f"tradeoff{f'-{n}' * (n > 1)}.png" for n in itertools.count(1))
-    return next(path for path in names if not path.exists())
+    return next(path for path in names if not path.exists() and path != out)
 
 
 def _draw(results: xarray.Dataset, report: Report, path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -35,9 +34,3 @@ def show_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*map(cell, row))
     # A narrow terminal may wrap a line, but a number is never cut short.
     Console(width=10_000).print(table)
-
-
-def refuse_to_overwrite(paths: Iterable[Path], overwrite: bool) -> None:
-    for path in paths:
-        if path.exists() and not overwrite:
-            raise ValueError(f"{path} already exists. Choose another place, or pass --overwrite.")

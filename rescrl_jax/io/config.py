@@ -21,10 +21,12 @@ from rescrl_jax.algorithms.respg import ResPGPD
 from rescrl_jax.io import config_schema as schema
 from rescrl_jax.io.config_text import read_settings
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import load_problem, naming
+from rescrl_jax.io.problems import build_problem, read_model
+from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.sweeps.files import require_known_format
 
 _PROBLEMS = {name: getattr(problems, name) for name in problems.__all__}
 _ALGORITHMS = {kind.name: kind for kind in (Exact, ResPGPD, ResOPGPD, ParametricPD)}
@@ -49,14 +51,11 @@ class SweepConfig:
 def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
     with naming(path):
         settings = read_settings(path, overrides)
-        version = settings.get("format_version", 1)
-        if isinstance(version, int) and version > schema.FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}: upgrade rescrl-jax to read it")
+        require_known_format(settings.get("format_version", 1), schema.FORMAT_VERSION)
         config = schema.validated(schema.Config, settings, "")
-        plot = schema.validated(schema.Plot, config.plot, "plot.")
         over = {name: _values(value, f"over.{name}") for name, value in config.over.items()}
-        if plot.x is not None and plot.x not in over:
-            raise checks.unknown("axis for plot.x:", plot.x, over)
+        if config.plot.x is not None and config.plot.x not in over:
+            raise checks.unknown("axis for plot.x:", config.plot.x, over)
         arguments = config.model_dump(exclude={"format_version", "plot"}) | {
             "problem": _axis(config.problem, functools.partial(_problem, path.parent)),
             "cost": _axis(config.cost, functools.partial(_cost, over)),
@@ -64,7 +63,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
             "over": over,
             "devices": _devices(config.devices),
         }
-    return SweepConfig(arguments, plot, json.dumps(settings, default=str))
+    return SweepConfig(arguments, config.plot, json.dumps(settings, default=str))
 
 
 def _axis(tables: Any, build: Callable[[dict[str, Any]], Any]) -> Any:
@@ -112,15 +111,23 @@ def _problem(folder: Path, table: dict[str, Any]) -> Any:
             seeds = [checks.whole(seed, "problem.seed") for seed in _values(seeds, "problem.seed")]
             return {seed: _problem(folder, table | {"seed": seed}) for seed in seeds}
         return _call(_PROBLEMS, table, "problem", {})
-    given = schema.validated(schema.FileProblem, table, "problem.")
+    return _file_problem(folder, schema.validated(schema.FileProblem, table, "problem."))
+
+
+def _file_problem(folder: Path, given: schema.FileProblem) -> Any:
     limits = parse_limits(
         given.constraints, given.hard, given.per_step, given.scale, given.relative
     )
     if limits.thresholds:
         name = next(iter(limits.thresholds))
         raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
-    options = given.model_dump(exclude={"file", "hard", "per_step", "scale", "relative"})
-    return load_problem(folder / given.file, **options | {"constraints": limits.constraints})
+    with naming(path := folder / given.file):
+        model = read_model(path, given.terminal, given.decimal)
+        constraints = limits.joined(model.constraints)
+        goals = given.minimize, given.maximize
+        return build_problem(
+            model, given.discount, constraints, given.start, *goals, given.action_first
+        )
 
 
 def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Any:

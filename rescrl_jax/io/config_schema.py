@@ -1,5 +1,6 @@
 """The keys of a config, and their types."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -64,17 +65,24 @@ class Config(_Table):
     dtype: Literal["float64", "float32"] = "float64"
     batch_size: int | None = None
     devices: list[int] | None = None
-    plot: dict[str, Any] = {}
+    plot: Plot = Plot()
 
 
 def validated(kind: type[_Table], table: dict[str, Any], place: str) -> Any:
     """`place` is the table's dotted name with its last dot, or empty for the top level."""
-    for key in table:
-        if key not in kind.model_fields:
-            raise checks.unknown("key", place + key, [place + name for name in kind.model_fields])
     try:
         return kind.model_validate(table)
     except ValidationError as error:
-        first = error.errors()[0]
-        given = "" if first["type"] == "missing" else f" is {first['input']!r}"
-        raise ValueError(f"{place}{first['loc'][0]}{given}: {first['msg'].lower()}") from None
+        # A mistyped key comes first, as it may be why another is missing.
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        raise _explained(kind, place, first["loc"], first) from None
+
+
+def _explained(kind: type[_Table], place: str, keys: Sequence[Any], error: Any) -> ValueError:
+    key, *inner = keys
+    if error["type"] == "extra_forbidden" and not inner:
+        return checks.unknown("key", place + key, [place + name for name in kind.model_fields])
+    if inner and isinstance(table := kind.model_fields[key].default, _Table):
+        return _explained(type(table), f"{place}{key}.", inner, error)
+    given = "" if error["type"] == "missing" else f" is {error['input']!r}"
+    return ValueError(f"{place}{key}{given}: {error['msg'].lower()}")

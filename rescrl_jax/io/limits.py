@@ -1,5 +1,6 @@
 """Constraints as text, such as "damage<=3", for configs and the command line."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,27 @@ _ONE_NUMBER = re.compile(r"\D*(\d+,\d+|\d{1,3}(,\d{3})+(\.\d*)?)\D*")
 class Limits(NamedTuple):
     constraints: dict[str, Constraint]  # whose signals are the columns' names
     thresholds: dict[str, list[float]]  # of those that were given several
+    hard: Sequence[str]
+    per_step: Sequence[str]
+    scales: Mapping[str, Any]
+    relative: bool
+
+    def joined(self, saved: Mapping[str, Constraint]) -> dict[str, Constraint]:
+        """A file's own constraints and these, with the options applied to both."""
+        known = {**saved, **self.constraints}
+        changes: dict[str, dict[str, Any]] = {
+            name: {"scale": "threshold"} if self.relative else {} for name in known
+        }
+        options = {
+            "hard": dict.fromkeys(self.hard, True),
+            "per_step": dict.fromkeys(self.per_step, True),
+            "scale": self.scales,
+        }
+        for option, values in options.items():
+            for text, value in values.items():
+                for name in _meant(text, known, option):
+                    changes[name][option] = value
+        return {name: dataclasses.replace(known[name], **changes[name]) for name in known}
 
 
 def parse_numbers(text: str, what: str) -> list[float]:
@@ -45,7 +67,6 @@ def parse_limits(
 
     A constraint is named after its column. Two on one column are NAME.min and NAME.max.
     """
-    scales = scales or {}
     whole = [text for text in (*hard, *per_step) if _LIMIT.fullmatch(text)]
     found: dict[tuple[str, bool], list[float]] = {}
     spelling: dict[str, str] = {}
@@ -57,29 +78,31 @@ def parse_limits(
     def name_of(column: str, most: bool) -> str:
         return f"{column}.{'max' if most else 'min'}" if (column, not most) in found else column
 
-    def meant(text: str, what: str) -> list[tuple[str, bool]]:
-        if _LIMIT.fullmatch(text):
-            column, most, _ = _parse(text)
-            return [(spelling[column_key(column)], most)]
-        matches = [at for at in found if column_key(text) in map(column_key, (at[0], name_of(*at)))]
-        if not matches:
-            raise checks.unknown(f"constraint for {what}:", text, [name_of(*at) for at in found])
-        return matches
-
-    held = {at for text in hard for at in meant(text, "hard")}
-    rates = {at for text in per_step for at in meant(text, "per_step")}
-    units = {at: scale for text, scale in scales.items() for at in meant(text, "scale")}
     constraints = {
-        name_of(*at): (at_most if at[1] else at_least)(
-            at[0],
-            values[0],
-            hard=at in held,
-            per_step=at in rates,
-            scale=units.get(at, "threshold" if relative else 1.0),
-        )
-        for at, values in found.items()
+        name_of(column, most): (at_most if most else at_least)(column, values[0])
+        for (column, most), values in found.items()
     }
-    return Limits(constraints, {name_of(*at): v for at, v in found.items() if len(v) > 1})
+    several = {name_of(*at): values for at, values in found.items() if len(values) > 1}
+    return Limits(constraints, several, hard, per_step, scales or {}, relative)
+
+
+def _meant(text: str, known: Mapping[str, Constraint], option: str) -> list[str]:
+    """The constraints that a name, a column or a whole constraint stands for."""
+    if text in known:
+        return [text]
+    column, signs = text, {1, -1}
+    if _LIMIT.fullmatch(text):
+        column, most, _ = _parse(text)
+        signs = {-1 if most else 1}
+    matches = [
+        name
+        for name, constraint in known.items()
+        if constraint.sign in signs
+        and column_key(column) in map(column_key, (name, re.sub(r"\.(min|max)$", "", name)))
+    ]
+    if not matches:
+        raise checks.unknown(f"constraint for {option}:", text, known)
+    return matches
 
 
 def _parse(text: str) -> tuple[str, bool, list[float]]:

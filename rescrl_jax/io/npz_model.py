@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.lib import format as npy
 
 from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least, at_most
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.sweeps.files import atomically
+from rescrl_jax.sweeps.files import atomically, require_known_format
 
 FORMAT_VERSION = 1
 _SPARSE = ("transitions_data", "transitions_indices", "transitions_indptr", "transitions_shape")
@@ -52,8 +53,7 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
 
 def read_npz_model(path: Path) -> ModelFile:
     arrays = _load(path)
-    if (version := checks.whole(arrays.pop("format_version", np.array(1)).item(), "format")) > 1:
-        raise ValueError(f"it has format version {version}: upgrade rescrl-jax to read it")
+    require_known_format(arrays.pop("format_version", np.array(1)).item(), FORMAT_VERSION)
     if "transitions" in arrays:
         transitions = arrays.pop("transitions")
     elif set(_SPARSE) <= set(arrays):
@@ -91,14 +91,22 @@ def _load(path: Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(entry.file_size for entry in archive.infolist())
+            if any(_holds_objects(archive, name) for name in archive.namelist()):
+                raise ValueError(
+                    "it holds Python objects, which are unsafe to load. Save arrays of numbers "
+                    "or text."
+                )
         require_memory(4 * unpacked, "its arrays", "Use a smaller model")
         with np.load(path, allow_pickle=False) as file:
             return {name: np.asarray(file[name]) for name in file.files}
     except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
         raise ValueError(f"it is not a sound .npz file: {error}") from None
-    except ValueError as error:
-        if "allow_pickle" not in str(error):
-            raise
-        raise ValueError(
-            "it holds Python objects, which are unsafe to load. Save arrays of numbers or text."
-        ) from None
+
+
+def _holds_objects(archive: zipfile.ZipFile, name: str) -> bool:
+    if not name.endswith(".npy"):
+        return False
+    with archive.open(name) as member:
+        is_first = npy.read_magic(member) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        return read_header(member)[2].hasobject

@@ -1,9 +1,8 @@
 """Loading and saving problems."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from rescrl_jax.io.csv_model import read_csv_model
 from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.io.npz_model import read_npz_model, write_npz_problem
-from rescrl_jax.io.sheet import clean_label
+from rescrl_jax.io.sheet import clean_label, column_key
+from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
@@ -61,15 +61,6 @@ def save_problem(problem: CMDP, path: str | os.PathLike[str]) -> None:
     write_npz_problem(problem, Path(path))
 
 
-@contextlib.contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Put the file's name before any complaint."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
-
-
 def read_model(path: Path, terminal: Any, decimal: str | None) -> ModelFile:
     kind, size = "npz" if path.suffix.lower() == ".npz" else "csv", path.stat().st_size
     if size > _LARGEST_FILE[kind]:
@@ -100,19 +91,13 @@ def build_problem(
         raise ValueError("it holds no discount: give one, with --discount or discount=")
     if minimize and maximize:
         raise ValueError("give a column to minimize or one to maximize, not both")
-    try:
-        reward = model.signal(minimize or maximize or "reward")
-    except ValueError as error:
-        if minimize or maximize or not str(error).startswith("unknown"):
-            raise
-        raise ValueError(
-            f"{error}. Name the one to optimise, with --minimize or --maximize (or minimize=)."
-        ) from None
+    reward = _reward(model, minimize or maximize)
     if not isinstance(constraints, Mapping):
-        constraints, several = parse_limits(_labels(constraints))
-        if several:
-            name = next(iter(several))
+        limits = parse_limits(_labels(constraints))
+        if limits.thresholds:
+            name = next(iter(limits.thresholds))
             raise ValueError(f"{name!r} has several thresholds: sweep over 'threshold.{name}'")
+        constraints = limits.constraints
     resolved = {
         name: dataclasses.replace(given, signal=model.signal(given.signal))
         if isinstance(getattr(given, "signal", None), str)
@@ -133,6 +118,17 @@ def build_problem(
             raise checks.unknown("start state", label, states)
     chosen = np.isin(states, _labels(start))
     return problem.replace(initial=chosen / chosen.sum())
+
+
+def _reward(model: ModelFile, goal: str | None) -> Any:
+    try:
+        return model.signal(goal or "reward")
+    except ValueError as error:
+        if goal or "reward" in map(column_key, model.signal_names):
+            raise
+        raise ValueError(
+            f"{error}. Name the one to optimise, with --minimize or --maximize (or minimize=)."
+        ) from None
 
 
 def _labels(given: Any) -> list[str]:

@@ -7,7 +7,8 @@ from urllib.parse import unquote
 import pandas as pd
 import xarray
 
-from rescrl_jax.sweeps.files import atomically
+from rescrl_jax.io.text import naming
+from rescrl_jax.sweeps.files import atomically, require_known_format
 from rescrl_jax.sweeps.results import FORMAT_VERSION
 
 _INNER = {"state", "action", "step"}
@@ -15,25 +16,25 @@ _INNER = {"state", "action", "step"}
 
 def save_results(results: xarray.Dataset, path: str | os.PathLike[str]) -> None:
     """Write a Dataset from `sweep` as netCDF, whole or not at all."""
+    from rescrl_jax.io.netcdf import write_netcdf
+
     # netCDF names cannot hold a slash, which a constraint's name can bring into an axis.
     names = {n: str(n).replace("%", "%25").replace("/", "%2F") for n in results.coords}
     stored = results.rename({old: new for old, new in names.items() if old != new})
     with atomically(Path(path)) as scratch:
-        stored.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(scratch, engine="h5netcdf")
+        write_netcdf(stored.assign_attrs(format_version=FORMAT_VERSION), scratch)
 
 
 def load_results(path: str | os.PathLike[str]) -> xarray.Dataset:
-    """Read what `save_results` or `rescrl run` wrote."""
+    """Read what `save_results` or `rescrl run` wrote. A damaged file raises ValueError."""
+    from rescrl_jax.io.netcdf import read_netcdf
+
     os.stat(path)
-    try:
-        stored = xarray.load_dataset(path, engine="h5netcdf")
-    except OSError as error:
-        raise ValueError(f"{path} is not a sound netCDF file: {error}") from None
-    version = stored.attrs.get("format_version")
-    if version is None:
-        raise ValueError(f"{path} has no format_version, so rescrl-jax did not write it")
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}: upgrade rescrl-jax to read it")
+    with naming(path):
+        stored = read_netcdf(Path(path))
+        if "format_version" not in stored.attrs:
+            raise ValueError("it has no format_version, so rescrl-jax did not write it")
+        require_known_format(stored.attrs["format_version"], FORMAT_VERSION)
     return stored.rename({n: unquote(str(n)) for n in stored.coords if "%" in str(n)})
 
 

@@ -4,6 +4,7 @@ Each is an .npz with `format_version`, the sweep's `fingerprint`, the numbers of
 row for each run in every kept variable. As chunks name their runs, other hardware can resume.
 """
 
+import contextlib
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.sweeps.files import atomically
+from rescrl_jax.sweeps.files import atomically, require_known_format
+from rescrl_jax.sweeps.folders import LOCK_PREFIX, claimed
 
 FORMAT_VERSION = 1
 
@@ -23,7 +25,6 @@ class ForeignCheckpointError(ValueError):
 class Checkpoint:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self._folder, self._fingerprint = folder, fingerprint
-        folder.mkdir(parents=True, exist_ok=True)
 
     def load(self) -> Iterator[dict[str, np.ndarray]]:
         """The sound chunks. A damaged one is passed over, so its runs are computed again."""
@@ -36,8 +37,7 @@ class Checkpoint:
             # Checksums catch changed bytes, and a broken header can raise any of these.
             except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError):
                 continue
-            if version > FORMAT_VERSION:
-                raise ValueError(f"{path} has format version {version}: upgrade rescrl-jax")
+            require_known_format(version, FORMAT_VERSION, path)
             if fingerprint != self._fingerprint:
                 raise ForeignCheckpointError(
                     f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
@@ -56,9 +56,22 @@ class Checkpoint:
             np.savez(scratch, runs=runs, **header, **values)
 
 
+@contextlib.contextmanager
+def open_checkpoint(folder: Path, fingerprint: str) -> Iterator[Checkpoint]:
+    """Keep other sweeps out of the folder, and clear what a killed one left half written."""
+    with claimed(folder):
+        _remove(folder, ".chunk-*")
+        yield Checkpoint(folder, fingerprint)
+
+
 def delete_checkpoint(folder: Path) -> None:
     """Remove the chunks, whole or half written, and the folder unless it holds something else."""
-    for path in (*folder.glob("chunk-*.npz"), *folder.glob(".chunk-*.npz")):
-        path.unlink()
+    for pattern in ("chunk-*.npz", ".chunk-*", f"{LOCK_PREFIX}*"):
+        _remove(folder, pattern)
     if folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()
+
+
+def _remove(folder: Path, pattern: str) -> None:
+    for path in folder.glob(pattern):
+        path.unlink(missing_ok=True)

@@ -1,22 +1,67 @@
-"""Writing a file whole or not at all."""
+"""What every stored file shares: it is written whole or not at all, and has a format version."""
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from rescrl_jax.model import checks
 
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` once the block has ended well."""
-    scratch = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial{path.suffix}")
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        path.parent.stat()  # or else the lock would make a mistyped folder
+        with locked(path.with_name(f".{path.name}.lock"), wait=True), _scratch(path) as scratch:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+@contextlib.contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    start, end = f".{path.stem}.", f".partial{path.suffix}"
+    # Writers of one path take turns, so these are from one that was killed.
+    for left in path.parent.glob(glob.escape(start) + "?" * 8 + glob.escape(end)):
+        left.unlink()
+    scratch = path.with_name(start + uuid.uuid4().hex[:8] + end)
+    try:
+        yield scratch
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool) -> Iterator[None]:
+    """Hold a lock that ends with the process. If it is taken, wait or raise TimeoutError."""
+    import filelock
+
+    with filelock.FileLock(path, blocking=wait):
+        try:
+            yield
+        finally:
+            # Safe while it is held: whoever then locks the unlinked file is made to try again.
+            # Windows refuses, and removes the file on release.
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def require_writable_folder(folder: Path) -> None:
+    """It need not exist yet, if it can be made."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise ValueError(f"{nearest} is a file, but a folder is needed there")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise ValueError(f"the folder {nearest} is read-only")
+
+
+def require_known_format(version: Any, newest: int, subject: object = "it") -> None:
+    if checks.whole(version, "format_version") > newest:
+        raise ValueError(f"{subject} has format version {version}: upgrade rescrl-jax to read it")

@@ -32,21 +32,12 @@ def _bar(done: int, total: int) -> Iterator[Listener]:
     from rich import progress
     from rich.console import Console
 
-    console = Console(stderr=True)
     columns = (
         progress.TextColumn("{task.completed:,.0f} of {task.total:,} runs"),
         progress.BarColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
-    with progress.Progress(*columns, console=console) as bar:
-        task, tenths = bar.add_task("", total=total, completed=done), 10 * done // total
-
-        def show(runs: float, _: int) -> None:
-            nonlocal tenths
-            bar.update(task, completed=runs)
-            # A log file cannot be redrawn, so it gets a line for each tenth.
-            if not console.is_terminal and tenths < (reached := int(10 * runs / total)) < 10:
-                tenths = reached
-                console.print(bar.get_renderable())
-
-        yield show
+    # A log file cannot be redrawn, so rich gives it one line, at the end.
+    with progress.Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda runs, _: bar.update(task, completed=runs)

@@ -1,5 +1,6 @@
 """The host-side driver of a sweep."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.memory import memory_limit, require_memory
 from rescrl_jax.sweeps import hosts, sizing
 from rescrl_jax.sweeps.axes import Grid
-from rescrl_jax.sweeps.checkpoint import Checkpoint
+from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
 from rescrl_jax.sweeps.fingerprint import fingerprint
 from rescrl_jax.sweeps.jobs import Job, make_jobs
@@ -65,7 +66,8 @@ def sweep(
         stop_early: as in `solve`. `steps_taken` says when each run ended.
         keep: the variables to store. The default is all but "history_policy".
         dtype: "float64" or "float32".
-        checkpoint: a folder for finished runs. The same call resumes from it.
+        checkpoint: a folder for finished runs. The same call resumes from it. It serves one
+            sweep at a time.
         progress: show a bar, or call `progress(runs_done, runs)`.
         batch_size: runs that a device steps together. The default suits the device and problem.
         devices: the default is all of this process's.
@@ -104,15 +106,22 @@ def sweep(
         if checkpoint is not None or count > 1:
             options = (names, record_every, bool(average), bool(stop_early), dtype.name)
             identity = fingerprint(grid, options)
-        if count > 1:
-            hosts.require_agreement(identity, chunks)
-        store = None if checkpoint is None else Checkpoint(Path(checkpoint), identity)
-        _compute(work, chunks[rank::count], results, store, workers, progress)
+        with _store(checkpoint, identity) as store:
+            # This also keeps each process from saving until all have tidied the folder.
+            if count > 1:
+                hosts.require_agreement(identity, chunks)
+            _compute(work, chunks[rank::count], results, store, workers, progress)
         if count > 1:
             hosts.exchange(results, chunks)
     for job in jobs:
         results.repeat(job)
     return results.to_dataset(provenance(devices, count, dtype))
+
+
+def _store(
+    folder: str | os.PathLike[str] | None, identity: str
+) -> contextlib.AbstractContextManager[Checkpoint | None]:
+    return contextlib.nullcontext() if folder is None else open_checkpoint(Path(folder), identity)
 
 
 def _empty_results(

@@ -1,0 +1,47 @@
+"""The command's cache of compiled programs."""
+
+import glob
+import re
+from pathlib import Path
+
+import jax
+import platformdirs
+
+_COMPLAINT = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(.+?)'")
+
+
+def use_cache() -> None:
+    # The command owns its process, so it may change JAX's settings.
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("rescrl-jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def mend_cache(warning: object) -> bool:
+    """If JAX warns of a cut-off entry, remove it and return True.
+
+    JAX writes an entry in place and never replaces one, so a kill or a full disk spoils it for
+    good. Its warning is the only sign of that, short of reading the whole cache at every start.
+    """
+    complaint = _COMPLAINT.match(str(warning))
+    if not complaint:
+        return False
+    folder = Path(jax.config.values["jax_compilation_cache_dir"])
+    try:
+        entries = folder.glob(f"{glob.escape(complaint[1])}-*-cache")
+        damaged = [entry for entry in entries if not _is_whole(entry.read_bytes())]
+        for entry in damaged:
+            entry.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return bool(damaged)
+
+
+def _is_whole(entry: bytes) -> bool:
+    from jax._src.compilation_cache import decompress_executable
+
+    try:
+        decompress_executable(entry)
+    except Exception:  # JAX picks one of three compressors, each with its own error
+        return False
+    return True
