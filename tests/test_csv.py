@@ -124,3 +124,27 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(2 * 10**9)
     with pytest.raises(ValueError, match="2.00 GB, and the limit for a .csv is 1 GB"):
         rc.load_problem(tmp_path / "huge.csv", discount=0.9)
+
+
+def with_outcomes(header, chance):
+    rows = [f"a,x,a,{chance},{reward},0,{outcome}" for outcome, reward in enumerate((1, 3))]
+    return "\n".join([f"{HEADER},{header}", *rows])
+
+
+@pytest.mark.parametrize("header", ["idoutcome", "Scenario"])
+def test_a_column_that_holds_several_models_is_named(load, header):
+    with pytest.raises(ValueError, match=f"line 3, column '{header}': .* several models"):
+        load(with_outcomes(header, 1))
+    assert load(with_outcomes(header, 0.5)).reward.item() == 2
+    with pytest.raises(ValueError, match="sums to 0.9 "):
+        load(with_outcomes(header, 0.45))
+
+
+def test_a_probability_that_rounding_made_negative_is_zero(load):
+    problem = load(CLEAN + "007,fix,007,-2.22E-16,0,0")
+    assert_array_equal(problem.transition_matrix().toarray()[3], [1, 0])
+
+
+def test_an_infinite_reward_says_how_to_rule_an_action_out(load):
+    with pytest.raises(ValueError, match="line 5, column 'reward': '-Inf'.*leave out its rows"):
+        load(CLEAN.replace("-2", "-Inf"))

@@ -3,11 +3,15 @@
 import gymnasium
 import numpy as np
 import pytest
+import scipy.sparse
+from gymnasium import wrappers
 from gymnasium.envs.toy_text import CliffWalkingEnv, TaxiEnv
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import dense_values
+
+pytestmark = pytest.mark.filterwarnings("error:the model is read from")
 
 
 def value_iteration(env, discount):
@@ -56,3 +60,40 @@ def test_a_signal_that_could_never_be_collected_is_an_error():
 def test_an_environment_without_a_table_is_refused():
     with pytest.raises(ValueError, match="CartPoleEnv has no `P`"):
         rc.CMDP.from_gymnasium(gymnasium.make("CartPole-v1"), 0.9)
+
+
+class Tolled(gymnasium.Wrapper):
+    def step(self, action):
+        state, reward, *rest = super().step(action)
+        return state, reward - 1, *rest
+
+
+class Windy(CliffWalkingEnv):
+    def step(self, action):
+        return super().step(0)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "left_out"),
+    [
+        (lambda env: wrappers.TransformReward(env, abs), "TransformReward does to the rewards"),
+        (wrappers.NormalizeReward, "NormalizeReward does to the rewards"),
+        (lambda env: wrappers.StickyAction(env, 0.5), "StickyAction does to the actions"),
+        (wrappers.FlattenObservation, "FlattenObservation does to the observations"),
+        (lambda env: wrappers.TimeLimit(Tolled(env), 5), "Tolled does to the steps"),
+        (lambda _: Windy(), "Windy adds in its own `step`"),
+        (lambda _: TaxiEnv(fickle_passenger=True), "fickle_passenger=True"),
+    ],
+    ids=range(7),
+)
+def test_what_the_table_leaves_out_is_named(wrap, left_out):
+    with pytest.warns(UserWarning, match=f"`P`, which leaves out .*{left_out}") as caught:
+        rc.CMDP.from_gymnasium(wrap(gymnasium.make("FrozenLake-v1")), 0.9)
+    assert caught[-1].filename == __file__
+
+
+def test_wrappers_that_only_watch_change_nothing_and_a_signal_may_be_sparse():
+    lake, signal = gymnasium.make("FrozenLake-v1"), np.eye(16, 4)
+    sparse = {"c": rc.at_most(scipy.sparse.csr_array(signal), 1)}
+    problem = rc.CMDP.from_gymnasium(wrappers.RecordEpisodeStatistics(lake), 0.9, sparse)
+    assert_allclose(problem.utilities[0], signal)

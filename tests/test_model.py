@@ -170,3 +170,54 @@ def test_garnet_is_seeded_and_has_distinct_successors():
 def test_the_grid_has_three_areas_of_twelve_cells():
     grid = rc.problems.monitoring_grid()
     assert [np.count_nonzero(x[:, 0]) for x in (grid.reward, *grid.utilities)] == [12, 12, 12]
+
+
+@pytest.mark.parametrize(("states", "actions"), [(6, 3), (3, 3), (2, 4), (3, 1), (1, 2), (1, 1)])
+def test_a_sparse_table_by_state_and_action_reads_as_a_dense_one(states, actions):
+    table = np.full((states, actions, states), 1 / states)
+    reward = np.arange(1.0, 1 + states * actions).reshape(states, actions)
+    sparse = scipy.sparse.csr_matrix(reward)
+    problem = rc.CMDP.from_arrays(table, sparse, 0.9, {"c": rc.at_most(2 * sparse, 1)})
+    assert_array_equal([problem.reward, *problem.utilities], [reward, 2 * reward])
+    other = problem.replace(reward=3 * sparse, utilities=[4 * sparse])
+    assert_array_equal([other.reward, *other.utilities], [3 * reward, 4 * reward])
+
+
+def test_vectors_masks_and_policies_may_be_sparse():
+    mask, sparse = with_entry(np.ones((3, 2)), (1, 0), 0), scipy.sparse.csr_array
+    problem = build(
+        reward=sparse([[1], [0], [3]]), initial=sparse([[0, 1, 0]]), action_mask=sparse(mask)
+    )
+    assert_array_equal(problem.reward, [[1, 1], [0, 0], [3, 3]])
+    assert_array_equal(problem.initial, [0, 1, 0])
+    assert_array_equal(problem.action_mask, mask)
+    policy = np.array([[1.0, 0], [0, 1], [0, 1]])
+    earned = rc.evaluate_policy(problem, sparse(policy)).reward_value
+    assert_allclose(earned, dense_values(problem, policy)[0][1, 0])
+    with pytest.raises(ValueError, match=r"\(3, 2\) by state and action, or \(6, 3\) by trans"):
+        build(reward=sparse(REWARD.T))
+
+
+@pytest.mark.parametrize("dust", [-2.2e-16, -1.2e-7])
+def test_a_probability_that_rounding_made_negative_is_zero(dust):
+    row = [0.25, 0.75 - dust, dust]
+    table = with_entry(TABLE, (0, 0), row)
+    for transitions in (table, scipy.sparse.csr_array(table.reshape(6, 3))):
+        problem = build(transitions=transitions, initial=row)
+        first = problem.transition_matrix().toarray()[0]
+        for read in (first, problem.initial, build().replace(initial=row).initial):
+            assert_allclose(read, [0.25, 0.75, 0], rtol=1e-6, atol=0)
+    earned = rc.evaluate_policy(problem, [[1 - dust, dust]] * 3).reward_value
+    assert_allclose(earned, rc.evaluate_policy(problem, [[1, 0]] * 3).reward_value)
+    with pytest.raises(ValueError, match="is -1e-05, but must be 0 or more"):
+        build(initial=[0.25, 0.75, -1e-5])
+
+
+@pytest.mark.parametrize("table", [REWARD[:, 0], REWARD, BY_MOVE], ids=np.ndim)
+def test_an_infinite_signal_points_to_the_action_mask(table):
+    forbidden = with_entry(table, (1,) * table.ndim, -np.inf)
+    for make in (build, build().replace):
+        with pytest.raises(ValueError, match="is -inf, .*action_mask"):
+            make(reward=forbidden)
+    with pytest.raises(ValueError, match="'c'.* is inf, .*action_mask"):
+        build(constraints={"c": rc.at_most(-forbidden, 1)})

@@ -20,6 +20,8 @@ _COLUMNS = {
     "next_state": "idstateto",
     "probability": "probability",
 }
+# Columns that say which of several models a row belongs to. The first is CRAAM's.
+_MODEL_COLUMNS = ("idoutcome", "outcome", "idmodel", "model", "scenario")
 _MEMORY_PER_BYTE = 25
 
 
@@ -34,7 +36,7 @@ def read_csv_model(path: Path, terminal: Sequence[str], decimal: str | None) -> 
     require_problem_fits(len(states), len(actions), len(state), 0)
     shape, pair = (len(states), len(actions)), state * len(actions) + action
 
-    chance = sheet.numbers("probability")
+    chance = checks.without_negative_dust(sheet.numbers("probability"))
     if (chance < 0).any():
         row = int((chance < 0).argmax())
         raise sheet.error(row, "probability", f"{chance[row]:g} is negative")
@@ -42,6 +44,7 @@ def read_csv_model(path: Path, terminal: Sequence[str], decimal: str | None) -> 
     if (wrong := abs(sums[pair] - 1) > checks.ROUNDING).any():
         row = int(wrong.argmax())
         rows = np.flatnonzero(pair == pair[row])
+        _refuse_several_models(sheet, rows, sums[pair[row]])
         lines = ", ".join(str(sheet.line(r)) for r in rows[:8]) + ", …" * (len(rows) > 8)
         raise sheet.error(
             row,
@@ -70,6 +73,23 @@ def read_csv_model(path: Path, terminal: Sequence[str], decimal: str | None) -> 
         [header for header in sheet.headers if header and column_key(header) not in structural],
         lambda name: np.bincount(pair, chance * sheet.numbers(name), len(sums)).reshape(shape),
     )
+
+
+def _refuse_several_models(sheet: Sheet, rows: np.ndarray, total: float) -> None:
+    """Name the column, if the rows of one state and action sum to 1 for each of its values."""
+    for header in sheet.headers:
+        if column_key(header) not in _MODEL_COLUMNS:
+            continue
+        models = sheet.texts(header)[rows]
+        count = len(set(models))
+        if count > 1 and abs(total - count) < 0.5:
+            raise sheet.error(
+                rows[(models != models[0]).argmax()],
+                header,
+                f"the file holds several models: this state and action has {count}, one for each "
+                f"value of {header!r}. Keep the rows of one, or weight the probabilities so that "
+                "all of them together sum to 1.",
+            )
 
 
 def _successors(

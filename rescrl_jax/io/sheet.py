@@ -83,6 +83,11 @@ class Sheet:
             raise self.error(int(empty.argmax()), name, "the cell is empty")
         return labels[codes]
 
+    def texts(self, name: str) -> np.ndarray:
+        """Like `labels`, but a cell may be empty."""
+        codes, texts = self._columns[self._position(name)]
+        return texts[codes]
+
     def numbers(self, name: str) -> np.ndarray:
         codes, texts = self._columns[self._position(name)]
         mark = self._mark
@@ -98,6 +103,8 @@ class Sheet:
             row = int(np.isfinite(values).argmin())
             text = texts[codes[row]]
             hint = f" (the file's decimal mark is {mark!r})" * bool(re.search(r"\d[.,]\d", text))
+            if name != "probability" and re.fullmatch(r"[-+−]?(inf|infinity|∞)", text.lower()):
+                hint = ". To rule an action out in a state, leave out its rows."
             problem = (
                 f"{text!r} is not a finite number{hint}" if text else "empty. Write 0 for none."
             )

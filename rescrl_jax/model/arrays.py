@@ -1,4 +1,4 @@
-"""Reading users' arrays into one checked form. Sparse input is never made dense."""
+"""Reading users' arrays into one checked form. Sparse transitions are never made dense."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ def read_space(shape: tuple[int, int], mask: Any, state_names: Any, action_names
     names = _names(state_names, states, "state"), _names(action_names, actions, "action")
     if mask is None:
         return Space(states, actions, None, *names)
-    mask = checks.as_floats(mask, "action_mask")
+    mask = checks.as_floats(checks.dense_if(mask, (states, actions)), "action_mask")
     if mask.shape != (states, actions):
         raise ValueError(f"action_mask has shape {mask.shape}, but must be {(states, actions)}")
     checks.require((mask == 0) | (mask == 1), mask, "action_mask", "true or false")
@@ -93,14 +93,19 @@ def _names(names: Sequence[Any] | None, count: int, kind: str) -> Names:
     return labels
 
 
-def _available(rows: Any, space: Space, what: str) -> scipy.sparse.csr_array:
-    """A finite copy of `rows`, without whatever the unavailable actions hold."""
+def _available(rows: Any, space: Space) -> scipy.sparse.csr_array:
+    """A copy of `rows`, without whatever the unavailable actions hold."""
     matrix = scipy.sparse.csr_array(rows, dtype=np.float64, copy=True)
     if space.mask is not None and not checks.is_traced(space.mask):
         matrix.data[np.repeat(~space.mask.ravel(), np.diff(matrix.indptr))] = 0
     matrix.eliminate_zeros()
-    _require_entries(np.isfinite(matrix.data), matrix, space, what, "finite")
     return matrix
+
+
+def _finite_rule(signal: np.ndarray) -> str:
+    """An infinite signal is usually meant to forbid an action."""
+    hint = ". To rule an action out, make it false in the problem's action_mask."
+    return "finite" + hint * bool(np.isinf(signal).any())
 
 
 def _require_entries(
@@ -117,7 +122,10 @@ def _require_entries(
 
 def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
     what = "transitions: the probability"
-    matrix = _available(rows, space, what)
+    matrix = _available(rows, space)
+    _require_entries(np.isfinite(matrix.data), matrix, space, what, "finite")
+    matrix.data = checks.without_negative_dust(matrix.data)
+    matrix.eliminate_zeros()
     _require_entries(matrix.data >= 0, matrix, space, what, "0 or more")
     matrix.sum_duplicates()
     sums = matrix @ np.ones(space.states)
@@ -140,12 +148,22 @@ def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
 def read_signal(value: Any, what: str, space: Space, rows: Any, action_first: bool = False) -> Any:
     """A signal's expectation by (state, action). `rows()` gives the (S·A, S) probabilities."""
     shape = (space.states, space.actions)
+    by_transition = (space.states * space.actions, space.states)
+    # These are the shape by transition only with one state and one action, where all agree.
+    value = checks.dense_if(value, shape, shape[:1])
+    if scipy.sparse.issparse(value) and value.shape != by_transition:
+        raise ValueError(
+            f"{what} has shape {value.shape}, but a sparse one must be {shape} by state and "
+            f"action, or {by_transition} by transition"
+        )
     if not is_sparse(value):
         value = checks.as_floats(value, what)
     if is_sparse(value) or value.ndim == 3:
         value = _expected(read_rows(value, what, action_first), what, space, rows())
     elif value.shape == shape[:1]:
-        value = checks.finite(value, what)[:, None].repeat(space.actions, axis=1)
+        if not checks.is_traced(value):
+            checks.require(np.isfinite(value), value, what, _finite_rule(value))
+        value = value[:, None].repeat(space.actions, axis=1)
     elif value.shape != shape:
         raise ValueError(
             f"{what} has shape {value.shape}, but must be {shape[:1]} by state, {shape} by state "
@@ -155,7 +173,10 @@ def read_signal(value: Any, what: str, space: Space, rows: Any, action_first: bo
         value = checks.array_module(value, space.mask).where(space.mask, value, 0)
     if not checks.is_traced(value) and not np.isfinite(value).all():
         row = np.isfinite(value).argmin()
-        raise ValueError(f"{what} at {space.pair(row)} is {value.flat[row]:g}, but must be finite")
+        raise ValueError(
+            f"{what} at {space.pair(row)} is {value.flatten()[row]:g}, but must be "
+            f"{_finite_rule(value)}"
+        )
     return value
 
 
@@ -169,7 +190,8 @@ def _expected(table: Any, what: str, space: Space, probabilities: Any) -> Any:
     if checks.is_traced((table, probabilities)):
         table, probabilities = (x.toarray() if is_sparse(x) else x for x in (table, probabilities))
     else:
-        table = _available(table, space, what)
+        table = _available(table, space)
+        _require_entries(np.isfinite(table.data), table, space, what, _finite_rule(table.data))
     return (table * probabilities).sum(axis=1).reshape(space.states, space.actions)
 
 

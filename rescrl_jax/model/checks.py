@@ -7,13 +7,21 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.sparse
+from jax.core import Tracer
 
 # How far from 1 a distribution may sum and still be taken as rounded: 0.3333 three times is.
 ROUNDING = 1.0001e-4
+# How far below 0 a probability may be and still be taken as 0: `1 - sum` in float32 can be.
+BELOW_ZERO = 1e-6
 
 
 def is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    # JAX would sort a dict's keys, and labels such as 1 and "best" have no order.
+    return any(
+        is_traced(list(leaf.values())) if isinstance(leaf, dict) else isinstance(leaf, Tracer)
+        for leaf in jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, dict))
+    )
 
 
 def array_module(*values: Any) -> Any:
@@ -24,6 +32,8 @@ def array_module(*values: Any) -> Any:
 def as_floats(value: Any, what: str) -> Any:
     if is_traced(value):
         return jax.numpy.asarray(value, float)
+    if scipy.sparse.issparse(value):
+        raise ValueError(f"{what} cannot be a sparse matrix of shape {value.shape}")
     try:
         if value is None or np.iscomplexobj(value):
             raise TypeError(f"got {value!r:.40}")
@@ -32,10 +42,28 @@ def as_floats(value: Any, what: str) -> Any:
         raise ValueError(f"{what} must be real numbers in a regular array: {error}") from None
 
 
+def dense_if(value: Any, *shapes: tuple[int, ...]) -> Any:
+    """A sparse array as a dense one, if it has one of these shapes. A vector may be 2-D."""
+    if scipy.sparse.issparse(value):
+        for shape in shapes:
+            if value.shape in (shape, (1, *shape), (*shape, 1)):
+                return value.toarray().reshape(shape)
+    return value
+
+
+def without_negative_dust(probabilities: Any) -> Any:
+    """The probabilities, with 0 for those that only rounding made negative."""
+    if is_traced(probabilities):
+        return probabilities
+    return np.where((probabilities < 0) & (probabilities >= -BELOW_ZERO), 0.0, probabilities)
+
+
 def require(holds: Any, array: Any, what: str, rule: str) -> None:
     """Refuse the first entry of `array` for which `holds` is false."""
     if is_traced(holds) or np.all(holds):
         return
+    if is_traced(array):  # by jax.grad alone, which knows the values
+        array = jax.lax.stop_gradient(array)
     index = np.unravel_index(np.argmin(holds), np.shape(holds))
     place = f"[{', '.join(map(str, index))}]" if index else ""
     raise ValueError(f"{what}{place} is {np.asarray(array)[index]:g}, but must be {rule}")
@@ -80,7 +108,7 @@ def whole(value: Any, what: str, least: int = 0, most: int = 2**31 - 1) -> int:
 
 def distribution(value: Any, what: str, shape: tuple[int, ...]) -> Any:
     """Probabilities along the last axis, renormalised if they were rounded."""
-    array = non_negative(value, what)
+    array = non_negative(without_negative_dust(as_floats(dense_if(value, shape), what)), what)
     if array.shape != shape:
         raise ValueError(f"{what} has shape {array.shape}, but must have shape {shape}")
     if is_traced(array):

@@ -58,7 +58,7 @@ class CMDP:
             transitions: an (S, A, S) array, a SciPy sparse (S·A, S) matrix with row s·A + a, or
                 a list of sparse (S, S) matrices, one for each action. Rounded rows are
                 renormalised.
-            reward: by state (S,), by state and action (S, A), or by transition.
+            reward: by state (S,), by state and action (S, A), or by transition. Any may be sparse.
             discount: γ, in [0, 1).
             constraints: a name for each `at_least` or `at_most`.
             initial: the start distribution ρ. The default is uniform.
@@ -114,6 +114,9 @@ class CMDP:
         signal is an array, or a function `(state, action, next_state, reward, terminated)`.
         States keep their numbers. If an episode can end in a state that is also passed through,
         as in Taxi, one more state is added, last, for having ended.
+
+        Only `P` is read. A time limit is ignored, and a warning names anything else that it leaves
+        out, such as a wrapper that changes the rewards.
         """
         return cls.from_arrays(discount=discount, **read_environment(env, _checked(constraints)))
 

@@ -1,7 +1,8 @@
 """Reading the `P` table of a Gymnasium environment. Gymnasium itself is not imported."""
 
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,28 @@ import scipy.sparse
 
 from rescrl_jax.model import arrays, checks
 from rescrl_jax.model.constraints import Constraint
+
+# Gymnasium's classes whose `step` and `reset` only check, record, convert or end an episode.
+_PASSIVE = {
+    "ArrayConversion",
+    "Autoreset",
+    "Env",
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+    "Wrapper",
+}
+_CHANGES = {
+    "RewardWrapper": "rewards",
+    "NormalizeReward": "rewards",
+    "ActionWrapper": "actions",
+    "RepeatAction": "actions",
+    "ObservationWrapper": "observations",
+}
 
 
 def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[str, Any]:
@@ -20,13 +43,20 @@ def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[st
                 f"{type(core).__name__} has no `{needed}`, so its model is unknown. Use a tabular "
                 "environment, such as FrozenLake, CliffWalking or Taxi, or CMDP.from_arrays."
             )
+    if missing := list(_left_out(env, core)):
+        warnings.warn(
+            f"the model is read from {type(core).__name__}'s table `P`, which leaves out "
+            f"{' and '.join(missing)}. The answer is for the table alone. To model the rest, use "
+            "CMDP.from_arrays or problem.replace.",
+            stacklevel=3,
+        )
     space = arrays.Space(len(core.P), len(core.P[0]))
     moves = [
         (float(chance), (state, action, int(successor), float(reward), bool(terminated)))
         for state in range(space.states)
         for action in range(space.actions)
         for chance, successor, reward, terminated in core.P[state][action]
-        if chance != 0
+        if not -checks.BELOW_ZERO <= chance <= 0
     ]
     chance = np.array([move[0] for move in moves])
     state, action, successor, reward, ends = map(np.array, zip(*(m[1] for m in moves), strict=True))
@@ -61,8 +91,8 @@ def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[st
         if callable(signal):
             earned = checks.as_floats([signal(*move) for _, move in moves], what)
         else:
-            table = checks.finite(signal, what)
             shapes = [(space.states, space.actions, space.states)[:n] for n in (1, 2, 3)]
+            table = checks.finite(checks.dense_if(signal, shapes[1], shapes[0]), what)
             if table.shape not in shapes:
                 raise ValueError(f"{what} has shape {table.shape}, but must be one of {shapes}")
             earned = table[(state, action, successor)[: table.ndim]]
@@ -83,6 +113,25 @@ def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[st
         },
         "initial": np.pad(initial, (0, states - space.states)),
     }
+
+
+def _left_out(env: Any, core: Any) -> Iterator[str]:
+    """What the environment does beyond its table."""
+    while env is not core:
+        if acting := [kind.__name__ for kind in _acting(env) if kind.__name__ not in _PASSIVE]:
+            changed = _CHANGES.get(acting[-1], "steps or starts")
+            yield f"what the wrapper {type(env).__name__} does to the {changed}"
+        env = getattr(env, "env", core)
+    built_in = [kind.__module__.startswith("gymnasium.envs") for kind in _acting(core)]
+    if any(built_in) and not built_in[0]:
+        yield f"what {type(core).__name__} adds in its own `step` or `reset`"
+    if getattr(core, "fickle_passenger", False) and getattr(core, "fickle_probability", 1):
+        yield "the passenger's change of destination (fickle_passenger=True)"
+
+
+def _acting(env: Any) -> list[type]:
+    """Its class and base classes that have a `step` or `reset` of their own."""
+    return [kind for kind in type(env).__mro__ if {"step", "reset"} & vars(kind).keys()]
 
 
 def _reachable(initial: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
