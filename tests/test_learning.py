@@ -120,3 +120,41 @@ def test_a_problem_may_be_a_constant_of_the_users_jit():
     run = jax.jit(lambda key: rc.solve(grid, COST, algorithm, key=key), compiler_options=options)
     solution = run(jax.random.key(0))
     assert_allclose(solution.reward_value, dense_values(grid, solution.policy)[0][:, 0].mean())
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_slack_that_is_not_finite_is_refused_or_passed_over(bad):
+    optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.adam(0.1))
+    duals = rc.ResilientDuals(COST, optimizer, 1.0)
+    step = jax.jit(duals.step)
+    before = step(duals.init(2), jnp.array([-1.0, -2.0]))
+    with pytest.raises(ValueError, match=rf"slack\[0\] is {bad}, but must be finite"):
+        duals.step(before, [bad, -3.0])
+    with pytest.raises(ValueError, match="must be finite"):
+        jax.grad(lambda x: duals.step(before, x).multiplier[1])(jnp.array([bad, -3.0]))
+    after, sound, stuck = (step(before, jnp.array(s)) for s in ([bad, -3], [-1.0, -3], [bad, bad]))
+    for old, new, wanted, same in zip(
+        *map(jax.tree.leaves, (before, after, sound, stuck)), strict=True
+    ):
+        assert_allclose(new, [old[0], wanted[1]] if new.ndim else wanted)
+        assert_allclose(same, old)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        optax.lbfgs,
+        optax.polyak_sgd,
+        lambda rate: optax.chain(optax.sgd(rate), optax.contrib.reduce_on_plateau()),
+    ],
+    ids=["lbfgs", "polyak", "plateau"],
+)
+def test_an_optimiser_that_needs_the_loss_is_refused(make, tmp_path):
+    with pytest.raises(ValueError, match="needs more than gradients"):
+        rc.ResilientDuals(COST, make(0.1), 1.0).init(2)
+    for role in ("optimizer", "multiplier_optimizer"):
+        algorithm = rc.ParametricPD(0.1, 10, **{role: make})
+        with pytest.raises(ValueError, match="needs more than gradients"):
+            rc.solve(THREE, COST, algorithm)
+        with pytest.raises(ValueError, match="needs more than gradients"):
+            rc.sweep(THREE, COST, algorithm, checkpoint=tmp_path)

@@ -1,5 +1,6 @@
 """Resilient multipliers for any training loop."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class ResilientDuals:
 
     Args:
         cost: the price of relaxing. `NoRelaxation()` gives the plain Lagrangian method.
-        optimizer: an optax optimiser.
+        optimizer: an optax optimiser that needs only gradients, so not `optax.lbfgs()`.
         relaxation_step: the size of ξ's proximal step. From about 1/α up, ξ keeps up with λ.
 
     >>> import rescrl_jax as rc
@@ -56,25 +57,57 @@ class ResilientDuals:
         count = checks.whole(num_constraints, "num_constraints")
         checks.positive(self.relaxation_step, "relaxation_step")
         self._cost(count)
-        if not hasattr(self.optimizer, "update"):
-            raise ValueError("optimizer must be an optax optimiser, such as optax.sgd(0.01)")
         zeros = jnp.zeros(count)
-        return DualState(zeros, zeros, self.optimizer.init(zeros))
+        return DualState(zeros, zeros, first_optimizer_state(self.optimizer, zeros))
 
     def step(self, state: DualState, slack: Any) -> DualState:
-        """Move on, given the measured Vg: positive where a constraint is met."""
+        """Move on, given the measured Vg: positive where a constraint is met.
+
+        A slack that is NaN or infinite is an error. Under `jax.jit` or `jax.vmap`, which cannot
+        raise one, that constraint keeps its λ, its ξ and its part of the optimiser's state.
+        """
         slack = jnp.asarray(slack, state.multiplier.dtype)
         if slack.shape != state.multiplier.shape:
             raise ValueError(f"slack has shape {slack.shape}, but must be {state.multiplier.shape}")
+        measured = jnp.isfinite(slack)
+        checks.require(measured, slack, "slack", "finite")
+        # The optimiser must never see a NaN, which clipping by norm would spread to the others.
+        gradient = jnp.where(measured, slack - state.relaxation, 0)
         updates, optimizer_state = self.optimizer.update(
-            slack - state.relaxation, state.optimizer_state, state.multiplier
+            gradient, state.optimizer_state, state.multiplier
         )
         multiplier = jnp.maximum(optax.apply_updates(state.multiplier, updates), 0)
+        multiplier = jnp.where(measured, multiplier, state.multiplier)
         size = jnp.asarray(self.relaxation_step, slack.dtype)
         relaxation = self._cost(len(slack)).prox(state.relaxation - size * multiplier, size)
-        return DualState(relaxation.astype(slack.dtype), multiplier, optimizer_state)
+        moved = DualState(relaxation.astype(slack.dtype), multiplier, optimizer_state)
+        return jax.tree.map(functools.partial(_where_measured, measured), moved, state)
 
     def _cost(self, count: int) -> Any:
         if isinstance(self.cost, Price):
             return self.cost
         return checked_cost(self.cost, [str(i) for i in range(count)])
+
+
+def _where_measured(measured: Array, new: Any, old: Any) -> Array:
+    """What the constraints share, such as a count of steps, moves on if any was measured."""
+    if jnp.shape(new)[-1:] == measured.shape and jnp.issubdtype(new.dtype, jnp.floating):
+        return jnp.where(jnp.broadcast_to(measured, new.shape), new, old)
+    return jnp.where(jnp.any(measured), new, old)
+
+
+def first_optimizer_state(optimizer: Any, parameters: Any) -> Any:
+    """`optimizer.init(parameters)`, if it is an optimiser that needs only gradients."""
+    if not hasattr(optimizer, "update"):
+        raise ValueError("optimizer must be an optax optimiser, such as optax.sgd(0.01)")
+    state = optimizer.init(parameters)
+    try:
+        jax.eval_shape(lambda: optimizer.update(parameters, state, parameters))
+    except TypeError as error:
+        if "missing" not in str(error):
+            raise
+        raise ValueError(
+            "the optimizer needs more than gradients, as optax.lbfgs and line searches need the "
+            f"loss itself ({error}). Use one such as optax.sgd or optax.adam."
+        ) from None
+    return state

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from rescrl_jax.algorithms.duals import DualState, ResilientDuals
+from rescrl_jax.algorithms.duals import DualState, ResilientDuals, first_optimizer_state
 from rescrl_jax.algorithms.gradients import exact_gradient, sampled_gradient
 from rescrl_jax.algorithms.protocol import (
     DEFAULT_WINDOW,
@@ -66,7 +66,7 @@ class ParametricPD:
     Args:
         learning_rate: of the policy's optimiser.
         steps: how many updates.
-        optimizer: a factory from a learning rate to an optax optimiser.
+        optimizer: a factory from a learning rate to an optax optimiser that needs only gradients.
         policy: a `FeaturePolicy`. The default is a softmax table.
         trajectories: how many to sample for each step, or None for exact gradients. A run with
             no seed samples as seed 0 does.
@@ -118,7 +118,7 @@ class ParametricPD:
         return _State(
             jax.nn.softmax(self._logits(problem, parameters)),
             parameters,
-            self.optimizer(self.learning_rate).init(parameters),
+            first_optimizer_state(self.optimizer(self.learning_rate), parameters),
             self._duals(cost).init(len(problem._rules)),
             for_samples,
         )
