@@ -1,5 +1,9 @@
 """Axes, batching and early stopping."""
 
+import dataclasses
+import warnings
+
+import jax
 import numpy as np
 import pytest
 import xarray
@@ -7,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import awkward_problem, clarabel, dense_values, quadratic
+from rescrl_jax.sweeps.axes import Grid
 from rescrl_jax.sweeps.programs import Program, program_for
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
@@ -161,3 +166,74 @@ def test_settling_ignores_a_first_crossing():
 def test_bad_sweeps_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         rc.sweep(THREE, COST, **options)
+
+
+def with_limits(**hard):
+    limits = {name: rc.at_least([1], 0.5, hard=is_hard) for name, is_hard in hard.items()}
+    return rc.CMDP.from_arrays([[[1.0]]], [1], 0.9, limits)
+
+
+MIXED, PAPERS = with_limits(soft=False, firm=True), rc.ResOPGPD(0.1, 0)
+
+
+@pytest.mark.parametrize(
+    ("problem", "cost", "algorithm", "axis", "reason"),
+    [
+        (MIXED, COST, PAPERS, "trajectories", r"\(ResOPG-PD\) has that field"),
+        (MIXED, COST, [rc.Exact(), rc.ParametricPD(0.1, 0)], "step_size", "has that field"),
+        (MIXED, COST, None, "steps", r"\(Exact\) has that field"),
+        (MIXED, COST, None, "seed", "uses a seed"),
+        (MIXED, COST, rc.ParametricPD(0.1, 0), "horizon", "only if `trajectories` is set"),
+        (MIXED, None, None, "alpha", "NoRelaxation"),
+        (MIXED, None, None, "scale.soft", "NoRelaxation"),
+        (MIXED, COST, None, "alpha.firm", "'firm' is hard"),
+        (with_limits(firm=True), COST, None, "alpha", "no constraint that may be relaxed"),
+    ],
+)
+def test_an_axis_that_changes_no_run_gets_a_warning(problem, cost, algorithm, axis, reason):
+    with pytest.warns(UserWarning, match=f"'{axis}'] changes nothing.*{reason}"):
+        Grid.of(problem, cost, algorithm, {axis: [1, 2]})
+
+
+def test_an_axis_that_changes_some_run_gets_no_warning():
+    axes = ["alpha", "scale.soft", "threshold.firm", "seed", "step_size", "horizon", "trajectories"]
+    algorithms = [rc.Exact(), PAPERS, rc.ParametricPD(0.1, 0)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Grid.of(MIXED, [rc.NoRelaxation(), COST], algorithms, dict.fromkeys(axes, [1, 2]))
+    assert not caught
+
+
+@pytest.mark.parametrize(
+    ("keys", "labels"),
+    [
+        ([(0.1, 10), (np.float64(0.2), "a")], ["(0.1, 10)", "(0.2, a)"]),
+        ([1, "best"], ["1", "best"]),
+        ([None, 0.5], ["None", "0.5"]),
+        ([1, 0.5], [1, 0.5]),
+        ([True, False], [True, False]),
+    ],
+    ids=str,
+)
+def test_any_labels_can_be_selected_saved_and_plotted(keys, labels, tmp_path):
+    axes = (dict.fromkeys(keys, item) for item in (MIXED, COST, PAPERS))
+    results = rc.sweep(*axes, over={"alpha": [0.1, 0.2]})
+    rc.save_results(results, tmp_path / "results.nc")
+    loaded = rc.load_results(tmp_path / "results.nc")
+    for axis in ("instance", "cost", "algorithm"):
+        assert loaded[axis].values.tolist() == labels
+        assert loaded.sel({axis: labels[1]}).equals(results.isel({axis: 1}))
+    legend = rc.plots.plot_sweep(loaded).get_legend()
+    assert str(labels[1]) in legend.get_texts()[-1].get_text()
+
+
+def test_labels_and_names_that_would_clash_are_refused():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Gapped(rc.ResOPGPD):
+        gap: float = 0.1
+
+    with pytest.raises(ValueError, match=r"labels \[1, '1'\], which are stored as text"):
+        rc.sweep(THREE, {1: COST, "1": COST})
+    with pytest.raises(ValueError, match="'gap', a name that the results use"):
+        rc.sweep(THREE, COST, Gapped(0.1, 0), over={"gap": [1, 2]})

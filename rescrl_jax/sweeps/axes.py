@@ -1,9 +1,11 @@
 """The axes of a sweep, and what one point on them does to a run."""
 
 import dataclasses
+import datetime
 import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +57,12 @@ class Grid:
             {},
         )
         axes = {name: grid._checked_axis(name, values) for name, values in (over or {}).items()}
-        return dataclasses.replace(grid, over=axes)
+        grid = dataclasses.replace(grid, over=axes)
+        for name in axes:
+            if reason := grid._why_unused(name):
+                message = f"over[{name!r}] changes nothing, so the runs along it are identical"
+                warnings.warn(f"{message}: {reason}.", stacklevel=3)
+        return grid
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,6 +72,30 @@ class Grid:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def _why_unused(self, axis: str) -> str | None:
+        """Why no run depends on the axis, or None if one does."""
+        kind, _, constraint = axis.partition(".")
+        if kind in ("alpha", "scale"):
+            return self._why_unpriced(constraint)
+        users = [each for each in self.algorithms if affects(axis, self.costs[0], each)]
+        if not users:
+            names = ", ".join(dict.fromkeys(map(name_of, self.algorithms)))
+            lack = "uses a seed" if axis == "seed" else "has that field"
+            return f"no algorithm of this sweep ({names}) {lack}"
+        unsampled = all(type(each) is ParametricPD and each.trajectories is None for each in users)
+        if axis == "horizon" and unsampled and "trajectories" not in self.over:
+            return "ParametricPD has a horizon only if `trajectories` is set"
+        return None
+
+    def _why_unpriced(self, constraint: str) -> str | None:
+        """Why relaxing this constraint, or any if it is "", has no price in any run."""
+        if all(isinstance(cost, NoRelaxation) for cost in self.costs):
+            return "under NoRelaxation nothing has a price. Pass a cost, such as QuadraticCost(1.0)"
+        soft = {rule.name for problem in self.problems for rule in problem._rules if not rule.hard}
+        if constraint and constraint not in soft:
+            return f"the constraint {constraint!r} is hard"
+        return None if soft else "there is no constraint that may be relaxed"
 
     def _checked_axis(self, name: str, given: Any) -> np.ndarray:
         constraints = self.problems[0].constraint_names
@@ -119,7 +150,7 @@ def _listed(
     if not given:
         raise ValueError(f"the {axis} axis is empty")
     if isinstance(given, Mapping):
-        labels[axis] = list(given)
+        labels[axis] = _storable(list(given), axis)
         return list(given.values())
     labels[axis] = list(range(len(given))) if label is None else [label(item) for item in given]
     if len(set(labels[axis])) < len(given):
@@ -128,6 +159,28 @@ def _listed(
             "give each a label of your own."
         )
     return list(given)
+
+
+def _storable(keys: list[Any], axis: str) -> list[Any]:
+    """Labels of one kind, as netCDF needs: all numbers, all times, or else all text."""
+    is_numeric = all(isinstance(key, numbers.Real | np.bool_) for key in keys)
+    if is_numeric and np.asarray(keys).dtype.kind in "biuf":
+        return keys
+    if all(isinstance(key, datetime.datetime | np.datetime64) for key in keys):
+        return keys
+    texts = [_as_text(key) for key in keys]
+    if len(set(texts)) < len(texts):
+        raise ValueError(
+            f"the {axis} axis has the labels {keys}, which are stored as text and then repeat"
+        )
+    return texts
+
+
+def _as_text(key: Any) -> str:
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_as_text, key))})"
+    # An enum of strings equals its value, so that is the text by which it can be selected.
+    return str.__str__(key) if isinstance(key, str) else str(key)
 
 
 def numeric_fields(algorithm: Any) -> dict[str, bool]:
@@ -149,7 +202,7 @@ def numeric_fields(algorithm: Any) -> dict[str, bool]:
 def affects(axis: str, cost: Cost, algorithm: Any) -> bool:
     kind = axis.partition(".")[0]
     if kind == "seed":
-        return not isinstance(algorithm, Exact)
+        return type(algorithm) is not Exact  # a subclass may use its key
     if kind == "alpha":
         return not isinstance(cost, NoRelaxation)
     return kind in ("discount", "threshold", "scale") or axis in numeric_fields(algorithm)

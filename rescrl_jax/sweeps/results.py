@@ -64,10 +64,21 @@ def pick(solution: Solution, names: Sequence[str], count: int) -> dict[str, np.n
     return {name: get(*_split(name)) for name in names}
 
 
+def _require_free_names(grid: Grid, names: Sequence[str]) -> None:
+    """A swept field of a user's algorithm can have any name, but a Dataset has each only once."""
+    inner = (dimension for name in names for dimension in _dimensions(name))
+    if taken := sorted({*names, *inner, *grid.labels, "method"} & set(grid.over)):
+        raise ValueError(
+            f"over has {taken[0]!r}, a name that the results use for something else. Rename that "
+            "field of the algorithm."
+        )
+
+
 class Results:
     """A row for each run of the grid. What a run lacks (states, actions or records) stays NaN."""
 
     def __init__(self, grid: Grid, names: Sequence[str], steps: range, dtype: np.dtype) -> None:
+        _require_free_names(grid, names)
         self.grid, self.names, self._steps = grid, names, steps
         sizes = {
             "step": len(steps),
