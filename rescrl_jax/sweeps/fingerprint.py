@@ -2,27 +2,34 @@
 
 Only what the user gave is hashed, and not how it is stored, so a later release can resume.
 Fields that have their default are left out for the same reason. A function is recognised by the
-program that it traces to, because equal optax schedules do not compare equal.
+program that it traces to, because equal optax schedules do not compare equal. So is a
+user's own algorithm or cost, in every setting in which the sweep runs it.
 """
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rescrl_jax.algorithms.duals import first_optimizer_state
 from rescrl_jax.algorithms.exact import Exact
 from rescrl_jax.algorithms.parametric import FeaturePolicy, ParametricPD
+from rescrl_jax.algorithms.protocol import tolerance_of, window_of
 from rescrl_jax.algorithms.resopg import ResOPGPD
 from rescrl_jax.algorithms.respg import ResPGPD
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import NoRelaxation
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.price import Price
 from rescrl_jax.model.values import on_device
-from rescrl_jax.sweeps.axes import Grid
+from rescrl_jax.sweeps.axes import Grid, apply_point, key_of
+from rescrl_jax.sweeps.jobs import Job, make_jobs
+
+_BUILT_IN = (Exact, ResPGPD, ResOPGPD, ParametricPD, *get_args(Cost))
+_READ_BY_THE_LOOP = ("policy", "relaxation", "multiplier", "warm_start", "evaluations")
 
 
 def fingerprint(grid: Grid, options: tuple[Any, ...]) -> str:
@@ -51,16 +58,44 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
             [(rule.sign, rule.hard, rule.per_step, rule.relative) for rule in problem._rules]
         )
         yield repr(problem.constraint_names)
-    problem = grid.problems[0]
-    for cost in grid.costs:
-        yield from _settings(cost, problem)
-    for algorithm in grid.algorithms:
-        if type(algorithm) in (Exact, ResPGPD, ResOPGPD, ParametricPD):
-            yield from _settings(algorithm, problem)
-        else:
-            yield from (repr((algorithm.steps, getattr(algorithm, "window", None))),)
-            yield from jax.tree.leaves(algorithm)
-            yield _program(_first_step, *on_device((problem._unlabelled(), algorithm)))
+    for owner in (*grid.costs, *grid.algorithms):
+        yield from _settings(owner, grid.problems[0]) if _is_built_in(owner) else _numbers(owner)
+    if not all(map(_is_built_in, (*grid.costs, *grid.algorithms))):
+        for job in _distinct_jobs(grid):
+            yield from _users_code(job)
+
+
+def _is_built_in(owner: Any) -> bool:
+    """A subclass is not, because it can replace any method."""
+    return type(owner) in _BUILT_IN
+
+
+def _numbers(owner: Any) -> Iterator[Any]:
+    """The class of a user's cost or algorithm, and the settings that its program takes as input."""
+    yield repr([kind.__name__ for kind in type(owner).__mro__])
+    for leaf in map(np.asarray, jax.tree.leaves(owner)):
+        yield leaf if leaf.dtype.kind == "f" else repr(leaf.tolist())
+
+
+def _distinct_jobs(grid: Grid) -> Iterable[Job]:
+    """One job for each cost, algorithm, swept static value and structure of problem."""
+    distinct: dict[Any, Job] = {}
+    for job in make_jobs(grid):
+        choice = tuple(index[0] for index in job.indices[1:])
+        distinct.setdefault((job.problem._signals.shape, job.problem._rules, choice), job)
+    return distinct.values()
+
+
+def _users_code(job: Job) -> Iterator[str]:
+    """What a user's classes do in this job. Static fields and class attributes show in it."""
+    point = {name: values[0] for name, values in job.inputs(job.runs(0, 1), float)["point"].items()}
+    inputs = on_device((point, job.problem, job.cost, job.algorithm))
+    # Without the unused inputs, code that reads one field would look like code that reads another.
+    if not _is_built_in(job.cost):
+        yield _program(_prices, *inputs, jnp.zeros((2, len(job.problem._rules))), keep_unused=True)
+    if not _is_built_in(job.algorithm):
+        yield repr((int(job.algorithm.steps), int(window_of(job.algorithm))))
+        yield _program(_first_step, *inputs, keep_unused=True)
 
 
 def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
@@ -84,15 +119,27 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
             yield "" if value is None else value
 
 
-def _program(function: Callable[..., Any], *inputs: Any) -> str:
+def _program(function: Callable[..., Any], *inputs: Any, keep_unused: bool = False) -> str:
     """The function's StableHLO, which holds its constants too."""
-    traced = jax.jit(lambda *inputs: function(*inputs)).trace(*inputs)
+    traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
     return traced.lower(lowering_platforms=("cpu",)).as_text()
 
 
-def _first_step(problem: CMDP, algorithm: Any) -> Any:
-    price = Price.of(problem, NoRelaxation())
-    return algorithm.step(problem, price, algorithm.init(problem, price, jax.random.PRNGKey(0)))
+def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at: jax.Array) -> Any:
+    price = Price.of(*apply_point(point, problem, cost, algorithm)[:2])
+    return price.value(at[0]), price.gradient(at[0]), price.prox(*at), price.conjugate(*at)
+
+
+def _first_step(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any) -> Any:
+    problem, cost, algorithm = apply_point(point, problem, cost, algorithm)
+    price = Price.of(problem, cost)
+    first = jax.tree.map(jnp.asarray, algorithm.init(problem, price, key_of(point)))
+    # Behind the barrier, fields that start equal, or as a plain 0, can be told apart in the step.
+    second = algorithm.step(problem, price, jax.lax.optimization_barrier(first))
+    # What the loop reads by name may be a property, which is code too.
+    views = (second, getattr(second, "played", None))
+    read = [getattr(view, name, None) for view in views for name in _READ_BY_THE_LOOP]
+    return first, second, read, tolerance_of(algorithm)
 
 
 def _first_logits(policy: FeaturePolicy) -> Any:
@@ -100,4 +147,4 @@ def _first_logits(policy: FeaturePolicy) -> Any:
 
 
 def _first_update(optimizer: Any, at: jax.Array) -> Any:
-    return optimizer.update(at, optimizer.init(at), at)
+    return optimizer.update(at, first_optimizer_state(optimizer, at), at)
