@@ -127,7 +127,7 @@ def _program(function: Callable[..., Any], *inputs: Any, keep_unused: bool = Fal
 
 def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at: jax.Array) -> Any:
     price = Price.of(*apply_point(point, problem, cost, algorithm)[:2])
-    return price.value(at[0]), price.gradient(at[0]), price.prox(*at), price.conjugate(*at)
+    return price.value(at[0]), price.gradient(at[0]), price.prox(*at)
 
 
 def _first_step(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any) -> Any:
