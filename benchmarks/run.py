@@ -12,13 +12,13 @@ import jax
 
 import common
 
-NAMES = ("speed", "profile_step", "exact", "sparse", "scale", "precision", "learning", "paper")
+NAMES = "speed profile_step exact honesty sparse scale precision learning paper".split()
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}, wide")
     on_gpu = jax.default_backend() != "cpu"
-    names = parser.parse_args().names or NAMES + ("wide",) * on_gpu
+    names = parser.parse_args().names or NAMES + ["wide"] * on_gpu
     if unknown := set(names) - {*NAMES, "wide"}:
         parser.error(f"unknown benchmark {unknown.pop()!r}")
     # The outside solver's formulation is the one that the tests check against.

@@ -31,6 +31,7 @@ ALGORITHMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:over.*changes nothing")
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_contract(name, tmp_path):
     algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True}

@@ -1,6 +1,7 @@
 """Tools that explain an equilibrium (the paper's Section 3) and a run (its Theorem 3).
 
-They take concrete problems, compute in float64 and return NumPy arrays.
+They compute in float64 and return NumPy arrays. On traced input, as under `jax.jit` or `jax.grad`,
+they compute in JAX's current precision and return JAX arrays.
 """
 
 import dataclasses
@@ -15,8 +16,7 @@ from jax import Array, lax
 from rescrl_jax.algorithms.protocol import Algorithm
 from rescrl_jax.algorithms.solution import Status
 from rescrl_jax.algorithms.solve import solve
-from rescrl_jax.kernels.options import compiler_options
-from rescrl_jax.model import checks, values
+from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 
@@ -37,21 +37,27 @@ class Regrets(NamedTuple):
     violation: float
 
 
-def _call(function: Callable[..., Any], problem: CMDP, *arguments: Any) -> Any:
-    options = compiler_options(jax.default_backend(), brief=problem._transitions.tile > 1)
-    return jax.jit(function, compiler_options=options)(problem, *arguments)
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    if checks.is_traced(arguments):
+        return function(*arguments)
+    with jax.enable_x64(True), jax.core.eval_context():
+        return jax.device_get(function(*arguments))
 
 
 def attainable_range(problem: CMDP) -> Range:
     """The least and the most that each constraint's signal can total, ignoring the others."""
-    with jax.enable_x64(True):
-        least, most = np.asarray(_call(_extremes, problem._unlabelled())).reshape(2, -1)
+    least, most = _call(_extremes, problem._unlabelled()).reshape(2, -1)
     return Range(0.0 - least, most)
 
 
+@jax.jit
 def _extremes(problem: CMDP) -> Array:
     def most(signal: Array) -> Array:
-        return values.best_value(problem, signal, jnp.zeros(problem.num_states), 1e-9)[0]
+        none = problem.thresholds[:0]
+        alone = dataclasses.replace(
+            problem, _signals=signal[..., None], _scales=none, thresholds=none, _rules=()
+        )
+        return solve(alone).objective
 
     return lax.map(most, jnp.concatenate([-problem.utilities, problem.utilities]))
 
@@ -67,26 +73,27 @@ def primal_value(problem: CMDP, relaxation: Any) -> PrimalValue:
     if relaxation.shape[-1:] != (count,):
         raise ValueError(f"relaxation has shape {relaxation.shape}, but must be (..., {count})")
     batch = relaxation.shape[:-1]
-    totals = problem._totals + problem._signs * relaxation.reshape(int(np.prod(batch)), count)
+    relaxation = relaxation.reshape(int(np.prod(batch)), count)
+    totals = problem._totals[None] + problem._signs[None] * relaxation
     rules = tuple(dataclasses.replace(r, per_step=False, relative=False) for r in problem._rules)
-    with jax.enable_x64(True):
-        out = _call(
-            _primal_values, dataclasses.replace(problem._unlabelled(), _rules=rules), totals
-        )
-        return PrimalValue(*(np.asarray(x).reshape(batch + x.shape[1:]) for x in out))
+    fixed = dataclasses.replace(problem._unlabelled(), _rules=rules)
+    out = _call(_primal_values, fixed, totals, checks.is_traced((problem, totals)))
+    return PrimalValue(*(x.reshape(batch + x.shape[1:]) for x in out))
 
 
-def _primal_values(problem: CMDP, totals: Array) -> tuple[Array, Array, Array]:
-    def at(thresholds: Array) -> tuple[Array, Array, Array]:
+def _primal_values(problem: CMDP, totals: Array, traced: bool) -> tuple[Array, Array, Array]:
+    def at(thresholds: Any) -> tuple[Array, Array, Array]:
         solution = solve(dataclasses.replace(problem, thresholds=thresholds))
         return solution.objective, solution.multiplier, solution.status
 
+    if traced:
+        return jax.vmap(at)(totals)
     width = min(problem._transitions.tile, len(totals))
-    if width <= 1:
-        return lax.map(at, totals)
-    # Whole batches only, since a remainder would be compiled a second time.
-    padded = jnp.pad(totals, ((0, -len(totals) % width), (0, 0)), mode="edge")
-    return jax.tree.map(lambda x: x[: len(totals)], lax.map(at, padded, batch_size=width))
+    parts = [
+        jax.vmap(at)(np.resize(totals[first : first + width], (width, totals.shape[1])))
+        for first in range(0, len(totals), width)
+    ]
+    return jax.tree.map(lambda *xs: np.concatenate(xs)[: len(totals)], *parts)
 
 
 def regrets(
@@ -99,13 +106,17 @@ def regrets(
 
     Multiply by T for the sums. With no feasible policy, the first is −∞.
     """
-    with jax.enable_x64(True):
-        best = jax.device_get(solve(problem, cost))
-        mean = jax.device_get(solve(problem, cost, algorithm, average=True, key=key).average)
-    if best.status not in (Status.CONVERGED, Status.INFEASIBLE):
-        raise ArithmeticError(f"the optimum was not found: {Status(int(best.status)).advice}")
+
+    def both(problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None) -> Any:
+        return solve(problem, cost), solve(problem, cost, algorithm, average=True, key=key).average
+
+    best, mean = _call(both, problem, cost, algorithm, key)
     slack = problem._signs * mean.constraint_values - problem._bounds
-    return Regrets(
-        float(best.objective - (mean.reward_value - mean.cost)),
-        float(np.maximum(mean.relaxation - slack, 0).sum()),
-    )
+    optimality = best.objective - (mean.reward_value - mean.cost)
+    violation = (mean.relaxation - slack).clip(min=0).sum()
+    found = (best.status == Status.CONVERGED.value) | (best.status == Status.INFEASIBLE.value)
+    if checks.is_traced((best, mean)):
+        return Regrets(jnp.where(found, optimality, jnp.nan), violation)  # type: ignore[arg-type]
+    if not found:
+        raise ArithmeticError(f"the optimum was not found: {Status(int(best.status)).advice}")
+    return Regrets(float(optimality), float(violation))

@@ -1,8 +1,4 @@
-"""How far a point (π, ξ, λ) is from the optimum, with no outside solver.
-
-Any λ ≥ 0 bounds the optimum from above by max_π [Vr + λ·Vg] + max_ξ [−h(ξ) − λ·ξ]. Any π that
-meets the hard constraints bounds it from below by Vr − h(min(ξ, Vg)). The gap is the difference.
-"""
+"""Measuring a point (π, ξ, λ) in JAX, for `verdict.judge`. No outside solver is needed."""
 
 from typing import Any
 
@@ -11,25 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rescrl_jax.algorithms.solution import Solution, Status
+from rescrl_jax.algorithms.solution import Solution
+from rescrl_jax.algorithms.verdict import Evidence, judge
+from rescrl_jax.model import values
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.price import Price
-from rescrl_jax.model.values import (
-    best_value,
-    largest_total,
-    mixed_signal,
-    start_values,
-    state_values,
-    with_reward,
-)
 
-# The share of a constraint's range that float64 evaluation cannot resolve.
-_RESOLUTION = 1e-12
-
-
-def rounding_error(problem: CMDP, sizes: Array) -> Array:
-    """What float64 cannot resolve in a sum of values of these sizes, whatever the precision."""
-    return 16 * float(np.finfo(np.float64).eps) / (1 - problem.discount) * jnp.sum(sizes)
+# The upper bound is tight to this share of the objective's size, or a small part of the tolerance.
+_TIGHTNESS = 3e-11
 
 
 def _in_user_signs(problem: CMDP, totals: Array) -> Array:
@@ -47,55 +32,55 @@ def certify(
 ) -> Solution:
     """Evaluate and judge a point. The fields that describe the run are those of zero steps."""
     policy, relaxation, multiplier = point
-    values = state_values(problem, policy, guess)
-    totals = start_values(problem, values)
-    slack = totals[1:] - problem._bounds
-    ranges = largest_total(problem, problem._signals[..., 1:])
-    prices = jnp.maximum(multiplier, 0)
-
-    def most_earned(weights: Array) -> Array:
-        own = jnp.sum(values * weights[None], axis=1)
-        most, _ = best_value(problem, mixed_signal(problem, weights), own, tolerance)
-        return most - jnp.sum(weights[1:] * problem._bounds)
-
-    weights = with_reward(prices)
-    if any(price.hard):
-        # If no policy makes λ·Vg non-negative on the hard constraints, none can meet them.
-        proof = jnp.where(np.array(price.hard), prices, 0)
-        most, best_slack = lax.map(most_earned, jnp.stack([weights, with_reward(proof, 0)]))
-        rounding = 16 * jnp.finfo(totals.dtype).eps / (1 - problem.discount)
-        infeasible = best_slack < -rounding * jnp.sum(proof * ranges)
-    else:
-        most, infeasible = most_earned(weights), jnp.bool_(False)
-
-    upper = most + price.conjugate(prices, relaxation)
-    gap = upper - totals[0] + price.value(price.project(jnp.minimum(relaxation, slack)))
-    missed = jnp.maximum(relaxation - slack, 0)
-    # Unless a hard constraint is missed, only rounding can put the gap below 0.
-    gap = jnp.where(jnp.any(np.array(price.hard, bool) & (missed > 0)), gap, jnp.maximum(gap, 0))
-    allowed = tolerance * largest_total(problem, mixed_signal(problem, weights))
-    # That is 0 if all rewards are, or if opposed constraints cancel, so rounding error is added.
-    allowed += rounding_error(problem, prices * ranges)
-    allowed += jnp.abs(price.value(price.project(-_RESOLUTION * ranges)))
-    converged = (gap <= allowed) & jnp.all(missed <= tolerance * ranges)
-    finite = jnp.isfinite(gap + jnp.sum(relaxation) + jnp.sum(totals))
-
-    status = jnp.where(infeasible, Status.INFEASIBLE.value, Status.NOT_CONVERGED.value)
-    status = jnp.where(converged, Status.CONVERGED.value, status)
-    status = jnp.where(finite, status, Status.NONFINITE.value).astype(jnp.int32)
-    objective = totals[0] - price.value(relaxation)
+    evidence = _measure(problem, price, point, tolerance, guess)
     return Solution(
         policy=policy,
         relaxation=relaxation,
         multiplier=multiplier,
-        reward_value=totals[0],
-        objective=jnp.where(status == Status.INFEASIBLE.value, -jnp.inf, objective),
-        constraint_values=_in_user_signs(problem, totals[1:]),
+        reward_value=evidence.totals.values[0],
+        constraint_values=_in_user_signs(problem, evidence.totals.values[1:]),
         relaxed_thresholds=_in_user_signs(problem, problem._bounds + relaxation),
-        gap=gap,
-        violation=jnp.max(missed, initial=0),
-        status=status,
         relaxation_min=relaxation,
         relaxation_max=relaxation,
         steps_taken=jnp.int32(0),
+        **judge(evidence, price, relaxation, tolerance)._asdict(),
     )
+
+
+def _measure(
+    problem: CMDP,
+    price: Price,
+    point: tuple[Array, Array, Array],
+    tolerance: Any,
+    guess: Array | None,
+) -> Evidence:
+    policy, relaxation, multiplier = point
+    by_state = values.state_values(problem, policy, guess)
+    totals = values.checked_totals(problem, policy, by_state)
+    multiplier, conjugate = price.dual(jnp.maximum(multiplier, 0), relaxation)
+    size = totals.sizes[0] + jnp.abs(price.value(relaxation))
+
+    def most_earned(weights: Array) -> tuple[Array, Array]:
+        own = jnp.sum(by_state * weights[None], axis=1)
+        enough = weights[0] * size * jnp.minimum(tolerance / 32, _TIGHTNESS)
+        most, lift, _ = values.best_value(problem, weights, own, enough)
+        return jnp.where(problem.discount < values.nearest_to_one(), most, jnp.inf), lift
+
+    weights = values.with_reward(multiplier)
+    if any(price.hard):
+        hard = values.with_reward(jnp.where(np.array(price.hard), multiplier, 0), 0)
+        (most, hard_upper), (lift, _) = lax.map(most_earned, jnp.stack([weights, hard]))
+    else:
+        (most, lift), hard_upper = most_earned(weights), jnp.zeros(())
+    upper = most + conjugate + 4 * values.epsilon() * jnp.abs(conjugate)
+    return Evidence(
+        totals, problem._bounds, _bound_errors(problem), multiplier, upper, lift, hard_upper
+    )
+
+
+def _bound_errors(problem: CMDP) -> Array:
+    """float32 rounds the thresholds, and the discount that turns a rate into a total."""
+    if jnp.result_type(float) == jnp.float64:
+        return values.epsilon() * jnp.abs(problem._bounds)
+    per_step = np.array([rule.per_step for rule in problem._rules], np.float32)
+    return values.epsilon() * jnp.abs(problem._bounds) * (1 + per_step / 4 / (1 - problem.discount))

@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from rescrl_jax.algorithms.protocol import STATIC
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import checked_cost
 from rescrl_jax.model.price import Price
@@ -21,7 +22,7 @@ class DualState(NamedTuple):
     optimizer_state: Any
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class ResilientDuals:
     """Lagrange multipliers that stay bounded when the constraints cannot be met.

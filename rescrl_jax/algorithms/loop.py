@@ -5,7 +5,8 @@ progress and drop finished runs. Where the stretches end does not change the num
 """
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rescrl_jax.algorithms.certificate import certify
-from rescrl_jax.algorithms.protocol import tolerance_of, window_of
+from rescrl_jax.algorithms.protocol import STATIC, tolerance_of, window_of
 from rescrl_jax.algorithms.solution import Average, History, Solution, Status
 from rescrl_jax.kernels.lanes import any_run
+from rescrl_jax.kernels.pytrees import code_of, pytree
 from rescrl_jax.kernels.repeat import repeat
 from rescrl_jax.model import values
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.price import Price
 
 CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
@@ -51,11 +54,25 @@ class Recording:
         records = steps // record_every if record_every else None
         return cls(block, records, policies, bool(average), bool(stop_early), ranges)
 
+    def numbers(self, problem: CMDP) -> int:
+        """About how many numbers one run holds for this, with the copies that a loop makes."""
+        count = len(problem.constraint_names)
+        record = 5 + 5 * count + problem.reward.size * self.policies
+        return 3 * (self.records or 0) * record + 6 * self.ranges * count
 
-class Setup(NamedTuple):
+
+@pytree
+@dataclass(frozen=True)
+class Setup:
     problem: CMDP
     price: Price
     algorithm: Any
+    code: Hashable = field(metadata=STATIC)  # so that the loop's own `jit`s tell algorithms apart
+
+    @classmethod
+    def of(cls, problem: CMDP, cost: Cost, algorithm: Any) -> "Setup":
+        problem = values.within_precision(problem)
+        return cls(problem, Price.of(problem, cost), algorithm, code_of(algorithm))
 
 
 class _Sums(NamedTuple):
@@ -185,7 +202,7 @@ def _certify(setup: Setup, state: Any) -> Solution:
 
 
 def _shared_fields(solution: Solution, kind: type) -> dict[str, Any]:
-    names = (field.name for field in dataclasses.fields(kind))
+    names = (own.name for own in dataclasses.fields(kind))
     return {name: getattr(solution, name, None) for name in names}
 
 
@@ -208,8 +225,8 @@ def _average(setup: Setup, run: Run) -> Average:
         run.sums,
         _contribution(setup, run.state),
     )
-    signal = values.mixed_signal(problem, values.with_reward(mean.multiplier))
-    _, best = values.best_value(problem, signal, jnp.zeros(problem.num_states), tolerance)
+    weights = values.with_reward(mean.multiplier)
+    best = values.best_value(problem, weights, jnp.zeros(problem.num_states), 0).actions
     point = (values.policy_of(mean.visits, best), mean.relaxation, mean.multiplier)
     solution = certify(problem, setup.price, point, tolerance)
     return Average(**_shared_fields(solution, Average) | {"cost": mean.cost})

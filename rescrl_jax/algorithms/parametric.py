@@ -18,12 +18,13 @@ from rescrl_jax.algorithms.protocol import (
     first_policy,
     with_checked_numbers,
 )
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.price import Price
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class FeaturePolicy:
     """A policy of your own for `ParametricPD`, in the style of a Flax module.
@@ -55,7 +56,7 @@ class _State(NamedTuple):
         return self.duals.multiplier
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class ParametricPD:
     """Gradient ascent on the policy's parameters, with `ResilientDuals` for λ and ξ.

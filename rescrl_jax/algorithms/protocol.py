@@ -82,6 +82,12 @@ def window_of(algorithm: Any) -> int:
     return getattr(algorithm, "window", DEFAULT_WINDOW)
 
 
+def workspace_of(algorithm: Any, constraints: int) -> int:
+    """About how many numbers a step's sampled trajectories hold."""
+    trajectories = getattr(algorithm, "trajectories", None) or 0
+    return trajectories * getattr(algorithm, "horizon", 1) * (10 + 2 * constraints)
+
+
 def tolerance_of(algorithm: Any) -> Any:
     given = getattr(algorithm, "tolerance", None)
     if given is not None:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 from jax import Array
 
 from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.price import Price
 
@@ -21,7 +21,7 @@ class _State(NamedTuple):
     steps: Array | None
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class ResOPGPD(PrimalDual):
     """The optimistic method: z ← move(ẑ, G_old); G_old ← G(z); ẑ ← move(ẑ, G_old).

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.price import Price
 
@@ -20,7 +20,7 @@ class _State(NamedTuple):
     steps: Array | None
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class ResPGPD(PrimalDual):
     """The resilient policy gradient primal-dual method: z ← move(z, G(z)).

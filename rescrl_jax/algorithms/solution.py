@@ -3,8 +3,9 @@
 import enum
 from dataclasses import dataclass
 
-import jax
 from jax import Array
+
+from rescrl_jax.kernels.pytrees import pytree
 
 
 class Status(enum.IntEnum):
@@ -22,16 +23,17 @@ class Status(enum.IntEnum):
 
 
 _ADVICE = {
-    Status.CONVERGED: "The gap and the violation are within the tolerance.",
-    Status.NOT_CONVERGED: "The gap or the violation is above the tolerance. Try more steps, "
-    "another step size, float64, or the exact method.",
+    Status.CONVERGED: "The policy meets its limits and is the best, within the tolerance.",
+    Status.NOT_CONVERGED: "The policy may miss a limit, or fall short of the best by up to the "
+    "gap. In float32, use float64: dtype='float64' in a sweep, or jax_enable_x64. With an "
+    "iterative method, try more steps, another step size, or Exact.",
     Status.INFEASIBLE: "No policy meets the hard constraints. Those with a positive multiplier "
     "conflict: loosen one, or let it relax.",
     Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
 }
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class History:
     """The run after every `record_every`-th step. Records after an early stop are NaN."""
@@ -49,7 +51,7 @@ class History:
     policy: Array | None  # (record, state, action), only if a sweep keeps "history_policy"
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Average:
     """Theorem 3's averages over the iterates 0 … T−1, with a certificate of their own."""
@@ -65,7 +67,7 @@ class Average:
     cost: Array  # () the mean of h(ξ), which is at least h of the mean
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Solution:
     """A policy and a relaxation, with a certificate of how far they are from the best.

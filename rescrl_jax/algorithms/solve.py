@@ -1,5 +1,6 @@
 """One run, as a pure function."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -9,12 +10,20 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from rescrl_jax.algorithms import loop
 from rescrl_jax.algorithms.exact import Exact
-from rescrl_jax.algorithms.protocol import Algorithm, checked_algorithm, name_of, window_of
+from rescrl_jax.algorithms.protocol import (
+    Algorithm,
+    checked_algorithm,
+    name_of,
+    window_of,
+    workspace_of,
+)
 from rescrl_jax.algorithms.solution import Solution, Status
+from rescrl_jax.kernels.pytrees import code_of
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
 from rescrl_jax.model.evaluation import evaluate_policy
+from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.price import Price
 from rescrl_jax.model.values import on_device
 
@@ -60,16 +69,22 @@ def solve(
         raise ValueError(f"key must be a JAX key: pass jax.random.key({key})")
     recording = loop.Recording.plan(algorithm, record_every, average, stop_early)
     steps = int(algorithm.steps)
-    plan = (recording, steps, steps - int(window_of(algorithm)))
+    numbers = recording.numbers(problem) + workspace_of(algorithm, len(problem._rules))
+    require_memory(
+        numbers * jnp.result_type(float).itemsize,
+        f"a run of {steps:,} steps",
+        "Use a larger record_every, a shorter window or fewer samples",
+    )
+    plan = (recording, steps, steps - int(window_of(algorithm)), code_of((cost, algorithm)))
     return _compiled(plan, *on_device((problem._unlabelled(), cost, algorithm)), key)
 
 
-_Plan = tuple[loop.Recording, int, int]
+_Plan = tuple[loop.Recording, int, int, Hashable]
 
 
 def _run(plan: _Plan, problem: CMDP, cost: Cost, algorithm: Any, key: Array | None) -> Solution:
-    recording, steps, window_start = plan
-    setup = loop.Setup(problem, Price.of(problem, cost), algorithm)
+    recording, steps, window_start, _ = plan
+    setup = loop.Setup.of(problem, cost, algorithm)
     run = loop.start(setup, recording, key)
     if steps:
         run = loop.advance(setup, recording, run, (0, steps, window_start))

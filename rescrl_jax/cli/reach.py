@@ -24,9 +24,10 @@ class Reach:
         return primal_value(problem, np.where(held, 0, self._dropped))
 
     def conflicting(self, multiplier: np.ndarray) -> str:
-        weights = multiplier * np.maximum(np.abs(self.lowest), np.abs(self.highest))
+        weights = multiplier * np.maximum(np.abs(self.problem._totals), np.abs(self.best))
         names = np.array(self.problem.constraint_names)
-        return ", ".join(names[(weights > 1e-9 * weights.max()) | (multiplier == multiplier.max())])
+        faint = (weights > 0) & (weights < 1e-9 * weights.max())
+        return ", ".join(names[(multiplier > 0) & ~faint])
 
 
 def limit_text(problem: CMDP, index: int) -> str:

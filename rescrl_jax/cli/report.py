@@ -61,16 +61,30 @@ class Report:
         if status == Status.INFEASIBLE:
             conflict = reach.conflicting(run.multiplier.values)
             say(f"These hard constraints cannot be met: {conflict}. This policy comes closest.")
+        elif status != Status.CONVERGED:
+            self._explain_misses(run)
         else:
             self._explain_loosening(run, reach)
             verb = "gain" if self.sign > 0 else "save"
             say(f"A price is what one more unit of loosening would {verb} in {self.goal}.")
         say()
 
+    def _beyond(self, limits: Any, totals: Any) -> np.ndarray:
+        """By how much each total is on the wrong side of its limit, where that is not rounding."""
+        excess = self.problem._signs * (limits - totals)
+        return np.where(excess > 1e-9 * np.maximum(abs(limits), abs(totals)), excess, 0)
+
+    def _explain_misses(self, run: xarray.Dataset) -> None:
+        missed = self._beyond(run.relaxed_thresholds.values, run.constraint_values.values)
+        for name, amount in zip(self.problem.constraint_names, missed, strict=True):
+            if amount:
+                say(f"This policy misses its limit on {name} by {number(amount)}.")
+        say("The answer is not certified, so its limits and prices may be wrong.")
+
     def _explain_loosening(self, run: xarray.Dataset, reach: Reach) -> None:
-        problem, amounts = self.problem, -run.relaxation.values
-        size = np.maximum(np.abs(reach.lowest), np.abs(reach.highest))
-        loosened = np.flatnonzero(amounts > 1e-9 * size)
+        problem = self.problem
+        amounts = self._beyond(problem._totals, run.relaxed_thresholds.values)
+        loosened = np.flatnonzero(amounts)
         if not len(loosened):
             say("No limit was loosened.")
             return

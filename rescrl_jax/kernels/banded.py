@@ -10,7 +10,6 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -18,6 +17,7 @@ from jax import Array, lax
 
 from rescrl_jax.kernels.fusion import as_one_function, stored
 from rescrl_jax.kernels.lanes import count_lanes, lanewise, product, take, widen
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.kernels.sparse import Sparse
 from rescrl_jax.kernels.transitions import as_table
 
@@ -25,7 +25,7 @@ from rescrl_jax.kernels.transitions import as_table
 _GPU_STATES = 1024
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Band:
     weights: Array  # (state, action, neighbour); the last neighbour is an always-zero entry
@@ -61,7 +61,7 @@ class Band:
         return cls(*arrays)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Banded:
     rows: Sparse

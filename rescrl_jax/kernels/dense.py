@@ -7,7 +7,6 @@ of a batch can take the same steps side by side.
 import functools
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -15,13 +14,14 @@ from jax import Array, lax
 
 from rescrl_jax.kernels.lanes import UNROLL_LIMIT, contract, count_lanes, lanewise, product, widen
 from rescrl_jax.kernels.large_dense import solve_large
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.kernels.transitions import as_table, quantile
 
 TINY_LIMIT = 4
 _PANEL = 5
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Dense:
     probabilities: Array  # (state, action, state)

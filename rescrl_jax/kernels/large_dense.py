@@ -9,6 +9,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import lu_factor, lu_solve
 
 from rescrl_jax.kernels.iterative import System
 from rescrl_jax.kernels.lanes import count_lanes, lanewise, product, vmap_lanes, widen
@@ -31,12 +32,20 @@ def solve_large(
     )
 
 
+def solve_directly(matrix: Array, rhs: Array, transpose: bool) -> Array:
+    """Factorise the transpose of I − γPπ, in which the diagonal is always the largest pivot.
+
+    Swapping rows would mix each state's rounding error with that of states that it never reaches.
+    """
+    return lu_solve(lu_factor(matrix.T), rhs, trans=int(not transpose))
+
+
 def _by_library(
     transpose: bool, probabilities: Array, policy: Array, discount: Array, rhs: Array
 ) -> Array:
     chain = jnp.einsum("sa,sat->st", policy, probabilities, precision="highest")
     matrix = jnp.eye(len(rhs), dtype=rhs.dtype) - discount * chain
-    return jnp.linalg.solve(matrix.T if transpose else matrix, rhs)
+    return solve_directly(matrix, rhs, transpose)
 
 
 def _on_cpu(

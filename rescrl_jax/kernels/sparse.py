@@ -8,13 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
+from jax.custom_batching import sequential_vmap
 
 from rescrl_jax.kernels.iterative import System
-from rescrl_jax.kernels.lanes import UNROLL_LIMIT, add_at, count_lanes, lanewise, take, total, widen
+from rescrl_jax.kernels.lanes import (
+    UNROLL_LIMIT,
+    add_at,
+    count_lanes,
+    lanewise,
+    take,
+    total,
+    vmap_lanes,
+    widen,
+)
+from rescrl_jax.kernels.large_dense import solve_directly
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.kernels.transitions import quantile
 
+_DIRECT_STATES = 2048  # up to this many, a dense solve takes over where iteration is slow
 
-@jax.tree_util.register_dataclass
+
+@pytree
 @dataclass(frozen=True)
 class Sparse:
     """Each pair's first successors lie in a table, and those of longer rows in a flat tail."""
@@ -147,7 +161,18 @@ def _solve(
             moved = _weighted_sum(successors, weights, point)
         return add_at(moved, reached, tail[:, None] * take(point, read)) if tail.size else moved
 
-    return System(chain, discount, widen(rhs, lanes), transpose).solve(guess)
+    def one_directly(discount: Array, rhs: Array, *tables: Array) -> Array:
+        successors, weights, source, target, tail = tables
+        chain = jnp.zeros((states, states), rhs.dtype).at[source, target].add(tail)
+        chain = chain.at[jnp.arange(states)[None], successors].add(weights)
+        return solve_directly(jnp.eye(states, dtype=rhs.dtype) - discount * chain, rhs, transpose)
+
+    def directly() -> Array:
+        tables = successors, weights, *ends, tail
+        return vmap_lanes(sequential_vmap(one_directly), lanes, discount, rhs, *tables)
+
+    system = System(chain, discount, widen(rhs, lanes), transpose)
+    return system.solve(guess, directly if states <= _DIRECT_STATES else None)
 
 
 _expect_run = lanewise(_expect)

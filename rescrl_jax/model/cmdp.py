@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
 
 from rescrl_jax.kernels.dense import Dense
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.kernels.structure import pack
 from rescrl_jax.kernels.transitions import Transitions
 from rescrl_jax.model import arrays, checks
@@ -19,7 +19,7 @@ from rescrl_jax.model.gymnasium import read_environment
 from rescrl_jax.model.memory import require_problem_fits
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class CMDP:
     """A discounted MDP with constraints, as a pytree. Make one with `from_arrays`.

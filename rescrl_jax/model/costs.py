@@ -16,10 +16,11 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.kernels.convex import minimize_in_box
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.model import checks
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class QuadraticCost:
     """h(ξ) = Σ αᵢξᵢ², the paper's cost. Every constraint that binds gives way a little."""
@@ -27,18 +28,18 @@ class QuadraticCost:
     alpha: Any
 
     def value(self, relaxation: Array) -> Array:
-        return jnp.sum(self.alpha * relaxation**2)
+        return (self.alpha * relaxation**2).sum()
 
     def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
         return jnp.clip(point / (1 + 2 * step_size * self.alpha), -bound, bound)
 
-    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
-        inside = multiplier < 2 * self.alpha * bound
-        loosening = jnp.where(inside, multiplier / jnp.where(inside, 2 * self.alpha, 1), bound)
-        return jnp.sum(loosening * (multiplier - self.alpha * loosening))
+    def _dual(self, multiplier: Array, bound: Array, guess: Array) -> tuple[Array, Array]:
+        xp = checks.array_module(multiplier, bound, self.alpha)
+        held = xp.minimum(multiplier, 2 * self.alpha * bound)
+        return held, (held * (held / xp.where(self.alpha > 0, 4 * self.alpha, 1))).sum()
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class LinearCost:
     """h(ξ) = Σ αᵢ·max(−ξᵢ, 0). A constraint is met unless that costs more than αᵢ a unit."""
@@ -47,17 +48,19 @@ class LinearCost:
 
     def value(self, relaxation: Array) -> Array:
         # Unlike `maximum`, this has the loosening side's slope at the kink.
-        return jnp.sum(self.alpha * jnp.where(relaxation <= 0, -relaxation, 0))
+        xp = checks.array_module(relaxation)
+        return (self.alpha * xp.where(relaxation <= 0, -relaxation, 0)).sum()
 
     def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
         moved = jnp.maximum(point, jnp.minimum(point + step_size * self.alpha, 0))
         return jnp.clip(moved, -bound, bound)
 
-    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
-        return jnp.sum(jnp.maximum(multiplier - self.alpha, 0) * bound)
+    def _dual(self, multiplier: Array, bound: Array, guess: Array) -> tuple[Array, Array]:
+        xp = checks.array_module(multiplier, self.alpha)
+        return xp.minimum(multiplier, self.alpha), xp.zeros((), multiplier.dtype)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class CustomCost:
     """h(ξ) = α·fn(ξ), for a smooth convex JAX function of the whole vector with fn(0) = 0.
@@ -77,29 +80,33 @@ class CustomCost:
 
         return minimize_in_box(objective, point, jnp.broadcast_to(bound, point.shape))
 
-    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
+    def _dual(self, multiplier: Array, bound: Array, guess: Array) -> tuple[Array, Array]:
         def loss(relaxation: Array) -> Array:
             return self.value(relaxation) + jnp.sum(multiplier * relaxation)
 
         best = minimize_in_box(loss, guess, bound)
         least, slopes = jax.value_and_grad(loss)(best)
-        # The tangent plane covers whatever the search missed.
-        return jnp.sum(jnp.abs(slopes) * bound + slopes * best) - least
+        # The tangent plane covers whatever the search missed. One huge entry of a signal makes the
+        # box huge, so a slope that is only rounding is left out.
+        bends = jnp.sum(jnp.abs(jax.hessian(loss)(best) * best[None]), axis=1)
+        noise = 16 * jnp.finfo(best.dtype).eps * (multiplier + bends)
+        slopes = jnp.where(jnp.abs(slopes) > noise, slopes, 0)
+        return multiplier, jnp.sum(jnp.abs(slopes) * bound + slopes * best) - least
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class NoRelaxation:
     """Hold ξ at 0: every constraint is hard, as in an ordinary constrained MDP."""
 
     def value(self, relaxation: Array) -> Array:
-        return jnp.zeros((), relaxation.dtype)
+        return checks.array_module(relaxation).zeros((), relaxation.dtype)
 
     def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
         return jnp.zeros_like(point)
 
-    def _conjugate(self, multiplier: Array, bound: Array, guess: Array) -> Array:
-        return self.value(multiplier)
+    def _dual(self, multiplier: Array, bound: Array, guess: Array) -> tuple[Array, Array]:
+        return multiplier, self.value(multiplier)
 
 
 Cost = QuadraticCost | LinearCost | CustomCost | NoRelaxation

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rescrl_jax.kernels.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.values import on_device, with_reward
+from rescrl_jax.model.values import on_device, with_reward, within_precision
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Evaluation:
     """What a policy earns. Columns are r and then each u, negated for `at_most`."""
@@ -70,6 +71,8 @@ def _solve(problem: CMDP, policy: Array, rhs: Array, transpose: bool) -> Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
+    problem = within_precision(problem)
+
     def average(by_action: Array) -> Array:
         return jnp.sum(policy[..., None] * by_action, axis=1)
 
@@ -92,4 +95,4 @@ def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
 
 @jax.jit
 def _occupancy(problem: CMDP, policy: Array) -> Array:
-    return _solve(problem, policy, problem.initial[:, None], True) * policy
+    return _solve(within_precision(problem), policy, problem.initial[:, None], True) * policy

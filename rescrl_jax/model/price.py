@@ -1,5 +1,6 @@
 """A cost applied to one problem's constraints."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import jax
@@ -7,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rescrl_jax.kernels.pytrees import code_of, pytree
+from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Price:
     """h with the constraints' scales, over the box Ξ. Algorithms receive this as their `cost`."""
@@ -20,6 +23,7 @@ class Price:
     scale: Array  # (constraint,)
     bound: Array  # (constraint,) Ξ is |ξ| ≤ bound, which is 0 for a hard constraint
     hard: tuple[bool, ...] = field(metadata={"static": True})
+    code: Hashable = field(metadata={"static": True})  # so that an edited h is compiled again
 
     @classmethod
     def of(cls, problem: CMDP, cost: Cost) -> "Price":
@@ -30,7 +34,8 @@ class Price:
             surplus = jnp.where(problem.action_mask[..., None], surplus, 0)
         bound = jnp.max(surplus, axis=(0, 1), initial=1) / room
         held = np.array(hard, bool)
-        return cls(cost, jnp.where(held, 1, problem._units), jnp.where(held, 0, bound), hard)
+        scale = jnp.where(held, 1, problem._units)
+        return cls(cost, scale, jnp.where(held, 0, bound), hard, code_of(cost))
 
     def value(self, relaxation: Array) -> Array:
         """h(ξ)."""
@@ -42,14 +47,18 @@ class Price:
 
     def project(self, relaxation: Array) -> Array:
         """The nearest point of Ξ."""
-        return jnp.clip(relaxation, -self.bound, self.bound)
+        return checks.array_module(relaxation, self.bound).clip(relaxation, -self.bound, self.bound)
 
     def prox(self, point: Array, step_size: Array) -> Array:
         """The ξ in Ξ that minimises h(ξ) + ‖ξ − point‖²/(2·step_size)."""
         scale = self.scale
         return scale * self.cost.prox(point / scale, step_size / scale**2, self.bound / scale)
 
-    def conjugate(self, multiplier: Array, guess: Array) -> Array:
-        """An upper bound on the largest −h(ξ) − λ·ξ over Ξ, tight to rounding."""
-        scale = self.scale
-        return self.cost._conjugate(multiplier * scale, self.bound / scale, guess / scale)
+    def dual(self, multiplier: Array, guess: Array) -> tuple[Array, Array]:
+        """A λ for the dual bound, and an upper bound on the largest −h(ξ) − λ·ξ over Ξ.
+
+        A multiplier above h's steepest slope only loosens the bound, so it is cut down to that.
+        """
+        scale, xp = self.scale, checks.array_module(multiplier, self.scale)
+        held, most = self.cost._dual(multiplier * scale, self.bound / scale, guess / scale)
+        return xp.where(np.array(self.hard, bool), multiplier, held / scale), most

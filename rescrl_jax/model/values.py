@@ -4,6 +4,7 @@ A signal is r + λ·u, or any other mix of a problem's columns. Here an `at_most
 always negated, so that more is better.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from jax import Array, lax
 from rescrl_jax.kernels.lanes import contract
 from rescrl_jax.kernels.transitions import as_table
 from rescrl_jax.model.cmdp import CMDP
+
+_MOST_POLISHES = 30
 
 
 def on_device(tree: Any) -> Any:
@@ -68,9 +71,44 @@ def policy_of(visits: Array, elsewhere: Array) -> Array:
     return jnp.where(total == 0, as_table(elsewhere, visits.shape[1]), visits / total)
 
 
-def largest_total(problem: CMDP, signal: Array) -> Array:
-    """max|signal|/(1−γ), the scale against which errors are judged."""
-    return jnp.max(jnp.abs(signal), axis=(0, 1)) / (1 - problem.discount)
+def within_precision(problem: CMDP) -> CMDP:
+    """The problem with a discount that this precision can tell from 1."""
+    return dataclasses.replace(problem, discount=jnp.minimum(problem.discount, nearest_to_one()))
+
+
+def nearest_to_one() -> float:
+    """The largest discount that is computed with. Nothing is certified at it."""
+    return 1 - 8 * epsilon()
+
+
+def epsilon() -> float:
+    return float(jnp.finfo(jnp.result_type(float)).eps)
+
+
+class Totals(NamedTuple):
+    """What a policy earns from the start distribution, by column."""
+
+    values: Array
+    sizes: Array  # the totals of |signal|
+    rounding: Array  # how far rounding may have moved `values`
+    unsolved: Array  # how much further an inexact solve may have
+
+
+def checked_totals(problem: CMDP, policy: Array, by_state: Array) -> Totals:
+    """The totals of `state_values`, with their errors.
+
+    Each state's Bellman residual counts as often as the policy visits that state.
+    """
+    q = problem._signals + problem.discount * problem._transitions.expect(by_state)
+    residual = jnp.abs(contract("sa,sak->sk", policy, q) - by_state)
+    earned = contract("sa,sak->sk", policy, jnp.abs(problem._signals))
+    start = problem.initial[:, None]
+    visits = problem._transitions.solve(policy, problem.discount, start, None, True)
+    by_visit = jnp.concatenate([earned, jnp.abs(by_state), residual], axis=1)
+    sizes, held, residual = jnp.split(contract("s,sk->k", visits[:, 0], by_visit), 3)
+    noise = epsilon() * (sizes + held)
+    within = jnp.minimum(residual, 4 * noise)
+    return Totals(start_values(problem, by_state), sizes, noise + within, residual - within)
 
 
 def greedy(problem: CMDP, values: Array) -> tuple[Array, Array]:
@@ -83,39 +121,87 @@ def greedy(problem: CMDP, values: Array) -> tuple[Array, Array]:
 class Improvement(NamedTuple):
     actions: Array  # (state,)
     changed: Array  # whether any action did
-    shortfall: Array  # no policy beats the values that were given by more than this
+    shortfall: Array  # rounding aside, no policy beats the given values by more than this
 
 
-def improve(problem: CMDP, signal: Array, values: Array, actions: Array) -> Improvement:
-    """One step of policy improvement. Ties keep their action, so that iteration ends."""
-    q = backup(problem, signal, values)
+def improve(problem: CMDP, by_state: Array, weights: Array, actions: Array) -> Improvement:
+    """One step of policy improvement, for a mix of the columns of `state_values`.
+
+    An action is kept unless another beats it by more than its own state's error, so iteration ends.
+    """
+    signal, own = mixed_signal(problem, weights), contract("sk,k->s", by_state, weights)
+    q = backup(problem, signal, own)
     best, most = greedy(problem, q)
-    noise = 4 * jnp.finfo(values.dtype).eps * jnp.max(jnp.abs(values))
-    better = most > jnp.take_along_axis(q, actions[:, None], axis=1)[:, 0] + noise
-    shortfall = jnp.max(most - values, initial=0) / (1 - problem.discount)
+    current = _chosen(q, actions)
+    noise = 4 * epsilon() * contract("sk,k->s", jnp.abs(by_state), weights)
+    better = most - current > noise + jnp.abs(current - own)
+    shortfall = jnp.max(jnp.where(better, most - own, 0)) / (1 - problem.discount)
     return Improvement(jnp.where(better, best, actions), jnp.any(better), shortfall)
 
 
-def best_value(problem: CMDP, signal: Array, guess: Array, tolerance: Any) -> tuple[Array, Array]:
-    """An upper bound on the most that any policy earns, and actions that earn it.
+def _chosen(table: Array, actions: Array) -> Array:
+    return jnp.take_along_axis(table, actions[:, None], axis=1)[:, 0]
 
-    Policy iteration starts from the values `guess`. The bound holds however early it stops, and
-    is tight to a thousandth of `tolerance`.
+
+class Bound(NamedTuple):
+    value: Array  # no policy earns more
+    rounding: Array  # the part of it that allows for rounding
+    actions: Array  # (state,) that earn it
+
+
+class _Bounding(NamedTuple):
+    values: Array  # (state,)
+    lift: Array  # the part of ρ·values that the margins make up
+    actions: Array  # (state,) to evaluate next
+    gain: Array  # (state,) what they gain over `values` in one step, with the margin
+    margin: Array  # (state,)
+    shortfall: Array  # no policy beats `values` by more than this
+    polishes: Array  # how many of the rounds so far were past plain policy iteration
+    rounds: Array
+
+
+def best_value(problem: CMDP, weights: Array, guess: Array, enough: Any) -> Bound:
+    """An upper bound on the most that any policy earns of a mix of the columns.
+
+    No policy beats values v by more than max(Q − v)/(1−γ). Near γ = 1 that would magnify mere
+    rounding. So once policy iteration has ended, v is lifted by a margin over each state's own
+    rounding, until Q ≤ v for certain. The bound holds however early this stops. It stops when
+    the first term is within `enough`.
     """
-    enough = 1e-3 * tolerance * largest_total(problem, signal)
+    signal = mixed_signal(problem, weights)
+    sizes = contract("sak,k->sa", jnp.abs(problem._signals), jnp.abs(weights))
 
-    def unfinished(search: tuple[Array, Improvement, Array]) -> Array:
-        _, step, count = search
-        return step.changed & (step.shortfall > enough) & (count < 100 + 2 * problem.num_states)
+    def inspect(values: Array, lift: Array, last: _Bounding) -> _Bounding:
+        both = jnp.stack([values, jnp.abs(values)], axis=1)
+        ahead = problem.discount * problem._transitions.expect(both)
+        advantage = signal + ahead[..., 0] - values[:, None]
+        noise = epsilon() * (sizes + ahead[..., 1])
+        margins = (2 + jnp.minimum(last.polishes, 8) / 2) * noise
+        best, gain = greedy(problem, advantage + margins)
+        margin = _chosen(margins, best)
+        ended = jnp.all(gain <= margin / epsilon() ** 0.5) | jnp.all(best == last.actions)
+        shortfall = jnp.max(greedy(problem, advantage + noise)[1], initial=0) / (
+            1 - problem.discount
+        )
+        polishes = last.polishes + (ended | (last.polishes > 0))
+        return _Bounding(values, lift, best, gain, margin, shortfall, polishes, last.rounds + 1)
 
-    def iterate(search: tuple[Array, Improvement, Array]) -> tuple[Array, Improvement, Array]:
-        values, (actions, _, _), count = search
-        earned = jnp.take_along_axis(signal, actions[:, None], axis=1)
-        solve = problem._transitions.solve
-        values = solve(actions, problem.discount, earned, values[:, None], False)[:, 0]
-        return values, improve(problem, signal, values, actions), count + 1
+    def iterate(now: _Bounding) -> _Bounding:
+        # Solving for a correction to the values leaves a residual within their own rounding.
+        plain = jnp.stack([_chosen(signal, now.actions), 0 * now.margin], axis=1)
+        earned = jnp.where(now.polishes > 0, jnp.stack([now.gain, now.margin], axis=1), plain)
+        kept = jnp.where(now.polishes > 0, now.values, 0)
+        start = jnp.stack([now.values - kept, 0 * kept], axis=1)
+        change, lifts = problem._transitions.solve(
+            now.actions, problem.discount, earned, start, False
+        ).T
+        return inspect(kept + change, jnp.sum(problem.initial * lifts), now)
 
-    actions, _ = greedy(problem, backup(problem, signal, guess))
-    first = Improvement(actions, jnp.bool_(True), jnp.full((), jnp.inf, guess.dtype))
-    values, last, _ = lax.while_loop(unfinished, iterate, (guess, first, jnp.int32(0)))
-    return jnp.sum(problem.initial * values) + last.shortfall, last.actions
+    def unfinished(now: _Bounding) -> Array:
+        in_time = (now.rounds < 100 + 2 * problem.num_states) & (now.polishes < _MOST_POLISHES)
+        return (now.shortfall > enough) & in_time
+
+    zero, none, never = jnp.zeros(()), jnp.full(len(guess), -1, jnp.int32), jnp.int32(0)
+    first = inspect(guess, zero, _Bounding(guess, zero, none, guess, guess, zero, never, never))
+    last = lax.while_loop(unfinished, iterate, first)
+    return Bound(jnp.sum(problem.initial * last.values) + last.shortfall, last.lift, last.actions)

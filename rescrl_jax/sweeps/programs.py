@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rescrl_jax.algorithms import loop
 from rescrl_jax.kernels.options import compiler_options
-from rescrl_jax.model.price import Price
+from rescrl_jax.kernels.pytrees import code_of
 from rescrl_jax.sweeps.axes import apply_point, key_of
 from rescrl_jax.sweeps.jobs import Job
 
@@ -24,7 +24,7 @@ def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
     problem, cost, algorithm = shared
     problem = own["problem"] if problem is None else problem
     problem, cost, algorithm = apply_point(own["point"], problem, cost, algorithm)
-    return loop.Setup(problem, Price.of(problem, cost), algorithm)
+    return loop.Setup.of(problem, cost, algorithm)
 
 
 def batched(recording: loop.Recording) -> tuple[Callable[..., Any], ...]:
@@ -62,6 +62,7 @@ class Signature:
     small: bool  # whether the problem is
     dtype: np.dtype
     devices: tuple[Any, ...]
+    code: Hashable  # of the cost and the algorithm
 
     @classmethod
     def of(
@@ -77,7 +78,8 @@ class Signature:
             (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
         )
         takes_steps, small = job.algorithm.steps > 0, job.problem._transitions.tile > 1
-        return cls(structure, tuple(shapes), recording, takes_steps, small, dtype, devices)
+        code = code_of(shared[1:])
+        return cls(structure, tuple(shapes), recording, takes_steps, small, dtype, devices, code)
 
     @property
     def inputs(self) -> Any:

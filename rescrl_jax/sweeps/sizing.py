@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from rescrl_jax.algorithms.loop import Recording
+from rescrl_jax.algorithms.protocol import workspace_of
 from rescrl_jax.sweeps.jobs import Job
 
 _WIDEST_BATCH = 2**16
@@ -27,10 +28,8 @@ def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     problem = job.problem
     pairs, count = problem.reward.size, len(problem._rules)
     numbers = problem._transitions.workspace + pairs * (10 + 2 * count) + 60 * (1 + count) ** 2
-    numbers += 3 * (recording.records or 0) * (5 + 5 * count + pairs * recording.policies)
-    numbers += 6 * recording.ranges * count
-    if trajectories := getattr(job.algorithm, "trajectories", None):
-        numbers += trajectories * getattr(job.algorithm, "horizon", 1) * (10 + 2 * count)
+    numbers += recording.numbers(problem)
+    numbers += workspace_of(job.algorithm, count)
     if len(job.problems) > 1:
         numbers += 2 * sum(map(np.size, jax.tree.leaves(problem)))
     return int(numbers * dtype.itemsize)
