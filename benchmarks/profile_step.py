@@ -6,22 +6,23 @@ import jax
 import jax.numpy as jnp
 
 from common import best_of, table
-from rescrl_jax.kernels.options import compiler_options
-from rescrl_jax.kernels.repeat import repeat
-from rescrl_jax.kernels.simplex import ascend
-from rescrl_jax.model import values
+from rescrl_jax.batching.hints import compiler_options
+from rescrl_jax.batching.hot_loop import repeat
+from rescrl_jax.linalg.simplex import ascend
+from rescrl_jax.model.interface import criterion_of, footprint_of
+from rescrl_jax.model.precision import on_device
 from speed import cases
 
 
 # Each part feeds its result back, too faintly to change the policy, so that it is not hoisted.
 def evaluation(problem, carry):
     policy, by_state = carry
-    return policy, values.state_values(problem, policy + 1e-30 * by_state[:, :1])
+    return policy, criterion_of(problem).state_values(policy + 1e-30 * by_state[:, :1])
 
 
 def action_values(problem, carry):
     policy, by_state = carry
-    q = values.action_values(problem, by_state + 1e-30 * policy[:, :1], by_state[0])
+    q = criterion_of(problem).action_values(by_state + 1e-30 * policy[:, :1], by_state[0])
     return 1e-3 * q, by_state
 
 
@@ -33,14 +34,14 @@ def projections(problem, carry):
 
 
 def measure(problem, steps):
-    tile, problem = problem._transitions.tile, values.on_device(problem)
+    tile, problem = footprint_of(problem).tile, on_device(problem)
     policy = jnp.full((tile, *problem.reward.shape), 1 / problem.num_actions)
     carry = policy, jnp.ones((tile, *problem._signals[:, 0].shape))
     options = compiler_options(jax.default_backend())
 
     def timed(part):
         def run(problem, carry):
-            return repeat(part, problem, carry, jnp.int32(steps), tile)
+            return repeat(part, problem, carry, jnp.int32(steps), footprint_of(problem))
 
         compiled = jax.jit(jax.vmap(run, (None, 0)), compiler_options=options)
         return functools.partial(compiled, problem, carry)

@@ -4,26 +4,26 @@ import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 from rescrl_jax import problems
-from rescrl_jax.algorithms.analysis import attainable_range, primal_value, regrets
-from rescrl_jax.algorithms.duals import ResilientDuals
-from rescrl_jax.algorithms.exact import Exact
-from rescrl_jax.algorithms.parametric import FeaturePolicy, ParametricPD
-from rescrl_jax.algorithms.protocol import Algorithm
-from rescrl_jax.algorithms.resopg import ResOPGPD
-from rescrl_jax.algorithms.respg import ResPGPD
-from rescrl_jax.algorithms.solution import Solution, Status
-from rescrl_jax.algorithms.solve import solve
-from rescrl_jax.kernels.simplex import project_simplex
+from rescrl_jax.algorithms import registry as _registry
+from rescrl_jax.analysis.regrets import regrets
+from rescrl_jax.analysis.settling import settling_step
+from rescrl_jax.analysis.values import attainable_range, primal_value
+from rescrl_jax.core.protocol import Algorithm, Hooks
+from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.linalg.simplex import project_simplex
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least, at_most
 from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
 from rescrl_jax.model.stacking import stack
-from rescrl_jax.sweeps.settling import settling_step
+from rescrl_jax.solve import solve
 from rescrl_jax.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
     from rescrl_jax import plots
+    from rescrl_jax.algorithms.learned.duals import ResilientDuals
+    from rescrl_jax.algorithms.learned.parametric import FeaturePolicy
+    from rescrl_jax.algorithms.registry import *  # noqa: F403
     from rescrl_jax.io.problems import load_problem, save_problem
     from rescrl_jax.io.results import load_results, save_results
 
@@ -31,14 +31,11 @@ __all__ = [
     "CMDP",
     "Algorithm",
     "CustomCost",
-    "Exact",
     "FeaturePolicy",
+    "Hooks",
     "LinearCost",
     "NoRelaxation",
-    "ParametricPD",
     "QuadraticCost",
-    "ResOPGPD",
-    "ResPGPD",
     "ResilientDuals",
     "Solution",
     "Status",
@@ -61,15 +58,27 @@ __all__ = [
     "stack",
     "sweep",
 ]
+__all__ += [entry.class_name for entry in _registry.ALGORITHMS]
 __version__ = importlib.metadata.version("rescrl-jax")
+
+# What needs optax, pandas, xarray or matplotlib is imported only when it is used.
+_LAZY = {
+    "FeaturePolicy": "algorithms.learned.parametric",
+    "ResilientDuals": "algorithms.learned.duals",
+    "load_problem": "io.problems",
+    "save_problem": "io.problems",
+    "load_results": "io.results",
+    "save_results": "io.results",
+} | {entry.class_name: f"algorithms.{entry.module}" for entry in _registry.ALGORITHMS}
 
 
 def __getattr__(name: str) -> Any:
-    """Import what needs pandas, xarray or matplotlib only when it is used."""
     if name == "plots":
         return importlib.import_module("rescrl_jax.plots")
-    if name in ("load_problem", "save_problem"):
-        return getattr(importlib.import_module("rescrl_jax.io.problems"), name)
-    if name in ("load_results", "save_results"):
-        return getattr(importlib.import_module("rescrl_jax.io.results"), name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"rescrl_jax.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -12,7 +12,7 @@ import pytest
 import xarray
 
 import rescrl_jax as rc
-from rescrl_jax.algorithms.loop import Recording
+from rescrl_jax.core.loop import Recording
 from rescrl_jax.io.config import load_config
 from rescrl_jax.sweeps.axes import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
@@ -72,7 +72,7 @@ def lowered_for_cuda(problem, algorithm):
     with jax.enable_x64(False):
         (job,) = make_jobs(Grid.of(problem, rc.QuadraticCost(1), algorithm, {"alpha": [1, 2]}))
         recording = Recording.plan(algorithm, None, False, False)
-        shared, own = Signature.of(job, recording, 256, np.dtype("float32"), ()).inputs
+        shared, own = Signature.of(job, algorithm, recording, 256, np.dtype("float32"), ()).inputs
         parts = [jax.jit(part) for part in batched(recording)]
         run, span = jax.eval_shape(parts[0], shared, own), jax.ShapeDtypeStruct((3,), np.int32)
         inputs = [(shared, own), ((shared, span), own, run), (shared, own, run)]

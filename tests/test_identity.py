@@ -7,7 +7,7 @@ import jax
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
-from rescrl_jax.kernels.pytrees import code_of
+from rescrl_jax.batching.pytrees import code_of
 
 PROBLEM = rc.CMDP.from_arrays([[[1.0]]], [0.0], 0.5, {"u": rc.at_least([0.0], 1)})
 CELL = """

@@ -13,10 +13,11 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import dense_values, random_transitions
-from rescrl_jax.kernels.lane_map import map_lanes
-from rescrl_jax.kernels.pivoted import solve_pivoted
-from rescrl_jax.kernels.repeat import GPU_BLOCK, _in_blocks, _in_tiles
-from rescrl_jax.model import values
+from rescrl_jax.batching.hot_loop import GPU_BLOCK, _in_blocks, _in_tiles
+from rescrl_jax.batching.lane_map import map_lanes
+from rescrl_jax.linalg.pivoted import solve_pivoted
+from rescrl_jax.model.interface import criterion_of
+from rescrl_jax.model.precision import on_device
 
 # The expected kernel, then states, actions, successors and reach.
 STRUCTURES = {
@@ -45,7 +46,7 @@ def make(structure, seed, discount=0.9, hub=False):
 @jax.jit
 def solve_both_ways(problem, policies):
     def one(policy):
-        return values.state_values(problem, policy), values.occupancy(problem, policy)
+        return criterion_of(problem).state_values(policy), criterion_of(problem).occupancy(policy)
 
     return jax.vmap(one)(policies)
 
@@ -110,7 +111,7 @@ def test_each_lane_of_an_iteration_keeps_to_itself(structure, hub):
     actions = np.random.default_rng(0).integers(2, size=(5, problem.num_states))
 
     def one(discount, actions):
-        return values.state_values(values.on_device(problem).replace(discount=discount), actions)
+        return criterion_of(on_device(problem).replace(discount=discount)).state_values(actions)
 
     *found, spoilt = jax.jit(jax.vmap(one))(discounts, actions)
     assert np.isnan(spoilt).all()
@@ -141,7 +142,7 @@ def test_a_renumbered_grid_keeps_its_band():
 def test_sampling_inverts_the_distribution(structure, hub):
     problem = make(structure, seed=1, hub=hub)
     rows = problem.transition_matrix().toarray()
-    transitions, levels = values.on_device(problem)._transitions, (np.arange(5000) + 0.5) / 5000
+    transitions, levels = on_device(problem)._transitions, (np.arange(5000) + 0.5) / 5000
     draw = jax.jit(jax.vmap(transitions.sample, (None, None, 0)))
     for pair in (0, (rows > 0).sum(axis=1).argmax(), len(rows) - 1):
         drawn = draw(*divmod(int(pair), problem.num_actions), levels)

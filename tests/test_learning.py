@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import dense_values, occupancy_program, quadratic
-from rescrl_jax.algorithms.gradients import exact_gradient, sampled_gradient
-from rescrl_jax.kernels.options import compiler_options
-from rescrl_jax.model.values import on_device
+from rescrl_jax.algorithms.learned.gradients import exact_gradient, sampled_gradient
+from rescrl_jax.batching.hints import compiler_options
+from rescrl_jax.model.precision import on_device
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
 

@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 
 import rescrl_jax as rc
 from rescrl_jax.cli import cache, main, run, solve
+from rescrl_jax.files import atomically
 from rescrl_jax.sweeps import folders
 from rescrl_jax.sweeps.checkpoint import open_checkpoint
-from rescrl_jax.sweeps.files import atomically
 from rescrl_jax.sweeps.progress import track
 
 DATA = Path(__file__).parent / "data/format1"

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from rescrl_jax.io.config import load_config
-from rescrl_jax.plots.experiments import experiments
+from rescrl_jax.paper.experiments import experiments
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = json.loads((ROOT / "tests/data/paper.json").read_text())

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from rescrl_jax.io.config_schema import Plot
-from rescrl_jax.plots import paper
-from rescrl_jax.plots.experiments import experiments
+from rescrl_jax.paper import figures as paper
+from rescrl_jax.paper.experiments import experiments
 from rescrl_jax.plots.overview import overview
 
 RUNS = ("algorithm", "alpha", "seed")

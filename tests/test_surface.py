@@ -11,18 +11,20 @@ from pathlib import Path
 import typer.main
 
 import rescrl_jax as rc
-from rescrl_jax.algorithms import analysis, duals, solution
+from rescrl_jax.algorithms.learned import duals
+from rescrl_jax.analysis import regrets, settling, values
 from rescrl_jax.cli.main import app
-from rescrl_jax.model import evaluation, price
-from rescrl_jax.sweeps import settling
+from rescrl_jax.core import solution
+from rescrl_jax.model import evaluation, scaled_cost
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "model", "algorithms", "sweeps", "problems", "io", "plots", "cli"]
+LAYERS = "batching linalg model core algorithms solve analysis files sweeps problems io".split()
+LAYERS += ["plots", "paper", "cli"]
 # Users get these from public functions, and read their attributes.
 RETURNED = (
-    analysis.PrimalValue,
-    analysis.Range,
-    analysis.Regrets,
+    values.PrimalValue,
+    values.Range,
+    regrets.Regrets,
     duals.DualState,
     evaluation.Evaluation,
     settling.Settling,
@@ -70,7 +72,7 @@ def surface():
         if hasattr(kind, "_fields"):
             yield f"{kind.__name__} unpacks as {kind._fields}"
     for method in ("value", "gradient", "project", "prox"):
-        yield f"an algorithm's cost.{method}{signature(getattr(price.Price, method))}"
+        yield f"an algorithm's cost.{method}{signature(getattr(scaled_cost.ScaledCost, method))}"
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"rescrl {name} {flag.opts[0]}" for flag in command.params)
 
@@ -94,12 +96,21 @@ def imports(path):
 
 
 def test_a_folder_imports_only_from_those_above_it():
-    folders = {path.parent.name for path in ROOT.glob("rescrl_jax/*/__init__.py")}
-    assert folders == set(LAYERS)
+    package = ROOT / "rescrl_jax"
+    assert {path.stem for path in package.glob("[a-z]*")} - {"py"} == set(LAYERS)
     for depth, layer in enumerate(LAYERS):
-        for path in ROOT.glob(f"rescrl_jax/{layer}/*.py"):
+        for path in (*package.glob(f"{layer}/**/*.py"), *package.glob(f"{layer}.py")):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("rescrl_jax.")}
             assert used <= {*LAYERS[: depth + 1], "__version__"}, path
+
+
+def test_only_the_model_reads_a_problems_private_fields():
+    private = {name for name in (*vars(rc.CMDP), *rc.CMDP.__annotations__) if name[0] == "_"}
+    private = {name for name in private if not name.startswith("__")}
+    for path in ROOT.glob("rescrl_jax/**/*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        assert "model" in path.relative_to(ROOT).parts or not read & private, path
 
 
 def test_importing_is_light_and_changes_no_setting():

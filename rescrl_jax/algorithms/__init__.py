@@ -1,1 +1,1 @@
-"""The algorithms, each written for one run, with the loop and certificate that they share."""
+"""The algorithms, each written for one run. `registry` lists them."""

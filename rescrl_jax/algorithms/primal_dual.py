@@ -2,23 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.algorithms.protocol import (
+from rescrl_jax.algorithms.settings import first_policy, with_checked_numbers
+from rescrl_jax.core.protocol import (
     DEFAULT_WINDOW,
-    LOOP_ONLY,
     STATIC,
-    first_policy,
-    with_checked_numbers,
+    Hooks,
 )
-from rescrl_jax.kernels.simplex import ascend
+from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import LinearCost
-from rescrl_jax.model.price import Price
-from rescrl_jax.model.values import action_values, start_values, state_values, with_reward
+from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of
+from rescrl_jax.model.policies import with_reward
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 class Point(NamedTuple):
@@ -34,7 +34,7 @@ class PrimalDual:
     """The settings of both methods, which `ResOPGPD` describes."""
 
     step_size: Any
-    steps: int = field(metadata=LOOP_ONLY)
+    steps: int = field(metadata=STATIC)
     _: KW_ONLY
     policy_step_size: Any = None
     relaxation_step_size: Any = None
@@ -42,40 +42,35 @@ class PrimalDual:
     schedule: Callable[[Array], Any] | None = field(default=None, metadata=STATIC)
     max_multiplier: Any = None
     tolerance: Any = None
-    window: int = field(default=DEFAULT_WINDOW, metadata=LOOP_ONLY)
+    window: int = field(default=DEFAULT_WINDOW, metadata=STATIC)
     proximal: bool = field(default=False, metadata=STATIC)
 
-    def _checked(self) -> Self:
-        if self.schedule is not None and not callable(self.schedule):
-            raise ValueError(f"schedule is {self.schedule!r}, but must be an optax schedule")
-        sizes = ("policy_step_size", "relaxation_step_size", "multiplier_step_size")
-        return with_checked_numbers(self, "step_size", *sizes, "max_multiplier", "tolerance")
-
-    def _is_proximal(self, cost: Price) -> bool:
-        return self.proximal or isinstance(cost.cost, LinearCost)
+    def _is_proximal(self, cost: ScaledCost) -> bool:
+        return self.proximal or isinstance(cost.unscaled, LinearCost)
 
     def _start(self, problem: CMDP, key: Array | None) -> tuple[Point, Array | None]:
         """The first point, and a count of steps if the schedule needs one."""
-        zeros = jnp.zeros(len(problem._rules))
+        zeros = jnp.zeros(len(constraints_of(problem)))
         count = None if self.schedule is None else jnp.int32(0)
         return Point(first_policy(problem, key), zeros, zeros), count
 
     def _gradient(
-        self, problem: CMDP, cost: Price, at: Point, guess: Array | None
+        self, problem: CMDP, cost: ScaledCost, at: Point, guess: Array | None
     ) -> tuple[Point, Array | None]:
         """G(z) = (Q of r + λ·u, −∇h(ξ) − λ, Vg − ξ), and a guess for the next evaluation."""
-        values = state_values(problem, at.policy, guess)
+        criterion = criterion_of(problem)
+        values = criterion.state_values(at.policy, guess)
         # A proximal step takes care of h by itself.
         slope = 0 if self._is_proximal(cost) else cost.gradient(at.relaxation)
         gradient = Point(
-            action_values(problem, values, with_reward(at.multiplier)),
+            criterion.action_values(values, with_reward(at.multiplier)),
             -slope - at.multiplier,
-            start_values(problem, values)[1:] - problem._bounds - at.relaxation,
+            criterion.start_values(values)[1:] - constraints_of(problem).bounds - at.relaxation,
         )
-        return gradient, values if problem._transitions.iterates else None
+        return gradient, values if footprint_of(problem).iterates else None
 
     def _move(
-        self, problem: CMDP, cost: Price, point: Point, gradient: Point, count: Array | None
+        self, problem: CMDP, cost: ScaledCost, point: Point, gradient: Point, count: Array | None
     ) -> Point:
         """A projected step: up the gradient in π and ξ, and down it in λ."""
         factor = 1.0 if self.schedule is None or count is None else self.schedule(count)
@@ -92,6 +87,19 @@ class PrimalDual:
                 point.multiplier - for_multiplier * gradient.multiplier, 0, self.max_multiplier
             ),
         )
+
+
+def _checked(method: PrimalDual) -> PrimalDual:
+    if method.schedule is not None and not callable(method.schedule):
+        raise ValueError(f"schedule is {method.schedule!r}, but must be an optax schedule")
+    sizes = ("policy_step_size", "relaxation_step_size", "multiplier_step_size")
+    return with_checked_numbers(method, "step_size", *sizes, "max_multiplier", "tolerance")
+
+
+def hooks_with(stable_up_to: float) -> Hooks:
+    return Hooks(
+        check=_checked, values_guess=lambda state: state.warm_start, stable_up_to=stable_up_to
+    )
 
 
 def counted(count: Array | None) -> Array | None:

@@ -1,14 +1,14 @@
 """ResOPG-PD, Algorithm 2 of Ding, Huan and Ribeiro (2024)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted
-from rescrl_jax.kernels.pytrees import pytree
+from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted, hooks_with
+from rescrl_jax.algorithms.settings import fitted
+from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.price import Price
 
 
 class _State(NamedTuple):
@@ -41,14 +41,15 @@ class ResOPGPD(PrimalDual):
     """
 
     name = "ResOPG-PD"
-    # The plain step on ξ is unstable for h = α‖ξ‖² once η·α exceeds about this.
-    _stable_up_to = 1 / 3
+    hooks = hooks_with(stable_up_to=1 / 3)
 
-    def init(self, problem: CMDP, cost: Price, key: Array | None) -> _State:
+    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
+        problem, cost = fitted(problem, cost)
         point, count = self._start(problem, key)
         return _State(*point, point, *self._gradient(problem, cost, point, None), count)
 
-    def step(self, problem: CMDP, cost: Price, state: _State) -> _State:
+    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+        problem, cost = fitted(problem, cost)
         anchor = Point(*state[:3])
         played = self._move(problem, cost, anchor, state.gradient, state.steps)
         gradient, guess = self._gradient(problem, cost, played, state.warm_start)

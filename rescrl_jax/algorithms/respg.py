@@ -1,15 +1,16 @@
 """ResPG-PD, Algorithm 1 of Ding, Huan and Ribeiro (2024)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted
-from rescrl_jax.kernels.pytrees import pytree
+from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted, hooks_with
+from rescrl_jax.algorithms.settings import fitted
+from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.price import Price
+from rescrl_jax.model.interface import criterion_of, footprint_of
 
 
 class _State(NamedTuple):
@@ -30,15 +31,18 @@ class ResPGPD(PrimalDual):
     """
 
     name = "ResPG-PD"
-    # The plain step on ξ is unstable for h = α‖ξ‖² once η·α exceeds about this.
-    _stable_up_to = 1.0
+    hooks = hooks_with(stable_up_to=1.0)
 
-    def init(self, problem: CMDP, cost: Price, key: Array | None) -> _State:
+    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
+        problem, cost = fitted(problem, cost)
         point, count = self._start(problem, key)
-        guess = jnp.zeros_like(problem._signals[:, 0]) if problem._transitions.iterates else None
+        guess = None
+        if footprint_of(problem).iterates:
+            guess = jnp.zeros_like(criterion_of(problem).signals[:, 0])
         return _State(*point, guess, count)
 
-    def step(self, problem: CMDP, cost: Price, state: _State) -> _State:
+    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+        problem, cost = fitted(problem, cost)
         point = Point(*state[:3])
         gradient, guess = self._gradient(problem, cost, point, state.warm_start)
         point = self._move(problem, cost, point, gradient, state.steps)

@@ -4,14 +4,15 @@ import contextlib
 
 import numpy as np
 
+from rescrl_jax.analysis.conflicts import Reach, limit_text
 from rescrl_jax.cli import options
-from rescrl_jax.cli.reach import Reach, limit_text
 from rescrl_jax.cli.terminal import number, say, show_table
 from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.problems import build_problem, read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least
+from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of
 
 
 def inspect(
@@ -48,9 +49,9 @@ def inspect(
         f"{problem.num_states:,} states, {problem.num_actions:,} actions, {pairs:,} available "
         f"pairs, {problem.transition_matrix().nnz:,} transitions"
     )
-    say(f"Structure: {problem._transitions.kind}. Discount: {problem.discount}.")
+    say(f"Structure: {footprint_of(problem).kind}. Discount: {problem.discount}.")
     say()
-    reach, rate = Reach(problem), 1 - float(problem.discount)
+    reach, rate = Reach(problem), float(criterion_of(problem).rate(1))
     rows = zip(problem.constraint_names, reach.lowest, reach.highest, strict=True)
     show_table(
         ["attainable", "lowest discounted total", "highest", "lowest per step", "highest"],
@@ -62,7 +63,7 @@ def inspect(
 
 
 def _show_conflicts(problem: CMDP, reach: Reach, goal: str, sign: int) -> None:
-    count, rate = len(problem._rules), 1 - float(problem.discount)
+    count, rate = len(constraints_of(problem)), float(criterion_of(problem).rate(1))
     together = reach.holding([np.ones(count, bool)])
     if np.isfinite(best := sign * together.value[0]):
         say("The constraints can be met together.")
@@ -71,8 +72,8 @@ def _show_conflicts(problem: CMDP, reach: Reach, goal: str, sign: int) -> None:
         conflict = reach.conflicting(together.multiplier[0])
         say(f"The constraints cannot be met together. In conflict: {conflict}.")
     rows = []
-    for i, sense in enumerate(problem._signs):
-        signal, asked = sense * problem.utilities[i], problem._totals[i]
+    for i, sense in enumerate(constraints_of(problem).signs):
+        signal, asked = sense * problem.utilities[i], constraints_of(problem).totals[i]
         value = sense * reach.holding([np.arange(count) != i], signal).value[0]
         found = [value, value * rate] if np.isfinite(value) else ["the others cannot be met", ""]
         rows.append([limit_text(problem, i), asked, asked * rate, *found])

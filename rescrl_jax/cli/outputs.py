@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from rescrl_jax.files import require_writable_folder
 from rescrl_jax.model import checks
-from rescrl_jax.sweeps.files import require_writable_folder
 
 
 def require_writable(paths: Iterable[Path], overwrite: bool) -> None:

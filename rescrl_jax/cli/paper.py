@@ -20,7 +20,7 @@ def paper(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Draw the 25 figures of Ding, Huan and Ribeiro (2024)."""
-    from rescrl_jax.plots.paper import FIGURES, draw_figures
+    from rescrl_jax.paper.figures import FIGURES, draw_figures
     from rescrl_jax.plots.style import save
 
     numbers = figure or range(1, len(FIGURES) + 1)

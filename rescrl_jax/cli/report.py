@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 import xarray
 
-from rescrl_jax.algorithms.solution import Status
-from rescrl_jax.cli.reach import Reach, limit_text
+from rescrl_jax.analysis.conflicts import Reach, limit_text
 from rescrl_jax.cli.terminal import number, say, show_table
+from rescrl_jax.core.solution import Status
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
+from rescrl_jax.model.interface import constraints_of, criterion_of
 
 JSON_FORMAT_VERSION = 1
 
@@ -31,9 +32,9 @@ class Report:
         if self.axis:
             self._show_tradeoff(self.axis)
             return
-        (run,), rate = self.runs, 1 - float(self.problem.discount)
+        (run,), rate = self.runs, float(criterion_of(self.problem).rate(1))
         status, value = Status[run.status.item()], self.sign * run.reward_value.item()
-        if self.problem._rules:
+        if constraints_of(self.problem).rules:
             self._show_constraints(run, status)
         say(f"Discounted {self.goal}: {number(value)} ({number(value * rate)} a step)")
         if self.horizon:
@@ -47,10 +48,12 @@ class Report:
 
     def _show_constraints(self, run: xarray.Dataset, status: Status) -> None:
         problem, reach, rows = self.problem, Reach(self.problem), []
-        rate = 1 - float(problem.discount)
+        rate = float(criterion_of(problem).rate(1))
         limits, values = run.relaxed_thresholds.values, run.constraint_values.values
-        for i, rule in enumerate(problem._rules):
-            totals = np.array([problem._totals[i], reach.best[i], limits[i], values[i]])
+        for i, rule in enumerate(constraints_of(problem).rules):
+            totals = np.array(
+                [constraints_of(problem).totals[i], reach.best[i], limits[i], values[i]]
+            )
             price = "" if status == Status.INFEASIBLE else run.multiplier.values[i]
             rows.append([limit_text(problem, i), "discounted total", *totals, price])
             rows.append(["(hard)" * rule.hard, "per step", *totals * rate, ""])
@@ -71,7 +74,7 @@ class Report:
 
     def _beyond(self, limits: Any, totals: Any) -> np.ndarray:
         """By how much each total is on the wrong side of its limit, where that is not rounding."""
-        excess = self.problem._signs * (limits - totals)
+        excess = constraints_of(self.problem).signs * (limits - totals)
         return np.where(excess > 1e-9 * np.maximum(abs(limits), abs(totals)), excess, 0)
 
     def _explain_misses(self, run: xarray.Dataset) -> None:
@@ -83,12 +86,12 @@ class Report:
 
     def _explain_loosening(self, run: xarray.Dataset, reach: Reach) -> None:
         problem = self.problem
-        amounts = self._beyond(problem._totals, run.relaxed_thresholds.values)
+        amounts = self._beyond(constraints_of(problem).totals, run.relaxed_thresholds.values)
         loosened = np.flatnonzero(amounts)
         if not len(loosened):
             say("No limit was loosened.")
             return
-        hard = np.array([rule.hard for rule in problem._rules])
+        hard = np.array([rule.hard for rule in constraints_of(problem).rules])
         alone = [hard | (np.arange(len(hard)) == i) for i in loosened]
         together, *each = reach.holding([np.ones_like(hard), *alone]).value
         for i, value in zip(loosened, each, strict=True):
@@ -98,13 +101,13 @@ class Report:
                 why = "It could have been met, but not together with all the others."
             else:
                 why = "No policy meets it" + " and the hard constraints" * bool(hard.any()) + "."
-            say(f"{problem._rules[i].name} was loosened by {number(amounts[i])}. {why}")
+            say(f"{problem.constraint_names[i]} was loosened by {number(amounts[i])}. {why}")
         if np.isfinite(together):
             gain = number(run.reward_value.item() - together)
             say(f"Loosening improves {self.goal} by {gain}. A larger --alpha loosens less.")
 
     def _show_tradeoff(self, axis: str) -> None:
-        names, rate = self.problem.constraint_names, 1 - float(self.problem.discount)
+        names, rate = self.problem.constraint_names, float(criterion_of(self.problem).rate(1))
         header = [axis, *(x for name in (self.goal, *names) for x in (name, "per step"))]
         if self.horizon:
             header += [f"{name} in {self.horizon} steps" for name in (self.goal, *names)]
@@ -120,7 +123,7 @@ class Report:
 
     def _plain_totals(self, run: xarray.Dataset, sign: int) -> list[float]:
         if run.status.item() == Status.NONFINITE.name:
-            return [np.nan] * (1 + len(self.problem._rules))
+            return [np.nan] * (1 + len(constraints_of(self.problem)))
         with jax.enable_x64(True):
             earned = evaluate_policy(self.problem, run.policy.values, horizon=self.horizon)
         return [sign * float(earned.reward_value), *np.asarray(earned.constraint_values).tolist()]

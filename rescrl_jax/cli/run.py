@@ -11,10 +11,11 @@ import numpy as np
 import xarray
 from typer import Argument, Exit, Option
 
-from rescrl_jax.algorithms.solution import Status
+from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.cli import options
 from rescrl_jax.cli.outputs import require_writable
 from rescrl_jax.cli.terminal import complain, say, show_table
+from rescrl_jax.core.solution import Status
 from rescrl_jax.io.config import SweepConfig, load_config
 from rescrl_jax.io.results import run_axes, save_results, summary
 from rescrl_jax.io.text import write_table
@@ -125,7 +126,7 @@ def _exact_curve(config: SweepConfig, results: xarray.Dataset) -> xarray.Dataset
     shown, x, variable = shown_part(results, config.plot)
     if not config.plot.exact or x != "alpha" and not str(x).startswith(("threshold", "discount")):
         return None
-    if "Exact" in results["method"].values or variable not in ("relaxation", "reward_value"):
+    if Exact.name in results["method"].values or variable not in ("relaxation", "reward_value"):
         return None
     arguments = config.arguments
     over = {

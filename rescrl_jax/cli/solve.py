@@ -18,6 +18,7 @@ from rescrl_jax.io.sheet import clean_label
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import LinearCost, QuadraticCost
+from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.sweeps.sweep import sweep
 
 
@@ -42,10 +43,12 @@ def solve(
     per_step: options.PerStep = None,
     scale: Annotated[
         list[str] | None,
-        Option(metavar="NAME=UNIT", help="Price this total's loosening in this unit. Repeats."),
+        Option(
+            metavar="NAME=UNIT", help="ScaledCost this total's loosening in this unit. Repeats."
+        ),
     ] = None,
     relative: Annotated[
-        bool, Option("--relative", help="Price loosening as a share of each threshold.")
+        bool, Option("--relative", help="ScaledCost loosening as a share of each threshold.")
     ] = False,
     start: options.Start = None,
     terminal: options.Terminal = None,
@@ -87,7 +90,7 @@ def solve(
         given = limits.joined(file.constraints)
         problem = build_problem(file, discount, given, start, minimize, maximize, action_first)
     del file, given  # a large sheet would otherwise stay in memory while the solver runs
-    if axis and not problem._rules:
+    if axis and not constraints_of(problem).rules:
         raise ValueError("there is no trade-off without a --constraint")
 
     priced = (QuadraticCost if cost is CostKind.quadratic else LinearCost)(alphas[0])
@@ -146,7 +149,9 @@ def _draw(results: xarray.Dataset, report: Report, path: Path) -> None:
         plot_tradeoff(signed, ax, constraint=name, x=report.axis)
         ax.set_ylabel(f"discounted {style.literal(report.goal)}")
         if name != swept:
-            asked = report.problem._totals[report.problem.constraint_names.index(name)]
+            asked = constraints_of(report.problem).totals[
+                report.problem.constraint_names.index(name)
+            ]
             ax.axvline(float(asked), color=style.COLOURS[1], linestyle="--", label="asked")
             ax.legend(fontsize="small")
     figure.suptitle(f"The trade-off as the {style.title_of(str(report.axis))} varies")

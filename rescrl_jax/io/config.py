@@ -11,13 +11,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from rescrl_jax import problems
-from rescrl_jax.algorithms.exact import Exact
-from rescrl_jax.algorithms.parametric import ParametricPD
-from rescrl_jax.algorithms.resopg import ResOPGPD
-from rescrl_jax.algorithms.respg import ResPGPD
+from rescrl_jax.algorithms import registry
+from rescrl_jax.files import require_known_format
 from rescrl_jax.io import config_schema as schema
 from rescrl_jax.io.config_text import read_settings
 from rescrl_jax.io.limits import parse_limits
@@ -26,18 +23,13 @@ from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.sweeps.files import require_known_format
 
 _PROBLEMS = {name: getattr(problems, name) for name in problems.__all__}
-_ALGORITHMS = {kind.name: kind for kind in (Exact, ResPGPD, ResOPGPD, ParametricPD)}
 _COSTS = {
     "quadratic": QuadraticCost,
     "linear": LinearCost,
     "custom": CustomCost,
     "none": NoRelaxation,
-}
-_SCHEDULES = {
-    name: getattr(optax.schedules, name) for name in dir(optax.schedules) if name[0] != "_"
 }
 
 
@@ -141,11 +133,20 @@ def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
     if not isinstance(table.get("proximal", False), bool):
         raise ValueError(f"algorithm.proximal is {table['proximal']!r}, but must be true or false")
     if isinstance(table.get("schedule"), dict):
-        table["schedule"] = _call(_SCHEDULES, table["schedule"], "algorithm.schedule", {})
+        table["schedule"] = _call(_schedules(), table["schedule"], "algorithm.schedule", {})
     for key in ("optimizer", "multiplier_optimizer", "policy"):
         if isinstance(name := table.get(key), str):
             table[key] = _imported(name if ":" in name else f"optax:{name}", f"algorithm.{key}")
-    return _call(_ALGORITHMS, table, "algorithm", over)
+    entry = registry.find(table.get("name"))
+    # Only the one that is named need be imported, unless the others are to be listed.
+    known = {each.label: each.load() for each in ([entry] if entry else registry.ALGORITHMS)}
+    return _call(known, table, "algorithm", over)
+
+
+def _schedules() -> dict[str, Any]:
+    from optax import schedules
+
+    return {name: getattr(schedules, name) for name in dir(schedules) if name[0] != "_"}
 
 
 def _call(

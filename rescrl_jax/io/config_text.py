@@ -1,11 +1,14 @@
 """A config's TOML, and `--set` overrides of it."""
 
 import contextlib
+import dataclasses
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rescrl_jax.algorithms import registry
+from rescrl_jax.core.protocol import hooks_of
 from rescrl_jax.io.text import read_text
 from rescrl_jax.model import checks
 
@@ -42,6 +45,14 @@ def _flat(over: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return axes
 
 
+def _takes(table: dict[str, Any], key: str) -> bool:
+    """A key for all the algorithms, such as `steps`, passes over a direct method that lacks it."""
+    entry = registry.find(table.get("name"))
+    if entry is None or not hooks_of(entry.load()).direct:
+        return True
+    return key in [field.name for field in dataclasses.fields(entry.load())]
+
+
 def _set(table: Any, path: list[str], value: Any, key: str) -> None:
     first, *rest = path
     if isinstance(table, list) and all(isinstance(item, dict) for item in table):
@@ -53,8 +64,7 @@ def _set(table: Any, path: list[str], value: Any, key: str) -> None:
             )
         if chosen and not rest:
             raise ValueError(f"--set {key} needs a key after it, as in {key}.steps")
-        # A key for all the algorithms leaves Exact alone, unless it has that key.
-        everyone = [x for x in table if x.get("name") != "Exact" or first == "tolerance"]
+        everyone = [item for item in table if _takes(item, first)]
         for item in chosen or everyone:
             _set(item, rest if chosen else path, value, key)
     elif not isinstance(table, dict):

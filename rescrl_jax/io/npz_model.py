@@ -10,12 +10,13 @@ import numpy as np
 import scipy.sparse
 from numpy.lib import format as npy
 
+from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least, at_most
+from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.sweeps.files import atomically, require_known_format
 
 FORMAT_VERSION = 1
 _SPARSE = ("transitions_data", "transitions_indices", "transitions_indptr", "transitions_shape")
@@ -35,7 +36,10 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
             "per_step": rule.per_step,
         }
         for rule, threshold, scale in zip(
-            problem._rules, problem.thresholds, problem._scales, strict=True
+            constraints_of(problem).rules,
+            problem.thresholds,
+            constraints_of(problem).units,
+            strict=True,
         )
     ]
     parts = matrix.data, matrix.indices, matrix.indptr, matrix.shape

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 import pandas as pd
 import xarray
 
+from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.text import naming
-from rescrl_jax.sweeps.files import atomically, require_known_format
 from rescrl_jax.sweeps.results import FORMAT_VERSION
 
 _INNER = {"state", "action", "step"}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from rescrl_jax.sweeps.files import atomically
+from rescrl_jax.files import atomically
 
 _FORMULA = re.compile(r"\s*(?![+-]?\d+(\.\d*)?$)[=+\-@]|[\t\r]")
 

@@ -9,12 +9,16 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from rescrl_jax.kernels.dense import Dense
-from rescrl_jax.kernels.pytrees import pytree
-from rescrl_jax.kernels.structure import pack
-from rescrl_jax.kernels.transitions import Transitions
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.batching.switch import is_tuned
+from rescrl_jax.linalg.dense import Dense
+from rescrl_jax.linalg.reference import Reference
+from rescrl_jax.linalg.structure import pack
+from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model import arrays, checks
 from rescrl_jax.model.constraints import Constraint, Rule
+from rescrl_jax.model.criteria.criterion import Criterion
+from rescrl_jax.model.criteria.discounted import Discounted
 from rescrl_jax.model.gymnasium import read_environment
 from rescrl_jax.model.memory import require_problem_fits
 
@@ -192,6 +196,11 @@ class CMDP:
         )
 
     @property
+    def _criterion(self) -> Criterion:
+        kernel = self._transitions if is_tuned() else Reference(self._transitions)
+        return Discounted(kernel, self._signals, self.initial, self.action_mask, self.discount)
+
+    @property
     def _signs(self) -> np.ndarray:
         return np.array([rule.sign for rule in self._rules], self._signals.dtype)
 
@@ -200,7 +209,7 @@ class CMDP:
         """The thresholds as discounted totals, in the user's signs."""
         per_step = np.array([rule.per_step for rule in self._rules], bool)
         xp = checks.array_module(self.thresholds, self.discount)
-        return xp.where(per_step, self.thresholds / (1 - self.discount), self.thresholds)
+        return xp.where(per_step, self._criterion.total(self.thresholds), self.thresholds)
 
     @property
     def _bounds(self) -> Array:

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rescrl_jax.kernels.convex import minimize_in_box
-from rescrl_jax.kernels.pytrees import pytree
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
 
 

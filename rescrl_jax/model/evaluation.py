@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rescrl_jax.kernels.pytrees import pytree
+from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.values import on_device, with_reward, within_precision
+from rescrl_jax.model.interface import within_precision
+from rescrl_jax.model.policies import with_reward
+from rescrl_jax.model.precision import on_device
 
 
 @pytree
@@ -54,36 +56,20 @@ def _prepared(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
     return on_device((problem._unlabelled(), policy))
 
 
-def _solve(problem: CMDP, policy: Array, rhs: Array, transpose: bool) -> Array:
-    def apply(values: Array) -> Array:
-        expected = problem._transitions.expect(values, differentiable=True)
-        return values - problem.discount * jnp.sum(policy[..., None] * expected, axis=1)
-
-    def apply_transposed(mass: Array) -> Array:
-        return jax.linear_transpose(apply, mass)(mass)[0]
-
-    def solver(transpose: bool) -> Any:
-        return lambda _, b: problem._transitions.solve(policy, problem.discount, b, None, transpose)
-
-    product = apply_transposed if transpose else apply
-    return lax.custom_linear_solve(product, rhs, solver(transpose), solver(not transpose))
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
-    problem = within_precision(problem)
+    criterion = within_precision(problem)._criterion
 
     def average(by_action: Array) -> Array:
         return jnp.sum(policy[..., None] * by_action, axis=1)
 
-    def backup(values: Array, discount: Any = 1) -> Array:
-        return problem._signals + discount * problem._transitions.expect(values, True)
+    def one_step_more(_: Array, by_action: Array) -> Array:
+        return problem._signals + criterion.transitions.expect(average(by_action), True)
 
     if horizon is None:
-        values = _solve(problem, policy, average(problem._signals), False)
-        by_action, bounds = backup(values, problem.discount), problem._bounds
+        (values, by_action), bounds = criterion.differentiable_values(policy), problem._bounds
     else:
-        by_action = lax.fori_loop(1, horizon, lambda _, q: backup(average(q)), problem._signals)
+        by_action = lax.fori_loop(1, horizon, one_step_more, problem._signals)
         values = average(by_action)
         times = [rule.sign * (horizon if rule.per_step else 1) for rule in problem._rules]
         bounds = problem.thresholds * jnp.asarray(times, float)
@@ -95,4 +81,4 @@ def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
 
 @jax.jit
 def _occupancy(problem: CMDP, policy: Array) -> Array:
-    return _solve(within_precision(problem), policy, problem.initial[:, None], True) * policy
+    return within_precision(problem)._criterion.differentiable_occupancy(policy)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.kernels.structure import pack
+from rescrl_jax.linalg.structure import pack
 from rescrl_jax.model.cmdp import CMDP
 
 

@@ -11,9 +11,9 @@ import xarray
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from rescrl_jax.files import atomically
 from rescrl_jax.io.text import printable
 from rescrl_jax.model import checks
-from rescrl_jax.sweeps.files import atomically
 
 # Okabe and Ito's palette, which suits colour-blind readers, less its pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

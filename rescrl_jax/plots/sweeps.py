@@ -6,6 +6,7 @@ import numpy as np
 import xarray
 from matplotlib.axes import Axes
 
+from rescrl_jax.algorithms.registry import mark_of
 from rescrl_jax.io.results import run_axes
 from rescrl_jax.model import checks
 from rescrl_jax.plots import style
@@ -76,17 +77,19 @@ def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: b
             label = ", ".join(filter(None, [style.literal(method), label]))
         low, middle, high = style.spread(data.isel(where), x)
         look: dict[str, Any] = {"color": colour, "label": label}
-        if method == "ResPG-PD" and ranged:
+        if mark_of(method) == "bar" and ranged:
             low = style.spread(results["relaxation_min"].isel(where), x)[0]
             high = style.spread(results["relaxation_max"].isel(where), x)[2]
             ax.errorbar(places, (low + high) / 2, (high - low) / 2, fmt="none", capsize=4, **look)
             continue
-        if method == "Exact":
+        if mark_of(method) == "curve":
             marker = "." if len(places) < 20 and not reference else ""
             ax.plot(places, middle, marker=marker, linewidth=1.1, zorder=1.5, **look)
         else:
             size = 6 if len(places) <= 50 else 2.5
-            ax.plot(places, middle, "x" if method == "ResOPG-PD" else "o", markersize=size, **look)
+            ax.plot(
+                places, middle, "x" if mark_of(method) == "cross" else "o", markersize=size, **look
+            )
         if np.any(high > low):
             ax.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
 

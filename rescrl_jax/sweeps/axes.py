@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import functools
 import math
 import numbers
 import warnings
@@ -11,16 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from rescrl_jax.algorithms.exact import Exact
-from rescrl_jax.algorithms.parametric import ParametricPD
-from rescrl_jax.algorithms.protocol import checked_algorithm, name_of
-from rescrl_jax.algorithms.resopg import ResOPGPD
+from rescrl_jax.algorithms import registry
+from rescrl_jax.algorithms.exact.method import Exact
+from rescrl_jax.core.protocol import checked_algorithm, hooks_of, name_of
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
+from rescrl_jax.model.interface import constraints_of, replace_named, with_scale
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.stacking import require_same_constraints
 
@@ -83,16 +81,25 @@ class Grid:
             names = ", ".join(dict.fromkeys(map(name_of, self.algorithms)))
             lack = "uses a seed" if axis == "seed" else "has that field"
             return f"no algorithm of this sweep ({names}) {lack}"
-        unsampled = all(type(each) is ParametricPD and each.trajectories is None for each in users)
-        if axis == "horizon" and unsampled and "trajectories" not in self.over:
-            return "ParametricPD has a horizon only if `trajectories` is set"
+        needed = [dict(hooks_of(each).needs).get(axis) for each in users]
+        unset = [
+            n and n not in self.over and getattr(u, n) is None
+            for u, n in zip(users, needed, strict=True)
+        ]
+        if all(unset):
+            return f"{name_of(users[0])} has a {axis} only if `{needed[0]}` is set"
         return None
 
     def _why_unpriced(self, constraint: str) -> str | None:
         """Why relaxing this constraint, or any if it is "", has no price in any run."""
         if all(isinstance(cost, NoRelaxation) for cost in self.costs):
             return "under NoRelaxation nothing has a price. Pass a cost, such as QuadraticCost(1.0)"
-        soft = {rule.name for problem in self.problems for rule in problem._rules if not rule.hard}
+        soft = {
+            rule.name
+            for problem in self.problems
+            for rule in constraints_of(problem).rules
+            if not rule.hard
+        }
         if constraint and constraint not in soft:
             return f"the constraint {constraint!r} is hard"
         return None if soft else "there is no constraint that may be relaxed"
@@ -100,10 +107,14 @@ class Grid:
     def _checked_axis(self, name: str, given: Any) -> np.ndarray:
         constraints = self.problems[0].constraint_names
         fields: dict[str, bool] = {}
-        for algorithm in (ResOPGPD(0, 0), ParametricPD(0, 0), *self.algorithms):
+        for algorithm in self.algorithms:
             fields |= numeric_fields(algorithm)
         each = [f"{kind}.{c}" for kind in ("alpha", "threshold", "scale") for c in constraints]
         known = ["alpha", "seed", "discount", *each, *fields]
+        if name not in known:
+            # A built-in's field is an axis of every sweep, so that one `over` serves them all.
+            fields = _built_in_fields() | fields
+            known = [*known, *fields]
         if name not in known:
             raise checks.unknown("axis", name, known)
         what = f"over[{name!r}]"
@@ -199,10 +210,20 @@ def numeric_fields(algorithm: Any) -> dict[str, bool]:
     return {f.name: bool(f.metadata.get("static")) for f in fields if is_number(f.name)}
 
 
+def _built_in_fields() -> dict[str, bool]:
+    fields = (f for entry in registry.ALGORITHMS for f in dataclasses.fields(entry.load()))
+    return {
+        field.name: bool(field.metadata.get("static"))
+        for field in fields
+        if field.name not in _NOT_NUMBERS
+        and (field.default in (None, dataclasses.MISSING) or type(field.default) in (int, float))
+    }
+
+
 def affects(axis: str, cost: Cost, algorithm: Any) -> bool:
     kind = axis.partition(".")[0]
     if kind == "seed":
-        return type(algorithm) is not Exact  # a subclass may use its key
+        return hooks_of(algorithm).uses_key
     if kind == "alpha":
         return not isinstance(cost, NoRelaxation)
     return kind in ("discount", "threshold", "scale") or axis in numeric_fields(algorithm)
@@ -212,23 +233,19 @@ def apply_point(
     point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Any
 ) -> tuple[CMDP, Cost, Any]:
     """Set each axis's field to its traced value. Only what is swept differs between runs."""
-    names = np.array(problem.constraint_names)
     # "alpha" sorts before "alpha.name", which overrides it.
     for axis, value in sorted(point.items()):
         kind, _, name = axis.partition(".")
-        at_name: Any = functools.partial(jnp.where, names == name, value)
         if kind == "alpha":
-            cost = dataclasses.replace(cost, alpha=at_name(cost.alpha) if name else value)
+            alpha = replace_named(problem, cost.alpha, name, value) if name else value
+            cost = dataclasses.replace(cost, alpha=alpha)
         elif kind == "discount":
             problem = dataclasses.replace(problem, discount=value)
         elif kind == "threshold":
-            problem = dataclasses.replace(problem, thresholds=at_name(problem.thresholds))
+            thresholds = replace_named(problem, problem.thresholds, name, value)
+            problem = dataclasses.replace(problem, thresholds=thresholds)
         elif kind == "scale":
-            rules = tuple(
-                dataclasses.replace(rule, relative=rule.relative and rule.name != name)
-                for rule in problem._rules
-            )
-            problem = dataclasses.replace(problem, _scales=at_name(problem._scales), _rules=rules)
+            problem = with_scale(problem, name, value)
         elif kind != "seed":
             algorithm = dataclasses.replace(algorithm, **{axis: value})
     return problem, cost, algorithm

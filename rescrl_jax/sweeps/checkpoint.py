@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.sweeps.files import atomically, require_known_format
+from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.sweeps.folders import LOCK_PREFIX, claimed
 
 FORMAT_VERSION = 1

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rescrl_jax.algorithms.loop import Run
-from rescrl_jax.algorithms.protocol import window_of
-from rescrl_jax.algorithms.solution import Solution
+from rescrl_jax.core.loop import Run
+from rescrl_jax.core.protocol import steps_of, window_of
+from rescrl_jax.core.solution import Solution
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.programs import Program, cast
 
@@ -60,7 +60,7 @@ class Runner:
 
     def _advance(self, batches: list[_Batch]) -> Iterator[_Batch]:
         """Step the batches together, and give each run up once it has ended."""
-        steps, recording = int(self.job.algorithm.steps), self.program.signature.recording
+        steps, recording = steps_of(self.job.algorithm), self.program.signature.recording
         now, unreported = 0, float(sum(len(batch.runs) for batch in batches))
         while batches and now < steps:
             length = self.program.stretch

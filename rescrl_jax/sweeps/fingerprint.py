@@ -15,21 +15,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rescrl_jax.algorithms.duals import first_optimizer_state
-from rescrl_jax.algorithms.exact import Exact
-from rescrl_jax.algorithms.parametric import FeaturePolicy, ParametricPD
-from rescrl_jax.algorithms.protocol import tolerance_of, window_of
-from rescrl_jax.algorithms.resopg import ResOPGPD
-from rescrl_jax.algorithms.respg import ResPGPD
+from rescrl_jax.algorithms import registry
+from rescrl_jax.core.protocol import hooks_of, steps_of, tolerance_of, window_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.price import Price
-from rescrl_jax.model.values import on_device
+from rescrl_jax.model.interface import constraints_of, structure_of
+from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.sweeps.axes import Grid, apply_point, key_of
 from rescrl_jax.sweeps.jobs import Job, make_jobs
 
-_BUILT_IN = (Exact, ResPGPD, ResOPGPD, ParametricPD, *get_args(Cost))
-_READ_BY_THE_LOOP = ("policy", "relaxation", "multiplier", "warm_start", "evaluations")
+_POINT = ("policy", "relaxation", "multiplier")
 
 
 def fingerprint(grid: Grid, options: tuple[Any, ...]) -> str:
@@ -52,10 +48,18 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
     for problem in grid.problems:
         matrix = problem.transition_matrix()
         yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
-        yield from (problem.thresholds, problem._units, problem.discount, problem.initial)
+        yield from (
+            problem.thresholds,
+            constraints_of(problem).units,
+            problem.discount,
+            problem.initial,
+        )
         yield "" if problem.action_mask is None else problem.action_mask
         yield repr(
-            [(rule.sign, rule.hard, rule.per_step, rule.relative) for rule in problem._rules]
+            [
+                (rule.sign, rule.hard, rule.per_step, rule.relative)
+                for rule in constraints_of(problem).rules
+            ]
         )
         yield repr(problem.constraint_names)
     for owner in (*grid.costs, *grid.algorithms):
@@ -66,8 +70,7 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def _is_built_in(owner: Any) -> bool:
-    """A subclass is not, because it can replace any method."""
-    return type(owner) in _BUILT_IN
+    return type(owner) in get_args(Cost) or registry.is_built_in(owner)
 
 
 def _numbers(owner: Any) -> Iterator[Any]:
@@ -82,7 +85,7 @@ def _distinct_jobs(grid: Grid) -> Iterable[Job]:
     distinct: dict[Any, Job] = {}
     for job in make_jobs(grid):
         choice = tuple(index[0] for index in job.indices[1:])
-        distinct.setdefault((job.problem._signals.shape, job.problem._rules, choice), job)
+        distinct.setdefault((structure_of(job.problem), choice), job)
     return distinct.values()
 
 
@@ -92,9 +95,11 @@ def _users_code(job: Job) -> Iterator[str]:
     inputs = on_device((point, job.problem, job.cost, job.algorithm))
     # Without the unused inputs, code that reads one field would look like code that reads another.
     if not _is_built_in(job.cost):
-        yield _program(_prices, *inputs, jnp.zeros((2, len(job.problem._rules))), keep_unused=True)
+        yield _program(
+            _prices, *inputs, jnp.zeros((2, len(constraints_of(job.problem)))), keep_unused=True
+        )
     if not _is_built_in(job.algorithm):
-        yield repr((int(job.algorithm.steps), int(window_of(job.algorithm))))
+        yield repr((steps_of(job.algorithm), int(window_of(job.algorithm))))
         yield _program(_first_step, *inputs, keep_unused=True)
 
 
@@ -106,13 +111,13 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
         if value is default or np.array_equal(value, default):
             continue
         yield field.name
-        if isinstance(value, FeaturePolicy):
+        if field.name == "policy":
             yield from jax.tree.leaves(value)
             yield _program(_first_logits, on_device(value))
         elif field.name == "schedule":
             yield _program(value, jnp.int32(0))
         elif field.name == "fn":
-            yield _program(value, jnp.zeros(len(problem._rules)))
+            yield _program(value, jnp.zeros(len(constraints_of(problem))))
         elif callable(value):
             yield _program(lambda x, make=value: _first_update(make(x[0]), x), jnp.zeros(2))
         else:
@@ -126,25 +131,28 @@ def _program(function: Callable[..., Any], *inputs: Any, keep_unused: bool = Fal
 
 
 def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at: jax.Array) -> Any:
-    price = Price.of(*apply_point(point, problem, cost, algorithm)[:2])
+    price = ScaledCost.of(*apply_point(point, problem, cost, algorithm)[:2])
     return price.value(at[0]), price.gradient(at[0]), price.prox(*at)
 
 
 def _first_step(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any) -> Any:
     problem, cost, algorithm = apply_point(point, problem, cost, algorithm)
-    price = Price.of(problem, cost)
+    price = ScaledCost.of(problem, cost)
     first = jax.tree.map(jnp.asarray, algorithm.init(problem, price, key_of(point)))
     # Behind the barrier, fields that start equal, or as a plain 0, can be told apart in the step.
-    second = algorithm.step(problem, price, jax.lax.optimization_barrier(first))
-    # What the loop reads by name may be a property, which is code too.
-    views = (second, getattr(second, "played", None))
-    read = [getattr(view, name, None) for view in views for name in _READ_BY_THE_LOOP]
-    return first, second, read, tolerance_of(algorithm)
+    hooks, second = hooks_of(algorithm), jax.lax.optimization_barrier(first)
+    if not hooks.direct:
+        second = algorithm.step(problem, price, second)
+    # What the loop reads from the state may be a property or a hook, which is code too.
+    read = [getattr(view, n, None) for view in (second, hooks.averaged(second)) for n in _POINT]
+    return first, second, read, hooks.work and hooks.work(second), tolerance_of(algorithm)
 
 
-def _first_logits(policy: FeaturePolicy) -> Any:
+def _first_logits(policy: Any) -> Any:
     return policy.apply(policy.init(jax.random.PRNGKey(0), policy.features), policy.features)
 
 
 def _first_update(optimizer: Any, at: jax.Array) -> Any:
+    from rescrl_jax.algorithms.learned.duals import first_optimizer_state
+
     return optimizer.update(at, first_optimizer_state(optimizer, at), at)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rescrl_jax.sweeps.files import locked, require_writable_folder
+from rescrl_jax.files import locked, require_writable_folder
 
 LOCK_PREFIX = ".rescrl-lock-"
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.interface import footprint_of, is_stack, structure_of
 from rescrl_jax.model.stacking import unify
 from rescrl_jax.sweeps.axes import Grid, affects, numeric_fields
 
@@ -60,9 +61,9 @@ class Job:
 def make_jobs(grid: Grid) -> list[Job]:
     alike = defaultdict(list)
     for instance, problem in enumerate(grid.problems):
-        if problem._signals.ndim != 3:
+        if is_stack(problem):
             raise ValueError("sweep takes a list of problems, not a stack of them")
-        alike[problem._signals.shape, problem._rules].append(instance)
+        alike[structure_of(problem)].append(instance)
     jobs: list[Job] = []
     for instances in alike.values():
         problems = dict(zip(instances, unify([grid.problems[i] for i in instances]), strict=True))
@@ -81,8 +82,8 @@ def _jobs_of(
     repeated = tuple(3 + i for i, name in enumerate(grid.over) if name not in used)
 
     # Runs that share their problem are faster, unless too few do to fill half a batch.
-    tile = next(iter(problems.values()))._transitions.tile
-    shared = 2 * math.prod(len(grid.over[name]) for name in traced) >= tile
+    footprint = footprint_of(next(iter(problems.values())))
+    shared = footprint.fills_a_batch(math.prod(len(grid.over[name]) for name in traced))
     groups = [{i: problem} for i, problem in problems.items()] if shared else [problems]
     for choice in itertools.product(*(range(len(grid.over[name])) for name in static)):
         fixed = dict(zip(static, choice, strict=True))

@@ -1,6 +1,5 @@
 """The loop's three parts, compiled for a batch of runs on a set of devices."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +10,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rescrl_jax.algorithms import loop
-from rescrl_jax.kernels.options import compiler_options
-from rescrl_jax.kernels.pytrees import code_of
+from rescrl_jax.batching.hints import compiler_options
+from rescrl_jax.batching.pytrees import code_of
+from rescrl_jax.core import loop
+from rescrl_jax.core.protocol import steps_of
+from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.sweeps.axes import apply_point, key_of
 from rescrl_jax.sweeps.jobs import Job
 
@@ -42,12 +43,8 @@ def batched(recording: loop.Recording) -> tuple[Callable[..., Any], ...]:
     return jax.vmap(start, (None, 0)), *(jax.vmap(f, (None, 0, 0)) for f in (advance, finish))
 
 
-def shared_inputs(job: Job) -> Any:
-    """The job's problem, cost and algorithm, less the counts that would force a new compilation."""
-    algorithm = job.algorithm
-    fields = dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ()
-    if counts := {field.name: 1 for field in fields if field.metadata.get("loop_only")}:
-        algorithm = dataclasses.replace(algorithm, **counts)
+def shared_inputs(job: Job, algorithm: Any) -> Any:
+    """What the job's runs have in common. `algorithm` is its own, perhaps with hidden counts."""
     return job.problem if len(job.problems) == 1 else None, job.cost, algorithm
 
 
@@ -66,18 +63,24 @@ class Signature:
 
     @classmethod
     def of(
-        cls, job: Job, recording: loop.Recording, width: int, dtype: np.dtype, devices: tuple
+        cls,
+        job: Job,
+        algorithm: Any,
+        recording: loop.Recording,
+        width: int,
+        dtype: np.dtype,
+        devices: tuple,
     ) -> "Signature":
         def describe(leaf: Any, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
             kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
             return jax.ShapeDtypeStruct((*batch, *np.shape(leaf)[len(batch) :]), kind)
 
-        shared = jax.tree.map(describe, cast(shared_inputs(job), dtype))
+        shared = jax.tree.map(describe, cast(shared_inputs(job, algorithm), dtype))
         own = cast(job.inputs(job.runs(0, 1), dtype), dtype)
         shapes, structure = jax.tree.flatten(
             (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
         )
-        takes_steps, small = job.algorithm.steps > 0, job.problem._transitions.tile > 1
+        takes_steps, small = steps_of(job.algorithm) > 0, footprint_of(job.problem).is_small
         code = code_of(shared[1:])
         return cls(structure, tuple(shapes), recording, takes_steps, small, dtype, devices, code)
 

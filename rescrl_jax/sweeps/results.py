@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rescrl_jax.algorithms.protocol import name_of
-from rescrl_jax.algorithms.solution import Average, History, Solution, Status
+from rescrl_jax.core.protocol import name_of
+from rescrl_jax.core.solution import Average, History, Solution, Status
 from rescrl_jax.model import checks
 from rescrl_jax.sweeps.axes import Grid
 from rescrl_jax.sweeps.jobs import Job

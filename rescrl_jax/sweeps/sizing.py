@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from rescrl_jax.algorithms.loop import Recording
-from rescrl_jax.algorithms.protocol import workspace_of
+from rescrl_jax.batching.widths import gpu_width
+from rescrl_jax.core.loop import Recording
+from rescrl_jax.core.protocol import hooks_of, steps_of
+from rescrl_jax.model.interface import constraints_of, footprint_of
 from rescrl_jax.sweeps.jobs import Job
 
-_WIDEST_BATCH = 2**16
 _CPU_BATCH_BYTES = 2**28
 _CHUNK_BYTES = 2**26
 _LARGEST_CHUNK = 4096  # runs, unless one batch has more
@@ -26,10 +27,10 @@ def cores() -> int:
 def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     """A generous estimate of one run's working memory."""
     problem = job.problem
-    pairs, count = problem.reward.size, len(problem._rules)
-    numbers = problem._transitions.workspace + pairs * (10 + 2 * count) + 60 * (1 + count) ** 2
+    pairs, count = problem.reward.size, len(constraints_of(problem))
+    numbers = footprint_of(problem).workspace + pairs * (10 + 2 * count) + 60 * (1 + count) ** 2
     numbers += recording.numbers(problem)
-    numbers += workspace_of(job.algorithm, count)
+    numbers += hooks_of(job.algorithm).workspace(job.algorithm, count)
     if len(job.problems) > 1:
         numbers += 2 * sum(map(np.size, jax.tree.leaves(problem)))
     return int(numbers * dtype.itemsize)
@@ -38,15 +39,10 @@ def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
 def batch_width(job: Job, run_bytes: int, devices: tuple[Any, ...]) -> int:
     """Runs on one device at a time."""
     if devices[0].platform == "cpu":
-        # Sweeps of any size share a program, unless a few runs would pay for many costly lanes.
-        kernel = job.problem._transitions
-        wanted = kernel.tile if job.algorithm.steps or kernel.iterates or kernel.tile == 1 else 32
-        if kernel.iterates and 4 * job.size < wanted:
-            wanted = 1
+        wanted = footprint_of(job.problem).cpu_width(job.size, steps_of(job.algorithm) > 0)
         room = _CPU_BATCH_BYTES
     else:
-        # A step costs its kernel launches, so go wide. Powers of two keep the programs few.
-        wanted = min(_WIDEST_BATCH, 1 << (-(-job.size // len(devices)) - 1).bit_length())
+        wanted = gpu_width(-(-job.size // len(devices)))
         room = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
     while wanted > 1 and wanted * run_bytes > room:
         wanted //= 2

@@ -7,22 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from rescrl_jax.algorithms.primal_dual import PrimalDual
+from rescrl_jax.core.protocol import hooks_of, name_of
 from rescrl_jax.model.costs import CustomCost, QuadraticCost
+from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.sweeps.jobs import Job
 
 
 def warn_if_unstable(jobs: Sequence[Job]) -> None:
     for job in jobs:
-        algorithm: Any = job.algorithm
-        if not isinstance(algorithm, PrimalDual) or algorithm.proximal:
+        limit = hooks_of(job.algorithm).stable_up_to
+        if limit is None or getattr(job.algorithm, "proximal", False):
             continue
-        product, limit = _largest_step(job) * _largest_weight(job), job.algorithm._stable_up_to
+        product = _largest_step(job) * _largest_weight(job)
         if product > limit:
             warnings.warn(
-                f"step_size × alpha reaches {product:.3g}, and {job.algorithm.name}'s step on the "
-                f"relaxation is unstable above about {limit:.2g}. Set proximal=True, which is "
-                "stable at any alpha, or lower relaxation_step_size.",
+                f"step_size × alpha reaches {product:.3g}, and {name_of(job.algorithm)}'s step on "
+                f"the relaxation is unstable above about {limit:.2g}. Set proximal=True, which "
+                "is stable at any alpha, or lower relaxation_step_size.",
                 stacklevel=3,
             )
             return
@@ -34,16 +35,17 @@ def _swept(job: Job, axis: str, otherwise: Any) -> Any:
 
 def _largest_step(job: Job) -> float:
     algorithm = job.algorithm
-    own = _swept(job, "relaxation_step_size", algorithm.relaxation_step_size)
+    own = _swept(job, "relaxation_step_size", getattr(algorithm, "relaxation_step_size", None))
     step = np.max(_swept(job, "step_size", algorithm.step_size) if own is None else own)
     # A schedule that decays into the stable range recovers, so its end is what counts.
     last = np.int32(max(algorithm.steps - 1, 0))
-    return float(step * (1 if algorithm.schedule is None else algorithm.schedule(last)))
+    schedule = getattr(algorithm, "schedule", None)
+    return float(step * (1 if schedule is None else schedule(last)))
 
 
 def _largest_weight(job: Job) -> float:
     """Half the largest curvature of h at 0, which is α for the quadratic cost."""
-    cost, rules = job.cost, job.problem._rules
+    cost, rules = job.cost, constraints_of(job.problem).rules
     if not isinstance(cost, QuadraticCost | CustomCost):
         return 0.0
     shape = np.ones(len(rules))
@@ -55,7 +57,7 @@ def _largest_weight(job: Job) -> float:
             continue
         alpha = _swept(job, "alpha", np.broadcast_to(cost.alpha, len(rules))[i])
         alpha = np.max(_swept(job, f"alpha.{rule.name}", alpha))
-        units = [problem._units[i] for problem in job.problems.values()]
+        units = [constraints_of(problem).units[i] for problem in job.problems.values()]
         scale = np.min(_swept(job, f"scale.{rule.name}", units))
         largest = max(largest, shape[i] * alpha / scale**2)
     return largest

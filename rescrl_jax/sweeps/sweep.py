@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from rescrl_jax.algorithms.loop import Recording
+from rescrl_jax.core.counts import compile_sparingly
+from rescrl_jax.core.loop import Recording
+from rescrl_jax.core.protocol import steps_of
 from rescrl_jax.model import checks
 from rescrl_jax.model.memory import memory_limit, require_memory
 from rescrl_jax.sweeps import hosts, sizing
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
 
 class _Work(NamedTuple):
     job: Job
-    signature: Signature
+    recording: Recording
+    dtype: np.dtype
+    devices: tuple[Any, ...]
     width: int  # of a batch, over all devices
     run_bytes: int
     chunks: list[hosts.Chunk]
@@ -127,7 +131,7 @@ def _store(
 def _empty_results(
     grid: Grid, names: Sequence[str], record_every: int | None, dtype: np.dtype
 ) -> Results:
-    longest = int(max(grid.over.get("steps", [algorithm.steps for algorithm in grid.algorithms])))
+    longest = int(max(grid.over.get("steps", list(map(steps_of, grid.algorithms)))))
     steps = range(record_every, longest + 1, record_every) if record_every else range(0)
     results = Results(grid, names, steps, dtype)
     sizes = results.bytes_by_variable()
@@ -150,12 +154,12 @@ def _plan(
     workers = sizing.cores() if jax.process_count() == 1 else 8 * jax.process_count()
     size = sizing.chunk_size(job.size, width, run_bytes, recording.stop_early, workers)
     chunks = [(job, begin, min(begin + size, job.size)) for begin in range(0, job.size, size)]
-    return _Work(job, Signature.of(job, recording, width, dtype, devices), width, run_bytes, chunks)
+    return _Work(job, recording, dtype, devices, width, run_bytes, chunks)
 
 
 def _count_workers(work: Sequence[_Work], stored: int) -> int:
     """One for each core that the devices leave free, as far as memory allows."""
-    devices = work[0].signature.devices
+    devices = work[0].devices
     if devices[0].platform != "cpu":
         return 2  # one prepares a batch while the other's runs
     batch = max(part.width * part.run_bytes for part in work)
@@ -205,7 +209,11 @@ def _compute(
 
 
 def _runner(work: _Work, report: Callable[[float], None], cancelled: threading.Event) -> Runner:
-    program = program_for(work.signature)
-    shared = cast(shared_inputs(work.job), work.signature.dtype)
-    shared = jax.device_put(shared, work.signature.sharding(by_run=False))
-    return Runner(work.job, program, shared, work.width, report, cancelled)
+    def prepare(algorithm: Any) -> Runner:
+        job, dtype = work.job, work.dtype
+        signature = Signature.of(job, algorithm, work.recording, work.width, dtype, work.devices)
+        program, shared = program_for(signature), cast(shared_inputs(job, algorithm), dtype)
+        shared = jax.device_put(shared, signature.sharding(by_run=False))
+        return Runner(job, program, shared, work.width, report, cancelled)
+
+    return compile_sparingly(prepare, work.job.algorithm)

@@ -1,0 +1,140 @@
+"""The exact method in JAX: column generation over deterministic policies.
+
+The problem is a convex program in occupancy measures with only m coupling constraints, so its
+optimum mixes at most m + 1 deterministic policies. A policy's totals are its *column*. Each round:
+
+1. evaluates one policy, and offers its column to the master problem;
+2. lets the master find the best mixture of the columns so far, and its multipliers λ;
+3. improves the policy by one step of policy iteration for r + λ·u.
+
+While λ stands still this is policy iteration, so it ends with a better column or with a proof that
+there is none. Hard constraints come first: while the master is `seeking`, the reward is ignored and
+their shortfall is minimised. If that cannot reach 0, λ proves that they cannot be met.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rescrl_jax.algorithms.exact.master import Master, optimise, start_master
+from rescrl_jax.core.verdict import RESOLUTION
+from rescrl_jax.model.checks import array_module
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.criteria.criterion import Criterion
+from rescrl_jax.model.interface import constraints_of, criterion_of
+from rescrl_jax.model.policies import policy_of, with_reward
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+_MOST_STALLS = 10
+
+
+class Search(NamedTuple):
+    master: Master
+    policies: Array  # (slot, state) the actions of each column
+    last_used: Array  # (slot,) the round in which it was last part of the mixture
+    actions: Array  # (state,) to evaluate next
+    values: Array  # (state, 1 + m) of the last policy
+    rounds: Array
+    stalls: Array  # rounds in which rounding kept the master from its optimum
+    done: Array
+
+
+def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
+    criterion, bounds = criterion_of(problem), constraints_of(problem).bounds
+    hard, units = np.array(cost.hard, bool), shortfall_units(criterion.signals, bounds)
+
+    def one_round(search: Search) -> Search:
+        by_state = criterion.state_values(search.actions, search.values)
+        column, size = criterion.start_values(by_state), criterion.start_values(jnp.abs(by_state))
+        # If a policy cannot be evaluated, the mixture of those before it is the answer.
+        evaluated = jnp.isfinite(jnp.sum(column))
+        search = _offer(search, column, size, evaluated, bounds, bool(hard.any()))
+        master = optimise(search.master, cost, bounds, units)
+        mix = with_reward(jnp.maximum(master.duals[1:], 0), ~master.seeking)
+        step = criterion.improve(by_state, mix, search.actions)
+
+        # At these prices, no policy beats the mixture by more than `lead + step.shortfall`.
+        lead = jnp.sum(master.weights[:, None] * (column[None] - master.columns) * mix[None])
+        missed = jnp.where(hard, -master.relaxation, 0)
+        sizes = jnp.maximum(master.mixed_sizes[1:], jnp.abs(bounds))
+        objective = master.mixed_sizes[0] + jnp.abs(cost.value(cost.project(master.relaxation)))
+        allowed = tolerance * jnp.where(master.seeking, jnp.sum(missed / units), objective)
+        # A quarter leaves the certificate room for its own errors.
+        close = lead + step.shortfall <= (allowed + RESOLUTION * jnp.sum(mix[1:] * sizes)) / 4
+        done = master.solved & (close | ~step.changed)
+
+        feasible = master.seeking & jnp.all(missed <= jnp.where(done, tolerance / 8 * sizes, 0))
+        stalls = jnp.where(master.solved, search.stalls, search.stalls + 1)
+        return search._replace(
+            master=master._replace(seeking=master.seeking & ~feasible),
+            actions=jnp.where(evaluated, step.actions, search.actions),
+            values=by_state,
+            rounds=search.rounds + 1,
+            stalls=stalls,
+            done=(done & ~feasible) | (stalls > _MOST_STALLS) | ~evaluated,
+        )
+
+    limit = 1000 * (1 + len(bounds)) + 2 * problem.num_states
+    start = _first_search(criterion, bounds)
+    return lax.while_loop(lambda now: ~now.done & (now.rounds < limit), one_round, start)
+
+
+def _first_search(criterion: Criterion, bounds: Array) -> Search:
+    # Slots beyond the m + 1 in use remember old columns, which saves generating them again.
+    slots = 3 * len(bounds) + 2
+    empty, zero = jnp.zeros((slots, 1 + len(bounds))), jnp.int32(0)
+    actions = criterion.greedy(criterion.signals[..., 0])[0]
+    return Search(
+        master=start_master(empty, empty, zero, bounds, False),
+        policies=jnp.broadcast_to(actions[None], (slots, len(actions))),
+        last_used=jnp.zeros(slots, jnp.int32),
+        actions=actions,
+        values=jnp.zeros_like(criterion.signals[:, 0]),
+        rounds=zero,
+        stalls=zero,
+        done=jnp.bool_(False),
+    )
+
+
+def _offer(
+    search: Search, column: Array, size: Array, evaluated: Array, bounds: Array, any_hard: bool
+) -> Search:
+    """Put the column in the slot that has gone unused for longest. The first fills every slot."""
+    master, first = search.master, search.rounds == 0
+    in_use = master.split(master.free)[0]
+    oldest = jnp.argmin(jnp.where(in_use, search.rounds + 1, search.last_used))
+    replaced = (first | (jnp.arange(len(in_use)) == oldest)) & evaluated
+    columns = jnp.where(replaced[:, None], column[None], master.columns)
+    sizes = jnp.where(replaced[:, None], size[None], master.sizes)
+    afresh = start_master(columns, sizes, jnp.argmax(master.weights), bounds, any_hard)
+    going_on = master._replace(columns=columns, sizes=sizes)
+    return search._replace(
+        master=jax.tree.map(lambda a, b: jnp.where(first | master.lost, a, b), afresh, going_on),
+        policies=jnp.where(replaced[:, None], search.actions[None], search.policies),
+        last_used=jnp.where(replaced | in_use, search.rounds, search.last_used),
+    )
+
+
+def shortfall_units(signals: Any, bounds: Any) -> Any:
+    """Each threshold or, where that is 0, the geometric mean of its signal's non-zero entries."""
+    xp, sizes = array_module(signals, bounds), abs(signals[..., 1:])
+    logs = xp.log(xp.where(sizes > 0, sizes, 1)).sum(axis=(0, 1))
+    typical = xp.exp(logs / xp.maximum((sizes > 0).sum(axis=(0, 1), dtype=logs.dtype), 1))
+    return xp.where(bounds == 0, typical, abs(bounds))
+
+
+def mixed_policy(problem: CMDP, search: Search) -> Array:
+    """The one policy that earns what the mixture does: it has the mixture's occupancy measure."""
+
+    def add_heaviest(mixing: tuple[Array, Array]) -> tuple[Array, Array]:
+        visits, left = mixing
+        slot = jnp.argmax(left)
+        visits += left[slot] * criterion_of(problem).occupancy(search.policies[slot])
+        return visits, jnp.where(jnp.arange(len(left)) == slot, 0, left)
+
+    start = jnp.zeros_like(problem.reward), search.master.weights
+    visits = lax.while_loop(lambda mixing: jnp.any(mixing[1] > 0), add_heaviest, start)[0]
+    return policy_of(visits, search.actions)

@@ -1,0 +1,165 @@
+"""A primal-dual method for differentiable policies, trained with optax."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from rescrl_jax.algorithms.learned.duals import DualState, ResilientDuals, first_optimizer_state
+from rescrl_jax.algorithms.learned.gradients import exact_gradient, sampled_gradient
+from rescrl_jax.algorithms.settings import first_policy, fitted, with_checked_numbers
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.core.protocol import (
+    DEFAULT_WINDOW,
+    STATIC,
+    Hooks,
+)
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+
+@pytree
+@dataclass(frozen=True)
+class FeaturePolicy:
+    """A policy of your own for `ParametricPD`, in the style of a Flax module.
+
+    Args:
+        init: `(key, features) -> parameters`.
+        apply: `(parameters, features) -> logits`, of shape (state, action).
+        features: an array with a row for each state.
+    """
+
+    init: Callable[[Array, Array], Any] = field(metadata=STATIC)
+    apply: Callable[[Any, Array], Array] = field(metadata=STATIC)
+    features: Any
+
+
+class _State(NamedTuple):
+    policy: Array
+    parameters: Any
+    optimizer_state: Any
+    duals: DualState
+    key: Array
+
+    @property
+    def relaxation(self) -> Array:
+        return self.duals.relaxation
+
+    @property
+    def multiplier(self) -> Array:
+        return self.duals.multiplier
+
+
+@pytree
+@dataclass(frozen=True)
+class ParametricPD:
+    """Gradient ascent on the policy's parameters, with `ResilientDuals` for λ and ξ.
+
+    The last iterate tends to circle the optimum, so ask for `average=True`. The certificate is
+    computed from the model, even when the gradients are sampled.
+
+    Args:
+        learning_rate: of the policy's optimiser.
+        steps: how many updates.
+        optimizer: a factory from a learning rate to an optax optimiser that needs only gradients.
+        policy: a `FeaturePolicy`. The default is a softmax table.
+        trajectories: how many to sample for each step, or None for exact gradients. A run with
+            no seed samples as seed 0 does.
+        horizon: of a trajectory. It cuts up to γ^horizon·max|signal|/(1−γ) from each value.
+        multiplier_learning_rate: of λ's optimiser.
+        multiplier_optimizer: a factory, like `optimizer`.
+        relaxation_step: the size of ξ's proximal step.
+        tolerance: for the status. The default is 1e-6 in float64 and 1e-4 in float32.
+        window: the range of ξ is kept over this many last steps.
+    """
+
+    learning_rate: Any
+    steps: int = field(metadata=STATIC)
+    _: KW_ONLY
+    optimizer: Callable[[Any], Any] = field(default=optax.adam, metadata=STATIC)
+    policy: FeaturePolicy | None = None
+    trajectories: int | None = field(default=None, metadata=STATIC)
+    horizon: int = field(default=100, metadata=STATIC)
+    multiplier_learning_rate: Any = 0.1
+    multiplier_optimizer: Callable[[Any], Any] = field(default=optax.sgd, metadata=STATIC)
+    relaxation_step: Any = 10.0
+    tolerance: Any = None
+    window: int = field(default=DEFAULT_WINDOW, metadata=STATIC)
+
+    name = "ParametricPD"
+    hooks = Hooks(
+        check=lambda method: method._checked(),
+        workspace=lambda method, m: (method.trajectories or 0) * method.horizon * (10 + 2 * m),
+        needs=(("horizon", "trajectories"),),
+    )
+
+    def _checked(self) -> Self:
+        checks.whole(self.horizon, "horizon", least=1)
+        checks.positive(self.relaxation_step, "relaxation_step")
+        if self.trajectories is not None:
+            checks.whole(self.trajectories, "trajectories", least=1)
+        if not (callable(self.optimizer) and callable(self.multiplier_optimizer)):
+            raise ValueError(
+                "an optimizer must be a factory that takes a learning rate: pass optax.adam, "
+                "not optax.adam(0.1)"
+            )
+        if not isinstance(self.policy, FeaturePolicy | None):
+            raise ValueError("policy must be an rc.FeaturePolicy(init, apply, features)")
+        rates = ("learning_rate", "multiplier_learning_rate", "relaxation_step")
+        return with_checked_numbers(self, *rates, "tolerance")
+
+    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
+        problem, cost = fitted(problem, cost)
+        for_start, for_samples = jax.random.split(jax.random.PRNGKey(0) if key is None else key)
+        if self.policy is None:
+            table = first_policy(problem, key)
+            parameters = jnp.log(jnp.where(table > 0, table, 1))
+        else:
+            parameters = self.policy.init(for_start, self.policy.features)
+        return _State(
+            jax.nn.softmax(self._logits(problem, parameters)),
+            parameters,
+            first_optimizer_state(self.optimizer(self.learning_rate), parameters),
+            self._duals(cost).init(len(constraints_of(problem))),
+            for_samples,
+        )
+
+    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+        problem, cost = fitted(problem, cost)
+        key, at = state.key, (problem, state.policy, state.multiplier)
+        if self.trajectories is None:
+            weights, slack = exact_gradient(*at)
+        else:
+            key, now = jax.random.split(key)
+            weights, slack = sampled_gradient(*at, now, int(self.trajectories), int(self.horizon))
+        # Σ W·∇log π, negated because optax descends.
+        downhill = state.policy * jnp.sum(weights, axis=1, keepdims=True) - weights
+        _, pull_back = jax.vjp(lambda at: self._logits(problem, at), state.parameters)
+        updates, optimizer_state = self.optimizer(self.learning_rate).update(
+            *pull_back(downhill), state.optimizer_state, state.parameters
+        )
+        parameters = optax.apply_updates(state.parameters, updates)
+        policy = jax.nn.softmax(self._logits(problem, parameters))
+        duals = self._duals(cost).step(state.duals, slack)
+        return _State(policy, parameters, optimizer_state, duals, key)
+
+    def _duals(self, cost: ScaledCost) -> ResilientDuals:
+        optimizer = self.multiplier_optimizer(self.multiplier_learning_rate)
+        return ResilientDuals(cost, optimizer, self.relaxation_step)
+
+    def _logits(self, problem: CMDP, parameters: Any) -> Array:
+        own = self.policy
+        logits = parameters if own is None else own.apply(parameters, own.features).astype(float)
+        if logits.shape != problem.reward.shape:
+            raise ValueError(
+                f"the policy's `apply` gives shape {logits.shape}, but must give logits of shape "
+                f"{problem.reward.shape}"
+            )
+        mask = problem.action_mask
+        return logits if mask is None else jnp.where(mask, logits, -jnp.inf)

@@ -1,0 +1,47 @@
+"""What the built-in algorithms share: checking their settings, and their first policy."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import checked_cost
+from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+
+def with_checked_numbers(algorithm: Any, *names: str) -> Any:
+    """A copy in which the first field, and each other that is set, is one float, 0 or more."""
+    given = {name: getattr(algorithm, name) for name in names}
+    return dataclasses.replace(
+        algorithm,
+        **{
+            name: checks.single(checks.non_negative(value, name), name)
+            for name, value in given.items()
+            if value is not None or name == names[0]
+        },
+    )
+
+
+def fitted(problem: CMDP, cost: Any) -> tuple[CMDP, ScaledCost]:
+    """The arguments as the loop passes them, if a user called `init` or `step` by hand."""
+    if isinstance(cost, ScaledCost):
+        return problem, cost
+    problem, cost = on_device((problem, checked_cost(cost, problem.constraint_names)))
+    return problem, ScaledCost.of(problem, cost)
+
+
+def first_policy(problem: CMDP, key: Array | None) -> Array:
+    """Uniform, or with a key drawn uniformly from each state's simplex."""
+    shape = (problem.num_states, problem.num_actions)
+    weights = jnp.ones(shape)
+    if key is not None:
+        # The draw has a fixed dtype, so that a seed means the same start in both precisions.
+        weights = -jnp.log(jax.random.uniform(key, shape, jnp.float32, 1e-12).astype(float))
+    if problem.action_mask is not None:
+        weights = jnp.where(problem.action_mask, weights, 0)
+    return weights / jnp.sum(weights, axis=1, keepdims=True)

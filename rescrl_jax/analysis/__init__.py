@@ -1,0 +1,1 @@
+"""Tools that explain a problem, its equilibrium or a run."""

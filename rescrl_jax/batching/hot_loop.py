@@ -1,0 +1,82 @@
+"""The hot loop: one run's step, repeated for a whole batch, in the way that suits the platform."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rescrl_jax.batching.hints import as_one_function
+from rescrl_jax.batching.lane_map import map_lanes
+from rescrl_jax.batching.lanes import count_lanes, lanewise, widen
+from rescrl_jax.batching.switch import instead_of
+from rescrl_jax.batching.widths import Footprint
+
+# A GPU waits for the host at each turn of a loop whose length it does not know at compile time.
+GPU_BLOCK = 25
+
+Step = Callable[[Any, Any], Any]
+
+
+def _plain_loop(step: Step, constants: Any, carry: Any, count: Array, footprint: Footprint) -> Any:
+    return lax.fori_loop(0, count, lambda _, now: step(constants, now), carry)
+
+
+@instead_of(_plain_loop)
+def repeat(step: Step, constants: Any, carry: Any, count: Array, footprint: Footprint) -> Any:
+    """Apply `carry = step(constants, carry)` `count` times. All runs must share `count`.
+
+    A CPU takes one tile of runs at a time through all their steps, so that they stay in its cache.
+    `step` must be a module-level function: its compiled loop is cached.
+    """
+    return _repeater(step, footprint.tile)(constants, carry, count)
+
+
+@functools.cache
+def _repeater(step: Step, tile: int) -> Callable[..., Any]:
+    compiled = jax.jit(functools.partial(map_lanes, jax.jit(step)))
+
+    def kernel(constants: Any, carry: Any, count: Array) -> Any:
+        lanes = count_lanes((constants, carry))
+        return lax.platform_dependent(
+            constants,
+            jax.tree.map(lambda leaf: widen(leaf, lanes), carry),
+            count[0],
+            cpu=functools.partial(_in_tiles, compiled, tile),
+            default=functools.partial(_in_blocks, compiled),
+        )
+
+    return lanewise(kernel)
+
+
+def _in_tiles(step: Step, tile: int, constants: Any, carry: Any, count: Array) -> Any:
+    def loop(constants: Any, carry: Any, count: Array) -> Any:
+        return lax.fori_loop(0, count, lambda _, now: step(constants, now), carry)
+
+    lanes = count_lanes(carry)
+    if lanes <= tile:
+        return as_one_function(loop, constants, carry, count)
+    tiles = -(-lanes // tile)
+
+    def run_tile(number: Array) -> Any:
+        runs = jnp.minimum(number * tile + jnp.arange(tile), lanes - 1)
+        own = jax.tree.map(lambda x: x[..., runs] if x.shape[-1] > 1 else x, (constants, carry))
+        return as_one_function(loop, *own, count)
+
+    def join(leaf: Array) -> Array:
+        return jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], tiles * tile)[..., :lanes]
+
+    return jax.tree.map(join, lax.map(run_tile, jnp.arange(tiles)))
+
+
+def _in_blocks(step: Step, constants: Any, carry: Any, count: Array) -> Any:
+    def one(_: Array, now: Any) -> Any:
+        return step(constants, now)
+
+    def block(_: Array, now: Any) -> Any:
+        return lax.fori_loop(0, GPU_BLOCK, one, now)
+
+    carry = lax.fori_loop(0, count // GPU_BLOCK, block, carry)
+    return lax.fori_loop(0, count % GPU_BLOCK, one, carry)

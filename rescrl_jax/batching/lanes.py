@@ -1,0 +1,149 @@
+"""Batches with the run as the last axis, so that each vector lane of the CPU is one run."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from rescrl_jax.batching.switch import instead_of
+
+# Longer sums are not written out term by term, which would take too long to compile.
+UNROLL_LIMIT = 32
+
+
+def count_lanes(tree: Any) -> int:
+    return max(int(leaf.shape[-1]) for leaf in jax.tree.leaves(tree))
+
+
+def widen(array: Array, lanes: int) -> Array:
+    return jnp.broadcast_to(array, (*array.shape[:-1], lanes))
+
+
+def lanewise(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a kernel over lanes into a function of one run, which `vmap` maps onto the lanes.
+
+    Every array that the kernel takes or gives has a last axis of lanes. It has length 1 in an
+    array that all runs share, so shared data is never copied. Nested `vmap`s merge into it.
+    """
+
+    @custom_vmap
+    def over_lanes(*args: Any) -> Any:
+        lanes = count_lanes(args)
+        return jax.tree.map(lambda out: widen(out, lanes), kernel(*args))
+
+    @over_lanes.def_vmap
+    def add_lanes(size: int, batched: Any, *args: Any) -> Any:
+        lanes = count_lanes(args)
+
+        def merge(array: Array, is_batched: bool) -> Array:
+            if not is_batched and array.shape[-1] == 1:
+                return array
+            array = jnp.moveaxis(array, 0, -2) if is_batched else array[..., None, :]
+            shape = array.shape[:-2]
+            return jnp.broadcast_to(array, (*shape, size, lanes)).reshape(*shape, size * lanes)
+
+        def split(array: Array) -> Array:
+            return jnp.moveaxis(array.reshape(*array.shape[:-1], size, lanes), -2, 0)
+
+        out = compiled(*jax.tree.map(merge, args, tuple(batched)))
+        return jax.tree.map(split, out), jax.tree.map(lambda _: True, out)
+
+    compiled = jax.jit(over_lanes)
+
+    @functools.wraps(kernel)
+    def one_run(*args: Any) -> Any:
+        out = compiled(*jax.tree.map(lambda leaf: jnp.expand_dims(leaf, -1), args))
+        return jax.tree.map(lambda leaf: jnp.squeeze(leaf, -1), out)
+
+    return one_run
+
+
+def vmap_lanes(function: Callable[..., Any], lanes: int, *arrays: Array) -> Any:
+    """`jax.vmap` of a function of one run. What the lanes share is not batched."""
+    axes = tuple(-1 if array.shape[-1] > 1 else None for array in arrays)
+    own = (array if array.shape[-1] > 1 else array[..., 0] for array in arrays)
+    return jax.vmap(function, axes, -1, axis_size=lanes)(*own)
+
+
+def total(terms: Array) -> Array:
+    """Sum over the first axis. XLA vectorises written-out additions across lanes, a reduce not."""
+    count = len(terms)
+    if count == 0 or count > UNROLL_LIMIT**2:
+        return jnp.sum(terms, axis=0)
+    if count <= UNROLL_LIMIT:
+        return functools.reduce(operator.add, [terms[i] for i in range(count)])
+    rows = int(count**0.5)
+    whole = count // rows * rows
+    head = total(total(terms[:whole].reshape(rows, whole // rows, *terms.shape[1:])))
+    return head if whole == count else head + total(terms[whole:])
+
+
+def take(array: Array, index: Array) -> Array:
+    """`array[index]` in each lane. A shared index moves whole vectors at a time."""
+    if index.shape[-1] == 1:
+        return _rows_at(array, index[..., 0])
+    return jax.vmap(_rows_at, -1, -1)(widen(array, index.shape[-1]), index)
+
+
+def add_at(array: Array, index: Array, amounts: Array) -> Array:
+    """`array.at[index].add(amounts)` in each lane."""
+    if index.shape[-1] == 1:
+        return _add_to_rows(array, index[..., 0], amounts)
+    return jax.vmap(_add_to_rows, -1, -1)(array, index, amounts)
+
+
+def _rows_at(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add_to_rows(array: Array, index: Array, amounts: Array) -> Array:
+    return array.at[index].add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def product(spec: str, left: Array, right: Array) -> Array:
+    """An `einsum` over lanes that sums one index. Indices keep their order in the result."""
+    inputs, kept = spec.split("->")
+    names = inputs.split(",")
+    (summed,) = set(inputs) - set(kept) - {","}
+
+    def align(array: Array, own: str, term: int | None) -> Array:
+        """One term of the sum, or all along a first axis, shaped to broadcast with the result."""
+        new = [i for i, name in enumerate(kept) if name not in own]
+        if term is None:
+            return jnp.expand_dims(jnp.moveaxis(array, own.index(summed), 0), [1 + i for i in new])
+        return jnp.expand_dims(lax.index_in_dim(array, term, own.index(summed), False), new)
+
+    def multiply(term: int | None) -> Array:
+        return align(left, names[0], term) * align(right, names[1], term)
+
+    count = left.shape[names[0].index(summed)]
+    if not 0 < count <= UNROLL_LIMIT:
+        return total(multiply(None))
+    return functools.reduce(operator.add, map(multiply, range(count)))
+
+
+@functools.cache
+def _contraction(spec: str) -> Callable[..., Any]:
+    return lanewise(functools.partial(product, spec))
+
+
+@instead_of(functools.partial(jnp.einsum, precision="highest"))
+def contract(spec: str, left: Array, right: Array) -> Array:
+    """`product` for one run. It is elementwise, so no GPU rounds it to TF32."""
+    return _contraction(spec)(left, right)
+
+
+@custom_vmap
+def any_run(flag: Array) -> Array:
+    """Whether the flag is set in any run of the batch, as one value that all runs share."""
+    return flag
+
+
+@any_run.def_vmap
+def _any_run_batched(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return any_run(jnp.any(flag)), False

@@ -1,0 +1,35 @@
+"""How many runs a device should step together."""
+
+from typing import NamedTuple
+
+_WIDEST_BATCH = 2**16
+_WIDTH_WITHOUT_STEPS = 32
+
+
+class Footprint(NamedTuple):
+    """What a problem's kernel asks of a batch."""
+
+    kind: str  # the kernel's name, for reports
+    tile: int  # runs whose working data fits a CPU core's cache together
+    workspace: int  # about how many numbers one run's solve holds
+    iterates: bool  # whether a solve's cost depends on how close its guess is
+
+    @property
+    def is_small(self) -> bool:
+        """Whether several runs fit the cache, so that compiling outweighs one run's work."""
+        return self.tile > 1
+
+    def fills_a_batch(self, runs: int) -> bool:
+        """Whether this many runs are worth a batch of their own."""
+        return 2 * runs >= self.tile
+
+    def cpu_width(self, runs: int, takes_steps: bool) -> int:
+        """Sweeps of any size share a program, unless a few runs would pay for many costly lanes."""
+        if self.iterates:
+            return self.tile if 4 * runs >= self.tile else 1
+        return self.tile if takes_steps or not self.is_small else _WIDTH_WITHOUT_STEPS
+
+
+def gpu_width(runs: int) -> int:
+    """A step costs its kernel launches, so go wide. Powers of two keep the programs few."""
+    return min(_WIDEST_BATCH, 1 << (runs - 1).bit_length())

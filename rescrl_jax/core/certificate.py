@@ -1,0 +1,83 @@
+"""Measuring a point (π, ξ, λ) in JAX, for `verdict.judge`. No outside solver is needed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rescrl_jax.batching.shapes import assert_shape
+from rescrl_jax.core.solution import Solution
+from rescrl_jax.core.verdict import Evidence, judge
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import constraints_of, criterion_of
+from rescrl_jax.model.policies import with_reward
+from rescrl_jax.model.precision import epsilon
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+# The upper bound is tight to this share of the objective's size, or a small part of the tolerance.
+_TIGHTNESS = 3e-11
+
+
+def _in_user_signs(problem: CMDP, totals: Array) -> Array:
+    """Undo the negation of `at_most` constraints, without making a −0."""
+    return jnp.where(totals == 0, 0, constraints_of(problem).signs * totals)
+
+
+@jax.jit
+def certify(
+    problem: CMDP,
+    cost: ScaledCost,
+    point: tuple[Array, Array, Array],
+    tolerance: Any,
+    guess: Array | None = None,
+) -> Solution:
+    """Evaluate and judge a point. The fields that describe the run are those of zero steps."""
+    policy, relaxation, multiplier = point
+    assert_shape(policy, problem.reward.shape)
+    assert_shape([relaxation, multiplier], (len(constraints_of(problem)),))
+    evidence = _measure(problem, cost, point, tolerance, guess)
+    return Solution(
+        policy=policy,
+        relaxation=relaxation,
+        multiplier=multiplier,
+        reward_value=evidence.totals.values[0],
+        constraint_values=_in_user_signs(problem, evidence.totals.values[1:]),
+        relaxed_thresholds=_in_user_signs(problem, constraints_of(problem).bounds + relaxation),
+        relaxation_min=relaxation,
+        relaxation_max=relaxation,
+        steps_taken=jnp.int32(0),
+        **judge(evidence, cost, relaxation, tolerance)._asdict(),
+    )
+
+
+def _measure(
+    problem: CMDP,
+    cost: ScaledCost,
+    point: tuple[Array, Array, Array],
+    tolerance: Any,
+    guess: Array | None,
+) -> Evidence:
+    policy, relaxation, multiplier = point
+    criterion, constraints = criterion_of(problem), constraints_of(problem)
+    by_state = criterion.state_values(policy, guess)
+    totals = criterion.checked_totals(policy, by_state)
+    multiplier, conjugate = cost.dual(jnp.maximum(multiplier, 0), relaxation)
+    size = totals.sizes[0] + jnp.abs(cost.value(relaxation))
+
+    def most_earned(weights: Array) -> tuple[Array, Array]:
+        own = jnp.sum(by_state * weights[None], axis=1)
+        enough = weights[0] * size * jnp.minimum(tolerance / 32, _TIGHTNESS)
+        return criterion.best_response(weights, own, enough)[:2]
+
+    weights = with_reward(multiplier)
+    if any(cost.hard):
+        hard = with_reward(jnp.where(np.array(cost.hard), multiplier, 0), 0)
+        (most, hard_upper), (lift, _) = lax.map(most_earned, jnp.stack([weights, hard]))
+    else:
+        (most, lift), hard_upper = most_earned(weights), jnp.zeros(())
+    upper = most + conjugate + 4 * epsilon() * jnp.abs(conjugate)
+    share = epsilon() + jnp.where(constraints.per_step, criterion.total_error(), 0)
+    bounds = constraints.bounds
+    return Evidence(totals, bounds, share * jnp.abs(bounds), multiplier, upper, lift, hard_upper)

@@ -1,0 +1,136 @@
+"""Everything that the loop asks of an algorithm. Built-in ones get nothing that is not here."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+
+T = TypeVar("T")
+STATIC = {"static": True}  # a field's metadata: it is compiled in, not passed as a number
+DEFAULT_WINDOW = 100
+
+
+class Algorithm(Protocol):
+    """A method for one run. `solve` and `sweep` add batching, history and certificates.
+
+    Write a frozen dataclass, register it with `jax.tree_util.register_dataclass`, and make `steps`
+    a static field. Its numeric fields can be swept. It may also have:
+
+    - `name`: its label in results and plots. The default is the class's name.
+    - `tolerance`: for the status.
+    - `window`, static: the range of ξ is kept over this many last steps.
+    - `hooks`: an `rc.Hooks`, for all else that the loop can do for it.
+
+    The state is any pytree of arrays with the attributes `policy` (state, action), `relaxation`
+    and `multiplier` (constraint,). `cost` comes fitted to the problem: its `value(ξ)`,
+    `gradient(ξ)`, `project(ξ)` and `prox(point, step_size)` know the constraints' scales, and
+    hold the hard ones at 0.
+    """
+
+    @property
+    def steps(self) -> int:
+        """How many times `step` is applied."""
+
+    def init(self, problem: CMDP, cost: Any, key: Array | None) -> Any:
+        """The first state. `key` is None unless the run has a seed."""
+
+    def step(self, problem: CMDP, cost: Any, state: Any) -> Any:
+        """The next state."""
+
+
+def _played(state: Any) -> Any:
+    played = getattr(state, "played", None)
+    return played if hasattr(played, "policy") else state
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """What an algorithm may tell the loop, as its class attribute `hooks`. All are optional.
+
+    Args:
+        check: `algorithm -> algorithm`. It raises ValueError for bad settings before any work.
+        direct: `init` finds the answer, so there are no steps to take or record.
+        uses_key: whether the key matters. If not, a sweep over seeds makes one run.
+        tolerances: the default `tolerance` in float32 and in float64.
+        averaged: `state -> point`, with the `policy`, `relaxation` and `multiplier` that
+            `average=True` takes the mean of. The default is the state's `played` point if it has
+            one, or else the state.
+        values_guess: `state -> array or None`: values by (state, 1 + constraint) near those of
+            its policy, from which the certificate starts.
+        work: `state -> count`, to report as `steps_taken`.
+        workspace: `(algorithm, constraints) -> count` of the numbers that a step holds besides
+            a policy's evaluation, for the memory limit.
+        stable_up_to: the η·α past which its gradient step on ξ is unstable, for `sweep`'s
+            warning. It needs `step_size`, and `proximal` switches it off.
+        needs: pairs of fields, of which the first matters only if the second is set. A sweep
+            warns of an axis that changes nothing.
+    """
+
+    check: Callable[[Any], Any] = lambda algorithm: algorithm
+    direct: bool = False
+    uses_key: bool = True
+    tolerances: tuple[float, float] = (1e-4, 1e-6)
+    averaged: Callable[[Any], Any] = _played
+    values_guess: Callable[[Any], Array | None] = lambda state: None
+    work: Callable[[Any], Array] | None = None
+    workspace: Callable[[Any, int], int] = lambda algorithm, constraints: 0
+    stable_up_to: float | None = None
+    needs: tuple[tuple[str, str], ...] = ()
+
+
+def hooks_of(algorithm: Any) -> Hooks:
+    hooks = getattr(algorithm, "hooks", None)
+    if not isinstance(hooks, Hooks):
+        return Hooks()
+    # A subclass that inherits its hooks may still have an `init` and steps of its own.
+    kind = algorithm if isinstance(algorithm, type) else type(algorithm)
+    if "hooks" in vars(kind) or hooks.uses_key and not hooks.direct:
+        return hooks
+    return dataclasses.replace(hooks, uses_key=True, direct=not getattr(algorithm, "steps", 0))
+
+
+def name_of(algorithm: Any) -> str:
+    return str(getattr(algorithm, "name", type(algorithm).__name__))
+
+
+def steps_of(algorithm: Any) -> int:
+    return 0 if hooks_of(algorithm).direct else int(algorithm.steps)
+
+
+def window_of(algorithm: Any) -> int:
+    return getattr(algorithm, "window", DEFAULT_WINDOW)
+
+
+def tolerance_of(algorithm: Any) -> Any:
+    given = getattr(algorithm, "tolerance", None)
+    if given is not None:
+        return given
+    single, double = hooks_of(algorithm).tolerances
+    return double if jnp.result_type(float) == jnp.float64 else single
+
+
+def checked_algorithm(algorithm: Any) -> Any:
+    """The algorithm with its settings checked."""
+    needed = ("init",) if hooks_of(algorithm).direct else ("init", "step", "steps")
+    if isinstance(algorithm, type) or not all(hasattr(algorithm, name) for name in needed):
+        raise ValueError(
+            f"the algorithm is {algorithm!r}, but must be an object with `init`, `step` and "
+            "`steps`, such as rc.Exact() or rc.ResOPGPD(step_size=0.1, steps=1000)"
+        )
+    if jax.tree_util.all_leaves([algorithm]):
+        raise ValueError(
+            f"{type(algorithm).__name__} must be a pytree: make it a frozen dataclass, and "
+            "decorate it with @jax.tree_util.register_dataclass"
+        )
+    checks.whole(getattr(algorithm, "steps", 0), "steps")
+    checks.whole(window_of(algorithm), "window", least=1)
+    if getattr(algorithm, "tolerance", None) is not None:
+        checks.single(checks.non_negative(algorithm.tolerance, "tolerance"), "tolerance")
+    return hooks_of(algorithm).check(algorithm)

@@ -1,0 +1,92 @@
+"""What a run returns."""
+
+import enum
+from dataclasses import dataclass
+
+from jax import Array
+
+from rescrl_jax.batching.pytrees import pytree
+
+
+class Status(enum.IntEnum):
+    """How a run ended. It is a code in a `Solution`, and its name in a Dataset and in JSON."""
+
+    CONVERGED = 0
+    NOT_CONVERGED = 1
+    INFEASIBLE = 2
+    NONFINITE = 3
+
+    @property
+    def advice(self) -> str:
+        """What the status means, and what to try."""
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Status.CONVERGED: "The policy meets its limits and is the best, within the tolerance.",
+    Status.NOT_CONVERGED: "The policy may miss a limit, or fall short of the best by up to the "
+    "gap. In float32, use float64: dtype='float64' in a sweep, or jax_enable_x64. With an "
+    "iterative method, try more steps, another step size, or Exact.",
+    Status.INFEASIBLE: "No policy meets the hard constraints. Those with a positive multiplier "
+    "conflict: loosen one, or let it relax.",
+    Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
+}
+
+
+@pytree
+@dataclass(frozen=True)
+class History:
+    """The run after every `record_every`-th step. Records after an early stop are NaN."""
+
+    step: Array  # (record,)
+    reward_value: Array  # (record,)
+    objective: Array  # (record,)
+    constraint_values: Array  # (record, constraint)
+    relaxation: Array  # (record, constraint)
+    multiplier: Array  # (record, constraint)
+    gap: Array  # (record,)
+    violation: Array  # (record,)
+    relaxation_min: Array  # (record, constraint) over the steps since the record before
+    relaxation_max: Array  # (record, constraint)
+    policy: Array | None  # (record, state, action), only if a sweep keeps "history_policy"
+
+
+@pytree
+@dataclass(frozen=True)
+class Average:
+    """Theorem 3's averages over the iterates 0 … T−1, with a certificate of their own."""
+
+    policy: Array  # (state, action) whose occupancy measure is the mean of the iterates'
+    relaxation: Array  # (constraint,)
+    multiplier: Array  # (constraint,)
+    reward_value: Array  # ()
+    objective: Array  # ()
+    constraint_values: Array  # (constraint,)
+    gap: Array  # ()
+    violation: Array  # ()
+    cost: Array  # () the mean of h(ξ), which is at least h of the mean
+
+
+@pytree
+@dataclass(frozen=True)
+class Solution:
+    """A policy and a relaxation, with a certificate of how far they are from the best.
+
+    Values are discounted totals, for `per_step` constraints too, and are those of `policy`.
+    """
+
+    policy: Array  # (state, action) π
+    relaxation: Array  # (constraint,) ξ; negative means loosened, for `at_most` too
+    multiplier: Array  # (constraint,) λ ≥ 0
+    reward_value: Array  # () Vr(ρ)
+    objective: Array  # () Vr(ρ) − h(ξ), or −∞ if INFEASIBLE
+    constraint_values: Array  # (constraint,) in the user's units and sign
+    relaxed_thresholds: Array  # (constraint,) likewise
+    gap: Array  # () the optimum is at most this much better than the policy
+    violation: Array  # () the most by which a relaxed or hard constraint is missed
+    status: Array  # () a `Status`
+    relaxation_min: Array  # (constraint,) over the last `window` steps
+    relaxation_max: Array  # (constraint,)
+    steps_taken: Array  # () for `Exact`, its policy evaluations
+    history: History | None = None
+    average: Average | None = None

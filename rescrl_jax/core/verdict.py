@@ -1,0 +1,95 @@
+"""The rule that turns measurements of a point (π, ξ, λ) into a gap and a status.
+
+Any λ ≥ 0 bounds the optimum from above by max_π [Vr + λ·Vg] + max_ξ [−h(ξ) − λ·ξ]. Any π that
+meets the hard constraints bounds it from below by Vr − h(min(ξ, Vg)). The gap is the difference.
+
+Everything is judged by the size of the answer, never by the largest entry of a table. The rule
+takes NumPy or JAX arrays, so every way of evaluating a policy is held to it alike.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rescrl_jax.core.solution import Status
+from rescrl_jax.model import checks
+from rescrl_jax.model.criteria.criterion import Totals
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+# The share of a constraint's size that float64 data does not pin down.
+RESOLUTION = 256 * float(np.finfo(np.float64).eps)
+# Rounding grows with the length of an episode. It is excused up to this share of a size.
+_MOST_ROUNDING = {4: 3e-4, 8: 1e-6}  # by the bytes in a number
+
+
+class Evidence(NamedTuple):
+    """What an evaluation has found out. Constraints are signed so that more is better."""
+
+    totals: Totals  # of the policy: the reward, then each constraint
+    bounds: Any  # (constraint,) b
+    bound_errors: Any  # (constraint,) how far rounding may have moved b
+    multiplier: Any  # (constraint,) the λ of the fields below, from `ScaledCost.dual`
+    upper: Any  # at least max_π [Vr + λ·Vu] + max_ξ [−h(ξ) − λ·ξ]
+    upper_rounding: Any  # the part of that which allows for rounding
+    hard_upper: Any  # at least max_π λ·Vu, over the hard constraints alone
+
+
+class Verdict(NamedTuple):
+    gap: Any
+    violation: Any
+    objective: Any
+    status: Any
+
+
+def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any) -> Verdict:
+    xp, totals = checks.array_module(evidence, relaxation), evidence.totals
+    hard, multiplier = np.array(cost.hard, bool), evidence.multiplier
+
+    def paid(slack: Any) -> Any:
+        return cost.value(cost.project(xp.minimum(relaxation, slack)))
+
+    def extra_cost(shift: Any) -> Any:
+        return abs(paid(relaxation - shift) - charge)
+
+    def excused(rounding: Any, size: Any) -> Any:
+        return xp.minimum(rounding, _MOST_ROUNDING[size.dtype.itemsize] * size)
+
+    # Each constraint's miss, with the error of evaluating it, against its own size.
+    charge, slack = cost.value(relaxation), totals.values[1:] - evidence.bounds
+    rounding = totals.rounding[1:] + evidence.bound_errors
+    least_slack = slack - rounding - totals.unsolved[1:]
+    most_missed = xp.maximum(relaxation - least_slack, 0)
+    sizes = xp.maximum(totals.sizes[1:], abs(evidence.bounds))
+    met = xp.all(most_missed <= (tolerance + RESOLUTION) * sizes + excused(2 * rounding, sizes))
+
+    # The gap, with the same errors, against the size of the objective's terms.
+    asked = multiplier * (evidence.bounds - evidence.bound_errors)
+    upper = evidence.upper - asked.sum()
+    gap = upper - (totals.values[0] - totals.rounding[0] - totals.unsolved[0]) + paid(least_slack)
+    size = totals.sizes[0] + abs(charge)
+    upper_rounding = 2 * evidence.upper_rounding + 2 * (multiplier * rounding).sum()
+    gap_rounding = upper_rounding + 2 * totals.rounding[0] + extra_cost(2 * rounding)
+    # Where nothing is earned and nothing can be, there is no size to hold rounding against.
+    nothing = (totals.sizes[0] == 0) & (abs(upper) <= upper_rounding)
+    allowed = tolerance * size + xp.where(nothing, gap_rounding, excused(gap_rounding, size))
+    allowed += RESOLUTION * (size + (multiplier * sizes).sum()) + extra_cost(RESOLUTION * sizes)
+    # A miss buys reward, which can hide a gap or make it negative. So it is held to the same.
+    overstated = (multiplier * most_missed).sum() + totals.unsolved[0]
+    close = (abs(gap) <= allowed) & (overstated <= allowed)
+
+    # If no policy makes λ·Vg non-negative on the hard constraints, none can meet them.
+    infeasible = evidence.hard_upper < xp.where(hard, asked, 0).sum()
+    objective = totals.values[0] - charge
+    status = xp.where(infeasible, Status.INFEASIBLE.value, Status.NOT_CONVERGED.value)
+    status = xp.where(met & close & xp.isfinite(gap), Status.CONVERGED.value, status)
+    finite = xp.isfinite(totals.values.sum() + relaxation.sum() + multiplier.sum())
+    status = xp.where(finite, status, Status.NONFINITE.value).astype(np.int32)
+
+    missed = xp.maximum(relaxation - slack, 0)
+    gap = xp.where(xp.any(hard & (missed > 0)), gap, xp.maximum(gap, 0))
+    return Verdict(
+        gap=xp.where(finite & xp.isnan(gap), xp.inf, gap),
+        violation=xp.max(missed, initial=0),
+        objective=xp.where(status == Status.INFEASIBLE.value, -xp.inf, objective),
+        status=status,
+    )

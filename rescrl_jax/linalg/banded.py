@@ -1,0 +1,163 @@
+"""Sparse transitions whose states can be ordered so that every move is a short one.
+
+Elimination then only ever touches a small square, the front, which slides down the diagonal.
+Position p of the order lives in row and column p mod (bandwidth + 1) of the front, so nothing is
+shifted. The right-hand sides are further columns of it. The tables that say which entry of Pπ goes
+where are made once, on the host.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+
+from rescrl_jax.batching.hints import as_one_function, computed_once
+from rescrl_jax.batching.lanes import count_lanes, lanewise, product, take, widen
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.linalg.sparse import Sparse
+from rescrl_jax.linalg.transitions import as_table
+
+# A GPU launches kernels for each state in turn, so on longer chains it iterates instead.
+_GPU_STATES = 1024
+
+
+@pytree
+@dataclass(frozen=True)
+class Band:
+    weights: Array  # (state, action, neighbour); the last neighbour is an always-zero entry
+    order: Array  # (position,) the state there
+    position: Array  # (state,)
+    upper: Array  # (position, front) flat (state, neighbour) entries, from the diagonal rightwards
+    lower: Array  # (position, front) the same from the diagonal downwards
+
+    @classmethod
+    def from_scipy(
+        cls, matrix: scipy.sparse.csr_array, order: np.ndarray, width: int, neighbours: int
+    ) -> "Band":
+        states = matrix.shape[1]
+        entries = matrix.tocoo()
+        state, action = np.divmod(entries.row.astype(np.int64), matrix.shape[0] // states)
+        links, link_of_entry = np.unique(state * states + entries.col, return_inverse=True)
+        source, target = np.divmod(links, states)
+        neighbour = np.arange(len(links)) - np.searchsorted(source, source)
+        weights = np.zeros((states, matrix.shape[0] // states, neighbours + 1))
+        weights[state, action, neighbour[link_of_entry]] = entries.data
+
+        position = np.argsort(order).astype(np.int32)
+        row, column, flat = (
+            position[source],
+            position[target],
+            source * (neighbours + 1) + neighbour,
+        )
+        upper, lower = np.full((2, states, width + 1), neighbours, np.int32)
+        for table, near, far in ((upper, row, column), (lower, column, row)):
+            ahead = far >= near
+            table[near[ahead], far[ahead] % (width + 1)] = flat[ahead]
+        arrays: list = [weights, order.astype(np.int32), position, upper, lower]
+        return cls(*arrays)
+
+
+@pytree
+@dataclass(frozen=True)
+class Banded:
+    rows: Sparse
+    band: Band
+
+    kind = "banded"
+
+    @property
+    def tile(self) -> int:
+        return 32 if self.workspace <= 2**16 else 1
+
+    @property
+    def workspace(self) -> int:
+        return 2 * self.band.upper.size + self.band.weights.size
+
+    @property
+    def iterates(self) -> bool:
+        return self.band.order.shape[-1] > _GPU_STATES
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.shape
+
+    def entries(self) -> tuple[Array, Array, Array]:
+        return self.rows.entries()
+
+    def expect(self, values: Array, differentiable: bool = False) -> Array:
+        return self.rows.expect(values, differentiable)
+
+    def solve(
+        self, policy: Array, discount: Array, rhs: Array, guess: Array | None, transpose: bool
+    ) -> Array:
+        table = as_table(policy, self.band.weights.shape[1])
+
+        def direct(on_cpu: bool) -> Array:
+            return _SOLVERS[transpose, on_cpu](self.band, table, discount, rhs)
+
+        def elsewhere() -> Array:
+            if not self.iterates:
+                return direct(False)
+            return self.rows.solve(policy, discount, rhs, guess, transpose)
+
+        return lax.platform_dependent(cpu=lambda: direct(True), default=elsewhere)
+
+    def sample(self, state: Array, action: Array, uniform: Array) -> Array:
+        return self.rows.sample(state, action, uniform)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        return self.rows.to_scipy()
+
+
+def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs: Array) -> Array:
+    lanes = count_lanes((band, policy, discount, rhs))
+    (states, size, _), columns = band.upper.shape, rhs.shape[1]
+    entries = -discount[None, None] * product("sa,san->sn", policy, band.weights)
+    entries = entries.reshape(-1, entries.shape[-1])
+    at = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+    def others(slot: Array) -> Array:
+        return (jnp.arange(size + columns, dtype=slot.dtype) != slot)[:, None]
+
+    # Each turn applies the last pivot and then reads the next. Carrying the pivot's row and column
+    # from turn to turn lets XLA update the front in place, where it would otherwise copy it.
+    def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
+        front, row, column = carry
+        last, slot, across, down, own_rhs = inputs
+        kept = others(last).astype(front.dtype)
+        column *= kept[:size]
+        front = front * (kept[:size, None] * kept[None]) - column[:, None] * row[None]
+
+        row = jnp.concatenate([widen(take(entries, across), lanes), own_rhs]) + at(front, slot, 0)
+        row = computed_once(jnp.where(others(slot), row * (1 / (1 + at(row, slot, 0)[None])), 0))
+        column = take(entries, down) + at(front, slot, 1)
+        return (front, row, column), row
+
+    def backward(known: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        slot, row = inputs
+        value = row[size:] - product("j,jk->k", row[:size], known)
+        return jnp.where(others(slot)[:size, None], known, value[None]), value
+
+    slots = jnp.arange(-1, states, dtype=jnp.int32) % size
+    tables = (band.lower, band.upper) if transpose else (band.upper, band.lower)
+    front = jnp.zeros((size, size + columns, lanes), rhs.dtype)
+    inputs = slots[:-1], slots[1:], *tables, widen(take(rhs, band.order), lanes)
+    _, rows = lax.scan(forward, (front, front[0], front[:, 0]), inputs)
+    _, solution = lax.scan(backward, front[:, size:], (slots[1:], rows), reverse=True)
+    return take(solution, band.position)
+
+
+def _solve(transpose: bool, on_cpu: bool, *args: Any) -> Array:
+    eliminate = functools.partial(_eliminate, transpose)
+    return as_one_function(eliminate, *args) if on_cpu else eliminate(*args)
+
+
+_SOLVERS = {
+    (transpose, on_cpu): lanewise(functools.partial(_solve, transpose, on_cpu))
+    for transpose in (False, True)
+    for on_cpu in (False, True)
+}

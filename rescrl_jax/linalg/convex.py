@@ -1,0 +1,72 @@
+"""Minimising a smooth convex function of a few variables."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rescrl_jax.linalg.pivoted import solve_pivoted
+
+_MOST_STEPS = 200
+_MOST_HALVINGS = 100
+
+
+def line_search(slope: Callable[[Array], Array], length: Array) -> Array:
+    """The whole step if it certainly descends, or else the minimum along it, by bisection.
+
+    `slope(t)` is the derivative along the step. By convexity the change is at most
+    t/2·(slope(t/2) + slope(t)), which stays accurate where differences of values round to 0.
+    """
+    zero, width = jnp.zeros_like(length), jnp.finfo(length.dtype).eps ** 0.75
+    too_long = (slope(zero) < 0) & jnp.isfinite(length) & ~(slope(length / 2) + slope(length) <= 0)
+
+    def halve(bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, count = bracket
+        middle = (low + high) / 2
+        falling = slope(middle) <= 0
+        return jnp.where(falling, middle, low), jnp.where(falling, high, middle), count + 1
+
+    def wide(bracket: tuple[Array, Array, Array]) -> Array:
+        low, high, count = bracket
+        return (high - low > width * high) & (count < _MOST_HALVINGS)
+
+    return lax.while_loop(wide, halve, (jnp.where(too_long, zero, length), length, jnp.int32(0)))[0]
+
+
+def room(point: Array, direction: Array, lower: Array, upper: Array) -> Array:
+    """How far each coordinate can go along `direction` before it meets its bound."""
+    distance = jnp.where(direction < 0, lower, upper) - point
+    return jnp.where(direction == 0, jnp.inf, jnp.maximum(distance / direction, 0))
+
+
+def minimize_in_box(function: Callable[[Array], Array], start: Array, bound: Array) -> Array:
+    """Projected Newton steps over |x| ≤ bound."""
+    gradient = jax.grad(function)
+    limits = jnp.finfo(start.dtype)
+
+    def newton(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        point, _, steps = search
+        slopes = gradient(point)
+
+        def blocked(direction: Array) -> Array:
+            return ((point <= -bound) & (direction <= 0)) | ((point >= bound) & (direction >= 0))
+
+        free = ~blocked(-slopes)
+        curvature = jnp.where(free[:, None] & free[None], jax.hessian(function)(point), 0)
+        # Where the function is flat, the ridge makes the step as long as the box is wide.
+        ridge = jnp.abs(slopes) / (2 * bound) + 16 * limits.eps * jnp.diag(curvature) + limits.tiny
+        matrix = curvature + jnp.diag(jnp.where(free, ridge, 1))
+        direction = solve_pivoted(matrix, jnp.where(free, -slopes, 0))
+        direction = jnp.where(blocked(direction), 0, direction)
+        reach = room(point, direction, -bound, bound)
+        length = line_search(
+            lambda t: jnp.sum(gradient(point + t * direction) * direction),
+            jnp.min(reach, initial=1),
+        )
+        moved = jnp.where(reach <= length, jnp.sign(direction) * bound, point + length * direction)
+        moving = jnp.any(jnp.abs(moved - point) > 4 * limits.eps * jnp.abs(point))
+        return moved, moving, steps + 1
+
+    first = (jnp.clip(start, -bound, bound), jnp.bool_(True), jnp.int32(0))
+    return lax.while_loop(lambda s: s[1] & (s[2] < _MOST_STEPS), newton, first)[0]

@@ -1,0 +1,126 @@
+"""Dense transitions.
+
+I − γPπ is strictly diagonally dominant, so elimination is stable without pivoting, and all runs
+of a batch can take the same steps side by side.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+
+from rescrl_jax.batching.lanes import UNROLL_LIMIT, contract, count_lanes, lanewise, product, widen
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.linalg.large_dense import solve_large
+from rescrl_jax.linalg.transitions import as_table, quantile
+
+TINY_LIMIT = 4
+_PANEL = 5
+
+
+@pytree
+@dataclass(frozen=True)
+class Dense:
+    probabilities: Array  # (state, action, state)
+
+    @property
+    def _states(self) -> int:
+        return self.probabilities.shape[-1]
+
+    @property
+    def kind(self) -> str:
+        return "tiny" if self._states <= TINY_LIMIT else "dense"
+
+    @property
+    def tile(self) -> int:
+        return 32 if self._states <= UNROLL_LIMIT else 16
+
+    @property
+    def iterates(self) -> bool:
+        return self._states > UNROLL_LIMIT
+
+    @property
+    def workspace(self) -> int:
+        return 4 * self._states**2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._states, self.probabilities.shape[-2]
+
+    def entries(self) -> tuple[Array, Array, Array]:
+        pair, successor = jnp.divmod(jnp.arange(self.probabilities.size), self._states)
+        return pair, successor, self.probabilities.ravel()
+
+    def expect(self, values: Array, differentiable: bool = False) -> Array:
+        if self._states <= UNROLL_LIMIT and not differentiable:
+            return contract("sat,tk->sak", self.probabilities, values)
+        return jnp.einsum("sat,tk->sak", self.probabilities, values, precision="highest")
+
+    def solve(
+        self, policy: Array, discount: Array, rhs: Array, guess: Array | None, transpose: bool
+    ) -> Array:
+        policy = as_table(policy, self.probabilities.shape[-2])
+        if self._states <= UNROLL_LIMIT:
+            return _SOLVERS[transpose](self.probabilities, policy, discount, rhs)
+        return solve_large(self.probabilities, policy, discount, rhs, guess, transpose)
+
+    def sample(self, state: Array, action: Array, uniform: Array) -> Array:
+        return quantile(self.probabilities[state, action], uniform)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        return scipy.sparse.csr_array(np.asarray(self.probabilities).reshape(-1, self._states))
+
+
+def _solve(
+    transpose: bool, probabilities: Array, policy: Array, discount: Array, rhs: Array
+) -> Array:
+    states = len(rhs)
+    chain = product("sa,sat->st", policy, probabilities)
+    identity = np.eye(states, dtype=rhs.dtype)[..., None]
+    matrix = identity - discount[None, None] * (chain.swapaxes(0, 1) if transpose else chain)
+    lanes = count_lanes((matrix, rhs))
+    eliminate = _eliminate_scalars if states <= TINY_LIMIT else _eliminate_panels
+    return eliminate(widen(matrix, lanes), widen(rhs, lanes))
+
+
+_SOLVERS = {flag: lanewise(functools.partial(_solve, flag)) for flag in (False, True)}
+
+
+def _eliminate_scalars(matrix: Array, rhs: Array) -> Array:
+    """Gauss–Jordan with every entry written out."""
+    size = len(matrix)
+    rows = [[*(matrix[i, j, None] for j in range(size)), rhs[i]] for i in range(size)]
+    for i in range(size):
+        inverse = 1 / rows[i][0]
+        pivot = [entry * inverse for entry in rows[i][1:]]
+        rows = [
+            pivot if j == i else [x - row[0] * p for x, p in zip(row[1:], pivot, strict=True)]
+            for j, row in enumerate(rows)
+        ]
+    return jnp.stack([row[0] for row in rows])
+
+
+def _eliminate_panels(matrix: Array, rhs: Array) -> Array:
+    return _reduce(jnp.concatenate([matrix, rhs], axis=1))
+
+
+def _reduce(system: Array) -> Array:
+    """Solve [matrix | rhs] a panel of rows at a time, which rewrites the other rows less often."""
+    size = len(system)
+    height = min(_PANEL, size)
+
+    def clear_column(i: Array, panel: Array) -> Array:
+        row = lax.dynamic_index_in_dim(panel, i, 0)
+        row = row * (1 / lax.dynamic_index_in_dim(row, i, 1))
+        own = (jnp.arange(height) == i)[:, None, None].astype(panel.dtype)
+        return panel - (lax.dynamic_index_in_dim(panel, i, 1) - own) * row
+
+    panel = lax.fori_loop(0, height, clear_column, system[:height])[:, height:]
+    if height == size:
+        return panel
+    rest = _reduce(system[height:, height:] - product("ip,pj->ij", system[height:, :height], panel))
+    first = panel[:, len(rest) :] - product("ip,pj->ij", panel[:, : len(rest)], rest)
+    return jnp.concatenate([first, rest])

@@ -1,0 +1,186 @@
+"""Solving x = rhs + γ·Px by warm-started iteration, to a checked residual.
+
+Arrays are (state, column, lane). Each column of each lane ends when its own residual is small, so
+its answer does not depend on the others. Each state's residual is judged by that state's own
+values, so a huge penalty in one state does not blur the rest.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rescrl_jax.batching.hints import computed_once
+
+_SWEEPS = 4  # in a round, besides the one that checks the residual
+_KRYLOV_STEPS = 40
+_ERROR = 4e-12  # as a share of each state's own values
+_MOST_ROUNDS = 2000
+_ROUNDS_BEFORE_FALLBACK = 40
+
+Operator = Callable[[Array], Array]
+
+
+class _Search(NamedTuple):
+    point: Array
+    residual: Array
+    size: Array  # (1, column, lane) of the residual in the states that have not settled
+
+
+def _where(condition: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+class System:
+    """The equations, scaled so that each column of `rhs` has size 1. `chain` multiplies by P."""
+
+    def __init__(self, chain: Operator, discount: Array, rhs: Array, transpose: bool) -> None:
+        self._chain, self._discount, self._transpose = chain, discount[None, None], transpose
+        # No solution is more than this many times the size of its right-hand side.
+        self._growth = 1 / (1 - self._discount)
+        unit = self._norm(rhs)
+        self._unit = jnp.where(unit > 0, unit, 1)
+        self._rhs = rhs / self._unit
+        self._epsilon = float(jnp.finfo(rhs.dtype).eps)
+        # A value this far below the largest entry is taken for 0, which iteration only ever nears.
+        self._negligible = 1e-28 if transpose or rhs.dtype == jnp.float32 else 1e-40
+
+    def solve(self, guess: Array | None, otherwise: Callable[[], Array] | None) -> Array:
+        """The solution. If the residual is slow to fall, it comes from `otherwise`, or is NaN.
+
+        Plain sweeps always contract. When they are slow, BiCGStab is tried, and kept only if it
+        does better than they are sure to.
+        """
+        discount = self._discount
+        limit = _MOST_ROUNDS if otherwise is None else _ROUNDS_BEFORE_FALLBACK
+
+        def one_round(progress: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
+            before, rounds, next_try = progress
+            after = _where(before.size > 0, self._sweep(before, even), before)
+            rounds += 1
+            slow = (after.size > 0.8 * before.size) & (rounds >= next_try)
+
+            def try_krylov() -> tuple[_Search, Array]:
+                tried = self._krylov(after)
+                better = tried.size < after.size * discount ** (2 * _KRYLOV_STEPS)
+                # After a failure, sweep for longer than the attempt took before trying again.
+                later = jnp.where(slow & ~better, rounds + _KRYLOV_STEPS, next_try)
+                # Sweeps always contract, so a residual that does not fall is rounding error.
+                stuck = (after.size >= before.size) & (after.size <= self._rounding(after.point))
+                swept = after._replace(size=jnp.where(slow & stuck, 0, after.size))
+                return _where(slow & better, tried, swept), later
+
+            after, next_try = lax.cond(jnp.any(slow), try_krylov, lambda: (after, next_try))
+            return after, rounds, next_try
+
+        def unfinished(progress: tuple[_Search, Array, Array]) -> Array:
+            return jnp.any(progress[0].size > 0) & (progress[1] < limit)
+
+        start = self._start(guess)
+        even = self._is_even(start)
+        first = start, jnp.zeros((), discount.dtype), jnp.full_like(start.size, 2)
+        search = lax.while_loop(unfinished, one_round, first)[0]
+        return self._answer(search, otherwise or (lambda: jnp.full_like(search.point, jnp.nan)))
+
+    def solve_if_quick(self, guess: Array | None, otherwise: Callable[[], Array]) -> Array:
+        """Sweep while every round gains a factor of 30. `otherwise` solves what that leaves."""
+
+        def one_round(progress: tuple[_Search, Array]) -> tuple[_Search, Array]:
+            before, going = progress
+            after = _where(going, self._sweep(before, even), before)
+            return after, (after.size > 0) & (30 * after.size < before.size)
+
+        start = self._start(guess)
+        even = self._is_even(start)
+        search, _ = lax.while_loop(lambda now: jnp.any(now[1]), one_round, (start, start.size > 0))
+        return self._answer(search, otherwise)
+
+    def _norm(self, array: Array) -> Array:
+        """Pπ contracts in the largest entry, and its transpose in the sum."""
+        return (jnp.sum if self._transpose else jnp.max)(jnp.abs(array), axis=0, keepdims=True)
+
+    def _backup(self, point: Array) -> Array:
+        return self._rhs + self._discount * self._chain(point)
+
+    def _measure(self, point: Array) -> _Search:
+        residual = computed_once(self._backup(point) - point)
+        return _Search(point, residual, self._norm(self._unsettled(point, residual)))
+
+    def _unsettled(self, point: Array, residual: Array) -> Array:
+        """The residual, less what is small beside its own state's values."""
+        share = _ERROR / self._growth + 4 * self._epsilon
+        allowed = share * jnp.abs(point) + max(_ERROR, 4 * self._epsilon) * jnp.abs(self._rhs)
+        allowed += self._negligible / self._growth
+        return jnp.where(jnp.abs(residual) <= allowed, 0, residual)
+
+    def _rounding(self, point: Array) -> Array:
+        return 4 * self._epsilon * self._norm(point)
+
+    def _start(self, guess: Array | None) -> _Search:
+        bound = self._growth
+        if guess is not None:
+            return self._measure(jnp.clip(jnp.nan_to_num(guess / self._unit), -bound, bound))
+        # This start has the right total mass, which the transposed sweeps then keep.
+        return self._measure(self._rhs * bound if self._transpose else self._rhs)
+
+    def _answer(self, search: _Search, otherwise: Callable[[], Array]) -> Array:
+        point, left = search.point + search.residual, search.size > 0
+        answer = jnp.where(jnp.abs(point) <= 2 * self._negligible, 0, point) * self._unit
+        return lax.cond(jnp.any(left), lambda: jnp.where(left, otherwise(), answer), lambda: answer)
+
+    def _is_even(self, search: _Search) -> Array:
+        """Whether no state's value is far below the largest that there could be."""
+        smallest = jnp.min(jnp.abs(search.point) + jnp.abs(self._rhs), axis=0, keepdims=True)
+        return smallest > 1e-3 * self._growth
+
+    def _sweep(self, search: _Search, even: Array) -> _Search:
+        def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            before = self._backup(pair[1])
+            return before, self._backup(before)
+
+        first = search.point, search.point + search.residual
+        before, point = lax.fori_loop(0, _SWEEPS // 2, twice, first)
+        if not self._transpose:
+            # P keeps a constant, so this centres the residual, which makes the sweeps fast on a
+            # chain that mixes well. A state whose value is far smaller than the others', as an
+            # absorbing one's is, would be swamped by it, unless all have much the same residual.
+            change = point - before
+            low, high = change.min(0, keepdims=True), change.max(0, keepdims=True)
+            alike = (low > high / 8) | (high < low / 8) | even
+            point += jnp.where(alike, self._discount * self._growth * (low + high) / 2, 0)
+        return self._measure(point)
+
+    def _krylov(self, search: _Search) -> _Search:
+        unsettled = self._unsettled(search.point, search.residual) / search.size
+        correction = _bicgstab(lambda x: x - self._discount * self._chain(x), unsettled)
+        return self._measure(search.point + search.size * correction)
+
+
+def _bicgstab(operator: Operator, rhs: Array) -> Array:
+    """JAX's own takes all the columns as one system, so that each would depend on the others."""
+
+    def dot(left: Array, right: Array) -> Array:
+        return jnp.sum(left * right, axis=0, keepdims=True)
+
+    def going(residual: Array) -> Array:
+        return dot(residual, residual) > 1e-12 * dot(rhs, rhs)
+
+    def step(progress: tuple[int, tuple[Array, ...]]) -> tuple[int, tuple[Array, ...]]:
+        count, before = progress
+        point, residual, direction = before
+        image, overlap = operator(direction), dot(rhs, residual)
+        length = overlap / dot(rhs, image)
+        half = residual - length * image
+        half_image = operator(half)
+        weight = jnp.nan_to_num(dot(half_image, half) / dot(half_image, half_image))
+        rest = half - weight * half_image
+        turn = dot(rhs, rest) / overlap * length / weight
+        point += length * direction + weight * half
+        after = point, rest, rest + turn * (direction - weight * image)
+        return count + 1, _where(going(residual), after, before)
+
+    first: Any = 0, (jnp.zeros_like(rhs), rhs, rhs)
+    last = lax.while_loop(lambda s: (s[0] < _KRYLOV_STEPS) & jnp.any(going(s[1][1])), step, first)
+    return last[1][0]

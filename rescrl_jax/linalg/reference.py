@@ -1,0 +1,104 @@
+"""The plain kernels: what the tuned ones must agree with, written to be read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import scipy.sparse
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import lu_factor, lu_solve
+
+from rescrl_jax.linalg.transitions import Transitions, as_table
+
+_DIRECT_STATES = 2048  # up to this many, I − γPπ is written out and factorised
+_MOST_BACKUPS = 10**6
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Any `Transitions`, read as a plain list of entries."""
+
+    source: Transitions
+
+    kind = "reference"
+    tile = 1
+    iterates = False
+
+    @property
+    def workspace(self) -> int:
+        states = self.source.shape[0]
+        return 4 * self.source.workspace + 3 * states**2 * (states <= _DIRECT_STATES)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape
+
+    def entries(self) -> tuple[Array, Array, Array]:
+        return self.source.entries()
+
+    def expect(self, values: Array, differentiable: bool = False) -> Array:
+        (pair, successor, chance), (states, actions) = self.entries(), self.shape
+        sums = jax.ops.segment_sum(chance[:, None] * values[successor], pair, states * actions)
+        return sums.reshape(states, actions, -1)
+
+    def solve(
+        self, policy: Array, discount: Array, rhs: Array, guess: Array | None, transpose: bool
+    ) -> Array:
+        (pair, successor, chance), (states, actions) = self.entries(), self.shape
+        state, weight = pair // actions, discount * as_table(policy, actions).ravel()[pair] * chance
+        if states > _DIRECT_STATES:
+            row, column = (successor, state) if transpose else (state, successor)
+            return _iterate(row, column, weight, rhs)
+        matrix = jnp.eye(states, dtype=rhs.dtype).at[state, successor].add(-weight)
+        return one_at_a_time(lambda matrix, rhs: solve_directly(matrix, rhs, transpose))(
+            matrix, rhs
+        )
+
+    def sample(self, state: Array, action: Array, uniform: Array) -> Array:
+        return self.source.sample(state, action, uniform)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        return self.source.to_scipy()
+
+
+def one_at_a_time(function: Any) -> Any:
+    """For a function that calls LAPACK, so that `vmap` takes the runs in turn.
+
+    A batched LAPACK call waits for XLA's thread pool from inside it. One on every core deadlocks.
+    """
+    return sequential_vmap(function)
+
+
+def solve_directly(matrix: Array, rhs: Array, transpose: bool) -> Array:
+    """Factorise the transpose of I − γPπ, in which the diagonal is always the largest pivot.
+
+    Swapping rows would mix each state's rounding error with that of states that it never reaches.
+    """
+    return lu_solve(lu_factor(matrix.T), rhs, trans=int(not transpose))
+
+
+def _iterate(row: Array, column: Array, weight: Array, rhs: Array) -> Array:
+    """Repeat x ← rhs + γPπx until only rounding changes it. If it takes too long, give NaN."""
+
+    def backup(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        total, term, count = search
+        term = jax.ops.segment_sum(weight[:, None] * term[column], row, len(rhs))
+        return total + term, term, count + 1
+
+    def changing(search: tuple[Array, Array, Array]) -> Array:
+        return jnp.any(search[0] + search[1] != search[0]) & (search[2] < _MOST_BACKUPS)
+
+    total, _, count = lax.while_loop(changing, backup, (rhs, rhs, jnp.int32(0)))
+    return jnp.where(count < _MOST_BACKUPS, total, jnp.nan)
+
+
+def project(points: Array, mask: Array | None) -> Array:
+    """The nearest probability vector to each row, by sorting."""
+    if mask is not None:
+        points = jnp.where(mask, points, -jnp.inf)
+    points = points - jnp.max(points, axis=-1, keepdims=True)
+    sums = jnp.cumsum(jnp.sort(points, axis=-1, descending=True), axis=-1)
+    sizes = lax.broadcasted_iota(points.dtype, points.shape, points.ndim - 1) + 1
+    return jnp.maximum(points - jnp.max((sums - 1) / sizes, axis=-1, keepdims=True), 0)

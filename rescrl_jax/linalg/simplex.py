@@ -1,0 +1,100 @@
+"""Euclidean projection onto the probability simplex."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from rescrl_jax.batching.hints import computed_once
+from rescrl_jax.batching.lanes import lanewise
+from rescrl_jax.batching.switch import instead_of
+from rescrl_jax.linalg import reference
+
+# A min/max network has n²/2 comparisons, so past this many actions sorting is cheaper.
+_NETWORK_LIMIT = 12
+
+
+def _larger(x: Array, y: Array) -> Array:
+    """One instruction, where `maximum` takes three to pass NaN on. The last step does that."""
+    return lax.select(x > y, x, y)
+
+
+def _threshold(points: Array) -> Array:
+    """The largest of (sum of the k largest − 1)/k, for points of shape (..., action, lane)."""
+    count = points.shape[-2]
+    if count > _NETWORK_LIMIT:
+        sums = jnp.cumsum(jnp.sort(points, axis=-2, descending=True), axis=-2)
+        sizes = lax.broadcasted_iota(points.dtype, points.shape, points.ndim - 2) + 1
+        return jnp.max((sums - 1) / sizes, axis=-2)
+    rows = [points[..., a, :] for a in range(count)]
+    for sweep in range(count):
+        for a in range(sweep % 2, count - 1, 2):
+            x, y = rows[a : a + 2]
+            rows[a], rows[a + 1] = _larger(x, y), lax.select(x < y, x, y)
+    excess = threshold = rows[0] - 1
+    for size, row in enumerate(rows[1:], start=2):
+        excess = excess + row
+        threshold = _larger(threshold, excess * (1 / size))
+    return threshold
+
+
+def _project(points: Array, mask: Array | None) -> Array:
+    if mask is not None:
+        points = jnp.where(mask, points, -jnp.inf)
+    count = points.shape[-2]
+    if count == 2:
+        # Two actions have a closed form, which needs neither the shift nor the threshold below.
+        return computed_once(jnp.clip((points - jnp.flip(points, -2) + 1) / 2, 0, 1))
+    # The projection ignores a shift, and without this one a row of huge numbers would lose its 1.
+    if count > _NETWORK_LIMIT:
+        largest = jnp.max(points, axis=-2)
+    else:
+        largest = functools.reduce(_larger, [points[..., a, :] for a in range(count)])
+    points = points - largest[..., None, :]
+    return computed_once(jnp.maximum(points - computed_once(_threshold(points))[..., None, :], 0))
+
+
+def _plain_ascend(policy: Array, step_size: Array, values: Array, mask: Array | None) -> Array:
+    return reference.project(policy + step_size * values, mask)
+
+
+@instead_of(_plain_ascend)
+@lanewise
+def ascend(policy: Array, step_size: Array, values: Array, mask: Array | None) -> Array:
+    """The projection of `policy + step_size * values`, with shapes (state, action)."""
+    return _project(policy + step_size[None, None] * values, mask)
+
+
+_project_run = instead_of(reference.project)(lanewise(_project))
+
+
+@jax.custom_jvp
+def _differentiable(points: Array, mask: Array) -> Array:
+    return _project_run(points, mask)
+
+
+@_differentiable.defjvp
+def _differentiable_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    projected = _differentiable(*primals)
+    support = (projected > 0).astype(projected.dtype)
+    moved = support * tangents[0]
+    share = support / support.sum(-1, keepdims=True)
+    return projected, moved - share * moved.sum(-1, keepdims=True)
+
+
+def project_simplex(points: ArrayLike, mask: ArrayLike | None = None) -> Array:
+    """The nearest probability vector to each row (last axis) of `points`.
+
+    Entries where `mask` is false get probability 0.
+
+    >>> project_simplex([2.0, 1.5, -1.0]).tolist()
+    [0.75, 0.25, 0.0]
+    """
+    points = jnp.asarray(points)
+    points = points.astype(jnp.result_type(points, 1.0))
+    allowed = jnp.asarray(True if mask is None else mask, bool)
+    return _differentiable(points, jnp.broadcast_to(allowed, points.shape))

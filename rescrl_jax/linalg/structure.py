@@ -1,0 +1,88 @@
+"""Choosing a kernel from where the transitions are non-zero. This runs once, on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from rescrl_jax.batching.lanes import UNROLL_LIMIT
+from rescrl_jax.linalg.banded import Band, Banded
+from rescrl_jax.linalg.dense import Dense
+from rescrl_jax.linalg.sparse import Sparse
+from rescrl_jax.linalg.transitions import Transitions
+
+_ALWAYS_DENSE = 12  # states
+_WIDEST_BAND = 40  # past this, bandwidth² operations for each state cost more than iterating
+_LARGEST_BAND = 2**24  # states × bandwidth
+_DENSE_SHARE = 0.2  # of non-zero entries, from which a dense array is about as small
+_TAIL_COST = 4  # of a scattered tail entry, against a gathered slot
+
+
+def pack(matrices: Sequence[scipy.sparse.csr_array]) -> list[Transitions]:
+    """Store (S·A, S) matrices of one shape in one common structure, for the fastest kernel."""
+    pairs, states = matrices[0].shape
+    if states > _ALWAYS_DENSE and (bands := _bands(matrices)):
+        return [Banded(*parts) for parts in zip(_rows(matrices), bands, strict=True)]
+    filled = max(matrix.nnz for matrix in matrices) / (pairs * states)
+    if states <= UNROLL_LIMIT or filled >= _DENSE_SHARE:
+        arrays: list[Any] = [matrix.toarray().reshape(states, -1, states) for matrix in matrices]
+        return [Dense(array) for array in arrays]
+    return list(_rows(matrices))
+
+
+def _rows(matrices: Sequence[scipy.sparse.csr_array]) -> list[Sparse]:
+    lengths = [np.diff(matrix.indptr) for matrix in matrices]
+    # A slot is worth having while enough rows use it.
+    slots = max(1, *(int(np.quantile(n, 1 - 1 / _TAIL_COST, method="higher")) for n in lengths))
+    longest = max(int(n.max()) for n in lengths)
+    slots = longest if longest <= 2 * slots else slots
+    tail = max(int(np.maximum(n - slots, 0).sum()) for n in lengths)
+    return [Sparse.from_scipy(matrix, slots, tail) for matrix in matrices]
+
+
+def _bands(matrices: Sequence[scipy.sparse.csr_array]) -> list[Band] | None:
+    pairs, states = matrices[0].shape
+    widest = min(_WIDEST_BAND, states // 3, _LARGEST_BAND // states)
+    orders, width, neighbours = [], 0, 1
+    for matrix in matrices:
+        # A state's rows are adjacent, so every A-th row pointer merges them.
+        parts = (np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr[:: pairs // states])
+        graph = scipy.sparse.csr_array(parts, shape=(states, states), copy=True)
+        if _spreads_too_fast(graph, widest):
+            return None
+        graph.sum_duplicates()
+        order, own_width = _narrowest_order(graph)
+        if own_width > widest:
+            return None
+        orders.append(order)
+        width, neighbours = max(width, own_width), max(neighbours, np.diff(graph.indptr).max())
+    return [
+        Band.from_scipy(matrix, order, width, int(neighbours))
+        for matrix, order in zip(matrices, orders, strict=True)
+    ]
+
+
+def _spreads_too_fast(graph: scipy.sparse.csr_array, width: int) -> bool:
+    """A quick proof that no order has this bandwidth: a few moves reach too many states."""
+    reached = np.array([0])
+    for moves in range(1, 9):
+        reached = np.union1d(reached, graph[reached].indices)
+        if len(reached) > 2 * width * moves + 1:
+            return True
+    return False
+
+
+def _narrowest_order(graph: scipy.sparse.csr_array) -> tuple[np.ndarray, int]:
+    source, target = graph.nonzero()
+    # Self-loops distort the degrees from which reverse Cuthill–McKee picks its first state.
+    moves = source != target
+    links = scipy.sparse.csr_array((moves[moves], (source[moves], target[moves])), graph.shape)
+
+    def width(order: np.ndarray) -> int:
+        position = np.argsort(order)
+        return int(np.abs(position[source] - position[target]).max(initial=0))
+
+    order = min(np.arange(graph.shape[0]), reverse_cuthill_mckee(links), key=width)
+    return order, width(order)

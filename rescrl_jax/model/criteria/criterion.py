@@ -1,0 +1,122 @@
+"""What every meaning of "value" has to provide.
+
+A *column* is one of the things that are totalled: the reward, then each constraint's signal. Here
+an `at_most` signal is negated, so that more is always better. A *mix* is a weighted sum of the
+columns, such as r + λ·u. A policy is a (state, action) table, or one action for each state.
+"""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rescrl_jax.batching.lanes import contract
+from rescrl_jax.linalg.transitions import Transitions
+from rescrl_jax.model.checks import array_module
+
+
+class Totals(NamedTuple):
+    """What a policy earns from the start distribution, by column."""
+
+    values: Any
+    sizes: Any  # the totals of |signal|
+    rounding: Any  # how far rounding may have moved `values`
+    unsolved: Any  # how much further an inexact solve may have
+
+    @classmethod
+    def of(cls, values: Any, sizes: Any, held: Any, residual: Any) -> "Totals":
+        """`held` and `residual` are |V| and |Bellman residual| by state, summed over the visits."""
+        noise = float(np.finfo(values.dtype).eps) * (sizes + held)
+        within = array_module(noise).minimum(residual, 4 * noise)
+        return cls(values, sizes, noise + within, residual - within)
+
+
+class Improvement(NamedTuple):
+    actions: Array  # (state,)
+    changed: Array  # whether any action did
+    shortfall: Array  # rounding aside, no policy beats the given values by more than this
+
+
+class BestResponse(NamedTuple):
+    bound: Any  # no policy earns more
+    rounding: Any  # the part of the bound that allows for rounding
+    actions: Any  # (state,) that earn it
+
+
+@dataclass(frozen=True)
+class Criterion(abc.ABC):
+    """A problem's data, with one way of adding up what a policy earns."""
+
+    transitions: Transitions
+    signals: Array  # (state, action, column)
+    initial: Array  # (state,)
+    mask: Array | None  # (state, action) the available actions, or None for all
+
+    @abc.abstractmethod
+    def total(self, rate: Any) -> Any:
+        """The total of earning `rate` at every step."""
+
+    @abc.abstractmethod
+    def rate(self, total: Any) -> Any:
+        """The inverse of `total`."""
+
+    @abc.abstractmethod
+    def total_error(self) -> Any:
+        """The share by which `total` may be off, from rounding its data to this precision."""
+
+    @abc.abstractmethod
+    def step_weights(self, steps: int) -> Array:
+        """What each of a trajectory's first steps counts for."""
+
+    @abc.abstractmethod
+    def state_values(self, policy: Array, guess: Array | None = None) -> Array:
+        """V of every column, (state, column). An iterative kernel starts from `guess`."""
+
+    @abc.abstractmethod
+    def bellman_backup(self, signal: Array, values: Array) -> Array:
+        """Q by (state, action), from one signal and its V."""
+
+    @abc.abstractmethod
+    def occupancy(self, policy: Array) -> Array:
+        """The visits to each (state, action). Times a signal, they sum to its total."""
+
+    @abc.abstractmethod
+    def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
+        """V and Q of every column, in a slower form that has derivatives."""
+
+    @abc.abstractmethod
+    def differentiable_occupancy(self, policy: Array) -> Array:
+        """`occupancy`, likewise."""
+
+    @abc.abstractmethod
+    def checked_totals(self, policy: Array, by_state: Array) -> Totals:
+        """The totals of `state_values`, with their sizes and errors."""
+
+    @abc.abstractmethod
+    def improve(self, by_state: Array, weights: Array, actions: Array) -> Improvement:
+        """One step of policy improvement for a mix, from the `state_values` of `actions`."""
+
+    @abc.abstractmethod
+    def best_response(self, weights: Array, guess: Array, enough: Any) -> BestResponse:
+        """The best policy for a mix, from a guess at its V. The bound is tight to `enough`."""
+
+    def start_values(self, by_state: Array) -> Array:
+        """V(ρ) of every column."""
+        return contract("s,sk->k", self.initial, by_state)
+
+    def mixed_signal(self, weights: Array) -> Array:
+        return contract("sak,k->sa", self.signals, weights)
+
+    def action_values(self, by_state: Array, weights: Array) -> Array:
+        """Q of a mix, from `state_values`."""
+        values = contract("sk,k->s", by_state, weights)
+        return self.bellman_backup(self.mixed_signal(weights), values)
+
+    def greedy(self, table: Array) -> tuple[Array, Array]:
+        """The available action with the largest entry in each state, and that entry."""
+        if self.mask is not None:
+            table = jnp.where(self.mask, table, -jnp.inf)
+        return jnp.argmax(table, axis=1).astype(jnp.int32), jnp.max(table, axis=1)

@@ -1,0 +1,63 @@
+"""A cost applied to one problem's constraints."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jax import Array
+
+from rescrl_jax.batching.pytrees import code_of, pytree
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost, NoRelaxation
+
+
+@pytree
+@dataclass(frozen=True)
+class ScaledCost:
+    """h with the constraints' scales, over the box Ξ. Algorithms receive this as their `cost`."""
+
+    unscaled: Cost
+    scale: Array  # (constraint,)
+    bound: Array  # (constraint,) Ξ is |ξ| ≤ bound, which is 0 for a hard constraint
+    hard: tuple[bool, ...] = field(metadata={"static": True})
+    code: Hashable = field(metadata={"static": True})  # so that an edited h is compiled again
+
+    @classmethod
+    def of(cls, problem: CMDP, cost: Cost) -> "ScaledCost":
+        hard = tuple(rule.hard or isinstance(cost, NoRelaxation) for rule in problem._rules)
+        criterion, xp = problem._criterion, checks.array_module(problem._signals, problem._bounds)
+        surplus = abs(problem._signals[..., 1:] - criterion.rate(problem._bounds)[None, None])
+        if problem.action_mask is not None:
+            surplus = xp.where(problem.action_mask[..., None], surplus, 0)
+        bound = criterion.total(xp.max(surplus, axis=(0, 1), initial=1))
+        held = np.array(hard, bool)
+        scale = xp.where(held, 1, problem._units)
+        return cls(cost, scale, xp.where(held, 0, bound), hard, code_of(cost))
+
+    def value(self, relaxation: Array) -> Array:
+        """h(ξ)."""
+        return self.unscaled.value(relaxation / self.scale)
+
+    def gradient(self, relaxation: Array) -> Array:
+        """∇h(ξ)."""
+        return jax.grad(self.value)(relaxation)
+
+    def project(self, relaxation: Array) -> Array:
+        """The nearest point of Ξ."""
+        return checks.array_module(relaxation, self.bound).clip(relaxation, -self.bound, self.bound)
+
+    def prox(self, point: Array, step_size: Array) -> Array:
+        """The ξ in Ξ that minimises h(ξ) + ‖ξ − point‖²/(2·step_size)."""
+        scale = self.scale
+        return scale * self.unscaled.prox(point / scale, step_size / scale**2, self.bound / scale)
+
+    def dual(self, multiplier: Array, guess: Array) -> tuple[Array, Array]:
+        """A λ for the dual bound, and an upper bound on the largest −h(ξ) − λ·ξ over Ξ.
+
+        A multiplier above h's steepest slope only loosens the bound, so it is cut down to that.
+        """
+        scale, xp = self.scale, checks.array_module(multiplier, self.scale)
+        held, most = self.unscaled._dual(multiplier * scale, self.bound / scale, guess / scale)
+        return xp.where(np.array(self.hard, bool), multiplier, held / scale), most

@@ -1,0 +1,1 @@
+"""The experiments and figures of Ding, Huan and Ribeiro (2024)."""
