@@ -1,6 +1,19 @@
-"""The paper's three problems, and a generator of large sparse ones."""
+"""The paper's three problems, four from operations research, and large random ones."""
 
+from rescrl_jax.problems.age_of_information import age_of_information
 from rescrl_jax.problems.garnet import garnet
+from rescrl_jax.problems.inventory import inventory
 from rescrl_jax.problems.paper import monitoring_grid, random_cmdp, three_locations
+from rescrl_jax.problems.pavement import pavement
+from rescrl_jax.problems.queue import queue
 
-__all__ = ["garnet", "monitoring_grid", "random_cmdp", "three_locations"]
+__all__ = [
+    "age_of_information",
+    "garnet",
+    "inventory",
+    "monitoring_grid",
+    "pavement",
+    "queue",
+    "random_cmdp",
+    "three_locations",
+]

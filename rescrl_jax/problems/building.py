@@ -1,0 +1,78 @@
+"""What the operations research models share: their transitions and limits, as they state them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.model import checks
+from rescrl_jax.model.constraints import Constraint, at_most
+
+# Which limits are never relaxed: all, none, or those named.
+Hard = bool | str | Iterable[str]
+
+
+def transitions_of(
+    outcomes: Iterable[tuple[Any, Any]], states: int, actions: int
+) -> scipy.sparse.csr_array:
+    """Each outcome is a next state and its chance, both of which broadcast to (state, action)."""
+    successors, chances = (
+        np.stack([np.broadcast_to(part, (states, actions)) for part in parts], axis=-1)
+        for parts in zip(*outcomes, strict=True)
+    )
+    starts = np.arange(states * actions + 1) * chances.shape[-1]
+    matrix = scipy.sparse.csr_array(
+        (chances.ravel(), successors.ravel(), starts), (states * actions, states)
+    )
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def limits_of(rates: Mapping[str, tuple[Any, float]], hard: Hard) -> dict[str, Constraint]:
+    """Hold each signal to its rate a step. Loosening one is priced as a share of its limit."""
+    never_relaxed = _named(hard, list(rates))
+    return {
+        name: at_most(signal, rate, per_step=True, hard=True)
+        if name in never_relaxed
+        else at_most(signal, rate, per_step=True, scale="threshold")
+        for name, (signal, rate) in rates.items()
+    }
+
+
+def _named(hard: Hard, names: list[str]) -> list[str]:
+    if isinstance(hard, bool | np.bool_):
+        return names if hard else []
+    if not isinstance(hard, Iterable):
+        raise ValueError(f"hard is {hard!r}, but must be True, False or names of constraints")
+    chosen = [hard] if isinstance(hard, str) else list(hard)
+    for name in chosen:
+        if name not in names:
+            raise checks.unknown("constraint in hard:", name, names)
+    return chosen
+
+
+def starting_in(state: int, states: int) -> np.ndarray:
+    return (np.arange(states) == state).astype(float)
+
+
+def amount(value: Any, what: str) -> float:
+    """One number, 0 or more."""
+    return float(checks.single(checks.non_negative(value, what), what))
+
+
+def chance(value: Any, what: str) -> float:
+    """One probability."""
+    number = amount(value, what)
+    checks.require(number <= 1, number, what, "at most 1")
+    return number
+
+
+def listed(values: Any, what: str, most: float = np.inf) -> np.ndarray:
+    """One or more numbers in a row, each from 0 to `most`."""
+    array = checks.non_negative(values, what)
+    if array.ndim != 1 or not array.size:
+        raise ValueError(f"{what} must be a list of numbers, but has shape {array.shape}")
+    checks.require(array <= most, array, what, f"at most {most:g}")
+    return array
