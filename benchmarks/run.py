@@ -12,7 +12,9 @@ import jax
 
 import common
 
-NAMES = "speed profile_step exact honesty sparse scale precision learning paper".split()
+NAMES = (
+    "first_answer speed profile_step exact honesty sparse scale precision learning paper".split()
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,0 +1,268 @@
+"""The time to a first answer: each in a new process, with no compilation cache.
+
+python benchmarks/first_answer.py [TABLE ...] [--model NAME ...] [--baseline CHECKOUT]
+
+A solver is timed after its imports, from plain arrays to the answer. A command is timed whole.
+"""
+
+import argparse
+import os
+import shlex
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import rescrl_jax as rc
+from common import best_of, in_new_process, seconds, table
+from models import MODELS, slippery_grid
+from peers import with_clarabel, with_highs
+
+ROOT = Path(__file__).parents[1]
+PEER_SECONDS = 60  # after which a peer is stopped
+AGREEMENT = 1e-6  # of two objectives, as a share
+SWEPT = ("inventory", "queue", "tandem 40", "age of information", "pavement 30", "grid 100")
+README_SOLVE = (
+    "solve examples/maintenance.csv --discount 0.95 --per-step 'downtime<=0.02' "
+    "--per-step 'spend<=100' --relative --alpha 1000"
+)
+
+
+class Timing(NamedTuple):
+    seconds: float
+    objective: float | None  # None if the solver stood behind no answer
+    stopped: bool = False
+
+    def __str__(self):
+        return f"over {PEER_SECONDS}" if self.stopped else f"{self.seconds:.2f}"
+
+    def error(self, other):
+        if self.objective is None or other.objective is None:
+            return None
+        return abs(self.objective / other.objective - 1)
+
+
+# What runs in the new process.
+
+
+def _set_up_jax():
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _timed(function, *arguments):
+    began = time.perf_counter()
+    objective = function(*arguments)
+    return time.perf_counter() - began, objective
+
+
+def _with_ours(arrays, alpha):
+    cost = None if alpha is None else rc.QuadraticCost(alpha)
+    solution = jax.device_get(rc.solve(arrays.problem(hard=alpha is None), cost))
+    return float(solution.objective) if solution.status == rc.Status.CONVERGED else None
+
+
+def solve_model(solver, name, hard_limits=None):
+    _set_up_jax()
+    arrays, alpha = MODELS[name]()
+    if hard_limits is not None:
+        arrays, alpha = arrays._replace(limits=np.array(hard_limits)), None
+    if solver == "ours":
+        return _timed(_with_ours, arrays, alpha)
+    signal.alarm(PEER_SECONDS)  # which ends the process, even inside compiled code
+    if solver == "clarabel":
+        return _timed(with_clarabel, arrays, alpha)
+    return _timed(with_highs, arrays, solver)
+
+
+def possible_limits(name):
+    """The limits, and whether they had to be loosened.
+
+    If they cannot all be met, each is put at least 1% beyond what the quadratic cost's answer uses.
+    """
+    _set_up_jax()
+    arrays, alpha = MODELS[name]()
+    if rc.solve(arrays.problem(hard=True)).status != rc.Status.INFEASIBLE:
+        return arrays.limits.tolist(), False
+    used = np.asarray(rc.solve(arrays.problem(), rc.QuadraticCost(alpha)).constraint_values)
+    return np.maximum(arrays.limits, used + 0.01 * abs(used)).tolist(), True
+
+
+def solve_grid(size):
+    _set_up_jax()
+    return _timed(_with_ours, slippery_grid(size), MODELS["grid 100"]()[1])
+
+
+def sweep_model(name, count):
+    """The α span two decades around the model's own. The objective is their mean."""
+    import xarray  # noqa: F401  (`sweep` would import it while it is timed)
+
+    _set_up_jax()
+    arrays, alpha = MODELS[name]()
+    alphas = alpha * np.geomspace(0.1, 10, count) if count > 1 else [alpha]
+
+    def run():
+        results = rc.sweep(arrays.problem(), rc.QuadraticCost(alpha), over={"alpha": alphas})
+        return float(results.objective.mean()) if (results.status == "CONVERGED").all() else None
+
+    return _timed(run)
+
+
+# What runs in this one.
+
+
+def measure(function, *arguments):
+    try:
+        return Timing(*in_new_process("first_answer", function, *arguments)[0])
+    except subprocess.CalledProcessError as error:
+        if error.returncode != -signal.SIGALRM:
+            raise
+        return Timing(PEER_SECONDS, None, stopped=True)
+
+
+def _ours_cell(ours):
+    return str(ours) + " (not converged)" * (ours.objective is None)
+
+
+def _peer_cell(peer, ours):
+    if peer.objective is None:
+        return str(peer) + " (no answer)" * (not peer.stopped)
+    error = peer.error(ours)
+    return str(peer) + (f" (off by {error:.0e})" if error and error > AGREEMENT else "")
+
+
+def _ratio_cell(ratio, at_least):
+    return f"{'over ' * at_least}{ratio:.2f}×"
+
+
+def _compare(title, header, rows):
+    """Each row is its cells, our timing, and that of the peer to beat, if there is one."""
+    lines, ratios, any_stopped = [], [], False
+    for cells, ours, peer in rows:
+        if peer is None or ours.objective is None:
+            lines.append([*cells, "", ""])
+            continue
+        ratios.append(peer.seconds / ours.seconds)
+        any_stopped |= peer.stopped
+        error = "" if peer.objective is None else f"{peer.error(ours):.0e}"
+        lines.append([*cells, _ratio_cell(ratios[-1], peer.stopped), error])
+    if ratios:
+        mean = _ratio_cell(statistics.geometric_mean(ratios), any_stopped)
+        blanks = [""] * (len(header) - 1)
+        lines.append([f"geometric mean of {len(ratios)}", *blanks, f"**{mean}**", ""])
+    table(title, [*header, "speed-up", "objectives differ by"], lines)
+
+
+def quadratic(names=tuple(MODELS)):
+    rows = []
+    for name in names:
+        ours, peer = (measure("solve_model", solver, name) for solver in ("ours", "clarabel"))
+        rows.append(([name, _ours_cell(ours), _peer_cell(peer, ours)], ours, peer))
+    _compare(
+        "A quadratic cost: seconds to the first answer", ["model", "`Exact`", "Clarabel"], rows
+    )
+
+
+def _fastest_right(peers, ours):
+    """A peer that was stopped might have been right, so it counts at the time it was given."""
+    errors = [0 if peer.stopped else peer.error(ours) for peer in peers]
+    right = [p for p, e in zip(peers, errors, strict=True) if e is not None and e <= AGREEMENT]
+    return min(right, key=lambda peer: peer.seconds, default=None)
+
+
+def hard(names=tuple(MODELS)):
+    rows, solvers = [], ("ours", "highs-ds", "highs-ipm", "clarabel")
+    for name in names:
+        limits, loosened = in_new_process("first_answer", "possible_limits", name)[0]
+        ours, *peers = (measure("solve_model", solver, name, limits) for solver in solvers)
+        cells = [name + " (loosened)" * loosened, _ours_cell(ours)]
+        cells += [_peer_cell(peer, ours) for peer in peers]
+        rows.append((cells, ours, _fastest_right(peers, ours)))
+    _compare(
+        "Hard limits: seconds to the first answer, against the fastest peer that is right",
+        ["model", "`Exact`", "HiGHS simplex", "HiGHS interior point", "Clarabel"],
+        rows,
+    )
+
+
+def grid(sizes=(100, 300)):
+    runs = [in_new_process("first_answer", "solve_grid", size) for size in sizes]
+    timings = [Timing(*timing) for timing, _ in runs]
+    table(
+        "A slippery grid at γ = 0.999, with two limits",
+        ["grid", "seconds", "against the first", "peak GB of the process"],
+        [
+            [f"{n}×{n}", _ours_cell(t), f"{t.seconds / timings[0].seconds:.1f}×", f"{peak:.2f}"]
+            for n, t, (_, peak) in zip(sizes, timings, runs, strict=True)
+        ],
+    )
+
+
+def alphas(names=SWEPT):
+    rows = []
+    for name in names:
+        one, fifty = (measure("sweep_model", name, count) for count in (1, 50))
+        ratio = f"{fifty.seconds / one.seconds:.2f}×"
+        rows.append([name, _ours_cell(one), _ours_cell(fifty), ratio])
+    table("`sweep` over two decades of α: seconds", ["model", "one α", "fifty", "ratio"], rows)
+
+
+def _python_with_empty_cache(commands, checkout=ROOT):
+    """Run each command in a checkout, whose package comes first. "{out}" is a new folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+        for command in commands:
+            words = [sys.executable, *(word.format(out=folder) for word in shlex.split(command))]
+            subprocess.run(words, cwd=checkout, env=environment, check=True, capture_output=True)
+
+
+def command():
+    commands = f"-m rescrl_jax {README_SOLVE}", "-c 'import jax, pandas, scipy.sparse.linalg'"
+    runs = {c: lambda c=c: _python_with_empty_cache([c]) for c in commands}
+    ours, imports = best_of(runs, 5).values()
+    table(
+        "The README's `rescrl solve`: seconds",
+        ["the command", "importing JAX, pandas and SciPy", "ratio"],
+        [[f"{ours:.2f}", f"{imports:.2f}", f"{ours / imports:.2f}×"]],
+    )
+
+
+def figures(baseline=None):
+    """`baseline` is a checkout of another version, to time beside this one."""
+    names = "figure4", "figure7", "figure10"
+    commands = [f"-m rescrl_jax run configs/{name}.toml --out {{out}}/{name}" for name in names]
+    ours = seconds(lambda: _python_with_empty_cache(commands))
+    row = {"this version": f"{ours:.1f}"}
+    if baseline is not None:
+        theirs = seconds(lambda: _python_with_empty_cache(commands, baseline))
+        row |= {"the baseline": f"{theirs:.1f}", "share": f"{ours / theirs:.0%}"}
+    table("The three commands of `make figures`: seconds", list(row), [row.values()])
+
+
+TABLES = {f.__name__: f for f in (quadratic, hard, grid, alphas, command, figures)}
+
+
+def main():
+    for print_table in TABLES.values():
+        print_table()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}")
+    parser.add_argument("--model", action="append", choices=MODELS, help="only these models")
+    parser.add_argument("--baseline", type=Path, help="a checkout to compare `figures` with")
+    given = parser.parse_args()
+    if unknown := set(given.tables) - set(TABLES):
+        parser.error(f"unknown table {unknown.pop()!r}")
+    chosen = {"quadratic": given.model, "hard": given.model, "alphas": given.model}
+    chosen["figures"] = given.baseline
+    for name in given.tables or TABLES:
+        TABLES[name](*[chosen[name]] if chosen.get(name) else [])

@@ -1,0 +1,118 @@
+"""Models of the kinds that people give to an LP solver, as plain arrays."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+import rescrl_jax as rc
+from rescrl_jax.problems.building import starting_in, transitions_of
+
+
+class Arrays(NamedTuple):
+    """Maximise the discounted reward, while each cost's discounted total is at most its limit."""
+
+    transitions: scipy.sparse.csr_array  # (state · action, state)
+    reward: np.ndarray  # (state, action)
+    costs: np.ndarray  # (limit, state, action)
+    limits: np.ndarray
+    initial: np.ndarray
+    discount: float
+
+    def problem(self, hard: bool = False) -> rc.CMDP:
+        """Loosening a limit is priced as a share of it."""
+        constraints = {
+            f"limit{i}": rc.at_most(cost, limit, hard=hard, scale="threshold")
+            for i, (cost, limit) in enumerate(zip(self.costs, self.limits, strict=True))
+        }
+        return rc.CMDP.from_arrays(
+            self.transitions, self.reward, self.discount, constraints, self.initial
+        )
+
+
+def arrays_of(problem: rc.CMDP) -> Arrays:
+    """A lower bound becomes an upper bound on minus its signal."""
+    return Arrays(
+        problem.transition_matrix(),
+        np.array(problem.reward),
+        -problem._signs[:, None, None] * problem.utilities,
+        -problem._signs * problem._totals,
+        np.array(problem.initial),
+        float(problem.discount),
+    )
+
+
+def _from_rates(outcomes, reward, costs, rates, initial, discount) -> Arrays:
+    costs = np.array([np.broadcast_to(cost, reward.shape) for cost in costs], float)
+    limits = np.array(rates) / (1 - discount)
+    return Arrays(transitions_of(outcomes, *reward.shape), reward, costs, limits, initial, discount)
+
+
+def tandem(size: int = 40, *, admission: bool = True, discount: float = 0.999) -> Arrays:
+    """Two queues in a row, each with three speeds. The limits are on jobs and on power.
+
+    A job that joins earns 100. With `admission` the controller may also turn arrivals away.
+    """
+    states, speeds = size**2, [0.1, 0.25, 0.35]
+    state = np.arange(states)[:, None]
+    first, second = np.divmod(state, size)
+    choices = np.meshgrid([0, 1] if admission else [1], speeds, speeds, indexing="ij")
+    admits, second_speed, first_speed = (choice.ravel() for choice in choices)
+    joins = 0.25 * admits * (first < size - 1)
+    passes = first_speed * ((first > 0) & (second < size - 1))
+    leaves = second_speed * (second > 0)
+    events = [(size, joins), (1 - size, passes), (-1, leaves), (0, 1 - joins - passes - leaves)]
+    outcomes = [(state + shift * (chance > 0), chance) for shift, chance in events]
+    power = (first_speed**2 + second_speed**2) / max(speeds) ** 2
+    costs, start = [first + second, power], starting_in(0, states)
+    return _from_rates(outcomes, 100 * joins, costs, [8, 0.8], start, discount)
+
+
+def slippery_grid(size: int = 100, *, slip: float = 0.2, discount: float = 0.999) -> Arrays:
+    """Earn in the middle of a grid, but spend 30% of the time in each of two far areas.
+
+    The limits are on the time spent away from each. A move slips to one side or the other with
+    the chance `slip`, and a wall stops it. The start is uniform.
+    """
+    states, moves = size**2, np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
+    x, y = np.divmod(np.arange(states)[:, None], size)
+    outcomes = []
+    for turn, chance in ((0, 1 - slip), (1, slip / 2), (-1, slip / 2)):
+        dx, dy = np.roll(moves, turn, axis=0).T
+        successor = size * np.clip(x + dx, 0, size - 1) + np.clip(y + dy, 0, size - 1)
+        outcomes.append((successor, chance))
+    middle, *areas = (
+        np.hypot((x + 0.5) / size - across, (y + 0.5) / size - up) <= 0.16
+        for across, up in ((0.5, 0.5), (0.2, 0.8), (0.8, 0.2))
+    )
+    reward, away = np.tile(1.0 * middle, len(moves)), [~area for area in areas]
+    return _from_rates(outcomes, reward, away, [0.7, 0.7], np.full(states, 1 / states), discount)
+
+
+def ring(states: int = 1000, limits: int = 40, *, seed: int = 0, discount: float = 0.99) -> Arrays:
+    """Five actions, each a random step of up to two places round a ring. Every signal is dense.
+
+    The reward and the costs are uniform on (0, 1), and each cost should average 0.45 a step.
+    """
+    random, actions, shifts = np.random.default_rng(seed), 5, range(-2, 3)
+    chances = random.dirichlet(np.ones(len(shifts)), (states, actions))
+    state = np.arange(states)[:, None]
+    outcomes = [((state + shift) % states, chances[..., k]) for k, shift in enumerate(shifts)]
+    reward, *costs = random.uniform(size=(1 + limits, states, actions))
+    start = np.full(states, 1 / states)
+    return _from_rates(outcomes, reward, costs, [0.45] * limits, start, discount)
+
+
+# Each gives the arrays, and the α of a quadratic cost at which the limits give way a little.
+MODELS: dict[str, Callable[[], tuple[Arrays, float]]] = {
+    "inventory": lambda: (arrays_of(rc.problems.inventory()), 1e7),
+    "queue": lambda: (arrays_of(rc.problems.queue()), 1e6),
+    "tandem 40": lambda: (tandem(40), 1e5),
+    "age of information": lambda: (arrays_of(rc.problems.age_of_information()), 1e6),
+    "pavement 30": lambda: (arrays_of(rc.problems.pavement(30)), 1e5),
+    "grid 100": lambda: (slippery_grid(100), 1e4),
+    "tandem 100": lambda: (tandem(100, admission=False), 1e5),
+    "ring": lambda: (ring(), 1e3),
+    "garnet 4000": lambda: (arrays_of(rc.problems.garnet(4000)), 1e2),
+}
