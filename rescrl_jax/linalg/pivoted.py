@@ -1,4 +1,4 @@
-"""Small general linear systems, which need pivoting, for a batch at a time."""
+"""General linear systems, which need pivoting, for a batch at a time."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,10 +7,19 @@ from rescrl_jax.batching.lanes import count_lanes, lanewise, total, widen
 from rescrl_jax.batching.switch import instead_of
 from rescrl_jax.linalg.reference import one_at_a_time
 
+# Past this many rows, LAPACK on one run at a time beats elimination across the lanes.
+_MOST_ROWS = 16
+_with_lapack = one_at_a_time(jnp.linalg.solve)
 
-@instead_of(one_at_a_time(jnp.linalg.solve))
-@lanewise
+
+@instead_of(_with_lapack)
 def solve_pivoted(matrix: Array, rhs: Array) -> Array:
+    """The x with matrix·x = rhs. It is not finite if the matrix is singular."""
+    return (_eliminate if len(rhs) <= _MOST_ROWS else _with_lapack)(matrix, rhs)
+
+
+@lanewise
+def _eliminate(matrix: Array, rhs: Array) -> Array:
     """Gauss–Jordan with partial pivoting. Masks pick the rows, as each lane picks its own."""
     size, lanes = len(rhs), count_lanes((matrix, rhs))
     rows = jnp.arange(size)[:, None]

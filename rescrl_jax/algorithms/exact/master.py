@@ -22,8 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rescrl_jax.algorithms.exact.newton import diagonal, solve_move, times
 from rescrl_jax.linalg.convex import line_search, room
-from rescrl_jax.linalg.pivoted import solve_pivoted
 from rescrl_jax.model.costs import CustomCost, LinearCost
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.scaled_cost import ScaledCost
@@ -98,8 +98,13 @@ def optimise(master: Master, cost: ScaledCost, bounds: Array, shortfall_units: A
         now, prices, moves_left = search
         after = problem.move(now, prices)
         sound = jnp.isfinite(jnp.sum(after.point) + jnp.sum(after.duals)) & ~after.lost
-        after = jax.tree.map(lambda new, old: jnp.where(sound, new, old), after, now)
-        return inspect(after._replace(lost=~sound), jnp.where(sound, moves_left - 1, 0))
+        after = now._replace(
+            point=jnp.where(sound, after.point, now.point),
+            free=jnp.where(sound, after.free, now.free),
+            duals=jnp.where(sound, after.duals, now.duals),
+            lost=~sound,
+        )
+        return inspect(after, jnp.where(sound, moves_left - 1, 0))
 
     first = inspect(master, jnp.int32(30 + 20 * len(bounds) + 200 * problem.custom))
     return lax.while_loop(lambda s: ~s[0].solved & (s[2] > 0), advance, first)[0]
@@ -115,7 +120,7 @@ class _Problem:
     shortfall_units: Array
 
     def __post_init__(self) -> None:
-        seeking, count = self.first.seeking, len(self.bounds)
+        seeking = self.first.seeking
         self.custom = isinstance(self.cost.unscaled, CustomCost)
         self.hard = np.array(self.cost.hard, bool)
         # The linear cost is smooth only up to 0. A hard constraint stays where seeking left it.
@@ -125,44 +130,59 @@ class _Problem:
         highest = jnp.where(seeking, 0, jnp.where(self.hard, held, top))
         self.upper = self.join(jnp.inf, highest, jnp.inf)
         self.rewards = jnp.where(seeking, 0, self.first.columns[:, 0])
-        minus = -np.eye(count + 1, count, -1, dtype=self.bounds.dtype)
-        self.matrix = jnp.concatenate([self.first.columns.at[:, 0].set(1).T, minus, minus], axis=1)
+        # What a unit of each weight adds to the equations.
+        self.entries = jnp.pad(self.first.columns[:, 1:], ((0, 0), (1, 0)), constant_values=1)
+        if not self.custom:
+            # A built-in cost has one term for each constraint, whose slope is a straight line.
+            zero = jnp.zeros_like(self.bounds)
+            slope, bend = jax.jvp(self.cost.gradient, (zero,), (zero + 1,))
+            self.slope_at_zero = self.as_sought(slope)
+            self.bend = jnp.where(seeking | self.hard, 0, bend)
 
     def join(self, *parts: Array | float) -> Array:
         lengths = (len(self.first.columns), len(self.bounds), len(self.bounds))
         return jnp.concatenate([jnp.full(n, x, float) for n, x in zip(lengths, parts, strict=True)])
 
+    def as_sought(self, slope: Array) -> Array:
+        """The cost's slope, or while seeking that of the hard constraints' shortfall."""
+        shortfall = jnp.where(self.hard, -1 / self.shortfall_units, 0)
+        return jnp.where(self.first.seeking, shortfall, jnp.where(self.hard, 0, slope))
+
     def slope(self, relaxation: Array) -> Array:
-        priced = jnp.where(self.hard, 0, self.cost.gradient(self.cost.project(relaxation)))
-        return jnp.where(
-            self.first.seeking, jnp.where(self.hard, -1 / self.shortfall_units, 0), priced
-        )
+        inside = self.cost.project(relaxation)
+        if self.custom:
+            return self.as_sought(self.cost.gradient(inside))
+        return self.slope_at_zero + jnp.where(inside == 0, 0, self.bend * inside)
 
     def curvature(self, relaxation: Array) -> Array:
+        """The Hessian, or only its diagonal where that is all of it."""
+        if not self.custom:
+            return self.bend
         second = jax.hessian(self.cost.value)(self.cost.project(relaxation))
         return jnp.where(self.first.seeking | self.hard[:, None] | self.hard[None], 0, second)
 
     def loose(self, now: Master) -> Array:
         """The constraints that can give or take any amount at no cost, so that their λ is 0."""
         _, relaxing, surplus = now.split(now.free)
-        flat = (self.slope(now.relaxation) == 0) & (jnp.diag(self.curvature(now.relaxation)) == 0)
-        return surplus | (relaxing & flat)
+        slope = self.slope(now.relaxation) if self.custom else self.slope_at_zero
+        return surplus | (relaxing & (slope == 0) & (diagonal(self.curvature(now.relaxation)) == 0))
 
     def prices(self, now: Master) -> _Prices:
         slopes, multipliers = self.slope(now.relaxation), jnp.abs(now.duals[1:])
-        reduced = self.join(-self.rewards, slopes, 0) - _times(self.matrix.T, now.duals)
+        by_weight = -self.rewards - times(self.entries, now.duals)
+        reduced = self.join(by_weight, slopes + now.duals[1:], now.duals[1:])
         units = jnp.maximum(jnp.abs(self.bounds), now.mixed_sizes[1:])
         reward_sizes = jnp.where(now.seeking, 0, now.sizes[:, 0])
         steepness = multipliers + jnp.abs(slopes)
         if self.custom:
             # Rounding ξ moves the slopes by this much, even where its terms cancel in them.
-            steepness += _times(jnp.abs(self.curvature(now.relaxation)), jnp.abs(now.relaxation))
+            steepness += times(jnp.abs(self.curvature(now.relaxation)), jnp.abs(now.relaxation))
         mixing, relaxing, _ = now.split(now.free)
         priced = jnp.where(relaxing, steepness, multipliers)
         scale = jnp.sum(now.weights * reward_sizes) + jnp.sum(priced * units)
 
         in_use = jnp.where(mixing[:, None], now.sizes[:, 1:], 0)
-        by_column = reward_sizes + _times(now.sizes[:, 1:], multipliers)
+        by_column = reward_sizes + times(now.sizes[:, 1:], multipliers)
         scale += epsilon() * jnp.max(jnp.where(mixing, by_column, 0))
         by_row = steepness + scale / _or_one(jnp.maximum(units, jnp.max(in_use, axis=0)))
         terms = self.join(scale + jnp.abs(now.duals[0]) + by_column, by_row, by_row)
@@ -170,7 +190,7 @@ class _Problem:
         movable = now.free | jnp.where(reduced < 0, now.point < self.upper, now.point > self.lower)
         promise = jnp.where(movable & (promise > 8 * epsilon()), promise, 0)
 
-        drift = _with_one(self.bounds) - _times(self.matrix, now.point)
+        drift = _with_one(self.bounds) - _sides(self.entries, now.split(now.point))
         drift = jnp.where(jnp.abs(drift) > 4 * _faint() * _with_one(units), drift, 0)
         return _Prices(reduced, promise, units, _or_one(scale), drift)
 
@@ -184,6 +204,14 @@ class _Problem:
         units = jnp.maximum(units, jnp.max(weights[:, None] * sizes, axis=0))
         return self.join(weights, units, units), _with_one(units)
 
+    def scaled_curvature(self, now: Master, units: Array, scale: Array) -> Array:
+        hessian = self.curvature(now.relaxation)
+        if not self.custom:
+            return hessian * (units / scale) * units
+        hessian = hessian * (units[:, None] / scale) * units[None]
+        ridge = jnp.where(now.seeking, 0, _faint() + 16 * epsilon() * jnp.diag(hessian))
+        return hessian + jnp.diag(ridge)
+
     def move(self, now: Master, prices: _Prices) -> Master:
         drifted = jnp.any(prices.drift != 0)
         newton = drifted | jnp.any(now.free & (prices.promise > 0))
@@ -192,20 +220,16 @@ class _Problem:
 
         # From here on, all is in those units and the objective's.
         reduced = prices.reduced * unit / prices.scale
-        hessian = self.curvature(now.relaxation) * (row_unit[1:, None] / prices.scale)
-        hessian *= row_unit[None, 1:]
-        if self.custom:
-            ridge = jnp.where(now.seeking, 0, _faint() + 16 * epsilon() * jnp.diag(hessian))
-            hessian += jnp.diag(ridge)
+        hessian = self.scaled_curvature(now, row_unit[1:], prices.scale)
         push = jnp.where(entering, -jnp.sign(reduced), 0)
-        force = jnp.where(newton, reduced, self.join(0, _times(hessian, now.split(push)[1]), 0))
-        matrix = self.matrix * unit[None] / row_unit[:, None]
-        wanted = prices.drift / row_unit - _times(matrix, push)
-        answer, change = _solve_kkt(matrix, hessian, now.free, force, wanted)
-        direction = push + answer
+        force = jnp.where(newton, reduced, self.join(0, times(hessian, now.split(push)[1]), 0))
+        entries = self.entries * now.split(unit)[0][:, None] / row_unit[None]
+        wanted = prices.drift / row_unit - _sides(entries, now.split(push))
+        answer, change = solve_move(entries, hessian, now.split(now.free), now.split(force), wanted)
+        direction = push + self.join(*answer)
 
         along = now.split(direction)[1]
-        bend = jnp.maximum(jnp.sum(along * _times(hessian, along)), 0)
+        bend = jnp.maximum(jnp.sum(along * times(hessian, along)), 0)
         length = jnp.where(newton, 1, -jnp.sum(reduced * push) / bend)
         # A variable that only rounding moves must not block, or the KKT matrix would lose rank.
         floor = _faint() * jnp.where(newton, 1, jnp.max(jnp.abs(direction)))
@@ -260,27 +284,7 @@ def _with_one(rows: Array) -> Array:
     return jnp.concatenate([jnp.ones(1, rows.dtype), rows])
 
 
-def _times(matrix: Array, vector: Array) -> Array:
-    return jnp.sum(matrix * vector[None], axis=1)
-
-
-def _solve_kkt(
-    matrix: Array, hessian: Array, free: Array, force: Array, wanted: Array
-) -> tuple[Array, Array]:
-    """The changes of the free variables and the duals that balance a `force` on those variables.
-
-    `matrix` times the first is `wanted`. Only ξ has a `hessian`.
-    """
-    rows, count = len(matrix), len(hessian)
-    size, relaxations = 2 * rows - 1, slice(len(free) - 2 * count, len(free) - count)
-    # Row i of `pick` selects the i-th free variable, so that shapes do not depend on their number.
-    before = jnp.sum(np.tri(len(free), k=-1, dtype=bool) & free[None], axis=1, dtype=jnp.int32)
-    pick = free[None] & (before[None] == jnp.arange(size, dtype=jnp.int32)[:, None])
-    pick = pick.astype(matrix.dtype)
-    times_each = jax.vmap(_times, (None, 0))
-    constraints = times_each(matrix, pick)
-    bends = times_each(pick[:, relaxations], times_each(hessian, pick[:, relaxations]))
-    unused = jnp.diag(1 - jnp.sum(pick, axis=1))
-    kkt = jnp.block([[bends + unused, constraints], [constraints.T, jnp.zeros((rows, rows))]])
-    answer = solve_pivoted(kkt, jnp.concatenate([-_times(pick, force), wanted]))
-    return _times(pick.T, answer[:size]), -answer[size:]
+def _sides(entries: Array, variables: list[Array]) -> Array:
+    """The left side of each equation."""
+    weights, relaxation, surplus = variables
+    return times(entries.T, weights) - jnp.pad(relaxation + surplus, (1, 0))
