@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import rescrl_jax as rc
 from manual import natural_gradient
 from oracles import clarabel, dense_values, earned, quadratic, random_transitions
+from rescrl_jax.algorithms import registry
 
 random = np.random.default_rng(0)
 MASK = np.array([[True, True, False], [True, True, True], [False, True, True]])
@@ -74,6 +75,10 @@ def test_contract(name, tmp_path):
     )
     assert again.identical(results)
     assert seen[0] == 1
+
+
+def test_every_built_in_is_held_to_the_contract():
+    assert {entry.label for entry in registry.ALGORITHMS} <= set(ALGORITHMS)
 
 
 def test_the_manuals_natural_gradient_converges():

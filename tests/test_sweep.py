@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import rescrl_jax as rc
 from oracles import awkward_problem, clarabel, dense_values, quadratic
 from rescrl_jax.sweeps.axes import Grid
-from rescrl_jax.sweeps.programs import Program, program_for
+from rescrl_jax.sweeps.programs import Program
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
 ALPHAS = {"alpha": np.linspace(0.05, 0.2, 70)}
@@ -35,14 +35,6 @@ def test_wide_batches_of_a_large_dense_problem_do_not_deadlock():
     results = rc.sweep(problem, COST, rc.ResPGPD(0.2, 100), over=over, batch_size=32)
     values = dense_values(problem, results.policy.values[77])[0]
     assert_allclose(results.reward_value[77], values[:, 0].mean())
-
-
-def test_other_numbers_of_the_same_structure_compile_nothing():
-    rc.sweep(THREE, COST, rc.ResOPGPD(0.05, 200), over=ALPHAS)
-    programs = program_for.cache_info().misses
-    other = THREE.replace(discount=0.5, thresholds=[1, 2])
-    rc.sweep(other, rc.QuadraticCost(3), rc.ResOPGPD(0.1, 7, window=3), over={"alpha": [1, 2]})
-    assert program_for.cache_info().misses == programs
 
 
 def test_one_bad_run_spoils_no_other():

@@ -1,11 +1,13 @@
 """Compiling an algorithm without its `steps` and `window`, so that changing them compiles nothing.
 
 Usually only the loop reads them, and it takes them as arguments. But an algorithm may use them
-itself, as in a step size of 1/√steps. So it is first compiled with stand-ins that raise on any use.
+itself, as in a step size of 1/√steps. So it is first traced with stand-ins that raise on any use.
+If that fails, it is traced with the real counts, and each new count then compiles again.
 """
 
 import dataclasses
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -14,19 +16,22 @@ from rescrl_jax.batching.pytrees import code_of
 
 T = TypeVar("T")
 _READS_ITS_COUNTS: set[Hashable] = set()
+_ON_TRIAL = ContextVar("on_trial", default=False)  # whether a trace with stand-ins is under way
 
 
 class _Hidden:
-    """Arithmetic and ordering raise by themselves, as it is no number."""
+    """A stand-in for a count. It is no number, so arithmetic and ordering raise already."""
 
-    def __bool__(self) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise TypeError("a hidden count was read")
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hidden) or bool(self)
+    __bool__ = __hash__ = __format__ = __str__ = _refuse
 
-    def __hash__(self) -> int:
-        return 0
+    def __eq__(self, other: object) -> bool:
+        """JAX's caches keep a stand-in after the trial, and compare it with real counts."""
+        if other is not self and _ON_TRIAL.get():
+            self._refuse()
+        return other is self
 
 
 _HIDDEN = _Hidden()
@@ -38,8 +43,11 @@ def compile_sparingly(build: Callable[[Any], T], algorithm: Any) -> T:
     counts = [f.name for f in fields if f.name in ("steps", "window") and f.metadata.get("static")]
     key = code_of(algorithm), jax.tree.structure(algorithm)
     if counts and key not in _READS_ITS_COUNTS:
+        trial = _ON_TRIAL.set(True)
         try:
             return build(dataclasses.replace(algorithm, **dict.fromkeys(counts, _HIDDEN)))
         except Exception:  # if the cause was another, the real attempt raises it again
             _READS_ITS_COUNTS.add(key)
+        finally:
+            _ON_TRIAL.reset(trial)
     return build(algorithm)
