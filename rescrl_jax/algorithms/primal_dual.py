@@ -7,12 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.algorithms.settings import first_policy, with_checked_numbers
-from rescrl_jax.core.protocol import (
-    DEFAULT_WINDOW,
-    STATIC,
-    Hooks,
-)
+from rescrl_jax.algorithms.settings import first_policy, optax_promotion, with_checked_numbers
+from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
 from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import LinearCost
@@ -73,7 +69,8 @@ class PrimalDual:
         self, problem: CMDP, cost: ScaledCost, point: Point, gradient: Point, count: Array | None
     ) -> Point:
         """A projected step: up the gradient in π and ξ, and down it in λ."""
-        factor = 1.0 if self.schedule is None or count is None else self.schedule(count)
+        with optax_promotion():
+            factor = 1.0 if self.schedule is None or count is None else self.schedule(count)
         for_policy, for_relaxation, for_multiplier = (
             jnp.asarray(factor, float) * (self.step_size if own is None else own)
             for own in (self.policy_step_size, self.relaxation_step_size, self.multiplier_step_size)

@@ -17,8 +17,8 @@ class _State(NamedTuple):
     multiplier: Array
     played: Point  # z, which is evaluated and averaged
     gradient: Point  # G(z)
-    warm_start: Array | None
-    steps: Array | None
+    warm_start: Array | None  # z's state values, if the kernel iterates from a guess
+    steps: Array | None  # taken so far, if a schedule needs them
 
 
 @pytree
@@ -50,8 +50,8 @@ class ResOPGPD(PrimalDual):
 
     def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
-        anchor = Point(*state[:3])
-        played = self._move(problem, cost, anchor, state.gradient, state.steps)
+        reported = Point(*state[:3])
+        played = self._move(problem, cost, reported, state.gradient, state.steps)
         gradient, guess = self._gradient(problem, cost, played, state.warm_start)
-        anchor = self._move(problem, cost, anchor, gradient, state.steps)
-        return _State(*anchor, played, gradient, guess, counted(state.steps))
+        reported = self._move(problem, cost, reported, gradient, state.steps)
+        return _State(*reported, played, gradient, guess, counted(state.steps))

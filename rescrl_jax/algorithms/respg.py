@@ -17,8 +17,8 @@ class _State(NamedTuple):
     policy: Array
     relaxation: Array
     multiplier: Array
-    warm_start: Array | None
-    steps: Array | None
+    warm_start: Array | None  # the last state values, if the kernel iterates from a guess
+    steps: Array | None  # taken so far, if a schedule needs them
 
 
 @pytree

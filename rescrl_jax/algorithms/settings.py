@@ -1,6 +1,7 @@
 """What the built-in algorithms share: checking their settings, and their first policy."""
 
 import dataclasses
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 def with_checked_numbers(algorithm: Any, *names: str) -> Any:
-    """A copy in which the first field, and each other that is set, is one float, 0 or more."""
+    """A copy with each of these fields as one float, 0 or more. All but the first may be None."""
     given = {name: getattr(algorithm, name) for name in names}
     return dataclasses.replace(
         algorithm,
@@ -28,11 +29,16 @@ def with_checked_numbers(algorithm: Any, *names: str) -> Any:
 
 
 def fitted(problem: CMDP, cost: Any) -> tuple[CMDP, ScaledCost]:
-    """The arguments as the loop passes them, if a user called `init` or `step` by hand."""
+    """Turn a user's problem and cost into what the loop passes, for a call made by hand."""
     if isinstance(cost, ScaledCost):
         return problem, cost
     problem, cost = on_device((problem, checked_cost(cost, problem.constraint_names)))
     return problem, ScaledCost.of(problem, cost)
+
+
+def optax_promotion() -> AbstractContextManager[Any]:
+    """optax mixes its integer counts with floats, which JAX's strict dtype promotion refuses."""
+    return jax.numpy_dtype_promotion("standard")
 
 
 def first_policy(problem: CMDP, key: Array | None) -> Array:

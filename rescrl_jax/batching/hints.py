@@ -1,4 +1,4 @@
-"""Steering XLA's fusion: a whole loop as one CPU function, and arrays that it must not recompute.
+"""Hints to the compiler. They change how fast a program runs, and its numbers only by rounding.
 
 XLA's CPU runtime dispatches each small operation on its own, which costs more than the arithmetic
 of a small problem. It emits a call marked `xla_cpu_small_call` as a single function instead. XLA
@@ -16,9 +16,9 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from rescrl_jax.batching.switch import instead_of, is_tuned
 
-# The single-function emitter fails on what needs the runtime (sort, scatter, LAPACK, callbacks).
+# XLA cannot put into one function what needs its runtime: sort, scatter, LAPACK or a callback.
 # Users' code can hold anything, so only loops made of these known operations are marked.
-_EMITTABLE = frozenset(
+_SELF_CONTAINED = frozenset(
     """
     abs add add_any and argmax argmin broadcast_in_dim clamp concatenate cond convert_element_type
     copy custom_jvp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq exp gather ge gt
@@ -30,30 +30,31 @@ _EMITTABLE = frozenset(
 )
 # Past this many numbers in one array the arithmetic outweighs dispatch, and XLA's threads help.
 _LARGEST_ARRAY = 2**21
-# XLA hands reductions of a few thousand numbers to a library, which the emitter cannot call.
+# XLA hands reductions of a few thousand numbers to a library, which needs the runtime too.
 _LARGEST_REDUCTION = 1024
 
 
-def _is_emittable(jaxpr: Jaxpr) -> bool:
+def _fits_one_function(jaxpr: Jaxpr) -> bool:
     for equation in jaxpr.eqns:
         name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
         limit = _LARGEST_REDUCTION if name.startswith("reduce_") else _LARGEST_ARRAY
-        if name not in _EMITTABLE or any(getattr(x.aval, "size", 0) > limit for x in atoms):
+        if name not in _SELF_CONTAINED or any(getattr(x.aval, "size", 0) > limit for x in atoms):
             return False
-        if not all(map(_is_emittable, jaxprs_in_params(equation.params))):
+        if not all(map(_fits_one_function, jaxprs_in_params(equation.params))):
             return False
     return True
 
 
 @instead_of(lambda function, *args: function(*args))
 def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, marked to become one function if it can. For the CPU only."""
+    """`function(*args)`, compiled into one piece of machine code if it can be. For the CPU only."""
     compiled = jax.jit(function)
-    if not _is_emittable(compiled.trace(*args).jaxpr.jaxpr):
+    if not _fits_one_function(compiled.trace(*args).jaxpr.jaxpr):
         return compiled(*args)
 
-    # The emitter aborts the process on an argument that optimisation has left unused. So the call
-    # hands its arguments back. Barriers hide that nobody wants them, and that some are constants.
+    # XLA aborts the process if it has optimised away an argument of a marked call. So the call also
+    # returns its arguments. The barriers stop XLA from seeing that those copies go unused, or that
+    # an argument is a constant.
     @jax.jit
     def one_function(*args: Any) -> Any:
         return compiled(*args), lax.optimization_barrier(args)
@@ -67,8 +68,9 @@ def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
 def computed_once(array: Array) -> Array:
     """`array`, computed once.
 
-    XLA repeats cheap arithmetic, however long, for each entry that reads the result, and a barrier
-    alone does not stop it. It never repeats a division by a whole array, so this divides by ones.
+    XLA copies cheap arithmetic into whatever reads its result, to save storing it. A policy's
+    projection is then done again for every entry of Pπ, and a barrier alone does not stop that.
+    XLA does store the result of a division, so this divides by ones that it cannot see are ones.
     """
     return array / lax.optimization_barrier(jnp.ones_like(array))
 
@@ -81,7 +83,8 @@ def compiler_options(platform: str, brief: bool = False) -> dict[str, Any]:
     if platform != "cpu" or not is_tuned():
         return {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    # The older emitter compiles in half the time, but large gathers run slower. JAX 0.11 drops it.
+    # Before JAX 0.11 there is an older code generator, which compiles in half the time. Its large
+    # gathers run slower, so only brief programs use it.
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = not brief
     return options

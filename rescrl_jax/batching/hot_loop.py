@@ -15,6 +15,7 @@ from rescrl_jax.batching.switch import instead_of
 from rescrl_jax.batching.widths import Footprint
 
 # A GPU waits for the host at each turn of a loop whose length it does not know at compile time.
+# So each turn of that loop takes this many steps, in an inner loop of fixed length.
 GPU_BLOCK = 25
 
 Step = Callable[[Any, Any], Any]
@@ -36,7 +37,8 @@ def repeat(step: Step, constants: Any, carry: Any, count: Array, footprint: Foot
 
 @functools.cache
 def _repeater(step: Step, tile: int) -> Callable[..., Any]:
-    compiled = jax.jit(functools.partial(map_lanes, jax.jit(step)))
+    """The loop as a function of one run, which takes the whole batch at once under `vmap`."""
+    step_lanes = jax.jit(functools.partial(map_lanes, jax.jit(step)))
 
     def kernel(constants: Any, carry: Any, count: Array) -> Any:
         lanes = count_lanes((constants, carry))
@@ -44,8 +46,8 @@ def _repeater(step: Step, tile: int) -> Callable[..., Any]:
             constants,
             jax.tree.map(lambda leaf: widen(leaf, lanes), carry),
             count[0],
-            cpu=functools.partial(_in_tiles, compiled, tile),
-            default=functools.partial(_in_blocks, compiled),
+            cpu=functools.partial(_in_tiles, step_lanes, tile),
+            default=functools.partial(_in_blocks, step_lanes),
         )
 
     return lanewise(kernel)
@@ -61,6 +63,7 @@ def _in_tiles(step: Step, tile: int, constants: Any, carry: Any, count: Array) -
     tiles = -(-lanes // tile)
 
     def run_tile(number: Array) -> Any:
+        # The last tile is filled up with copies of the last run, which `join` drops.
         runs = jnp.minimum(number * tile + jnp.arange(tile), lanes - 1)
         own = jax.tree.map(lambda x: x[..., runs] if x.shape[-1] > 1 else x, (constants, carry))
         return as_one_function(loop, *own, count)

@@ -34,6 +34,7 @@ def map_lanes(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _replay(traced: Any, inputs: Sequence[Array]) -> list[Array]:
+    """Run a program that was traced for one run on inputs that have lanes."""
     jaxpr = traced.jaxpr
     constants = [jnp.expand_dims(constant, -1) for constant in traced.consts]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
@@ -65,7 +66,11 @@ def _apply(jaxpr: Any, equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
         return [inputs[0].reshape(shape)]
     if name == "concatenate":
         return [lax.concatenate([widen(x, lanes) for x in inputs], params["dimension"])]
+    return _apply_by_vmap(jaxpr, equation, inputs, lanes)
 
+
+def _apply_by_vmap(jaxpr: Any, equation: JaxprEqn, inputs: list[Array], lanes: int) -> list[Array]:
+    """Make the operation a program of its own, and let `jax.vmap` batch that."""
     pairs = zip(equation.invars, inputs, strict=True)
     variables = {atom: x for atom, x in pairs if not isinstance(atom, Literal)}
     alone = jaxpr.replace(

@@ -1,4 +1,4 @@
-"""Batches with the run as the last axis, so that each vector lane of the CPU is one run."""
+"""Operations on arrays whose last axis is the lanes: one for each run, or 1 if all share it."""
 
 import functools
 import operator
@@ -21,14 +21,16 @@ def count_lanes(tree: Any) -> int:
 
 
 def widen(array: Array, lanes: int) -> Array:
+    """Give each lane its own copy of a shared array."""
     return jnp.broadcast_to(array, (*array.shape[:-1], lanes))
 
 
 def lanewise(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a kernel over lanes into a function of one run, which `vmap` maps onto the lanes.
 
-    Every array that the kernel takes or gives has a last axis of lanes. It has length 1 in an
-    array that all runs share, so shared data is never copied. Nested `vmap`s merge into it.
+    Every array that the kernel takes or gives has a last axis of lanes. A plain call has one lane.
+    Each `vmap` around the call multiplies the lanes by its size, instead of adding an axis in
+    front. An argument that no `vmap` batches keeps one lane, so shared data is never copied.
     """
 
     @custom_vmap
@@ -71,12 +73,13 @@ def vmap_lanes(function: Callable[..., Any], lanes: int, *arrays: Array) -> Any:
 
 
 def total(terms: Array) -> Array:
-    """Sum over the first axis. XLA vectorises written-out additions across lanes, a reduce not."""
+    """Sum over the first axis, as a chain of `+`. XLA does not vectorise `sum` across lanes."""
     count = len(terms)
     if count == 0 or count > UNROLL_LIMIT**2:
         return jnp.sum(terms, axis=0)
     if count <= UNROLL_LIMIT:
         return functools.reduce(operator.add, [terms[i] for i in range(count)])
+    # Two chains of about √count additions keep the program short.
     rows = int(count**0.5)
     whole = count // rows * rows
     head = total(total(terms[:whole].reshape(rows, whole // rows, *terms.shape[1:])))
@@ -106,13 +109,19 @@ def _add_to_rows(array: Array, index: Array, amounts: Array) -> Array:
 
 
 def product(spec: str, left: Array, right: Array) -> Array:
-    """An `einsum` over lanes that sums one index. Indices keep their order in the result."""
+    """`einsum(spec)` in each lane, such as "sa,sat->st", where `spec` leaves the lanes out.
+
+    Exactly one index is summed, and the others must keep their order in the result.
+    """
     inputs, kept = spec.split("->")
     names = inputs.split(",")
     (summed,) = set(inputs) - set(kept) - {","}
 
     def align(array: Array, own: str, term: int | None) -> Array:
-        """One term of the sum, or all along a first axis, shaped to broadcast with the result."""
+        """An operand's part in one term, shaped to broadcast with the result.
+
+        With `term=None` it holds all the terms, along a new first axis.
+        """
         new = [i for i, name in enumerate(kept) if name not in own]
         if term is None:
             return jnp.expand_dims(jnp.moveaxis(array, own.index(summed), 0), [1 + i for i in new])
@@ -134,13 +143,16 @@ def _contraction(spec: str) -> Callable[..., Any]:
 
 @instead_of(functools.partial(jnp.einsum, precision="highest"))
 def contract(spec: str, left: Array, right: Array) -> Array:
-    """`product` for one run. It is elementwise, so no GPU rounds it to TF32."""
+    """`product` for one run. It uses no matrix unit, so a GPU keeps all of float32's digits."""
     return _contraction(spec)(left, right)
 
 
 @custom_vmap
 def any_run(flag: Array) -> Array:
-    """Whether the flag is set in any run of the batch, as one value that all runs share."""
+    """Whether the flag is set in any run of the batch, as one value that all runs share.
+
+    A loop that tests this keeps one counter under `vmap`, where it would get one for each run.
+    """
     return flag
 
 

@@ -51,6 +51,7 @@ def code_of(tree: Any) -> Hashable:
 
 
 def _in_structure(structure: Any, seen: set[int]) -> Iterator[Any]:
+    """The parts of the key that come from each node's class and static data."""
     for part in structure.node_data() or ():
         yield from _in_value(part, None, seen)
     for child in structure.children():

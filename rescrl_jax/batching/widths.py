@@ -24,12 +24,19 @@ class Footprint(NamedTuple):
         return 2 * runs >= self.tile
 
     def cpu_width(self, runs: int, takes_steps: bool) -> int:
-        """Sweeps of any size share a program, unless a few runs would pay for many costly lanes."""
+        """How many runs a CPU batch holds. A batch that is short of runs is padded.
+
+        A fixed width lets sweeps of any size share one compiled program. But padding is dear in a
+        kernel that iterates, so there a few runs go one at a time.
+        """
         if self.iterates:
             return self.tile if 4 * runs >= self.tile else 1
         return self.tile if takes_steps or not self.is_small else _WIDTH_WITHOUT_STEPS
 
 
 def gpu_width(runs: int) -> int:
-    """A step costs its kernel launches, so go wide. Powers of two keep the programs few."""
+    """A GPU's step takes about as long for many runs as for one, so a batch holds all it can.
+
+    Rounding up to a power of two lets sweeps of similar sizes share one compiled program.
+    """
     return min(_WIDEST_BATCH, 1 << (runs - 1).bit_length())

@@ -2,9 +2,13 @@
 
 `solve` calls the three in a row. A sweep calls `advance` a stretch at a time, so that it can show
 progress and drop finished runs. Where the stretches end does not change the numbers.
+
+With a history or `stop_early`, the steps are cut into equal *blocks*, and each block ends with a
+certificate. The *window* is the last `algorithm.window` steps, over which ξ's range is reported.
 """
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,7 +41,9 @@ class Recording:
     policies: bool  # in the history
     average: bool
     stop_early: bool
-    ranges: int  # of ξ, that make up the window
+    # A run that stops early cannot know when its window begins. So it keeps ξ's range in each of
+    # this many recent blocks. Any other run keeps one range.
+    ranges: int
 
     @classmethod
     def plan(
@@ -50,7 +56,7 @@ class Recording:
     ) -> "Recording":
         steps = steps_of(algorithm)
         block = record_every or (CHECK_EVERY if stop_early else 0)
-        # A last block that is cut short takes a place too.
+        # Enough blocks to cover the window, and one more if the last block is cut short.
         ranges = -(-int(window_of(algorithm)) // block) + (steps % block > 0) if stop_early else 1
         records = steps // record_every if record_every else None
         return cls(block, records, policies, bool(average), bool(stop_early), ranges)
@@ -65,10 +71,12 @@ class Recording:
 @pytree
 @dataclass(frozen=True)
 class Setup:
+    """What stays the same through a run."""
+
     problem: CMDP
     cost: ScaledCost
     algorithm: Any
-    code: Hashable = field(metadata=STATIC)  # so that the loop's own `jit`s tell algorithms apart
+    code: Hashable = field(metadata=STATIC)  # so that an edited algorithm is traced again
 
     @classmethod
     def of(cls, problem: CMDP, cost: Cost, algorithm: Any) -> "Setup":
@@ -77,6 +85,8 @@ class Setup:
 
 
 class _Sums(NamedTuple):
+    """Over the steps so far, for the averages."""
+
     visits: Array
     relaxation: Array
     multiplier: Array
@@ -84,14 +94,16 @@ class _Sums(NamedTuple):
 
 
 class Run(NamedTuple):
-    state: Any
+    """What changes from step to step."""
+
+    state: Any  # the algorithm's own
     sums: _Sums | None
     # A range of ξ is kept as (the largest −ξ, the largest ξ), so that `maximum` merges two.
     window: Array  # (range, 2, constraint)
-    block: Array  # (2, constraint) since the last certificate
+    block_range: Array  # (2, constraint) in the current block
     history: History | None
-    steps: Array
-    done: Array
+    steps: Array  # taken so far
+    done: Array  # whether it has stopped early
 
 
 def start(setup: Setup, recording: Recording, key: Array | None) -> Run:
@@ -102,7 +114,7 @@ def start(setup: Setup, recording: Recording, key: Array | None) -> Run:
     empty = jnp.full((2, len(state.relaxation)), -jnp.inf, float)
     sums = history = None
     if recording.average:
-        sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(_contribution, setup, state))
+        sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(_summands, setup, state))
     if (records := recording.records) is not None:
         record = _record(jax.eval_shape(_certify, setup, state), empty, recording)
         history = jax.tree.map(lambda x: jnp.full((records, *x.shape), jnp.nan, float), record)
@@ -111,50 +123,62 @@ def start(setup: Setup, recording: Recording, key: Array | None) -> Run:
 
 
 def advance(setup: Setup, recording: Recording, run: Run, span: tuple[Any, Any, Any]) -> Run:
-    """Take steps `begin` to `end`. `span` also has the window's first step, and runs share it."""
+    """Take the steps of `span`: (begin, end, the window's first step). A batch must share it."""
     begin, end, window_start = (jnp.asarray(step, jnp.int32) for step in span)
     block = recording.block
 
-    def stretch(progress: tuple[Array, Run]) -> tuple[Array, Run]:
+    def to_next_pause(progress: tuple[Array, Run]) -> tuple[Array, Run]:
+        """The hot loop keeps no records. It pauses at the window's start and a block's end."""
         now, run = progress
         until = jnp.where(now < window_start, jnp.minimum(end, window_start), end)
         if block:
             until = jnp.minimum(until, now + jnp.minimum(block - now % block, end - now))
-        empty = jnp.full_like(run.block, -jnp.inf)
-        carry = (run.state, run.sums, *empty)
-        state, sums, *ends = repeat(_step, setup, carry, until - now, footprint_of(setup.problem))
-        seen = jnp.stack(ends)
-        since = jnp.maximum(run.block, seen)
-        if recording.stop_early:
-            slot = jnp.arange(recording.ranges) == now // block % recording.ranges
-            window = jnp.where(slot[:, None, None], since[None], run.window)
-        else:
-            window = jnp.where(now >= window_start, jnp.maximum(run.window, seen[None]), run.window)
-        after = Run(state, sums, window, since, run.history, until, run.done)
+        after = _take_steps(setup, recording, run, now, until, now >= window_start)
         if block:
-            after = lax.cond(
-                until % block == 0, lambda r: close_block(r, until), lambda r: r, after
-            )
+            close = functools.partial(_close_block, setup, recording, until)
+            after = lax.cond(until % block == 0, close, lambda same: same, after)
         if recording.stop_early:
+            # A run that has stopped is still stepped with its batch, so that work is thrown away.
             after = jax.tree.map(lambda old, new: jnp.where(run.done, old, new), run, after)
         return until, after
-
-    def close_block(run: Run, now: Array) -> Run:
-        solution, history = _certify(setup, run.state), run.history
-        if recording.records:
-            record = _record(solution, run.block, recording)
-            history = jax.tree.map(
-                lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, now // block - 1, 0),
-                history,
-                record,
-            )
-        done = recording.stop_early & (solution.status != Status.NOT_CONVERGED.value)
-        return run._replace(block=jnp.full_like(run.block, -jnp.inf), history=history, done=done)
 
     def unfinished(progress: tuple[Array, Run]) -> Array:
         return (progress[0] < end) & any_run(~progress[1].done)
 
-    return lax.while_loop(unfinished, stretch, (begin, run))[1]
+    return lax.while_loop(unfinished, to_next_pause, (begin, run))[1]
+
+
+def _take_steps(
+    setup: Setup, recording: Recording, run: Run, now: Array, until: Array, in_window: Array
+) -> Run:
+    """Run the hot loop from `now` to `until`, and merge the range of ξ that it saw."""
+    carry = (run.state, run.sums, *jnp.full_like(run.block_range, -jnp.inf))
+    state, sums, *ends = repeat(_step, setup, carry, until - now, footprint_of(setup.problem))
+    seen = jnp.stack(ends)
+    block_range = jnp.maximum(run.block_range, seen)
+    if recording.stop_early:
+        # The blocks take the places in turn, each overwriting the oldest.
+        place = now // recording.block % recording.ranges
+        own = jnp.arange(recording.ranges, dtype=place.dtype) == place
+        window = jnp.where(own[:, None, None], block_range[None], run.window)
+    else:
+        window = jnp.where(in_window, jnp.maximum(run.window, seen[None]), run.window)
+    return Run(state, sums, window, block_range, run.history, until, run.done)
+
+
+def _close_block(setup: Setup, recording: Recording, now: Array, run: Run) -> Run:
+    """Certify the state, for the history and for `stop_early`."""
+    solution, history = _certify(setup, run.state), run.history
+    if recording.records:
+        index = now // recording.block - 1
+        history = jax.tree.map(
+            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0),
+            history,
+            _record(solution, run.block_range, recording),
+        )
+    done = recording.stop_early & (solution.status != Status.NOT_CONVERGED.value)
+    empty = jnp.full_like(run.block_range, -jnp.inf)
+    return run._replace(block_range=empty, history=history, done=done)
 
 
 def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
@@ -174,9 +198,10 @@ def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
 
 
 def _step(setup: Setup, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The body of the hot loop."""
     state, sums, negated_min, largest = carry
     if sums is not None:
-        sums = jax.tree.map(jnp.add, sums, _contribution(setup, state))
+        sums = jax.tree.map(jnp.add, sums, _summands(setup, state))
     with jax.default_matmul_precision("highest"):
         state = setup.algorithm.step(setup.problem, setup.cost, state)
     relaxation = state.relaxation
@@ -212,18 +237,19 @@ def _record(solution: Solution, seen: Array, recording: Recording) -> History:
     return History(**fields if recording.policies else fields | {"policy": None})
 
 
-def _contribution(setup: Setup, state: Any) -> _Sums:
+def _summands(setup: Setup, state: Any) -> _Sums:
     point = hooks_of(setup.algorithm).averaged(state)
     visits = criterion_of(setup.problem).occupancy(point.policy)
     return _Sums(visits, point.relaxation, point.multiplier, setup.cost.value(point.relaxation))
 
 
 def _average(setup: Setup, run: Run) -> Average:
+    """The policy with the mean occupancy measure, which acts greedily where that is 0."""
     problem, tolerance = setup.problem, tolerance_of(setup.algorithm)
     mean = jax.tree.map(
         lambda total, only: jnp.where(run.steps > 0, total / run.steps.astype(float), only),
         run.sums,
-        _contribution(setup, run.state),
+        _summands(setup, run.state),
     )
     weights = with_reward(mean.multiplier)
     best = criterion_of(problem).best_response(weights, jnp.zeros(problem.num_states), 0).actions

@@ -1,9 +1,11 @@
 """Sparse transitions whose states can be ordered so that every move is a short one.
 
-Elimination then only ever touches a small square, the front, which slides down the diagonal.
-Position p of the order lives in row and column p mod (bandwidth + 1) of the front, so nothing is
-shifted. The right-hand sides are further columns of it. The tables that say which entry of Pπ goes
-where are made once, on the host.
+I − γPπ is then a band matrix. Eliminating a state changes only the next `bandwidth` rows and
+columns, so Gaussian elimination needs just a small square of pending changes, the *front*, which
+slides down the diagonal. The state at position p of the order uses row and column
+p mod (bandwidth + 1) of the front, its *slot*, so nothing is shifted as the front slides. The
+right-hand sides are further columns of the front. The tables that say which entry of Pπ goes where
+are made once, on the host.
 """
 
 import functools
@@ -31,8 +33,9 @@ class Band:
     weights: Array  # (state, action, neighbour); the last neighbour is an always-zero entry
     order: Array  # (position,) the state there
     position: Array  # (state,)
-    upper: Array  # (position, front) flat (state, neighbour) entries, from the diagonal rightwards
-    lower: Array  # (position, front) the same from the diagonal downwards
+    # Indices into Pπ, which is stored by (state, neighbour) and flattened:
+    upper: Array  # (position, slot) of the matrix's row, from the diagonal rightwards
+    lower: Array  # (position, slot) of its column, from the diagonal downwards
 
     @classmethod
     def from_scipy(
@@ -123,12 +126,13 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
     def others(slot: Array) -> Array:
         return (jnp.arange(size + columns, dtype=slot.dtype) != slot)[:, None]
 
-    # Each turn applies the last pivot and then reads the next. Carrying the pivot's row and column
-    # from turn to turn lets XLA update the front in place, where it would otherwise copy it.
+    # Each turn eliminates the previous state and clears its slot. It then builds this state's row
+    # and column, scaled to a pivot of 1, for the next turn. In the other order XLA would copy the
+    # front at every turn, instead of updating it in place.
     def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
         front, row, column = carry
-        last, slot, across, down, own_rhs = inputs
-        kept = others(last).astype(front.dtype)
+        previous, slot, across, down, own_rhs = inputs
+        kept = others(previous).astype(front.dtype)
         column *= kept[:size]
         front = front * (kept[:size, None] * kept[None]) - column[:, None] * row[None]
 
@@ -138,6 +142,7 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
         return (front, row, column), row
 
     def backward(known: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Back substitution. `known` holds the solution at the next positions, by slot."""
         slot, row = inputs
         value = row[size:] - product("j,jk->k", row[:size], known)
         return jnp.where(others(slot)[:size, None], known, value[None]), value

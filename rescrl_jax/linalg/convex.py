@@ -59,12 +59,12 @@ def minimize_in_box(function: Callable[[Array], Array], start: Array, bound: Arr
         matrix = curvature + jnp.diag(jnp.where(free, ridge, 1))
         direction = solve_pivoted(matrix, jnp.where(free, -slopes, 0))
         direction = jnp.where(blocked(direction), 0, direction)
-        reach = room(point, direction, -bound, bound)
+        space = room(point, direction, -bound, bound)
         length = line_search(
             lambda t: jnp.sum(gradient(point + t * direction) * direction),
-            jnp.min(reach, initial=1),
+            jnp.min(space, initial=1),
         )
-        moved = jnp.where(reach <= length, jnp.sign(direction) * bound, point + length * direction)
+        moved = jnp.where(space <= length, jnp.sign(direction) * bound, point + length * direction)
         moving = jnp.any(jnp.abs(moved - point) > 4 * limits.eps * jnp.abs(point))
         return moved, moving, steps + 1
 

@@ -17,8 +17,8 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.linalg.large_dense import solve_large
 from rescrl_jax.linalg.transitions import as_table, quantile
 
-TINY_LIMIT = 4
-_PANEL = 5
+TINY_LIMIT = 4  # states, up to which elimination is written out entry by entry
+_PANEL = 5  # rows that are eliminated together
 
 
 @pytree
@@ -108,7 +108,11 @@ def _eliminate_panels(matrix: Array, rhs: Array) -> Array:
 
 
 def _reduce(system: Array) -> Array:
-    """Solve [matrix | rhs] a panel of rows at a time, which rewrites the other rows less often."""
+    """Solve [matrix | rhs] by block elimination.
+
+    The first few rows, the panel, are solved for their own unknowns, which are then taken out of
+    the other rows all at once. That rewrites those rows less often than one pivot at a time does.
+    """
     size = len(system)
     height = min(_PANEL, size)
 

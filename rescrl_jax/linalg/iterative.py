@@ -1,4 +1,7 @@
-"""Solving x = rhs + γ·Px by warm-started iteration, to a checked residual.
+"""Solving x = rhs + γ·Px by iteration from a guess, until the residual is small.
+
+A Bellman *backup* is x ← rhs + γ·Px, and the residual is the change that it would make. A *round*
+is a few backups and then a check of the residual.
 
 Arrays are (state, column, lane). Each column of each lane ends when its own residual is small, so
 its answer does not depend on the others. Each state's residual is judged by that state's own
@@ -14,9 +17,9 @@ from jax import Array, lax
 
 from rescrl_jax.batching.hints import computed_once
 
-_SWEEPS = 4  # in a round, besides the one that checks the residual
-_KRYLOV_STEPS = 40
-_ERROR = 4e-12  # as a share of each state's own values
+_BACKUPS = 4  # in a round, besides the one that checks the residual
+_BICGSTAB_STEPS = 40
+_ERROR = 4e-12  # allowed, as a share of each state's own values
 _MOST_ROUNDS = 2000
 _ROUNDS_BEFORE_FALLBACK = 40
 
@@ -26,7 +29,7 @@ Operator = Callable[[Array], Array]
 class _Search(NamedTuple):
     point: Array
     residual: Array
-    size: Array  # (1, column, lane) of the residual in the states that have not settled
+    size: Array  # (1, column, lane) the residual's norm over the unsettled states; 0 when solved
 
 
 def _where(condition: Array, chosen: Any, other: Any) -> Any:
@@ -50,50 +53,50 @@ class System:
     def solve(self, guess: Array | None, otherwise: Callable[[], Array] | None) -> Array:
         """The solution. If the residual is slow to fall, it comes from `otherwise`, or is NaN.
 
-        Plain sweeps always contract. When they are slow, BiCGStab is tried, and kept only if it
-        does better than they are sure to.
+        Each backup is sure to shrink the residual by γ. When a round gains little, BiCGStab is
+        tried. It has no such promise, so it is kept only if it beats as many backups.
         """
         discount = self._discount
         limit = _MOST_ROUNDS if otherwise is None else _ROUNDS_BEFORE_FALLBACK
 
         def one_round(progress: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
             before, rounds, next_try = progress
-            after = _where(before.size > 0, self._sweep(before, even), before)
+            after = _where(before.size > 0, self._round(before, all_large), before)
             rounds += 1
             slow = (after.size > 0.8 * before.size) & (rounds >= next_try)
 
-            def try_krylov() -> tuple[_Search, Array]:
-                tried = self._krylov(after)
-                better = tried.size < after.size * discount ** (2 * _KRYLOV_STEPS)
-                # After a failure, sweep for longer than the attempt took before trying again.
-                later = jnp.where(slow & ~better, rounds + _KRYLOV_STEPS, next_try)
-                # Sweeps always contract, so a residual that does not fall is rounding error.
+            def try_bicgstab() -> tuple[_Search, Array]:
+                tried = self._corrected(after)
+                better = tried.size < after.size * discount ** (2 * _BICGSTAB_STEPS)
+                # After a failure, do backups for longer than the attempt took before trying again.
+                later = jnp.where(slow & ~better, rounds + _BICGSTAB_STEPS, next_try)
+                # Backups always shrink the residual, so one that does not fall is rounding error.
                 stuck = (after.size >= before.size) & (after.size <= self._rounding(after.point))
-                swept = after._replace(size=jnp.where(slow & stuck, 0, after.size))
-                return _where(slow & better, tried, swept), later
+                plain = after._replace(size=jnp.where(slow & stuck, 0, after.size))
+                return _where(slow & better, tried, plain), later
 
-            after, next_try = lax.cond(jnp.any(slow), try_krylov, lambda: (after, next_try))
+            after, next_try = lax.cond(jnp.any(slow), try_bicgstab, lambda: (after, next_try))
             return after, rounds, next_try
 
         def unfinished(progress: tuple[_Search, Array, Array]) -> Array:
             return jnp.any(progress[0].size > 0) & (progress[1] < limit)
 
         start = self._start(guess)
-        even = self._is_even(start)
+        all_large = self._all_large(start)
         first = start, jnp.zeros((), discount.dtype), jnp.full_like(start.size, 2)
         search = lax.while_loop(unfinished, one_round, first)[0]
         return self._answer(search, otherwise or (lambda: jnp.full_like(search.point, jnp.nan)))
 
     def solve_if_quick(self, guess: Array | None, otherwise: Callable[[], Array]) -> Array:
-        """Sweep while every round gains a factor of 30. `otherwise` solves what that leaves."""
+        """Go on while each round cuts the residual 30-fold. `otherwise` solves what is left."""
 
         def one_round(progress: tuple[_Search, Array]) -> tuple[_Search, Array]:
             before, going = progress
-            after = _where(going, self._sweep(before, even), before)
+            after = _where(going, self._round(before, all_large), before)
             return after, (after.size > 0) & (30 * after.size < before.size)
 
         start = self._start(guess)
-        even = self._is_even(start)
+        all_large = self._all_large(start)
         search, _ = lax.while_loop(lambda now: jnp.any(now[1]), one_round, (start, start.size > 0))
         return self._answer(search, otherwise)
 
@@ -109,7 +112,7 @@ class System:
         return _Search(point, residual, self._norm(self._unsettled(point, residual)))
 
     def _unsettled(self, point: Array, residual: Array) -> Array:
-        """The residual, less what is small beside its own state's values."""
+        """The residual, with 0 in each state where it is small beside that state's values."""
         share = _ERROR / self._growth + 4 * self._epsilon
         allowed = share * jnp.abs(point) + max(_ERROR, 4 * self._epsilon) * jnp.abs(self._rhs)
         allowed += self._negligible / self._growth
@@ -122,7 +125,7 @@ class System:
         bound = self._growth
         if guess is not None:
             return self._measure(jnp.clip(jnp.nan_to_num(guess / self._unit), -bound, bound))
-        # This start has the right total mass, which the transposed sweeps then keep.
+        # This start has the right total mass, which transposed backups then keep.
         return self._measure(self._rhs * bound if self._transpose else self._rhs)
 
     def _answer(self, search: _Search, otherwise: Callable[[], Array]) -> Array:
@@ -130,29 +133,36 @@ class System:
         answer = jnp.where(jnp.abs(point) <= 2 * self._negligible, 0, point) * self._unit
         return lax.cond(jnp.any(left), lambda: jnp.where(left, otherwise(), answer), lambda: answer)
 
-    def _is_even(self, search: _Search) -> Array:
+    def _all_large(self, search: _Search) -> Array:
         """Whether no state's value is far below the largest that there could be."""
         smallest = jnp.min(jnp.abs(search.point) + jnp.abs(self._rhs), axis=0, keepdims=True)
         return smallest > 1e-3 * self._growth
 
-    def _sweep(self, search: _Search, even: Array) -> _Search:
+    def _round(self, search: _Search, all_large: Array) -> _Search:
         def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             before = self._backup(pair[1])
             return before, self._backup(before)
 
         first = search.point, search.point + search.residual
-        before, point = lax.fori_loop(0, _SWEEPS // 2, twice, first)
+        before, point = lax.fori_loop(0, _BACKUPS // 2, twice, first)
         if not self._transpose:
-            # P keeps a constant, so this centres the residual, which makes the sweeps fast on a
-            # chain that mixes well. A state whose value is far smaller than the others', as an
-            # absorbing one's is, would be swamped by it, unless all have much the same residual.
-            change = point - before
-            low, high = change.min(0, keepdims=True), change.max(0, keepdims=True)
-            alike = (low > high / 8) | (high < low / 8) | even
-            point += jnp.where(alike, self._discount * self._growth * (low + high) / 2, 0)
+            point += self._common_error(point - before, all_large)
         return self._measure(point)
 
-    def _krylov(self, search: _Search) -> _Search:
+    def _common_error(self, change: Array, all_large: Array) -> Array:
+        """What all further backups would add to every state alike, from the last one's `change`.
+
+        Rows of P sum to 1, so an error that all states share shrinks only by γ at each backup. In
+        a chain that mixes well it is the only slow part, and it is added at once as a geometric
+        series. That would swamp a state whose value is far below the others', such as an absorbing
+        one. So it is added only if there is no such state, or if all changed by about as much.
+        """
+        low, high = change.min(0, keepdims=True), change.max(0, keepdims=True)
+        safe = (low > high / 8) | (high < low / 8) | all_large
+        return jnp.where(safe, self._discount * self._growth * (low + high) / 2, 0)
+
+    def _corrected(self, search: _Search) -> _Search:
+        """Solve for the error by BiCGStab, and take it away."""
         unsettled = self._unsettled(search.point, search.residual) / search.size
         correction = _bicgstab(lambda x: x - self._discount * self._chain(x), unsettled)
         return self._measure(search.point + search.size * correction)
@@ -182,5 +192,5 @@ def _bicgstab(operator: Operator, rhs: Array) -> Array:
         return count + 1, _where(going(residual), after, before)
 
     first: Any = 0, (jnp.zeros_like(rhs), rhs, rhs)
-    last = lax.while_loop(lambda s: (s[0] < _KRYLOV_STEPS) & jnp.any(going(s[1][1])), step, first)
+    last = lax.while_loop(lambda s: (s[0] < _BICGSTAB_STEPS) & jnp.any(going(s[1][1])), step, first)
     return last[1][0]

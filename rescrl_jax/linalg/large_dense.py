@@ -1,7 +1,8 @@
 """Dense transitions with too many states to eliminate side by side.
 
-A dense chain usually mixes within a few moves, and a sweep of runs that share it is one matrix
-product. So a batch iterates, and LAPACK solves whatever is slow to converge.
+A dense chain usually mixes within a few moves, so a few Bellman backups solve it. For runs that
+share the transitions, a backup of the whole batch is one matrix product. So such a batch iterates,
+and LAPACK solves whatever is slow to converge.
 """
 
 import functools
@@ -13,7 +14,7 @@ from rescrl_jax.batching.lanes import count_lanes, lanewise, product, vmap_lanes
 from rescrl_jax.linalg.iterative import System
 from rescrl_jax.linalg.reference import one_at_a_time, solve_directly
 
-_FEWEST_LANES = 4
+_FEWEST_LANES = 4  # a smaller batch goes straight to LAPACK
 
 
 def solve_large(

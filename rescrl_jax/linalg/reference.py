@@ -1,5 +1,6 @@
 """The plain kernels: what the tuned ones must agree with, written to be read."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +53,8 @@ class Reference:
             row, column = (successor, state) if transpose else (state, successor)
             return _iterate(row, column, weight, rhs)
         matrix = jnp.eye(states, dtype=rhs.dtype).at[state, successor].add(-weight)
-        return one_at_a_time(lambda matrix, rhs: solve_directly(matrix, rhs, transpose))(
-            matrix, rhs
-        )
+        solve = functools.partial(solve_directly, transpose=transpose)
+        return lax.platform_dependent(matrix, rhs, cpu=one_at_a_time(solve), default=solve)
 
     def sample(self, state: Array, action: Array, uniform: Array) -> Array:
         return self.source.sample(state, action, uniform)
@@ -66,7 +66,8 @@ class Reference:
 def one_at_a_time(function: Any) -> Any:
     """For a function that calls LAPACK, so that `vmap` takes the runs in turn.
 
-    A batched LAPACK call waits for XLA's thread pool from inside it. One on every core deadlocks.
+    A batched LAPACK call runs on a thread of XLA's pool, and waits for others of that pool. When
+    every core makes such a call, no thread is left to do the work, and they wait for ever.
     """
     return sequential_vmap(function)
 
@@ -80,7 +81,7 @@ def solve_directly(matrix: Array, rhs: Array, transpose: bool) -> Array:
 
 
 def _iterate(row: Array, column: Array, weight: Array, rhs: Array) -> Array:
-    """Repeat x ← rhs + γPπx until only rounding changes it. If it takes too long, give NaN."""
+    """Sum rhs + γPπ·rhs + (γPπ)²·rhs + … until a term changes nothing, or give NaN if too slow."""
 
     def backup(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         total, term, count = search
@@ -88,7 +89,8 @@ def _iterate(row: Array, column: Array, weight: Array, rhs: Array) -> Array:
         return total + term, term, count + 1
 
     def changing(search: tuple[Array, Array, Array]) -> Array:
-        return jnp.any(search[0] + search[1] != search[0]) & (search[2] < _MOST_BACKUPS)
+        total, term, count = search
+        return jnp.any((total + term != total) & jnp.isfinite(total)) & (count < _MOST_BACKUPS)
 
     total, _, count = lax.while_loop(changing, backup, (rhs, rhs, jnp.int32(0)))
     return jnp.where(count < _MOST_BACKUPS, total, jnp.nan)

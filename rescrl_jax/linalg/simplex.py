@@ -12,25 +12,32 @@ from rescrl_jax.batching.lanes import lanewise
 from rescrl_jax.batching.switch import instead_of
 from rescrl_jax.linalg import reference
 
-# A min/max network has n²/2 comparisons, so past this many actions sorting is cheaper.
+# Sorting by a fixed network of comparisons takes n²/2. Past this many actions `sort` is cheaper.
 _NETWORK_LIMIT = 12
 
 
 def _larger(x: Array, y: Array) -> Array:
-    """One instruction, where `maximum` takes three to pass NaN on. The last step does that."""
+    """`maximum` in one instruction instead of three, because it may drop a NaN.
+
+    No NaN is lost by that: `_project` ends by subtracting from the points themselves.
+    """
     return lax.select(x > y, x, y)
 
 
 def _threshold(points: Array) -> Array:
-    """The largest of (sum of the k largest − 1)/k, for points of shape (..., action, lane)."""
+    """The t at which max(points − t, 0) sums to 1, for points of shape (..., action, lane).
+
+    It is the largest of (sum of the k largest points − 1)/k.
+    """
     count = points.shape[-2]
     if count > _NETWORK_LIMIT:
         sums = jnp.cumsum(jnp.sort(points, axis=-2, descending=True), axis=-2)
         sizes = lax.broadcasted_iota(points.dtype, points.shape, points.ndim - 2) + 1
         return jnp.max((sums - 1) / sizes, axis=-2)
     rows = [points[..., a, :] for a in range(count)]
-    for sweep in range(count):
-        for a in range(sweep % 2, count - 1, 2):
+    # Odd–even sort: each pass orders pairs of neighbours, so no lane needs a branch of its own.
+    for pass_number in range(count):
+        for a in range(pass_number % 2, count - 1, 2):
             x, y = rows[a : a + 2]
             rows[a], rows[a + 1] = _larger(x, y), lax.select(x < y, x, y)
     excess = threshold = rows[0] - 1

@@ -30,7 +30,11 @@ _DIRECT_STATES = 2048  # up to this many, a dense solve takes over where iterati
 @pytree
 @dataclass(frozen=True)
 class Sparse:
-    """Each pair's first successors lie in a table, and those of longer rows in a flat tail."""
+    """A table with the same number of slots for each (state, action), and a list for the rest.
+
+    The table is quick to read. The list, or *tail*, holds the successors that do not fit in it, so
+    that one pair with many successors does not widen the table for all.
+    """
 
     successors: Array  # (state, action, slot)
     weights: Array  # (state, action, slot), 0 in unused slots
@@ -147,8 +151,8 @@ def _solve(
     lanes = count_lanes((rows, policy, discount, rhs, guess))
     states, actions = rows.weights.shape[:2]
     chances = policy if policy.ndim == 3 else jax.nn.one_hot(policy, actions, dtype=float, axis=1)
-    # A deterministic policy need read only its own actions' rows. But lanes that read all the
-    # rows together can use whole vectors.
+    # A deterministic policy needs only its own actions' rows, but each lane then reads different
+    # ones. With many lanes it is faster for all to read every row, as whole vectors.
     if policy.ndim == 2 and policy.shape[-1] < 2 * actions:
         chosen = jnp.arange(states)[:, None] * actions + policy
         successors, weights = (

@@ -16,8 +16,8 @@ from rescrl_jax.linalg.transitions import Transitions
 _ALWAYS_DENSE = 12  # states
 _WIDEST_BAND = 40  # past this, bandwidth² operations for each state cost more than iterating
 _LARGEST_BAND = 2**24  # states × bandwidth
-_DENSE_SHARE = 0.2  # of non-zero entries, from which a dense array is about as small
-_TAIL_COST = 4  # of a scattered tail entry, against a gathered slot
+_DENSE_SHARE = 0.2  # non-zero, from which a dense array takes about as little memory
+_TAIL_COST = 4  # how many slots of `Sparse`'s table take as long as one entry of its tail
 
 
 def pack(matrices: Sequence[scipy.sparse.csr_array]) -> list[Transitions]:
@@ -34,7 +34,7 @@ def pack(matrices: Sequence[scipy.sparse.csr_array]) -> list[Transitions]:
 
 def _rows(matrices: Sequence[scipy.sparse.csr_array]) -> list[Sparse]:
     lengths = [np.diff(matrix.indptr) for matrix in matrices]
-    # A slot is worth having while enough rows use it.
+    # A further slot pays if more than one row in `_TAIL_COST` would use it.
     slots = max(1, *(int(np.quantile(n, 1 - 1 / _TAIL_COST, method="higher")) for n in lengths))
     longest = max(int(n.max()) for n in lengths)
     slots = longest if longest <= 2 * slots else slots

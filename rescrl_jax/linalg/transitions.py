@@ -37,7 +37,7 @@ class Transitions(Protocol):
     def expect(self, values: Array, differentiable: bool = False) -> Array:
         """Σ P(s'|s,a)·values[s', k], from (state, k) to (state, action, k).
 
-        The fastest form has no reverse-mode derivative.
+        Ask for `differentiable` under `jax.grad`, which the fastest form does not support.
         """
 
     def solve(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from rescrl_jax.algorithms.settings import optax_promotion
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import STATIC
 from rescrl_jax.model import checks
@@ -74,9 +75,10 @@ class ResilientDuals:
         checks.require(measured, slack, "slack", "finite")
         # The optimiser must never see a NaN, which clipping by norm would spread to the others.
         gradient = jnp.where(measured, slack - state.relaxation, 0)
-        updates, optimizer_state = self.optimizer.update(
-            gradient, state.optimizer_state, state.multiplier
-        )
+        with optax_promotion():
+            updates, optimizer_state = self.optimizer.update(
+                gradient, state.optimizer_state, state.multiplier
+            )
         multiplier = jnp.maximum(optax.apply_updates(state.multiplier, updates), 0)
         multiplier = jnp.where(measured, multiplier, state.multiplier)
         size = jnp.asarray(self.relaxation_step, slack.dtype)
@@ -91,7 +93,10 @@ class ResilientDuals:
 
 
 def _where_measured(measured: Array, new: Any, old: Any) -> Array:
-    """What the constraints share, such as a count of steps, moves on if any was measured."""
+    """Keep the old entries of the constraints whose slack was not finite.
+
+    What the constraints share, such as a count of steps, moves on if any slack was finite.
+    """
     if jnp.shape(new)[-1:] == measured.shape and jnp.issubdtype(new.dtype, jnp.floating):
         return jnp.where(jnp.broadcast_to(measured, new.shape), new, old)
     return jnp.where(jnp.any(measured), new, old)
@@ -103,7 +108,8 @@ def first_optimizer_state(optimizer: Any, parameters: Any) -> Any:
         raise ValueError("optimizer must be an optax optimiser, such as optax.sgd(0.01)")
     state = optimizer.init(parameters)
     try:
-        jax.eval_shape(lambda: optimizer.update(parameters, state, parameters))
+        with optax_promotion():
+            jax.eval_shape(lambda: optimizer.update(parameters, state, parameters))
     except TypeError as error:
         if "missing" not in str(error):
             raise

@@ -11,13 +11,14 @@ from jax import Array
 
 from rescrl_jax.algorithms.learned.duals import DualState, ResilientDuals, first_optimizer_state
 from rescrl_jax.algorithms.learned.gradients import exact_gradient, sampled_gradient
-from rescrl_jax.algorithms.settings import first_policy, fitted, with_checked_numbers
-from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.core.protocol import (
-    DEFAULT_WINDOW,
-    STATIC,
-    Hooks,
+from rescrl_jax.algorithms.settings import (
+    first_policy,
+    fitted,
+    optax_promotion,
+    with_checked_numbers,
 )
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of
@@ -138,12 +139,14 @@ class ParametricPD:
         else:
             key, now = jax.random.split(key)
             weights, slack = sampled_gradient(*at, now, int(self.trajectories), int(self.horizon))
-        # Σ W·∇log π, negated because optax descends.
+        # The gradient of Σ W·log π in the logits, negated because optax descends.
         downhill = state.policy * jnp.sum(weights, axis=1, keepdims=True) - weights
         _, pull_back = jax.vjp(lambda at: self._logits(problem, at), state.parameters)
-        updates, optimizer_state = self.optimizer(self.learning_rate).update(
-            *pull_back(downhill), state.optimizer_state, state.parameters
-        )
+        (gradient,) = pull_back(downhill)
+        with optax_promotion():
+            updates, optimizer_state = self.optimizer(self.learning_rate).update(
+                gradient, state.optimizer_state, state.parameters
+            )
         parameters = optax.apply_updates(state.parameters, updates)
         policy = jax.nn.softmax(self._logits(problem, parameters))
         duals = self._duals(cost).step(state.duals, slack)

@@ -1,0 +1,173 @@
+"""Solving (I − γPπ)x = c in SciPy, by factorising where that is cheap and iterating where not."""
+
+import functools
+from typing import Any, Protocol
+
+import numpy as np
+import scipy.sparse
+from scipy.linalg.lapack import dgetrf, dgetrs
+from scipy.sparse.csgraph import breadth_first_order
+from scipy.sparse.linalg import LinearOperator, bicgstab, splu
+
+_EPSILON = float(np.finfo(float).eps)
+_ALWAYS_DENSE = 128  # states
+_DENSE_SHARE = 0.15  # of non-zero entries, from which LAPACK beats SuperLU
+_TRIAL_BACKUPS, _TRIAL_GAIN = 16, 1e-2
+_WIDEST_CUT = 1500  # states; a factorisation holds a dense block about this wide
+_ERROR = 1e-12  # as a share of each state's own values
+
+
+class System(Protocol):
+    """I − γPπ for one policy."""
+
+    @property
+    def work(self) -> float:
+        """About how many nanoseconds it took to make, or to solve once if nothing was factorised."""
+
+    @property
+    def solve_work(self) -> float:
+        """Likewise for each further right-hand side."""
+
+    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
+        """For `rhs` of shape (state, k). Only iteration uses the guess."""
+
+
+def choose_system(chain: scipy.sparse.csr_array, discount: float) -> Any:
+    """The class that suits chains like this one. `chain` is γPπ."""
+    states = chain.shape[0]
+    if states <= _ALWAYS_DENSE:
+        return _DenseFactors
+    is_full = chain.nnz > _DENSE_SHARE * states**2
+    if not (is_full and states <= 4 * _ALWAYS_DENSE) and _mixes_quickly(chain):
+        return _Iteration
+    if is_full:
+        return _DenseFactors
+    return _SparseFactors if _widest_cut(chain) <= _WIDEST_CUT else _Iteration
+
+
+def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
+    """Whether a few moves flatten an arbitrary vector."""
+    values = np.random.default_rng(0).standard_normal(chain.shape[0])
+    for _ in range(_TRIAL_BACKUPS):
+        values = chain @ values
+    before = np.ptp(values)
+    for _ in range(_TRIAL_BACKUPS):
+        values = chain @ values
+    return bool(np.ptp(values) <= _TRIAL_GAIN * before)
+
+
+def _widest_cut(chain: scipy.sparse.csr_array) -> int:
+    """The most states at one distance from a start, which foretells a factorisation's fill.
+
+    States that very many others touch, such as a common end, are left out: they cost one row each.
+    """
+    links = (chain + chain.T).tocsr()
+    degrees = np.diff(links.indptr)
+    kept = np.flatnonzero(degrees <= 8 * np.median(degrees) + 8)
+    links = links[kept][:, kept]
+    order, parents = breadth_first_order(links, int(np.diff(links.indptr).argmax()))
+    position = np.empty(len(kept), int)
+    position[order] = np.arange(len(order))
+    return int(np.max(position[order[1:]] - position[parents[order[1:]]], initial=0))
+
+
+class _DenseFactors:
+    """The transpose is factorised, in which the diagonal is always the largest pivot."""
+
+    def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
+        matrix, states = -chain.toarray(), chain.shape[0]
+        matrix.flat[:: states + 1] += 1
+        self._factors = dgetrf(matrix.T, overwrite_a=True)[:2]
+        self.work, self.solve_work = 1e5 + 4 * states**2 + states**3 / 50, states**2 / 10
+
+    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
+        return dgetrs(*self._factors, rhs, trans=int(not transpose))[0]
+
+
+class _SparseFactors:
+    """I − γPπ is diagonally dominant, so no rows are swapped, and zeros stay exact."""
+
+    def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
+        matrix = _identity(chain.shape[0]) - chain
+        options = {"SymmetricMode": True}
+        self._factors = splu(matrix.T, "MMD_AT_PLUS_A", 0.0, 1, 1, options)
+        self.solve_work = self._factors.nnz + 10 * chain.shape[0]
+        self.work = 2e5 + 30 * self.solve_work
+
+    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
+        return self._factors.solve(rhs, "N" if transpose else "T")
+
+
+@functools.lru_cache(maxsize=2)
+def _identity(states: int) -> scipy.sparse.csr_array:
+    return scipy.sparse.eye_array(states, format="csr")
+
+
+class _Iteration:
+    """Bellman backups, to a residual that is small beside each state's own values.
+
+    Where they are slow, BiCGStab is tried, and last a factorisation if it would fit.
+    """
+
+    def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
+        self._chain, self._discount = chain, discount
+        # No solution is more than this many times the size of its right-hand side.
+        self._growth = 1 / (1 - discount)
+        self._factors: System | None = None
+        self.solve_work = 30 * chain.nnz
+        self.work = 2e5 + 2 * self.solve_work
+
+    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
+        if self._factors is None:
+            chain = self._chain.T if transpose else self._chain
+            point = rhs * self._growth if transpose else rhs if guess is None else guess
+            point, settled = self._backups(chain, rhs, point, centre=not transpose)
+            states = len(rhs)
+            if not settled and states > 2 * _WIDEST_CUT and _widest_cut(self._chain) > _WIDEST_CUT:
+                columns = zip(rhs.T, point.T, strict=True)
+                return np.column_stack([self._krylov(chain, *column) for column in columns])
+            if settled:
+                return point
+            self._factors = _SparseFactors(self._chain, self._discount)
+        return self._factors.solve(rhs, None, transpose)
+
+    def _unsettled(self, rhs: np.ndarray, point: np.ndarray, residual: np.ndarray) -> np.ndarray:
+        allowed = (_ERROR / self._growth + 4 * _EPSILON) * abs(point) + _ERROR * abs(rhs)
+        return np.where(abs(residual) > allowed, residual, 0)
+
+    def _backups(
+        self, chain: Any, rhs: np.ndarray, point: np.ndarray, centre: bool
+    ) -> tuple[np.ndarray, bool]:
+        """Go on for as long as the residual keeps falling fast."""
+        sizes = [np.inf] * 4
+        while True:
+            for _ in range(5):
+                before, point = point, chain @ point
+                point += rhs
+            change = np.ascontiguousarray((point - before).T)
+            sizes.append(abs(change).max())
+            if sizes[-1] <= 4 * _ERROR * abs(point).max():
+                left = self._unsettled(rhs, point, change.T)
+                if not left.any():
+                    return point, True
+                sizes[-1] = abs(left).max()
+            if not sizes[-1] < sizes[-5] / 10:
+                return point, False
+            if centre:
+                # P keeps a constant, so removing the residual's mean level skips the slow part.
+                low, high = change.min(axis=1), change.max(axis=1)
+                alike = (low > 0) | (high < 0)
+                point += alike * (self._growth - 1) * (low + high) / 2
+
+    def _krylov(self, chain: Any, rhs: np.ndarray, point: np.ndarray) -> np.ndarray:
+        """The best that a bounded number of steps finds. The certificate counts what is left."""
+        operator = LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
+        best, least = point, np.inf
+        for _ in range(8):
+            residual = self._unsettled(rhs, point, rhs - operator @ point)
+            size = abs(residual).max()
+            best, least = (point, size) if size < least else (best, least)
+            if size == 0:
+                break
+            point = best + size * bicgstab(operator, residual / size, rtol=1e-8, maxiter=500)[0]
+        return best
