@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 import rescrl_jax as rc
+from rescrl_jax.model.interface import constraints_of
 
 
 def dense_values(problem, policy):
@@ -22,9 +23,9 @@ def dense_values(problem, policy):
 def earned(problem, policy, price):
     """The objective that a policy really earns, when it pays for whatever it misses."""
     totals = problem.initial @ dense_values(problem, np.asarray(policy))[0]
-    slack = problem._signs * totals[1:] - problem._bounds
-    soft = [not rule.hard for rule in problem._rules]
-    return totals[0] - price(np.minimum(slack, 0) * soft / problem._units)
+    limits = constraints_of(problem)
+    slack = limits.signs * totals[1:] - limits.bounds
+    return totals[0] - price(np.minimum(slack, 0) * ~limits.hard / limits.units)
 
 
 def occupancy_program(problem, price=None):
@@ -37,13 +38,14 @@ def occupancy_program(problem, price=None):
     if problem.action_mask is not None:
         rules.append(visits[~problem.action_mask.ravel()] == 0)
     objective = problem.reward.ravel() @ visits
-    if count := len(problem._rules):
+    limits = constraints_of(problem)
+    if count := len(limits):
         relaxation = cp.Variable(count)
         totals = problem.utilities.reshape(count, -1) @ visits
-        rules.append(cp.multiply(problem._signs, totals) - problem._bounds >= relaxation)
-        rules += [relaxation[i] == 0 for i, r in enumerate(problem._rules) if r.hard or not price]
+        rules.append(cp.multiply(limits.signs, totals) - limits.bounds >= relaxation)
+        rules += [relaxation[i] == 0 for i, hard in enumerate(limits.hard) if hard or not price]
         if price:
-            objective -= price(cp.multiply(relaxation, 1 / problem._units))
+            objective -= price(cp.multiply(relaxation, 1 / limits.units))
     return cp.Problem(cp.Maximize(objective), rules)
 
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import rescrl_jax as rc
 from oracles import clarabel, quadratic
 from rescrl_jax.io.config import load_config
+from rescrl_jax.model.interface import constraints_of
 
 FOLDER = Path(__file__).parent / "data/format1"
 
@@ -25,8 +26,9 @@ def test_the_problem():
     assert_array_equal(problem.action_mask, [[True, True], [False, True]])
     assert (problem.discount, list(problem.initial)) == (0.5, [0.25, 0.75])
     assert (problem.constraint_names, list(problem.thresholds)) == (("harm", "calm"), [1, 0.5])
-    assert [(r.sign, r.hard, r.per_step) for r in problem._rules] == [(-1, 0, 1), (1, 1, 0)]
-    assert list(problem._units) == [2, 3]
+    limits = constraints_of(problem)
+    assert [(r.sign, r.hard, r.per_step) for r in limits.rules] == [(-1, 0, 1), (1, 1, 0)]
+    assert list(limits.units) == [2, 3]
 
 
 def test_the_results():

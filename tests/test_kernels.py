@@ -15,32 +15,14 @@ import rescrl_jax as rc
 from oracles import dense_values, random_transitions
 from rescrl_jax.batching.hot_loop import GPU_BLOCK, _in_blocks, _in_tiles
 from rescrl_jax.batching.lane_map import map_lanes
+from rescrl_jax.linalg import reference
 from rescrl_jax.linalg.pivoted import solve_pivoted
-from rescrl_jax.model.interface import criterion_of
+from rescrl_jax.linalg.simplex import ascend
+from rescrl_jax.model.interface import criterion_of, transitions_of
 from rescrl_jax.model.precision import on_device
+from structures import STRUCTURES, make
 
-# The expected kernel, then states, actions, successors and reach.
-STRUCTURES = {
-    "one state": ("tiny", 1, 3, None, None),
-    "one action": ("tiny", 4, 1, None, None),
-    "panels": ("dense", 13, 2, None, None),
-    "large": ("dense", 40, 2, None, None),
-    "band": ("banded", 60, 3, 2, 3),
-    "scattered": ("sparse", 150, 2, 3, None),
-}
-
-
-def make(structure, seed, discount=0.9, hub=False):
-    _, states, actions, successors, reach = STRUCTURES[structure]
-    random = np.random.default_rng(seed)
-    table = random_transitions(random, states, actions, successors, reach)
-    if hub:
-        table[7, 1] = random.dirichlet(np.ones(states))
-    order = random.permutation(states)
-    reward, utility = random.normal(size=(2, states, actions))
-    initial = random.dirichlet(np.ones(states))
-    constraints = {"u": rc.at_least(utility, 1)}
-    return rc.CMDP.from_arrays(table[order][:, :, order], reward, discount, constraints, initial)
+pytestmark = pytest.mark.optimised
 
 
 @jax.jit
@@ -62,9 +44,23 @@ def assert_matches_dense(problem, seed):
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_kernel_matches_a_dense_solve(structure):
     problem = make(structure, seed=0)
-    assert problem._transitions.kind == STRUCTURES[structure][0]
+    assert transitions_of(problem).kind == STRUCTURES[structure][0]
     for seed, discount in enumerate((0.0, 0.5, 0.9, 0.999)):
         assert_matches_dense(problem.replace(discount=discount), seed)
+
+
+@pytest.mark.parametrize("structure", ["tiny", "scattered"])
+def test_the_reference_iterates_where_the_matrix_is_too_large(structure, monkeypatch):
+    monkeypatch.setattr(reference, "_DIRECT_STATES", 0)
+    problem = make(structure, seed=0, discount=0.99)
+    kernel = reference.Reference(on_device(transitions_of(problem)))
+    policy = np.random.default_rng(0).dirichlet([1, 1], problem.num_states)
+    values, visits = dense_values(problem, policy)
+    table, earned = jnp.array(policy), np.sum(policy * problem.reward, axis=1, keepdims=True)
+    solve = jax.jit(lambda rhs, flip: kernel.solve(table, 0.99, rhs, None, flip), static_argnums=1)
+    assert_allclose(solve(earned, False), values[:, :1], atol=1e-10)
+    assert_allclose(solve(problem.initial[:, None], True) * policy, visits, atol=1e-10)
+    assert np.isnan(solve(earned * np.nan, False)).all()
 
 
 @pytest.mark.parametrize("seed", range(1, 4))
@@ -73,13 +69,13 @@ def test_random_bands_match_a_dense_solve(seed):
     states, actions, reach = random.integers(30, 90), random.integers(1, 4), random.integers(1, 5)
     table = random_transitions(random, states, actions, random.integers(1, 4), reach)
     problem = rc.CMDP.from_arrays(table, random.normal(size=states), 0.95)
-    assert problem._transitions.kind == "banded"
+    assert transitions_of(problem).kind == "banded"
     assert_matches_dense(problem, seed)
 
 
 def test_one_state_with_many_successors_does_not_widen_the_others():
     problem = make("scattered", seed=1, hub=True)
-    assert problem._transitions.weights.shape[-1] == 3
+    assert transitions_of(problem).weights.shape[-1] == 3
     assert_matches_dense(problem, 0)
     assert_matches_dense(problem.replace(discount=0.999), 1)
 
@@ -89,7 +85,7 @@ def test_iteration_copes_with_a_chain_that_never_mixes():
     random = np.random.default_rng(0)
     matrices = [scipy.sparse.csr_array(np.eye(300)[random.permutation(300)]) for _ in range(3)]
     problem = rc.CMDP.from_arrays(matrices, random.normal(size=(300, 3)), 0.999)
-    assert problem._transitions.kind == "sparse"
+    assert transitions_of(problem).kind == "sparse"
     policy = np.eye(3)[np.zeros(300, int)]
     found = rc.evaluate_policy(problem, policy).state_values
     assert_allclose(found, dense_values(problem, policy)[0], atol=1e-7)
@@ -135,14 +131,14 @@ def test_a_renumbered_grid_keeps_its_band():
     order = np.random.default_rng(0).permutation(100)
     table = grid.transition_matrix().toarray().reshape(100, 4, 100)[order][:, :, order]
     renumbered = rc.CMDP.from_arrays(table, grid.reward[order], 0.9)
-    assert renumbered._transitions.band.upper.shape == grid._transitions.band.upper.shape
+    assert transitions_of(renumbered).band.upper.shape == transitions_of(grid).band.upper.shape
 
 
 @pytest.mark.parametrize(("structure", "hub"), [("panels", False), ("scattered", True)])
 def test_sampling_inverts_the_distribution(structure, hub):
     problem = make(structure, seed=1, hub=hub)
     rows = problem.transition_matrix().toarray()
-    transitions, levels = on_device(problem)._transitions, (np.arange(5000) + 0.5) / 5000
+    transitions, levels = transitions_of(on_device(problem)), (np.arange(5000) + 0.5) / 5000
     draw = jax.jit(jax.vmap(transitions.sample, (None, None, 0)))
     for pair in (0, (rows > 0).sum(axis=1).argmax(), len(rows) - 1):
         drawn = draw(*divmod(int(pair), problem.num_actions), levels)
@@ -150,7 +146,14 @@ def test_sampling_inverts_the_distribution(structure, hub):
 
 
 project = jax.jit(rc.project_simplex)
-by_sorting = jax.jit(jax.vmap(optax.projections.projection_simplex))
+
+
+def by_optax(point):
+    with jax.numpy_dtype_promotion("standard"):
+        return optax.projections.projection_simplex(point)
+
+
+by_sorting = jax.jit(jax.vmap(by_optax))
 
 
 @pytest.mark.parametrize("actions", [1, 2, 5, 13])
@@ -160,6 +163,15 @@ def test_projection_matches_optax(actions, data):
     assert_allclose(project(points), by_sorting(points), atol=1e-12)
 
 
+@pytest.mark.parametrize("actions", [2, 5, 13])
+def test_a_projected_step_matches_the_reference(actions):
+    random = np.random.default_rng(0)
+    (policies, values), mask = random.normal(size=(2, 6, 4, actions)), np.tri(4, actions) > 0
+    found = jax.jit(jax.vmap(ascend, (0, None, 0, None)))(policies, 0.5, values, mask)
+    wanted = jax.jit(jax.vmap(reference.project, (0, None)))(policies + 0.5 * values, mask)
+    assert_allclose(found, wanted, atol=1e-12)
+
+
 def test_projection_obeys_a_mask_and_survives_huge_numbers():
     assert_allclose(rc.project_simplex([9.0, 0.5, 0.0], [False, True, True]), [0, 0.75, 0.25])
     assert_allclose(rc.project_simplex([1e300, 1e300, 0.0]), [0.5, 0.5, 0])
@@ -167,7 +179,7 @@ def test_projection_obeys_a_mask_and_survives_huge_numbers():
 
 def test_projection_has_the_derivative_of_optax():
     point = jnp.array([0.9, 0.6, -1.0])
-    wanted = jax.jit(jax.jacobian(optax.projections.projection_simplex))(point)
+    wanted = jax.jit(jax.jacobian(by_optax))(point)
     assert_allclose(jax.jit(jax.jacobian(rc.project_simplex))(point), wanted, atol=1e-12)
 
 
