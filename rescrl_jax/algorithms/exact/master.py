@@ -59,7 +59,7 @@ class Master(NamedTuple):
 
 def start_master(columns: Array, sizes: Array, slot: Array, bounds: Array, seeking: bool) -> Master:
     """The mixture that is all one column."""
-    chosen = jnp.arange(len(columns)) == slot
+    chosen = jnp.arange(len(columns), dtype=jnp.result_type(slot)) == slot
     slack = jnp.sum(jnp.where(chosen[:, None], columns[:, 1:], 0), axis=0) - bounds
     point = [chosen.astype(slack.dtype), jnp.minimum(slack, 0), jnp.maximum(slack, 0)]
     return Master(
