@@ -105,7 +105,7 @@ def test_signs_rates_scales_and_masks():
     cost, weights = rc.QuadraticCost({"dollars": 0.1, "rate": 5}), np.array([5, 0.1])
     solution = assert_optimal(problem, cost, quadratic(weights), lambda x: weights @ x**2)
     assert (solution.relaxation < 0).all()
-    assert_allclose(solution.relaxed_thresholds, np.array([-6, -7000]) - solution.relaxation)
+    assert_allclose(solution.relaxed_thresholds, np.array([-6.0, -7000]) - solution.relaxation)
     assert_allclose(solution.constraint_values, solution.relaxed_thresholds)
     assert (solution.policy[~mask] == 0).all()
 
