@@ -44,7 +44,11 @@ def test_tuning_finds_better_step_sizes_than_most():
 
 @pytest.mark.optimised
 def test_resilient_multipliers_settle_where_plain_ones_grow(tmp_path):
-    with jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
+    with (  # JAX's defaults, as the example is written for them
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.enable_x64(False),
+    ):
         (plain, _), (resilient, costs) = neural_policy.main(tmp_path / "plot.png", 700, seeds=1)
     assert plain[0, -1].sum() > 1.7 * plain[0, 350].sum()
     # At α = 0.3 the equilibrium has λ = 2α·(cost − limit).

@@ -154,7 +154,7 @@ def _solve(
     # A deterministic policy needs only its own actions' rows, but each lane then reads different
     # ones. With many lanes it is faster for all to read every row, as whole vectors.
     if policy.ndim == 2 and policy.shape[-1] < 2 * actions:
-        chosen = jnp.arange(states)[:, None] * actions + policy
+        chosen = jnp.arange(states, dtype=policy.dtype)[:, None] * actions + policy
         successors, weights = (
             take(table.reshape(states * actions, *table.shape[2:]), chosen)
             for table in (rows.successors, rows.weights)
