@@ -40,7 +40,7 @@ def _largest_step(job: Job) -> float:
     # A schedule that decays into the stable range recovers, so its end is what counts.
     last = np.int32(max(algorithm.steps - 1, 0))
     schedule = getattr(algorithm, "schedule", None)
-    return float(step * (1 if schedule is None else schedule(last)))
+    return float(step) * (1 if schedule is None else float(schedule(last)))
 
 
 def _largest_weight(job: Job) -> float:
