@@ -15,6 +15,7 @@ hypothesis.settings.load_profile("seeded")
 matplotlib.use("Agg")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
 if jax.__version_info__ < (0, 11):
     # The emitter that compiles faster. It does not reach sweeps, which choose their own.

@@ -52,6 +52,6 @@ def test_resilient_multipliers_settle_where_plain_ones_grow(tmp_path):
         (plain, _), (resilient, costs) = neural_policy.main(tmp_path / "plot.png", 700, seeds=1)
     assert plain[0, -1].sum() > 1.7 * plain[0, 350].sum()
     # At α = 0.3 the equilibrium has λ = 2α·(cost − limit).
-    wanted = 0.6 * (costs[0, 0, -100:].mean(axis=0) - neural_policy.LIMITS)
+    wanted = 0.6 * np.subtract(costs[0, 0, -100:].mean(axis=0), neural_policy.LIMITS)
     assert_allclose(resilient[0, 0, -100:].mean(axis=0), wanted, rtol=0.1)
     assert (tmp_path / "plot.png").exists()
