@@ -15,7 +15,7 @@ SMALL = {
     ),
     "queue": lambda **more: queue(16, length=2.0, discount=0.95, **more),
     "age": lambda **more: age_of_information(4, discount=0.95, **more),
-    "pavement": lambda **more: pavement(1, budget=60.0, poor_share=0.025, discount=0.95, **more),
+    "pavement": lambda **more: pavement(1, budget=60.0, poor_share=0.02, discount=0.95, **more),
 }
 
 

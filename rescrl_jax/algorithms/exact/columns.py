@@ -39,12 +39,16 @@ class Search(NamedTuple):
     values: Array  # (state, 1 + m) of the last policy
     rounds: Array
     stalls: Array  # rounds in which rounding kept the master from its optimum
+    best: Array  # the least value that the master has reached
+    idle: Array  # rounds since then
     done: Array
 
 
 def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
     criterion, bounds = criterion_of(problem), constraints_of(problem).bounds
     hard, units = np.array(cost.hard, bool), shortfall_units(criterion.signals, bounds)
+    # Policy iteration and degenerate pivots both pass rounds with no gain, but not this many.
+    patience = 100 + 20 * len(bounds) + 2 * problem.num_states
 
     def one_round(search: Search) -> Search:
         by_state = criterion.state_values(search.actions, search.values)
@@ -60,21 +64,28 @@ def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
         lead = jnp.sum(master.weights[:, None] * (column[None] - master.columns) * mix[None])
         missed = jnp.where(hard, -master.relaxation, 0)
         sizes = jnp.maximum(master.mixed_sizes[1:], jnp.abs(bounds))
-        objective = master.mixed_sizes[0] + jnp.abs(cost.value(cost.project(master.relaxation)))
-        allowed = tolerance * jnp.where(master.seeking, jnp.sum(missed / units), objective)
+        paid, shortfall = cost.value(cost.project(master.relaxation)), jnp.sum(missed / units)
+        objective = master.mixed_sizes[0] + jnp.abs(paid)
+        allowed = tolerance * jnp.where(master.seeking, shortfall, objective)
         # A quarter leaves the certificate room for its own errors.
         close = lead + step.shortfall <= (allowed + RESOLUTION * jnp.sum(mix[1:] * sizes)) / 4
         done = master.solved & (close | ~step.changed)
 
         feasible = master.seeking & jnp.all(missed <= jnp.where(done, tolerance / 8 * sizes, 0))
         stalls = jnp.where(master.solved, search.stalls, search.stalls + 1)
+        earned = jnp.sum(master.weights * master.columns[:, 0])
+        value = jnp.where(master.seeking, shortfall, paid - earned)
+        idle = jnp.where(value < search.best, 0, search.idle + 1)
+        stuck = (stalls > _MOST_STALLS) | (idle > patience) | ~evaluated
         return search._replace(
             master=master._replace(seeking=master.seeking & ~feasible),
             actions=jnp.where(evaluated, step.actions, search.actions),
             values=by_state,
             rounds=search.rounds + 1,
             stalls=stalls,
-            done=(done & ~feasible) | (stalls > _MOST_STALLS) | ~evaluated,
+            best=jnp.where(feasible, jnp.inf, jnp.minimum(value, search.best)),
+            idle=idle,
+            done=(done & ~feasible) | stuck,
         )
 
     limit = 1000 * (1 + len(bounds)) + 2 * problem.num_states
@@ -95,6 +106,8 @@ def _first_search(criterion: Criterion, bounds: Array) -> Search:
         values=jnp.zeros_like(criterion.signals[:, 0]),
         rounds=zero,
         stalls=zero,
+        best=jnp.full((), jnp.inf, bounds.dtype),
+        idle=zero,
         done=jnp.bool_(False),
     )
 

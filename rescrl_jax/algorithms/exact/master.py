@@ -20,13 +20,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from rescrl_jax.algorithms.exact.lockstep import settle, settle_in_lanes
 from rescrl_jax.algorithms.exact.newton import diagonal, solve_move, times
 from rescrl_jax.linalg.convex import line_search, room
 from rescrl_jax.model.costs import CustomCost, LinearCost
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.scaled_cost import ScaledCost
+
+# With more constraints than this, each run's own arrays are long enough to fill a CPU's vectors.
+_MOST_IN_LANES = 7
 
 
 class Master(NamedTuple):
@@ -84,30 +88,54 @@ class _Prices(NamedTuple):
     drift: Array  # (1 + m,) by how much the equations are missed, where that is beyond rounding
 
 
+class _Progress(NamedTuple):
+    """The fields of `Master` that a move changes, and how many more moves there may be."""
+
+    point: Array
+    free: Array
+    duals: Array
+    solved: Array
+    lost: Array
+    moves_left: Array
+
+    def within(self, master: Master) -> Master:
+        fields = self._asdict()
+        del fields["moves_left"]
+        return master._replace(**fields)
+
+
+_Given = tuple[Master, ScaledCost, Array, Array]
+
+
 def optimise(master: Master, cost: ScaledCost, bounds: Array, shortfall_units: Array) -> Master:
     """Move to the best mixture. While `seeking`, shortfalls are counted in `shortfall_units`."""
-    problem = _Problem(master, cost, bounds, shortfall_units)
+    custom = isinstance(cost.unscaled, CustomCost)
+    moves = jnp.int32(30 + 20 * len(bounds) + 200 * custom)
+    start = _Progress(master.point, master.free, master.duals, master.solved, master.lost, moves)
+    # A user's function may hold traced values of its own, which the lanes would not see.
+    loop = settle if custom or len(bounds) > _MOST_IN_LANES else settle_in_lanes
+    return loop(_inspect, _advance, (master, cost, bounds, shortfall_units), start).within(master)
 
-    def inspect(now: Master, moves_left: Array) -> tuple[Master, _Prices, Array]:
-        prices = problem.prices(now)
-        found = now.seeking & jnp.all(jnp.where(problem.hard, now.relaxation, 0) >= 0)
-        solved = (found | ~jnp.any(prices.promise > 0)) & ~jnp.any(prices.drift != 0)
-        return now._replace(solved=solved & ~now.lost), prices, moves_left
 
-    def advance(search: tuple[Master, _Prices, Array]) -> tuple[Master, _Prices, Array]:
-        now, prices, moves_left = search
-        after = problem.move(now, prices)
-        sound = jnp.isfinite(jnp.sum(after.point) + jnp.sum(after.duals)) & ~after.lost
-        after = now._replace(
-            point=jnp.where(sound, after.point, now.point),
-            free=jnp.where(sound, after.free, now.free),
-            duals=jnp.where(sound, after.duals, now.duals),
-            lost=~sound,
-        )
-        return inspect(after, jnp.where(sound, moves_left - 1, 0))
+def _inspect(given: _Given, progress: _Progress) -> tuple[_Progress, _Prices, Array]:
+    problem, now = _Problem(*given), progress.within(given[0])
+    prices = problem.prices(now)
+    found = now.seeking & jnp.all(jnp.where(problem.hard, now.relaxation, 0) >= 0)
+    solved = (found | ~jnp.any(prices.promise > 0)) & ~jnp.any(prices.drift != 0) & ~now.lost
+    return progress._replace(solved=solved), prices, ~solved & (progress.moves_left > 0)
 
-    first = inspect(master, jnp.int32(30 + 20 * len(bounds) + 200 * problem.custom))
-    return lax.while_loop(lambda s: ~s[0].solved & (s[2] > 0), advance, first)[0]
+
+def _advance(given: _Given, now: _Progress, prices: _Prices, going: Array) -> _Progress:
+    after = _Problem(*given).move(now.within(given[0]), prices)
+    sound = jnp.isfinite(jnp.sum(after.point) + jnp.sum(after.duals)) & ~after.lost
+    taken = going & sound
+    return now._replace(
+        point=jnp.where(taken, after.point, now.point),
+        free=jnp.where(taken, after.free, now.free),
+        duals=jnp.where(taken, after.duals, now.duals),
+        lost=jnp.where(going, ~sound, now.lost),
+        moves_left=jnp.where(taken, now.moves_left - 1, 0),
+    )
 
 
 @dataclass
@@ -252,7 +280,7 @@ class _Problem:
             lost=drifted & jnp.any(leaving),
         )
         duals = _moved(now.duals, length * change * (prices.scale / row_unit), _faint())
-        return after._replace(duals=duals.at[1:].set(jnp.where(self.loose(after), 0, duals[1:])))
+        return after._replace(duals=jnp.where(jnp.pad(self.loose(after), (1, 0)), 0, duals))
 
     def search(self, now: Master, prices: _Prices, direction: Array, length: Array) -> Array:
         """The step along `direction`, for a cost whose curvature changes on the way."""
