@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: figures test lint benchmarks
+.PHONY: figures test test-solvers lint benchmarks
 
 figures: $(VENV)/.installed
 	for name in figure4 figure7 figure10; do \
@@ -12,6 +12,13 @@ figures: $(VENV)/.installed
 
 test: lint
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+
+# What depends most on the version of JAX.
+SOLVER_TESTS := reference kernels primal_dual protocol exact
+
+test-solvers: $(VENV)/.installed-dev
+	$(BIN)/python -c 'import jax; print("JAX", jax.__version__)'
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(SOLVER_TESTS:%=tests/test_%.py)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
