@@ -4,6 +4,7 @@ import multiprocessing
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
+import rescrl_jax as rc
 from awkward import KINDS, audit_all, make_case
 from common import cores, table
 
@@ -19,12 +20,12 @@ def audit_kind(kind):
     for states, count in SIZES.items():
         for first in range(0, count, PART):
             cases = [make_case(s, kind, states) for s in range(first, min(first + PART, count))]
-            for dtype in ("float64", "float32"):
-                found, others = audit_all(cases, kind, dtype)
-                counts[dtype] += found
+            for engine, dtype in (("host", "float64"), ("jax", "float64"), ("jax", "float32")):
+                found, others = audit_all(cases, kind, dtype, rc.Exact(engine=engine))
+                counts[engine, dtype] += found
                 for description, findings in others:
                     if dtype == "float64" or findings != ["unsolved"]:
-                        print(f"{dtype}, {states} states, {description}: {findings}", flush=True)
+                        print(engine, dtype, states, description, findings, flush=True)
     return counts
 
 
@@ -34,6 +35,6 @@ def main():
     totals = {key: sum((part[key] for part in parts), Counter()) for key in parts[0]}
     table(
         f"{len(KINDS) * sum(SIZES.values()):,} awkward problems",
-        ["precision", *FINDINGS],
-        [[key, *(f"{counts[name]:,}" for name in FINDINGS)] for key, counts in totals.items()],
+        ["engine", "precision", *FINDINGS],
+        [[*key, *(f"{counts[name]:,}" for name in FINDINGS)] for key, counts in totals.items()],
     )

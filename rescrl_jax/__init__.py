@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rescrl_jax import problems
 from rescrl_jax.algorithms import registry as _registry
+from rescrl_jax.analysis.conflicts import conflicts
 from rescrl_jax.analysis.regrets import regrets
 from rescrl_jax.analysis.settling import settling_step
 from rescrl_jax.analysis.values import attainable_range, primal_value
@@ -42,6 +43,7 @@ __all__ = [
     "at_least",
     "at_most",
     "attainable_range",
+    "conflicts",
     "evaluate_policy",
     "load_problem",
     "load_results",

@@ -1,6 +1,7 @@
 """One run, as a pure function."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.batching.pytrees import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.counts import compile_sparingly
+from rescrl_jax.core.on_host import in_float64, run_on_host
+from rescrl_jax.core.progress import watching
 from rescrl_jax.core.protocol import (
     Algorithm,
     checked_algorithm,
@@ -21,7 +24,7 @@ from rescrl_jax.core.protocol import (
     steps_of,
     window_of,
 )
-from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.core.solution import Solution, Status, with_mixture
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
@@ -41,10 +44,11 @@ def solve(
     average: bool = False,
     stop_early: bool = False,
     key: Array | None = None,
+    progress: Callable[[float], None] | bool = False,
 ) -> Solution:
     """Maximise Vr(ρ) − h(ξ) subject to Vg ≥ ξ, over the policy and the relaxation together.
 
-    It works under `jax.jit` and `jax.vmap`, and computes in JAX's current precision.
+    It works under `jax.jit` and `jax.vmap`. The answer is in JAX's current precision.
 
     Args:
         problem: the constrained MDP.
@@ -55,6 +59,7 @@ def solve(
         stop_early: stop once the certificate holds. It is checked at every record, or else
             every 100 steps.
         key: for a random first policy, and any other randomness of the algorithm.
+        progress: show the gap of a long solve on the host as it closes, or call `progress(gap)`.
 
     >>> import rescrl_jax as rc
     >>> solution = rc.solve(rc.problems.three_locations(), rc.QuadraticCost(alpha=0.08))
@@ -79,10 +84,19 @@ def solve(
         f"a run of {steps:,} steps",
         "Use a larger record_every, a shorter window or fewer samples",
     )
+    inputs = unlabelled(problem), cost, algorithm
+    traced = checks.is_traced((inputs, key))
+    solver = hooks.host(algorithm, problem, None if traced else 1)
+    if solver and not traced:
+        with watching(progress) as watch:
+            found = run_on_host(
+                solver, in_float64(inputs), recording, jnp.result_type(float), watch
+            )
+        return with_mixture(jax.device_put(found), found)
     span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
 
     def run(algorithm: Any) -> Solution:
-        plan = _Plan(recording, code_of((cost, algorithm)))
+        plan = _Plan(recording, code_of((cost, algorithm)), solver is not None)
         return _compiled(plan, *on_device((unlabelled(problem), cost, algorithm)), key, span)
 
     return compile_sparingly(run, algorithm)
@@ -93,16 +107,32 @@ class _Plan(NamedTuple):
 
     recording: loop.Recording
     code: Hashable
+    calls_host: bool
 
 
 def _run(
     plan: _Plan, problem: CMDP, cost: Cost, algorithm: Any, key: Array | None, span: Any
 ) -> Solution:
+    if plan.calls_host:
+        return _call_host(plan, problem, cost, algorithm)
     setup = loop.Setup.of(problem, cost, algorithm)
     run = loop.start(setup, plan.recording, key)
     if span is not None:
         run = loop.advance(setup, plan.recording, run, tuple(span))
     return loop.finish(setup, plan.recording, run)
+
+
+def _call_host(plan: _Plan, *inputs: Any) -> Solution:
+    """For traced input. Each run of a `vmap` is solved in turn."""
+    dtype, compiled = jnp.result_type(float), plan._replace(calls_host=False)
+
+    def run(problem: CMDP, cost: Cost, algorithm: Any) -> Solution:
+        solver = hooks_of(algorithm).host(algorithm, problem, None)
+        numbers = in_float64((problem, cost, algorithm))
+        return run_on_host(solver, numbers, plan.recording, dtype, lambda gap: None)
+
+    shapes = jax.eval_shape(functools.partial(_run, compiled), *inputs, None, None)
+    return jax.pure_callback(run, shapes, *inputs, vmap_method="sequential")
 
 
 def _forward(plan: _Plan, *inputs: Any) -> tuple[Solution, Any]:

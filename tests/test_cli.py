@@ -53,6 +53,7 @@ def test_the_report_says_what_gave_way_and_why():
     assert row(output, "Plain totals over") == [10, 15, 7.5]
     assert "harm was loosened by 0.5. It could have been met, and was loosened by choice" in output
     assert "Status: CONVERGED" in output
+    assert "randomises in 1 of 1 states:\n  =home: [red]safe 0.625, risky\\x1b[2J 0.375" in output
     assert "No policy meets it" in rescrl(f"{SOLVE} --constraint 'harm<=-1'").stdout
 
 

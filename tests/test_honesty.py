@@ -18,30 +18,37 @@ from rescrl_jax.cli.main import app
 MAINTENANCE = (Path(__file__).parents[1] / "examples/maintenance.csv").read_text()
 
 
+each_engine = pytest.mark.parametrize(
+    "exact", [rc.Exact(engine="host"), rc.Exact(engine="jax")], ids=["host", "jax"]
+)
+
+
 @functools.cache
 def cases(kind):
     return [make_case(seed, kind) for seed in range(96)]
 
 
+@each_engine
 @pytest.mark.parametrize("kind", KINDS)
-def test_awkward_problems_are_solved_in_float64(kind):
-    counts, others = audit_all(cases(kind), kind, "float64")
+def test_awkward_problems_are_solved_in_float64(kind, exact):
+    counts, others = audit_all(cases(kind), kind, "float64", exact)
     assert (counts, others) == ({"solved": 96}, [])
 
 
 @pytest.mark.parametrize("kind", ["mixed", "linear"])
 def test_float32_solves_them_or_says_so(kind):
-    counts, _ = audit_all(cases(kind), kind, "float32")
+    counts, _ = audit_all(cases(kind), kind, "float32", rc.Exact(engine="jax"))
     assert set(counts) == {"solved", "unsolved"}
     assert counts["solved"] > 64
     assert "float64" in rc.Status.NOT_CONVERGED.advice
 
 
-def test_the_sparse_kernel_is_not_blurred_by_a_penalty():
+@each_engine
+def test_the_sparse_kernel_is_not_blurred_by_a_penalty(exact):
     disguises = ["pit", "unreachable", "rare event", "discount"]
     large = [make_case(seed, "mixed", 44, disguises) for seed in range(4)]
     assert rc.stack([case.problem for case in large])._transitions.kind == "sparse"
-    assert audit_all(large, "mixed", "float64")[1] == []
+    assert audit_all(large, "mixed", "float64", exact)[1] == []
 
 
 def test_an_iterative_run_its_early_stop_and_its_average_are_judged_alike():
@@ -63,11 +70,14 @@ def test_an_iterative_run_its_early_stop_and_its_average_are_judged_alike():
     assert findings == {"solved", "unsolved"}
 
 
+@each_engine
 @pytest.mark.parametrize("change", ["units", "penalty", "unreachable"])
 @pytest.mark.parametrize("kind", ["mixed", "linear"])
-def test_what_cannot_matter_changes_neither_the_answer_nor_the_status(kind, change):
+def test_what_cannot_matter_changes_neither_the_answer_nor_the_status(kind, change, exact):
     plain, changed = ([make_case(s, kind, 6, own) for s in range(32)] for own in ([], [change]))
-    before, after = (rc.sweep([c.problem for c in x], cost_of(kind)) for x in (plain, changed))
+    before, after = (
+        rc.sweep([c.problem for c in x], cost_of(kind), exact) for x in (plain, changed)
+    )
     assert list(after.status) == list(before.status)
     units = np.array([case.unit for case in changed])
     assert_allclose(after.objective / units, before.objective, rtol=1e-8, atol=1e-9)
@@ -103,28 +113,30 @@ def test_an_impossible_limit_in_an_episode_is_infeasible_at_any_discount(tmp_pat
     assert "Status: INFEASIBLE" in solve_csv(tmp_path, text, options)
 
 
+@each_engine
 @pytest.mark.parametrize(("dtype", "chance"), [("float32", 1e-5), ("float64", 1e-12)])
-def test_a_limit_on_a_rare_accident_binds(dtype, chance):
+def test_a_limit_on_a_rare_accident_binds(dtype, chance, exact):
     """The fast action earns 1 and the slow one 0.5, so a tenth of the steps may be fast."""
     moves = np.array([[[1 - chance, chance], [1, 0]], [[1, 0], [1, 0]]])
     limit = {"accidents": rc.at_most([0, 1], 0.9 * chance, hard=True)}
     problem = rc.CMDP.from_arrays(moves, [[1, 0.5], [0, 0]], 0.9, limit, [1, 0])
-    results = rc.sweep(problem, dtype=dtype)
+    results = rc.sweep(problem, None, exact, dtype=dtype)
     assert results.status == "CONVERGED"
     assert_allclose([results.objective, results.constraint_values[0] / chance], [5.5, 0.9], 1e-4)
 
 
-def test_the_gap_covers_the_error_when_float32_cannot_resolve_a_cost():
+@each_engine
+def test_the_gap_covers_the_error_when_float32_cannot_resolve_a_cost(exact):
     base = rc.problems.three_locations().replace(thresholds=[2, 1])
     stiff = base.replace(utilities={"S1": 1e6 * base.utilities[0]}, thresholds={"S1": 2e6})
-    results = rc.sweep(stiff, rc.QuadraticCost(1.0), dtype="float32")
+    results = rc.sweep(stiff, rc.QuadraticCost(1.0), exact, dtype="float32")
     policy = results.policy.values.astype(float)
     value = earned(stiff, policy / policy.sum(axis=1, keepdims=True), lambda x: x @ x)
     hard = dataclasses.replace(base._rules[0], hard=True), base._rules[1]
     optimum = clarabel(dataclasses.replace(base, _rules=hard), quadratic(1.0))
     assert results.gap >= optimum - value
     assert results.status == "NOT_CONVERGED" or optimum - value < 1e-4 * optimum
-    assert_allclose(rc.sweep(stiff, rc.QuadraticCost(1.0)).objective, optimum, rtol=1e-8)
+    assert_allclose(rc.sweep(stiff, rc.QuadraticCost(1.0), exact).objective, optimum, rtol=1e-8)
 
 
 def test_the_analysis_functions_work_under_jit_and_grad():

@@ -12,7 +12,7 @@ import typer.main
 
 import rescrl_jax as rc
 from rescrl_jax.algorithms.learned import duals
-from rescrl_jax.analysis import regrets, settling, values
+from rescrl_jax.analysis import conflicts, regrets, settling, values
 from rescrl_jax.cli.main import app
 from rescrl_jax.core import solution
 from rescrl_jax.model import evaluation, scaled_cost
@@ -25,11 +25,13 @@ RETURNED = (
     values.PrimalValue,
     values.Range,
     regrets.Regrets,
+    conflicts.Conflicts,
     duals.DualState,
     evaluation.Evaluation,
     settling.Settling,
     solution.Average,
     solution.History,
+    solution.Mixture,
 )
 
 
@@ -48,7 +50,7 @@ def members(name, kind):
     for member in sorted({*fields, *dir(kind)} - {*dir(tuple)}):
         value = getattr(kind, member, None)
         if not member.startswith("_"):
-            is_method = inspect.isroutine(value) and member not in fields
+            is_method = inspect.isroutine(value) and callable(value) and member not in fields
             yield f"{name}.{member}{signature(value) if is_method else ''}"
 
 

@@ -1,40 +1,64 @@
-"""What the constraints allow, as `solve` and `inspect` report it."""
+"""Whether a problem's limits can be met together, and what stands in the way."""
 
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.analysis.values import PrimalValue, attainable_range, primal_value
+from rescrl_jax.analysis.values import precisely
+from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.interface import constraints_of, is_stack, with_only
+from rescrl_jax.solve import solve
 
 
-class Reach:
-    def __init__(self, problem: CMDP) -> None:
-        self.problem = problem
-        self.lowest, self.highest = attainable_range(problem)
-        at_least = constraints_of(problem).signs > 0
-        self.best = np.where(at_least, self.highest, self.lowest)
-        # A relaxation that every policy meets, which takes a constraint out of play.
-        worst = constraints_of(problem).signs * np.where(at_least, self.lowest, self.highest)
-        self._dropped = (
-            worst - constraints_of(problem).bounds - (self.highest - self.lowest) - np.abs(worst)
-        )
+class Conflicts(NamedTuple):
+    """Totals are in the user's signs. One that could not be certified is NaN."""
 
-    def holding(self, held: Sequence[np.ndarray], reward: np.ndarray | None = None) -> PrimalValue:
-        """The best reward, or best other signal, under each of several sets of constraints."""
-        problem = self.problem if reward is None else self.problem.replace(reward=reward)
-        return primal_value(problem, np.where(held, 0, self._dropped))
-
-    def conflicting(self, multiplier: np.ndarray) -> str:
-        weights = multiplier * np.maximum(
-            np.abs(constraints_of(self.problem).totals), np.abs(self.best)
-        )
-        names = np.array(self.problem.constraint_names)
-        faint = (weights > 0) & (weights < 1e-9 * weights.max())
-        return ", ".join(names[(multiplier > 0) & ~faint])
+    status: Status  # CONVERGED if the limits can be met together, and INFEASIBLE if not
+    names: tuple[str, ...]  # of limits that no policy meets together; none if all can be met
+    reward_value: float  # the best with every limit met, or −∞
+    # (constraint,) the best total of each while all the others are met. It is infinitely bad
+    # where the others cannot be.
+    with_others_held: np.ndarray
 
 
-def limit_text(problem: CMDP, index: int) -> str:
-    rule = constraints_of(problem).rules[index]
-    return f"{rule.name} {'>=' if rule.sign > 0 else '<='}"
+def conflicts(problem: CMDP) -> Conflicts:
+    """Treat every limit as hard, and find which of them conflict. It solves 1 + m problems.
+
+    >>> import rescrl_jax as rc
+    >>> found = rc.conflicts(rc.problems.three_locations())
+    >>> found.status.name, found.names
+    ('INFEASIBLE', ('S1', 'S2'))
+    """
+    if not isinstance(problem, CMDP) or is_stack(problem) or checks.is_traced(problem):
+        raise ValueError("conflicts takes one CMDP, outside jax.jit and jax.vmap")
+    constraints = constraints_of(problem)
+    each = np.arange(len(constraints))
+    together = holding(problem, each >= 0)
+    best = [
+        sign * certified_value(holding(problem, each != i, sign * problem.utilities[i]))
+        for i, sign in enumerate(constraints.signs)
+    ]
+    status = Status(int(together.status))
+    names = in_conflict(problem, together) if status == Status.INFEASIBLE else ()
+    return Conflicts(status, names, certified_value(together), np.array(best, float) + 0.0)
+
+
+def holding(problem: CMDP, held: np.ndarray, reward: Any = None) -> Solution:
+    """The best reward, or best other signal, with some limits hard and the rest left out."""
+    return precisely(solve, with_only(problem.replace(reward=reward), held))
+
+
+def certified_value(solution: Solution) -> float:
+    known = solution.status in (Status.CONVERGED, Status.INFEASIBLE)
+    return float(solution.objective) if known else np.nan
+
+
+def in_conflict(problem: CMDP, infeasible: Solution) -> tuple[str, ...]:
+    """The limits that have a part in the proof, unless that part is only rounding."""
+    multiplier = np.asarray(infeasible.multiplier)
+    sizes = np.maximum(abs(constraints_of(problem).totals), abs(infeasible.constraint_values))
+    parts = multiplier * sizes
+    named = (multiplier > 0) & ((parts == 0) | (parts >= 1e-9 * parts.max()))
+    return tuple(name for name, used in zip(problem.constraint_names, named, strict=True) if used)

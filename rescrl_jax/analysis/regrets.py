@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.analysis.values import in_float64
+from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.solution import Status
 from rescrl_jax.model import checks
@@ -34,7 +34,7 @@ def regrets(
     def both(problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None) -> Any:
         return solve(problem, cost), solve(problem, cost, algorithm, average=True, key=key).average
 
-    best, mean = in_float64(both, problem, cost, algorithm, key)
+    best, mean = precisely(both, problem, cost, algorithm, key)
     slack = constraints_of(problem).signs * mean.constraint_values - constraints_of(problem).bounds
     optimality = best.objective - (mean.reward_value - mean.cost)
     violation = (mean.relaxation - slack).clip(min=0).sum()

@@ -1,6 +1,6 @@
 """What the constraints can reach, and the best reward for each relaxation (the paper's Section 3).
 
-They compute in float64 and return NumPy arrays. On traced input, as under `jax.jit` or `jax.grad`,
+These compute in float64 and return NumPy arrays. On traced input, as under `jax.jit` or `jax.grad`,
 they compute in JAX's current precision and return JAX arrays.
 """
 
@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
+from rescrl_jax.algorithms.exact.method import Exact
+from rescrl_jax.core.loop import Recording
+from rescrl_jax.core.on_host import in_float64, run_on_host
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.interface import (
     constraints_of,
     footprint_of,
@@ -35,25 +39,31 @@ class PrimalValue(NamedTuple):
     status: np.ndarray  # (...) a `Status` code
 
 
-def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
+def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, in float64 and as NumPy arrays unless the arguments are traced."""
     if checks.is_traced(arguments):
         return function(*arguments)
     with jax.enable_x64(True), jax.core.eval_context():
         return jax.device_get(function(*arguments))
 
 
-def attainable_range(problem: CMDP) -> Range:
-    """The least and the most that each constraint's signal can total, ignoring the others."""
-    least, most = in_float64(_extremes, unlabelled(problem)).reshape(2, -1)
-    return Range(0.0 - least, most)
+def most_of(problem: CMDP, signals: Any) -> Any:
+    """The largest total of each (state, action) signal, whatever the constraints."""
 
-
-@jax.jit
-def _extremes(problem: CMDP) -> Array:
-    def most(signal: Array) -> Array:
+    def most(signal: Any) -> Any:
         return solve(unconstrained(problem, signal)).objective
 
-    return lax.map(most, jnp.concatenate([-problem.utilities, problem.utilities]))
+    if checks.is_traced((problem, signals)):
+        return lax.map(most, jnp.asarray(signals))
+    return np.array([precisely(most, signal) for signal in signals], float)
+
+
+def attainable_range(problem: CMDP) -> Range:
+    """The least and the most that each constraint's signal can total, ignoring the others."""
+    utilities = problem.utilities
+    both = checks.array_module(utilities).concatenate([-utilities, utilities])
+    least, most = most_of(problem, both).reshape(2, -1)
+    return Range(0.0 - least, most)
 
 
 def primal_value(problem: CMDP, relaxation: Any) -> PrimalValue:
@@ -70,22 +80,25 @@ def primal_value(problem: CMDP, relaxation: Any) -> PrimalValue:
     batch = relaxation.shape[:-1]
     relaxation = relaxation.reshape(int(np.prod(batch)), count)
     totals = constraints.totals[None] + constraints.signs[None] * relaxation
-    out = in_float64(
-        _primal_values, unlabelled(problem), totals, checks.is_traced((problem, totals))
-    )
+    out = precisely(_primal_values, unlabelled(problem), totals)
     return PrimalValue(*(x.reshape(batch + x.shape[1:]) for x in out))
 
 
-def _primal_values(problem: CMDP, totals: Array, traced: bool) -> tuple[Array, Array, Array]:
-    def at(thresholds: Any) -> tuple[Array, Array, Array]:
-        solution = solve(with_totals(problem, thresholds))
+def _primal_values(problem: CMDP, totals: Any) -> tuple[Any, Any, Any]:
+    def fields(solution: Any) -> tuple[Any, Any, Any]:
         return solution.objective, solution.multiplier, solution.status
 
-    if traced:
-        return jax.vmap(at)(totals)
-    width = min(footprint_of(problem).cpu_width(len(totals), takes_steps=True), len(totals))
-    parts = [
-        jax.vmap(at)(np.resize(totals[first : first + width], (width, totals.shape[1])))
-        for first in range(0, len(totals), width)
-    ]
-    return jax.tree.map(lambda *xs: np.concatenate(xs)[: len(totals)], *parts)
+    batched = jax.vmap(lambda totals: fields(solve(with_totals(problem, totals))))
+    if checks.is_traced((problem, totals)) or not len(totals):
+        return batched(totals)
+    exact = Exact()
+    if solver := exact.hooks.host(exact, problem, len(totals)):
+        problem, totals = in_float64((problem, totals))
+        options = Recording.plan(exact, None, False, False), np.dtype(float), lambda gap: None
+        runs = ((with_totals(problem, own), NoRelaxation(), exact) for own in totals)
+        found = [fields(run_on_host(solver, inputs, *options)) for inputs in runs]
+        return jax.tree.map(lambda *each: np.stack(each), *found)
+    # Whole batches only, since a remainder would be compiled a second time.
+    shape = footprint_of(problem).cpu_width(len(totals), takes_steps=False), totals.shape[1]
+    parts = [batched(np.resize(totals[at:], shape)) for at in range(0, len(totals), shape[0])]
+    return jax.tree.map(lambda *each: np.concatenate(each)[: len(totals)], *parts)

@@ -4,9 +4,12 @@ import contextlib
 
 import numpy as np
 
-from rescrl_jax.analysis.conflicts import Reach, limit_text
+from rescrl_jax.analysis.conflicts import conflicts
+from rescrl_jax.analysis.values import attainable_range
 from rescrl_jax.cli import options
+from rescrl_jax.cli.report import limit_text
 from rescrl_jax.cli.terminal import number, say, show_table
+from rescrl_jax.core.solution import Status
 from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.problems import build_problem, read_model
 from rescrl_jax.io.text import naming
@@ -51,31 +54,31 @@ def inspect(
     )
     say(f"Structure: {footprint_of(problem).kind}. Discount: {problem.discount}.")
     say()
-    reach, rate = Reach(problem), float(criterion_of(problem).rate(1))
-    rows = zip(problem.constraint_names, reach.lowest, reach.highest, strict=True)
+    rate = float(criterion_of(problem).rate(1))
+    rows = zip(problem.constraint_names, *attainable_range(problem), strict=True)
     show_table(
         ["attainable", "lowest discounted total", "highest", "lowest per step", "highest"],
         [(name, low, high, low * rate, high * rate) for name, low, high in rows],
     )
     if constrained:
         say()
-        _show_conflicts(problem, reach, minimize or maximize or "reward", -1 if minimize else 1)
+        _show_conflicts(problem, minimize or maximize or "reward", -1 if minimize else 1)
 
 
-def _show_conflicts(problem: CMDP, reach: Reach, goal: str, sign: int) -> None:
-    count, rate = len(constraints_of(problem)), float(criterion_of(problem).rate(1))
-    together = reach.holding([np.ones(count, bool)])
-    if np.isfinite(best := sign * together.value[0]):
+def _show_conflicts(problem: CMDP, goal: str, sign: int) -> None:
+    found, rate = conflicts(problem), float(criterion_of(problem).rate(1))
+    if found.status == Status.CONVERGED:
+        best = sign * found.reward_value
         say("The constraints can be met together.")
         say(f"The best discounted {goal} is then {number(best)} ({number(best * rate)} a step).")
+    elif found.status == Status.INFEASIBLE:
+        say(f"The constraints cannot be met together. In conflict: {', '.join(found.names)}.")
     else:
-        conflict = reach.conflicting(together.multiplier[0])
-        say(f"The constraints cannot be met together. In conflict: {conflict}.")
+        say("Whether the constraints can be met together could not be certified.")
     rows = []
-    for i, sense in enumerate(constraints_of(problem).signs):
-        signal, asked = sense * problem.utilities[i], constraints_of(problem).totals[i]
-        value = sense * reach.holding([np.arange(count) != i], signal).value[0]
-        found = [value, value * rate] if np.isfinite(value) else ["the others cannot be met", ""]
-        rows.append([limit_text(problem, i), asked, asked * rate, *found])
+    for i, asked in enumerate(constraints_of(problem).totals):
+        value = found.with_others_held[i]
+        cells = ["the others cannot be met", ""] if np.isinf(value) else [value, value * rate]
+        rows.append([limit_text(problem, i), asked, asked * rate, *cells])
     say()
     show_table(["constraint", "asked", "per step", "best with the others held", "per step"], rows)

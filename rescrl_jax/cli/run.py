@@ -4,11 +4,10 @@ import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jax
 import numpy as np
-import xarray
 from typer import Argument, Exit, Option
 
 from rescrl_jax.algorithms.exact.method import Exact
@@ -16,13 +15,17 @@ from rescrl_jax.cli import options
 from rescrl_jax.cli.outputs import require_writable
 from rescrl_jax.cli.terminal import complain, say, show_table
 from rescrl_jax.core.solution import Status
-from rescrl_jax.io.config import SweepConfig, load_config
 from rescrl_jax.io.results import run_axes, save_results, summary
 from rescrl_jax.io.text import write_table
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
 from rescrl_jax.sweeps.folders import claimed
 from rescrl_jax.sweeps.sweep import sweep
+
+if TYPE_CHECKING:
+    import xarray
+
+    from rescrl_jax.io.config import SweepConfig
 
 _ROWS_SHOWN = 30
 _SMOOTH_STATES, _SMOOTH_POINTS = 200, 150
@@ -46,6 +49,8 @@ def run(
     process_id: Annotated[int | None, Option(help="With --coordinator.")] = None,
 ) -> None:
     """Run a sweep. If it is interrupted, the same command resumes it."""
+    from rescrl_jax.io.config import load_config  # pydantic is slow to import
+
     _join_hosts(distributed, coordinator, num_processes, process_id)
     loaded, checkpoint = load_config(config, overrides or ()), out / "checkpoint"
     netcdf, table, picture = out / "results.nc", out / "summary.csv", out / f"{config.stem}.png"
@@ -84,7 +89,7 @@ def _resumable(checkpoint: Path) -> Iterator[None]:
         raise OSError(error.errno, f"{error.strerror}. Saved {kept}", error.filename) from None
 
 
-def _sweep(config: SweepConfig, checkpoint: Path, replace: bool) -> xarray.Dataset:
+def _sweep(config: "SweepConfig", checkpoint: Path, replace: bool) -> "xarray.Dataset":
     """With `replace`, another sweep's checkpoint is deleted, not refused."""
     try:
         return sweep(**config.arguments, checkpoint=checkpoint, progress=jax.process_index() == 0)
@@ -119,7 +124,7 @@ def _join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: An
             ) from None
 
 
-def _exact_curve(config: SweepConfig, results: xarray.Dataset) -> xarray.Dataset | None:
+def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Dataset | None":
     """The optimum along the plot's axis, unless the sweep has it already."""
     from rescrl_jax.plots.overview import shown_part
 
@@ -144,7 +149,7 @@ def _exact_curve(config: SweepConfig, results: xarray.Dataset) -> xarray.Dataset
     return exact.squeeze([name for name in over if name not in shown.dims])
 
 
-def _report(results: xarray.Dataset, rows: Any) -> None:
+def _report(results: "xarray.Dataset", rows: Any) -> None:
     wanted = ("relaxed_thresholds", "reward_value", "gap", "status")
     columns = run_axes(results) + [c for w in wanted for c in rows if c.partition(".")[0] == w]
     shown = rows[columns].iloc[:: math.ceil(len(rows) / _ROWS_SHOWN)]

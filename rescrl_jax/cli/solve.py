@@ -1,17 +1,20 @@
 """`rescrl solve`."""
 
 import enum
+import functools
 import itertools
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import xarray
 from typer import Option
 
-from rescrl_jax.cli import options
+from rescrl_jax.analysis.values import precisely
+from rescrl_jax.cli import answers, options
 from rescrl_jax.cli.outputs import require_picture_format, require_writable
 from rescrl_jax.cli.report import Report
 from rescrl_jax.cli.terminal import say
+from rescrl_jax.core.solution import Solution, Status
 from rescrl_jax.io.limits import parse_limits, parse_numbers
 from rescrl_jax.io.problems import build_problem, read_model
 from rescrl_jax.io.sheet import clean_label
@@ -19,7 +22,11 @@ from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import LinearCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.solve import solve as solve_one
 from rescrl_jax.sweeps.sweep import sweep
+
+if TYPE_CHECKING:
+    import xarray
 
 
 class CostKind(enum.Enum):
@@ -94,20 +101,30 @@ def solve(
         raise ValueError("there is no trade-off without a --constraint")
 
     priced = (QuadraticCost if cost is CostKind.quadratic else LinearCost)(alphas[0])
-    results = sweep(problem, priced, over=over, batch_size=1)
-    runs = [results.isel({axis: i}) for i in range(results.sizes[axis])] if axis else [results]
+    if axis:
+        results = sweep(problem, priced, over=over, progress=sys.stderr.isatty())
+        runs = [_solution(results.isel({axis: i})) for i in range(results.sizes[axis])]
+    else:
+        runs = [precisely(functools.partial(solve_one, progress=True), problem, priced)]
     goal, sign = minimize or maximize or "reward", -1 if minimize else 1
-    report = Report(problem, runs, axis, goal, sign, horizon)
+    report = Report(problem, runs, axis, over[axis] if axis else [0.0], goal, sign, horizon)
     if out:
-        write_table(report.policy_table([clean_label(name) for name in terminal or ()]), out)
+        write_table(
+            answers.policy_table(report, [clean_label(name) for name in terminal or ()]), out
+        )
     if plot:
         _draw(results, report, plot)
     if as_json:
-        print(report.as_json())
+        print(answers.as_json(report))
         return
     report.show()
     for path in filter(None, (out, plot)):
         say(f"Wrote {path}")
+
+
+def _solution(run: "xarray.Dataset") -> Solution:
+    fields: Any = {name: variable.values for name, variable in run.data_vars.items()}
+    return Solution(**fields | {"status": Status[run.status.item()]})
 
 
 def _parse_scale(text: str) -> tuple[str, Any]:
@@ -137,7 +154,7 @@ def _unused_name(out: Path | None) -> Path:
     return next(path for path in names if not path.exists() and path != out)
 
 
-def _draw(results: xarray.Dataset, report: Report, path: Path) -> None:
+def _draw(results: "xarray.Dataset", report: Report, path: Path) -> None:
     from rescrl_jax.plots import plot_tradeoff, style
 
     # A swept threshold's constraint comes first, and a picture has room for four.

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from rescrl_jax.batching.shapes import assert_shape
 from rescrl_jax.core.solution import Solution
-from rescrl_jax.core.verdict import Evidence, judge
+from rescrl_jax.core.verdict import Evidence, judge, solution_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import with_reward
@@ -18,11 +18,6 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 
 # The upper bound is tight to this share of the objective's size, or a small part of the tolerance.
 _TIGHTNESS = 3e-11
-
-
-def _in_user_signs(problem: CMDP, totals: Array) -> Array:
-    """Undo the negation of `at_most` constraints, without making a −0."""
-    return jnp.where(totals == 0, 0, constraints_of(problem).signs * totals)
 
 
 @jax.jit
@@ -38,18 +33,8 @@ def certify(
     assert_shape(policy, problem.reward.shape)
     assert_shape([relaxation, multiplier], (len(constraints_of(problem)),))
     evidence = _measure(problem, cost, point, tolerance, guess)
-    return Solution(
-        policy=policy,
-        relaxation=relaxation,
-        multiplier=multiplier,
-        reward_value=evidence.totals.values[0],
-        constraint_values=_in_user_signs(problem, evidence.totals.values[1:]),
-        relaxed_thresholds=_in_user_signs(problem, constraints_of(problem).bounds + relaxation),
-        relaxation_min=relaxation,
-        relaxation_max=relaxation,
-        steps_taken=jnp.int32(0),
-        **judge(evidence, cost, relaxation, tolerance)._asdict(),
-    )
+    verdict = judge(evidence, cost, relaxation, tolerance)
+    return solution_of(problem, point, evidence.totals.values, verdict)
 
 
 def _measure(

@@ -71,6 +71,10 @@ class Hooks:
             warning. It needs `step_size`, and `proximal` switches it off.
         needs: pairs of fields, of which the first matters only if the second is set. A sweep
             warns of an axis that changes nothing.
+        host: `(algorithm, problem, runs) -> solver or None`, to answer without compiling. `runs`
+            is how many are wanted, or None if they are traced or bound to a device. A solver is
+            called as `solver(problem, cost, algorithm, dtype, watch)` for one run after another,
+            with NumPy's float64, and gives each one's `Solution`. It calls `watch(gap)` as it goes.
     """
 
     check: Callable[[Any], Any] = lambda algorithm: algorithm
@@ -83,6 +87,7 @@ class Hooks:
     workspace: Callable[[Any, int], int] = lambda algorithm, constraints: 0
     stable_up_to: float | None = None
     needs: tuple[tuple[str, str], ...] = ()
+    host: Callable[[Any, CMDP, int | None], Any] = lambda algorithm, problem, runs: None
 
 
 def hooks_of(algorithm: Any) -> Hooks:
@@ -93,7 +98,8 @@ def hooks_of(algorithm: Any) -> Hooks:
     kind = algorithm if isinstance(algorithm, type) else type(algorithm)
     if "hooks" in vars(kind) or hooks.uses_key and not hooks.direct:
         return hooks
-    return dataclasses.replace(hooks, uses_key=True, direct=not getattr(algorithm, "steps", 0))
+    direct = not getattr(algorithm, "steps", 0)
+    return dataclasses.replace(hooks, uses_key=True, direct=direct, host=Hooks.host)
 
 
 def name_of(algorithm: Any) -> str:

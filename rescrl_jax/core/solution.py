@@ -1,8 +1,12 @@
 """What a run returns."""
 
 import enum
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
@@ -67,6 +71,13 @@ class Average:
     cost: Array  # () the mean of h(ξ), which is at least h of the mean
 
 
+class Mixture(NamedTuple):
+    """Draw one of k policies at the start, and follow it throughout."""
+
+    weights: np.ndarray  # (k,) the chance of each, largest first
+    actions: np.ndarray  # (k, state)
+
+
 @pytree
 @dataclass(frozen=True)
 class Solution:
@@ -90,3 +101,20 @@ class Solution:
     steps_taken: Array  # () for `Exact`, its policy evaluations
     history: History | None = None
     average: Average | None = None
+
+    @functools.cached_property
+    def mixture(self) -> Mixture | None:
+        """The same values as one draw among deterministic policies, from `Exact`'s host engine.
+
+        Its length differs from run to run, so it is no field, and JAX's transformations drop it.
+        """
+        find = vars(self).get("_find_mixture")
+        return find and find()
+
+
+def with_mixture(solution: Solution, source: Solution | Callable[[], Mixture]) -> Solution:
+    """`source` is a function to call if the mixture is ever asked for, or a solution with one."""
+    vars(solution)["_find_mixture"] = (
+        source if callable(source) else vars(source).get("_find_mixture")
+    )
+    return solution

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.core.solution import Status
+from rescrl_jax.core.solution import Solution, Status
 from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.criterion import Totals
+from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # The share of a constraint's size that float64 data does not pin down.
@@ -39,6 +41,30 @@ class Verdict(NamedTuple):
     violation: Any
     objective: Any
     status: Any
+
+
+def solution_of(
+    problem: CMDP, point: tuple[Any, Any, Any], totals: Any, verdict: Verdict
+) -> Solution:
+    """A judged point, with the fields that describe a run as they are before any step."""
+    (policy, relaxation, multiplier), constraints = point, constraints_of(problem)
+
+    def in_user_signs(totals: Any) -> Any:
+        """Undo the negation of `at_most` constraints, without making a −0."""
+        return checks.array_module(totals).where(totals == 0, 0, constraints.signs * totals)
+
+    return Solution(
+        policy=policy,
+        relaxation=relaxation,
+        multiplier=multiplier,
+        reward_value=totals[0],
+        constraint_values=in_user_signs(totals[1:]),
+        relaxed_thresholds=in_user_signs(constraints.bounds + relaxation),
+        relaxation_min=relaxation,
+        relaxation_max=relaxation,
+        steps_taken=checks.array_module(totals).zeros((), np.int32),
+        **verdict._asdict(),
+    )
 
 
 def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any) -> Verdict:

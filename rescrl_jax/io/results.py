@@ -2,19 +2,22 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import pandas as pd
-import xarray
 
 from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.text import naming
 from rescrl_jax.sweeps.results import FORMAT_VERSION
 
+if TYPE_CHECKING:
+    import xarray
+
 _INNER = {"state", "action", "step"}
 
 
-def save_results(results: xarray.Dataset, path: str | os.PathLike[str]) -> None:
+def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
     """Write a Dataset from `sweep` as netCDF, whole or not at all."""
     from rescrl_jax.io.netcdf import write_netcdf
 
@@ -25,7 +28,7 @@ def save_results(results: xarray.Dataset, path: str | os.PathLike[str]) -> None:
         write_netcdf(stored.assign_attrs(format_version=FORMAT_VERSION), scratch)
 
 
-def load_results(path: str | os.PathLike[str]) -> xarray.Dataset:
+def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     """Read what `save_results` or `rescrl run` wrote. A damaged file raises ValueError."""
     from rescrl_jax.io.netcdf import read_netcdf
 
@@ -38,13 +41,13 @@ def load_results(path: str | os.PathLike[str]) -> xarray.Dataset:
     return stored.rename({n: unquote(str(n)) for n in stored.coords if "%" in str(n)})
 
 
-def run_axes(results: xarray.Dataset) -> list[str]:
+def run_axes(results: "xarray.Dataset") -> list[str]:
     """The dimensions that tell runs apart."""
     first = next(iter(results.data_vars.values()))
     return [str(name) for name in first.dims if name not in {*_INNER, "constraint"}]
 
 
-def summary(results: xarray.Dataset) -> pd.DataFrame:
+def summary(results: "xarray.Dataset") -> pd.DataFrame:
     """A row for each run. A variable by constraint gives columns such as `multiplier.NAME`."""
     axes, columns = run_axes(results), {}
     for name, variable in results.data_vars.items():

@@ -1,19 +1,20 @@
 """Solving (I − γPπ)x = c in SciPy, by factorising where that is cheap and iterating where not."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 import scipy.sparse
 from scipy.linalg.lapack import dgetrf, dgetrs
-from scipy.sparse.csgraph import breadth_first_order
-from scipy.sparse.linalg import LinearOperator, bicgstab, splu
+from scipy.sparse.linalg import LinearOperator, bicgstab
+
+from rescrl_jax.linalg.host_ordering import OrderedFactors, sparse_order
 
 _EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states
 _DENSE_SHARE = 0.15  # of non-zero entries, from which LAPACK beats SuperLU
 _TRIAL_BACKUPS, _TRIAL_GAIN = 16, 1e-2
-_WIDEST_CUT = 1500  # states; a factorisation holds a dense block about this wide
 _ERROR = 1e-12  # as a share of each state's own values
 
 
@@ -22,7 +23,7 @@ class System(Protocol):
 
     @property
     def work(self) -> float:
-        """About how many nanoseconds it took to make, or to solve once if nothing was factorised."""
+        """About how many nanoseconds it takes to make and to solve once."""
 
     @property
     def solve_work(self) -> float:
@@ -32,17 +33,21 @@ class System(Protocol):
         """For `rhs` of shape (state, k). Only iteration uses the guess."""
 
 
-def choose_system(chain: scipy.sparse.csr_array, discount: float) -> Any:
-    """The class that suits chains like this one. `chain` is γPπ."""
+def choose_system(chain: Any, every_move: Callable[[], Any]) -> Callable[[Any, float], System]:
+    """What makes the systems of a model, from γPπ and γ.
+
+    `chain` is one policy's γPπ, and `every_move()` has the non-zeros of all of them.
+    """
     states = chain.shape[0]
-    if states <= _ALWAYS_DENSE:
-        return _DenseFactors
     is_full = chain.nnz > _DENSE_SHARE * states**2
-    if not (is_full and states <= 4 * _ALWAYS_DENSE) and _mixes_quickly(chain):
+    if states <= _ALWAYS_DENSE * (4 if is_full else 1):
+        return _DenseFactors
+    if _mixes_quickly(chain):
         return _Iteration
     if is_full:
         return _DenseFactors
-    return _SparseFactors if _widest_cut(chain) <= _WIDEST_CUT else _Iteration
+    order = sparse_order(every_move())
+    return _Iteration if order is None else functools.partial(_SparseFactors, order)
 
 
 def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
@@ -54,21 +59,6 @@ def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
     for _ in range(_TRIAL_BACKUPS):
         values = chain @ values
     return bool(np.ptp(values) <= _TRIAL_GAIN * before)
-
-
-def _widest_cut(chain: scipy.sparse.csr_array) -> int:
-    """The most states at one distance from a start, which foretells a factorisation's fill.
-
-    States that very many others touch, such as a common end, are left out: they cost one row each.
-    """
-    links = (chain + chain.T).tocsr()
-    degrees = np.diff(links.indptr)
-    kept = np.flatnonzero(degrees <= 8 * np.median(degrees) + 8)
-    links = links[kept][:, kept]
-    order, parents = breadth_first_order(links, int(np.diff(links.indptr).argmax()))
-    position = np.empty(len(kept), int)
-    position[order] = np.arange(len(order))
-    return int(np.max(position[order[1:]] - position[parents[order[1:]]], initial=0))
 
 
 class _DenseFactors:
@@ -85,17 +75,13 @@ class _DenseFactors:
 
 
 class _SparseFactors:
-    """I − γPπ is diagonally dominant, so no rows are swapped, and zeros stay exact."""
-
-    def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
-        matrix = _identity(chain.shape[0]) - chain
-        options = {"SymmetricMode": True}
-        self._factors = splu(matrix.T, "MMD_AT_PLUS_A", 0.0, 1, 1, options)
-        self.solve_work = self._factors.nnz + 10 * chain.shape[0]
-        self.work = 2e5 + 30 * self.solve_work
+    def __init__(self, order: np.ndarray, chain: scipy.sparse.csr_array, discount: float) -> None:
+        self._factors = OrderedFactors(_identity(chain.shape[0]) - chain, order)
+        self.solve_work = self._factors.nnz / 2 + 6 * chain.shape[0]
+        self.work = 3e5 + 40 * self.solve_work
 
     def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
-        return self._factors.solve(rhs, "N" if transpose else "T")
+        return self._factors.solve(rhs, transpose)
 
 
 @functools.lru_cache(maxsize=2)
@@ -106,7 +92,7 @@ def _identity(states: int) -> scipy.sparse.csr_array:
 class _Iteration:
     """Bellman backups, to a residual that is small beside each state's own values.
 
-    Where they are slow, BiCGStab is tried, and last a factorisation if it would fit.
+    Where they are slow, this policy is factorised if that stays sparse, or else BiCGStab is used.
     """
 
     def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
@@ -122,14 +108,17 @@ class _Iteration:
             chain = self._chain.T if transpose else self._chain
             point = rhs * self._growth if transpose else rhs if guess is None else guess
             point, settled = self._backups(chain, rhs, point, centre=not transpose)
-            states = len(rhs)
-            if not settled and states > 2 * _WIDEST_CUT and _widest_cut(self._chain) > _WIDEST_CUT:
-                columns = zip(rhs.T, point.T, strict=True)
-                return np.column_stack([self._krylov(chain, *column) for column in columns])
             if settled:
                 return point
-            self._factors = _SparseFactors(self._chain, self._discount)
+            if (order := self._own_order) is None:
+                columns = zip(rhs.T, point.T, strict=True)
+                return np.column_stack([self._krylov(chain, *column) for column in columns])
+            self._factors = _SparseFactors(order, self._chain, self._discount)
         return self._factors.solve(rhs, None, transpose)
+
+    @functools.cached_property
+    def _own_order(self) -> np.ndarray | None:
+        return sparse_order(self._chain)
 
     def _unsettled(self, rhs: np.ndarray, point: np.ndarray, residual: np.ndarray) -> np.ndarray:
         allowed = (_ERROR / self._growth + 4 * _EPSILON) * abs(point) + _ERROR * abs(rhs)

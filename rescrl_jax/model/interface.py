@@ -1,6 +1,7 @@
 """What the rest of the package may know of a problem. Only `model/` reads its private fields."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -78,6 +79,12 @@ def structure_of(problem: CMDP) -> Hashable:
     return problem._signals.shape, problem._rules
 
 
+def shares_model(problem: CMDP, other: CMDP) -> bool:
+    """Whether one was made from the other by changing only its limits."""
+    same = problem._transitions is other._transitions and problem._signals is other._signals
+    return same and problem.initial is other.initial and bool(problem.discount == other.discount)
+
+
 def is_stack(problem: CMDP) -> bool:
     return problem._signals.ndim != 3
 
@@ -112,6 +119,17 @@ def with_totals(problem: CMDP, totals: Any) -> CMDP:
     """The problem with other thresholds, given as totals. Their scales are dropped."""
     rules = tuple(dataclasses.replace(r, per_step=False, relative=False) for r in problem._rules)
     return dataclasses.replace(problem, thresholds=totals, _rules=rules)
+
+
+def with_only(problem: CMDP, kept: np.ndarray) -> CMDP:
+    """The problem with the constraints for which `kept` is true."""
+    return dataclasses.replace(
+        problem,
+        _signals=problem._signals[..., np.append(True, kept)],
+        _scales=problem._scales[kept],
+        thresholds=problem.thresholds[kept],
+        _rules=tuple(itertools.compress(problem._rules, kept)),
+    )
 
 
 def unconstrained(problem: CMDP, reward: Any) -> CMDP:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,7 +37,7 @@ class ScaledCost:
         scale = xp.where(held, 1, problem._units)
         return cls(cost, scale, xp.where(held, 0, bound), hard, code_of(cost))
 
-    def value(self, relaxation: Array) -> Array:
+    def value(self, relaxation: Any) -> Any:
         """h(ξ)."""
         return self.unscaled.value(relaxation / self.scale)
 
@@ -44,7 +45,7 @@ class ScaledCost:
         """∇h(ξ)."""
         return jax.grad(self.value)(relaxation)
 
-    def project(self, relaxation: Array) -> Array:
+    def project(self, relaxation: Any) -> Any:
         """The nearest point of Ξ."""
         return checks.array_module(relaxation, self.bound).clip(relaxation, -self.bound, self.bound)
 
@@ -53,7 +54,7 @@ class ScaledCost:
         scale = self.scale
         return scale * self.unscaled.prox(point / scale, step_size / scale**2, self.bound / scale)
 
-    def dual(self, multiplier: Array, guess: Array) -> tuple[Array, Array]:
+    def dual(self, multiplier: Any, guess: Any) -> tuple[Any, Any]:
         """A λ for the dual bound, and an upper bound on the largest −h(ξ) − λ·ξ over Ξ.
 
         A multiplier above h's steepest slope only loosens the bound, so it is cut down to that.

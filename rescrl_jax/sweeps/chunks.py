@@ -35,6 +35,10 @@ class Runner:
     report: Callable[[float], None]  # takes the work just done, in runs
     cancelled: threading.Event
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.program.signature.dtype
+
     def solve(self, runs: np.ndarray) -> Iterator[tuple[np.ndarray, Solution]]:
         """Batches of runs and their solutions, whose extra lanes are padding."""
         parts = [runs[i : i + self.width] for i in range(0, len(runs), self.width)]

@@ -42,17 +42,24 @@ class Job:
         where = [index[at] for index, at in zip(self.indices, own, strict=True)]
         return np.asarray(np.ravel_multi_index(where, self.grid.shape))
 
-    def inputs(self, runs: np.ndarray, dtype: Any) -> dict[str, Any]:
-        """What differs between these runs, with a leading axis over them."""
-        instances, _, _, *where = np.unravel_index(runs, self.grid.shape)
-        point = {
+    def instances(self, runs: np.ndarray) -> np.ndarray:
+        return np.unravel_index(runs, self.grid.shape)[0]
+
+    def points(self, runs: np.ndarray, dtype: Any) -> dict[str, np.ndarray]:
+        """These runs' values on the axes along which the job's runs differ."""
+        where = np.unravel_index(runs, self.grid.shape)[3:]
+        return {
             name: values[at].astype(np.uint32 if name == "seed" else dtype)
             for (name, values), at in zip(self.grid.over.items(), where, strict=True)
             if name in self.traced
         }
+
+    def inputs(self, runs: np.ndarray, dtype: Any) -> dict[str, Any]:
+        """What differs between these runs, with a leading axis over them."""
+        point = self.points(runs, dtype)
         problems = None
         if len(self.problems) > 1:
-            chosen = [self.problems[instance] for instance in instances]
+            chosen = [self.problems[instance] for instance in self.instances(runs)]
             problems = jax.tree.map(lambda *leaves: np.stack(leaves), *chosen)
         # The lanes give `vmap` an axis even when nothing is swept.
         return {"point": point, "problem": problems, "lanes": np.zeros(len(runs), np.int32)}

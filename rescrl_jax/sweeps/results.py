@@ -1,6 +1,7 @@
 """Collecting the runs' solutions, and labelling them as a Dataset."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -157,10 +158,19 @@ def _common(names: set[Any]) -> np.ndarray | None:
     return np.array(names.pop(), object) if len(names) == 1 and None not in names else None
 
 
-def provenance(devices: Sequence[Any], hosts: int, dtype: np.dtype) -> dict[str, str]:
+@functools.cache
+def _versions() -> str:
     packages = ("rescrl-jax", "jax", "jaxlib", "numpy")
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+
+
+def provenance(
+    devices: Sequence[Any], hosts: int, dtype: np.dtype, on_host: bool
+) -> dict[str, str]:
     return {
-        "versions": ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages),
-        "device": f"{hosts * len(devices)} x {devices[0].device_kind}",
+        "versions": _versions(),
+        "device": f"{hosts} x cpu"
+        if on_host
+        else f"{hosts * len(devices)} x {devices[0].device_kind}",
         "dtype": dtype.name,
     }

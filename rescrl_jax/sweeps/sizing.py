@@ -17,6 +17,7 @@ from rescrl_jax.sweeps.jobs import Job
 
 _CPU_BATCH_BYTES = 2**28
 _CHUNK_BYTES = 2**26
+_LARGEST_HOST_CHUNK, _PAIRS_FOR_THREADS = 128, 20_000
 _LARGEST_CHUNK = 4096  # runs, unless one batch has more
 
 
@@ -47,6 +48,15 @@ def batch_width(job: Job, run_bytes: int, devices: tuple[Any, ...]) -> int:
     while wanted > 1 and wanted * run_bytes > room:
         wanted //= 2
     return wanted
+
+
+def host_chunk_size(job: Job, workers: int) -> int:
+    """Runs of one chunk share what they find, so chunks are as long as the cores allow.
+
+    A small model's time goes to Python, which threads cannot share, so it is not cut for them.
+    """
+    is_large = job.problem.reward.size >= _PAIRS_FOR_THREADS
+    return min(-(-job.size // (workers if is_large else 1)), _LARGEST_HOST_CHUNK)
 
 
 def chunk_size(runs: int, width: int, run_bytes: int, stop_early: bool, workers: int) -> int:

@@ -6,22 +6,23 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from rescrl_jax.core.counts import compile_sparingly
-from rescrl_jax.core.loop import Recording
 from rescrl_jax.core.protocol import steps_of
 from rescrl_jax.model import checks
-from rescrl_jax.model.memory import memory_limit, require_memory
-from rescrl_jax.sweeps import hosts, sizing
+from rescrl_jax.model.memory import require_memory
+from rescrl_jax.sweeps import hosts
 from rescrl_jax.sweeps.axes import Grid
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
 from rescrl_jax.sweeps.fingerprint import fingerprint
-from rescrl_jax.sweeps.jobs import Job, make_jobs
+from rescrl_jax.sweeps.host_runs import HostRunner
+from rescrl_jax.sweeps.jobs import make_jobs
+from rescrl_jax.sweeps.plans import Work, count_workers, plan_work
 from rescrl_jax.sweeps.programs import Signature, cast, program_for, shared_inputs
 from rescrl_jax.sweeps.progress import Listener, track
 from rescrl_jax.sweeps.results import Results, choose_variables, pick, provenance
@@ -29,16 +30,6 @@ from rescrl_jax.sweeps.stability import warn_if_unstable
 
 if TYPE_CHECKING:
     import xarray
-
-
-class _Work(NamedTuple):
-    job: Job
-    recording: Recording
-    dtype: np.dtype
-    devices: tuple[Any, ...]
-    width: int  # of a batch, over all devices
-    run_bytes: int
-    chunks: list[hosts.Chunk]
 
 
 def sweep(
@@ -74,7 +65,7 @@ def sweep(
             sweep at a time.
         progress: show a bar, or call `progress(runs_done, runs)`.
         batch_size: runs that a device steps together. The default suits the device and problem.
-        devices: the default is all of this process's.
+        devices: the default is all of this process's. Naming them keeps `Exact()` off the host.
 
     Returns:
         A Dataset whose variables are the fields of `Solution`.
@@ -88,7 +79,7 @@ def sweep(
         batch_size = checks.whole(batch_size, "batch_size", least=1)
     if checks.is_traced((problem, cost, algorithm)):
         raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
-    devices = tuple(devices or jax.local_devices())
+    named, devices = bool(devices), tuple(devices or jax.local_devices())
     names = choose_variables(keep, record_every is not None, average)
 
     with jax.enable_x64(dtype == np.float64):
@@ -96,20 +87,17 @@ def sweep(
         results = _empty_results(grid, names, record_every, dtype)
         jobs = make_jobs(grid)
         warn_if_unstable(jobs)
-        work = []
-        for job in jobs:
-            policies = "history_policy" in names
-            recording = Recording.plan(job.algorithm, record_every, average, stop_early, policies)
-            work.append(_plan(job, recording, dtype, devices, batch_size))
-        workers = _count_workers(work, sum(results.bytes_by_variable().values()))
+        options = record_every, average, stop_early, "history_policy" in names
+        work = plan_work(jobs, options, dtype, devices, named, batch_size)
+        workers = count_workers(work, sum(results.bytes_by_variable().values()))
         results.allocate()
 
         chunks = [chunk for part in work for chunk in part.chunks]
         count, rank = jax.process_count(), jax.process_index()
         identity = ""
         if checkpoint is not None or count > 1:
-            options = (names, record_every, bool(average), bool(stop_early), dtype.name)
-            identity = fingerprint(grid, options)
+            settings = (names, record_every, bool(average), bool(stop_early), dtype.name)
+            identity = fingerprint(grid, settings)
         with _store(checkpoint, identity) as store:
             # This also keeps each process from saving until all have tidied the folder.
             if count > 1:
@@ -119,7 +107,8 @@ def sweep(
             hosts.exchange(results, chunks)
     for job in jobs:
         results.repeat(job)
-    return results.to_dataset(provenance(devices, count, dtype))
+    on_host = all(part.new_solver for part in work)
+    return results.to_dataset(provenance(devices, count, dtype, on_host))
 
 
 def _store(
@@ -145,30 +134,8 @@ def _empty_results(
     return results
 
 
-def _plan(
-    job: Job, recording: Recording, dtype: np.dtype, devices: tuple, batch_size: int | None
-) -> _Work:
-    run_bytes = sizing.bytes_per_run(job, recording, dtype)
-    width = len(devices) * (batch_size or sizing.batch_width(job, run_bytes, devices))
-    # Every process must cut the same chunks, whatever its own number of cores.
-    workers = sizing.cores() if jax.process_count() == 1 else 8 * jax.process_count()
-    size = sizing.chunk_size(job.size, width, run_bytes, recording.stop_early, workers)
-    chunks = [(job, begin, min(begin + size, job.size)) for begin in range(0, job.size, size)]
-    return _Work(job, recording, dtype, devices, width, run_bytes, chunks)
-
-
-def _count_workers(work: Sequence[_Work], stored: int) -> int:
-    """One for each core that the devices leave free, as far as memory allows."""
-    devices = work[0].devices
-    if devices[0].platform != "cpu":
-        return 2  # one prepares a batch while the other's runs
-    batch = max(part.width * part.run_bytes for part in work)
-    require_memory(stored + batch, "the results and one batch", "Lower batch_size, store less")
-    return max(1, min(sizing.cores() // len(devices), int((memory_limit() - stored) // batch)))
-
-
 def _compute(
-    work: Sequence[_Work],
+    work: Sequence[Work],
     chunks: Sequence[hosts.Chunk],
     results: Results,
     store: Checkpoint | None,
@@ -185,11 +152,11 @@ def _compute(
     needed = {id(job) for job, _, _ in pending}
     cancelled, total = threading.Event(), sum(end - begin for _, begin, end in chunks)
 
-    def compute(runner: Runner, begin: int, end: int) -> None:
+    def compute(runner: Runner | HostRunner, begin: int, end: int) -> None:
         runs = runner.job.runs(begin, end)
         runs = runs[~done[runs]]
         # The precision is a setting of each thread.
-        with jax.enable_x64(runner.program.signature.dtype == np.float64):
+        with jax.enable_x64(runner.dtype == np.float64):
             for batch, solution in runner.solve(runs):
                 results.write(batch, pick(solution, results.names, len(batch)))
         if store:
@@ -208,7 +175,12 @@ def _compute(
             pool.shutdown(cancel_futures=True)
 
 
-def _runner(work: _Work, report: Callable[[float], None], cancelled: threading.Event) -> Runner:
+def _runner(
+    work: Work, report: Callable[..., None], cancelled: threading.Event
+) -> Runner | HostRunner:
+    if work.new_solver:
+        return HostRunner(work.job, work.new_solver, work.recording, work.dtype, report, cancelled)
+
     def prepare(algorithm: Any) -> Runner:
         job, dtype = work.job, work.dtype
         signature = Signature.of(job, algorithm, work.recording, work.width, dtype, work.devices)

@@ -1,17 +1,22 @@
 """`Exact`, as the loop sees it."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.algorithms.exact.columns import generate_columns, mixed_policy
+from rescrl_jax.algorithms.exact.host.solver import HostSolver
 from rescrl_jax.algorithms.settings import fitted, with_checked_numbers
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.core.protocol import Hooks, tolerance_of
+from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of
+from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import CustomCost
+from rescrl_jax.model.interface import constraints_of, footprint_of
+
+_ENGINES = ("auto", "host", "jax")
 
 
 class _State(NamedTuple):
@@ -22,8 +27,23 @@ class _State(NamedTuple):
     evaluations: Array
 
 
+# With this many runs of a small problem, the batched engine has made up for its compiling.
+_MANY_RUNS = 1000
+_MOST_BATCHED_LIMITS = 8
+
+
 def _checked(exact: "Exact") -> "Exact":
+    if exact.engine not in _ENGINES:
+        raise checks.unknown("engine", exact.engine, _ENGINES)
     return exact if exact.tolerance is None else with_checked_numbers(exact, "tolerance")
+
+
+def _host_solver(exact: "Exact", problem: CMDP, runs: int | None) -> HostSolver | None:
+    footprint = footprint_of(problem)
+    batches_well = footprint.is_small and not footprint.iterates
+    batches_well &= len(constraints_of(problem)) <= _MOST_BATCHED_LIMITS
+    wins = runs is not None and (runs < _MANY_RUNS or not batches_well)
+    return HostSolver() if exact.engine == "host" or (exact.engine == "auto" and wins) else None
 
 
 @pytree
@@ -36,10 +56,14 @@ class Exact:
     multipliers. `jax.grad` of the objective works, by the envelope theorem.
 
     Args:
-        tolerance: of the certificate. The default is 1e-9 in float64 and 1e-4 in float32.
+        tolerance: of the certificate. The default is 1e-9, or 1e-4 if JAX computes in float32.
+        engine: "host" computes in NumPy's float64 and compiles nothing. "jax" compiles, and takes
+            many runs at once. "auto" is the host, except for traced input and for a thousand or
+            more runs of a small problem.
     """
 
     tolerance: Any = None
+    engine: Literal["auto", "host", "jax"] = field(default="auto", metadata=STATIC)
 
     name = "Exact"
     hooks = Hooks(
@@ -49,6 +73,7 @@ class Exact:
         tolerances=(1e-4, 1e-9),
         values_guess=lambda state: state.warm_start,
         work=lambda state: state.evaluations,
+        host=_host_solver,
     )
 
     def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:

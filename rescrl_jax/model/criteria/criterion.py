@@ -103,6 +103,10 @@ class Criterion(abc.ABC):
     def best_response(self, weights: Array, guess: Array, enough: Any) -> BestResponse:
         """The best policy for a mix, from a guess at its V. The bound is tight to `enough`."""
 
+    @abc.abstractmethod
+    def on_host(self) -> Any:
+        """The same in NumPy and SciPy, for the host engine. The data must be NumPy's float64."""
+
     def start_values(self, by_state: Array) -> Array:
         """V(ρ) of every column."""
         return contract("s,sk->k", self.initial, by_state)

@@ -12,6 +12,7 @@ from rescrl_jax.batching.shapes import assert_shape
 from rescrl_jax.linalg.transitions import as_table
 from rescrl_jax.model.criteria.criterion import BestResponse, Criterion, Improvement, Totals
 from rescrl_jax.model.criteria.discounted_bound import bound_best_value
+from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
 
@@ -36,6 +37,10 @@ class Discounted(Criterion):
 
     def step_weights(self, steps: int) -> Array:
         return self.discount ** jnp.arange(steps, dtype=float)
+
+    def on_host(self) -> DiscountedOnHost:
+        matrix = self.transitions.to_scipy()
+        return DiscountedOnHost(matrix, self.signals, self.initial, self.mask, float(self.discount))
 
     def solve(self, policy: Array, rhs: Array, guess: Array | None, transpose: bool) -> Array:
         """Solve (I − γPπ)x = rhs, or its transpose."""

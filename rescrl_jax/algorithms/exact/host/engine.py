@@ -1,0 +1,106 @@
+"""The host engine's search. It offers answers, best guess first, until one is certified.
+
+1. Column generation (`pool.py`) gets near the optimum. With many limits an interior-point method
+   (`interior.py`) does instead, and in a sweep the last run's answer may be near already.
+2. The simplex method (`simplex.py`) finishes, at a policy that randomises in few states.
+3. Where that fails, as it can when numbers differ by many orders of magnitude, column generation
+   goes on to the end by itself.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rescrl_jax.algorithms.exact.host.interior import near_optimum
+from rescrl_jax.algorithms.exact.host.master import Goal
+from rescrl_jax.algorithms.exact.host.pool import Generation, Pool, Watcher
+from rescrl_jax.algorithms.exact.host.rivals import Vertex, capacity
+from rescrl_jax.algorithms.exact.host.simplex import Candidate, Simplex
+from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost
+
+_MANY_LIMITS = 6
+_SMALL_LEAD = 1e-4
+_FIRST_TRY = (
+    3  # rounds of the simplex method before it hands back; each later try has twice as many
+)
+_UNCOVERED = 0.05
+_WORK_FOR_A_PIVOT = 1e6  # a round of column generation that costs this much is worth one more
+
+
+class Engine:
+    """For one model. What it finds for one goal speeds up the next."""
+
+    def __init__(self, model: DiscountedOnHost) -> None:
+        self.pool = Pool(model)
+        self._simplex: Simplex | None = None
+
+    def candidates(self, goal: Goal, watch: Watcher) -> Iterator[Candidate]:
+        many = len(goal.bounds) >= _MANY_LIMITS
+        if self._simplex and (found := self._simplex.solve(goal, watch, _FIRST_TRY * (1 + many))):
+            yield found
+        if many and (near := near_optimum(self.pool.model, goal, watch)):
+            flows, weights = near[0].reshape(self.pool.model.actions, -1), np.append(1, near[1])
+            yield from self._finish(Vertex.of(flows, weights, 0 * goal.bounds), goal, watch)
+        yield from self._generate(goal, watch)
+
+    def _finish(
+        self, start: Vertex, goal: Goal, watch: Watcher, rounds: float = np.inf
+    ) -> Iterator[Candidate]:
+        self._simplex = Simplex(self.pool, start)
+        if found := self._simplex.solve(goal, watch, rounds):
+            yield found
+
+    def _generate(self, goal: Goal, watch: Watcher) -> Iterator[Candidate]:
+        model, search = self.pool.model, Generation(self.pool, goal, watch)
+        count, next_try, patience = len(goal.bounds), 2, _FIRST_TRY
+        for rounds in range(1, 200 * (2 + count) + model.states):
+            search.one_round()
+            if search.done:
+                break
+            # With many limits it has tailed off by then, however much is left to do.
+            if count and rounds >= next_try and (self._is_near(search) or rounds >= 20 * patience):
+                yield from self._finish(
+                    self._vertex(search),
+                    goal,
+                    watch,
+                    patience if rounds < 20 * patience else np.inf,
+                )
+                next_try, patience = rounds + max(rounds // 2, patience), 2 * patience
+        mixed = self._mixed(search)
+        if np.count_nonzero(mixed.table) > model.states + count:
+            yield from self._finish(self._vertex(search), goal, watch)
+        yield mixed
+
+    def _is_near(self, search: Generation) -> bool:
+        """Whether a few pivots would settle nearly all that is still in doubt."""
+        if search.lead > _SMALL_LEAD:
+            return False
+        policies = search.mixture()[1]
+        doubted = (policies != search.actions).any(axis=0)
+        count = self.pool.model.columns + int(search.last.system.work / _WORK_FOR_A_PIVOT)
+        count = min(count, capacity(self.pool.model, search.last))
+        if doubted.sum() <= count or capacity(self.pool.model, search.last) < 20:
+            return bool(doubted.sum() <= count)
+        visits = np.sort(search.last.visits[doubted])
+        return bool(visits[:-count].sum() <= _UNCOVERED * visits.sum())
+
+    def _vertex(self, search: Generation) -> Vertex:
+        """The mixture, roughly: each state draws among its policies by their weights."""
+        model = self.pool.model
+        flows = np.zeros(len(model.signals))
+        for weight, actions in zip(*search.mixture(), strict=True):
+            flows[model.pairs(actions)] += weight
+        master = search.master
+        return Vertex.of(flows.reshape(model.actions, -1), master.weights, master.relaxation)
+
+    def _mixed(self, search: Generation) -> Candidate:
+        """The one policy with the mixture's occupancy measure. It is greedy where that is 0."""
+        model, (weights, policies) = self.pool.model, search.mixture()
+        table, states = np.zeros((model.states, model.actions)), np.arange(model.states)
+        for weight, actions in zip(weights, policies, strict=True):
+            table[states, actions] += weight * self.pool.evaluate(actions).visits
+        unvisited = ~table.any(axis=1)
+        table[unvisited, search.actions[unvisited]] = 1
+        table /= table.sum(axis=1, keepdims=True)
+        policy, totals = self.pool.evaluate_table(table, table.argmax(axis=1))
+        return Candidate(table, policy, totals, search.master.multiplier, search.master.relaxation)

@@ -1,0 +1,210 @@
+"""The best point of a `Tableau` under a cost, with the hard constraints met first."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from rescrl_jax.algorithms.exact.host.active_set import ActiveSet, Terms
+from rescrl_jax.algorithms.exact.host.tableau import Tableau
+from rescrl_jax.core.verdict import RESOLUTION
+from rescrl_jax.model.costs import CustomCost, LinearCost, QuadraticCost
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+_MOST_NEWTON_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What one run asks of a model."""
+
+    cost: ScaledCost
+    bounds: np.ndarray  # (m,) b
+    shortfall_units: np.ndarray  # (m,)
+    tolerance: float
+
+    @property
+    def hard(self) -> np.ndarray:
+        return np.array(self.cost.hard, bool)
+
+    def responses(self) -> tuple[np.ndarray, np.ndarray]:
+        """How far each limit gives for a unit of λ, and the λ at which it gives way altogether.
+
+        For a cost of the user's own, this is only how it begins.
+        """
+        cost, soft = self.cost, ~self.hard
+        give, caps = np.zeros(len(soft)), np.full(len(soft), np.inf)
+        if isinstance(cost.unscaled, LinearCost):
+            caps = np.where(soft, cost.unscaled.alpha / cost.scale, caps)
+        elif soft.any():
+            if isinstance(cost.unscaled, QuadraticCost):
+                bends = 2 * cost.unscaled.alpha / cost.scale**2
+            else:
+                bends = np.asarray(_derivatives(cost, give)[1]).diagonal()
+            np.divide(1, bends, out=give, where=soft & (bends > 0))
+            caps[soft & (bends <= 0)] = 0
+        return give, caps
+
+
+class Master:
+    """After `solve`, it has the point's `totals`, `relaxation` and `multiplier`.
+
+    It is `seeking` if the hard constraints cannot be met within the tableau. The point then has
+    their least shortfall, and `weights` prices that shortfall alone.
+    """
+
+    def __init__(self, tableau: Tableau, goal: Goal, relaxation: np.ndarray | None = None) -> None:
+        self.tableau, self.goal = tableau, goal
+        self.relaxation = np.zeros_like(goal.bounds) if relaxation is None else relaxation
+        self._forgiven = np.zeros_like(goal.bounds)
+        self._set: ActiveSet | None = None
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Of the columns, in the mix that a better policy would earn more of."""
+        return np.concatenate([[float(not self.seeking)], self.multiplier])
+
+    @property
+    def size(self) -> float:
+        """Of the objective's terms."""
+        if self.seeking:
+            return -self.objective
+        return self.tableau.total_sizes()[0] + abs(self.objective - self.totals[0])
+
+    @property
+    def allowed_gap(self) -> float:
+        """A quarter of the certificate's, which leaves it room for its own errors."""
+        return (
+            self.goal.tolerance * self.size + RESOLUTION * (self.multiplier @ self._units())
+        ) / 4
+
+    def aim_at(self, goal: Goal) -> None:
+        """Go on from the present point to another goal."""
+        if not np.array_equal(goal.bounds, self.goal.bounds):
+            self._set, self._forgiven = None, np.zeros_like(goal.bounds)
+        self.goal = goal
+
+    def forgive(self) -> bool:
+        """Go on to the reward if the shortfall is well within the tolerance."""
+        missed = self._missed()
+        near = bool((missed <= self.goal.tolerance / 8 * self._units()).all())
+        self._forgiven += near * missed
+        return near
+
+    def solve(self) -> bool:
+        """False if rounding kept it from the best point."""
+        for _ in range(3):
+            solved = self._seek()
+            if not self.seeking:
+                solved = self._optimise()
+            if solved:
+                break
+            self._set = None
+        self.totals = self.tableau.values()[1]
+        self.multiplier = np.nan_to_num(np.clip(self._last.multiplier, 0, self._last.terms.caps))
+        self.objective = self._objective()
+        return solved
+
+    def _units(self) -> np.ndarray:
+        return np.maximum(self.tableau.total_sizes()[1:], abs(self.goal.bounds))
+
+    def _slack(self) -> np.ndarray:
+        return self.tableau.values()[1][1:] - self.goal.bounds
+
+    def _missed(self) -> np.ndarray:
+        return np.maximum(-self._slack() - self._forgiven, 0) * self.goal.hard
+
+    def _objective(self) -> float:
+        if self.seeking:
+            return -float((self._missed() / self.goal.shortfall_units).sum())
+        return self.totals[0] - float(self.goal.cost.value(self.relaxation))
+
+    def _run(self, terms: Terms) -> bool:
+        """Go on from the last solve if the terms are the same."""
+        if self._set is None or not _are_equal(terms, self._set.terms):
+            self._set = ActiveSet(self.tableau, terms, self._set)
+        self._last = self._set
+        return self._set.solve()
+
+    def _seek(self) -> bool:
+        goal, solved = self.goal, True
+        self.seeking = bool((self._missed() > 2e-12 * self._units()).any())
+        if self.seeking:
+            caps, give = goal.hard / goal.shortfall_units, np.zeros((len(goal.bounds),) * 2)
+            solved = self._run(Terms(0.0, goal.bounds - self._forgiven, give, caps))
+            self.seeking = bool((self._missed() > 2e-12 * self._units()).any())
+            self.relaxation = np.minimum(self._slack(), 0) * ~goal.hard
+        return solved
+
+    def _optimise(self) -> bool:
+        cost, soft = self.goal.cost, ~self.goal.hard
+        bounds = self.goal.bounds - self._forgiven
+        if self._set is not None and self._set.terms.reward:
+            bounds = np.where(soft, bounds, self._set.terms.bounds)
+        else:
+            bounds -= self._missed()
+        if isinstance(cost.unscaled, CustomCost) and soft.any():
+            return self._optimise_custom(bounds)
+        give, caps = self.goal.responses()
+        solved = self._run(Terms(1.0, bounds, np.diag(give), caps))
+        multiplier = np.maximum(self._last.multiplier, 0)
+        given_way = np.where(multiplier >= caps, np.minimum(self._slack(), 0), 0)
+        self.relaxation = np.nan_to_num(soft * given_way - give * np.where(give > 0, multiplier, 0))
+        return solved
+
+    def _optimise_custom(self, bounds: np.ndarray) -> bool:
+        """Newton's method on h: solve under its quadratic model, and search along the way there."""
+        cost, soft = self.goal.cost, ~self.goal.hard
+        within = np.ix_(soft, soft)
+        reward, at = self.tableau.values()[1][0], np.minimum(self.relaxation, self._slack()) * soft
+        for _ in range(_MOST_NEWTON_STEPS):
+            slope, curvature = (np.asarray(x) for x in _derivatives(cost, at))
+            units = np.where(self._units() > 0, self._units(), 1)
+            scale = (self.tableau.total_sizes()[0] + abs(slope) @ units) or 1.0
+            # The ridge does not move the answer. It keeps give·slope, which cancels, within about a
+            # thousand times the limits' sizes.
+            ridge = (1e-3 * abs(slope) @ units + 1e-12 * scale) / units**2
+            ridge += 1e-12 * curvature.diagonal()
+            give = np.zeros_like(curvature)
+            give[within] = np.linalg.inv((curvature + np.diag(ridge))[within])
+            terms = Terms(1.0, bounds + at - give @ slope, give, np.full(len(soft), np.inf))
+            solved = self._run(terms)
+            if not solved:
+                return False
+            target = np.minimum(at - give @ (slope + self._last.multiplier), self._slack()) * soft
+            self.relaxation = target
+            # Newton's method only creeps up on a flat minimum, which is usually at 0.
+            unpriced = not self._last.multiplier.any() and (self._slack() >= 0)[soft].all()
+            if unpriced and not (np.asarray(_derivatives(cost, 0 * at)[0]) * soft).any():
+                self.relaxation = 0 * at
+                break
+            rise = self.tableau.values()[1][0] - reward
+            error = (np.asarray(_derivatives(cost, target)[0]) + self._last.multiplier) * soft
+            if abs(error) @ units <= 1e-12 * scale or (abs(target - at) <= 1e-14 * units).all():
+                break
+            length = _step_length(cost, at, target - at, rise)
+            reward, at = reward + length * rise, at + length * (target - at)
+        return solved
+
+
+def _are_equal(terms: Any, other: Any) -> bool:
+    return all(map(np.array_equal, terms, other))
+
+
+@jax.jit
+def _derivatives(cost: ScaledCost, relaxation: Any) -> tuple[Any, Any]:
+    """A cost of the user's own is a JAX function, so this much is compiled."""
+    return cost.gradient(relaxation), jax.hessian(cost.value)(relaxation)
+
+
+def _step_length(cost: ScaledCost, start: np.ndarray, step: np.ndarray, rise: float) -> float:
+    """Halve the step until h − reward falls along it no less than it rises again."""
+
+    def slope(length: float) -> float:
+        return float(np.asarray(_derivatives(cost, start + length * step)[0]) @ step - rise)
+
+    length, first = 1.0, slope(0.0)
+    while first < 0 and length > 1e-9 and not slope(length) <= -first / 2:
+        length /= 2
+    return length

@@ -1,0 +1,115 @@
+"""Column generation: the best mixture of whole deterministic policies.
+
+It makes great strides at first, because a policy changes in all its states at once, and it always
+gets to the optimum. But with many limits it slows down near the end.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rescrl_jax.algorithms.exact.host.master import Goal, Master
+from rescrl_jax.algorithms.exact.host.tableau import Mixtures
+from rescrl_jax.model.criteria.criterion import Totals
+from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
+
+_MOST_STALLS = 10
+_REMEMBERED_VALUES, _REMEMBERED_COLUMNS = 6, 200
+Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while there is none
+
+
+@dataclass
+class Column:
+    actions: np.ndarray
+    totals: np.ndarray
+    sizes: np.ndarray
+
+
+class Pool:
+    """The policies found so far. They depend on no cost and no threshold, so runs share them."""
+
+    def __init__(self, model: DiscountedOnHost) -> None:
+        self.model, self.evaluations = model, 0
+        self.columns: list[Column] = []
+        self._values: deque[np.ndarray] = deque(maxlen=_REMEMBERED_VALUES)
+        self._last: tuple[np.ndarray, Evaluated] | None = None
+
+    def evaluate(self, actions: np.ndarray) -> Evaluated:
+        """Evaluate a policy, and keep its column."""
+        if self._last is None or not np.array_equal(actions, self._last[0]):
+            guess, self._last = self._last and self._last[1].values, None
+            policy = self.model.evaluate(actions, guess)
+            small = actions.astype(np.min_scalar_type(self.model.actions))
+            self._last, self.evaluations = (actions, policy), self.evaluations + 1
+            if np.isfinite(policy.totals).all() or not self.columns:
+                self.columns.append(Column(small, policy.totals, policy.sizes))
+                self._values.append(policy.values)
+        return self._last[1]
+
+    def evaluate_table(self, table: np.ndarray, actions: np.ndarray) -> tuple[Evaluated, Totals]:
+        """For a policy that mostly takes `actions`."""
+        guess, known = None, None
+        if self._last:
+            guess = self._last[1].values
+            if np.count_nonzero(table) == len(table) and np.array_equal(actions, self._last[0]):
+                known = self._last[1]
+        self.evaluations += known is None
+        return self.model.evaluate_table(table, guess, known)
+
+    def floor(self, weights: np.ndarray) -> np.ndarray:
+        """The most that any of the last few policies earns of a mix, from each state."""
+        return np.max([values @ weights for values in self._values], axis=0)
+
+    def forget_oldest(self) -> None:
+        del self.columns[:-_REMEMBERED_COLUMNS]
+
+    def first_actions(self) -> np.ndarray:
+        if self._last:
+            return self._last[0]
+        signal = self.model.mixed_signal(np.eye(self.model.columns)[0])
+        return signal.reshape(self.model.actions, -1).argmax(axis=0)
+
+
+class Generation:
+    """The search for one goal. `done` is set once no policy can improve on the mixture."""
+
+    def __init__(self, pool: Pool, goal: Goal, watch: Watcher) -> None:
+        self.pool, self.goal, self._watch = pool, goal, watch
+        self.actions = pool.first_actions()
+        self.last = pool.evaluate(self.actions)
+        pool.forget_oldest()
+        self.columns = list(pool.columns)
+        totals, sizes = (
+            np.array([getattr(c, n) for c in self.columns]) for n in ("totals", "sizes")
+        )
+        self.mixtures = Mixtures(totals, sizes, len(totals) - 1)
+        self.master = Master(self.mixtures, goal)
+        self.done, self._stalls = False, 0
+        self.lead = np.inf  # of the last policy over the mixture before it, as a share
+
+    def one_round(self) -> None:
+        pool, master = self.pool, self.master
+        policy = pool.evaluate(self.actions)
+        for column in pool.columns[len(self.columns) :]:
+            self.lead = abs((column.totals - master.totals) @ master.weights) / (master.size or 1)
+            self.columns.append(column)
+            self.mixtures.add(column.totals, column.sizes)
+        solved = master.solve()
+        weights = master.weights
+        better, shortfall = pool.model.improve(weights, policy, self.actions, pool.floor(weights))
+        gap = (policy.totals - master.totals) @ weights + shortfall
+        self._watch(np.inf if master.seeking else gap)
+        self.done = solved and (better is self.actions or gap <= master.allowed_gap)
+        if self.done and master.seeking and master.forgive():
+            self.done = False
+        self._stalls += not solved
+        self.done |= self._stalls > _MOST_STALLS or not np.isfinite(policy.totals).all()
+        self.actions, self.last = better, policy
+
+    def mixture(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights, heaviest first, and the actions of the policies that have any."""
+        weights = self.mixtures.weights()
+        used = [i for i in np.argsort(-weights, kind="stable") if weights[i] > 0]
+        return weights[used], np.array([self.columns[i].actions for i in used], np.intp)

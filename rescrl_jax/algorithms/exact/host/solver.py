@@ -1,0 +1,101 @@
+"""From a problem to a certified `Solution`, on the host."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rescrl_jax.algorithms.exact.columns import shortfall_units
+from rescrl_jax.algorithms.exact.host.engine import Engine
+from rescrl_jax.algorithms.exact.host.master import Goal
+from rescrl_jax.algorithms.exact.host.mixture import mixture_of
+from rescrl_jax.algorithms.exact.host.simplex import Candidate
+from rescrl_jax.core.solution import Solution, Status, with_mixture
+from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.interface import constraints_of, criterion_of, shares_model
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+_TOLERANCE = 1e-9
+_EPSILON = float(np.finfo(float).eps)
+
+
+class HostSolver:
+    """Runs that follow one another on the same model share what has been found."""
+
+    def __init__(self) -> None:
+        self._problem: CMDP | None = None
+
+    def __call__(
+        self, problem: CMDP, cost: Cost, exact: Any, dtype: np.dtype, watch: Callable[[float], None]
+    ) -> Solution:
+        if self._problem is None or not shares_model(problem, self._problem):
+            self._problem, self._engine = problem, Engine(criterion_of(problem).on_host())
+        bounds, pool = constraints_of(problem).bounds, self._engine.pool
+        goal = Goal(
+            ScaledCost.of(problem, cost),
+            bounds,
+            shortfall_units(criterion_of(problem).signals, bounds) if 0 in bounds else abs(bounds),
+            _TOLERANCE if exact.tolerance is None else float(exact.tolerance),
+        )
+        before = pool.evaluations
+        # An overflow, or a step that fails, ends in a status that says so.
+        with np.errstate(all="ignore"):
+            answer, evidence, verdict = self._best_answer(goal, watch)
+            if dtype != np.float64:
+                verdict = self._after_rounding(goal, answer, evidence, verdict, dtype)
+        point = answer.table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
+        solution = solution_of(problem, point, evidence.totals.values, verdict)
+        evaluations: Any = np.int32(pool.evaluations - before)
+        solution = dataclasses.replace(solution, steps_taken=evaluations)
+        return with_mixture(solution, functools.partial(mixture_of, problem, answer.table))
+
+    def _best_answer(self, goal: Goal, watch: Any) -> tuple[Candidate, Evidence, Verdict]:
+        judged = []
+        for answer in self._engine.candidates(goal, watch):
+            evidence = self._measure(goal, answer)
+            verdict = judge(
+                evidence, goal.cost, goal.cost.project(answer.relaxation), goal.tolerance
+            )
+            judged.append((answer, evidence, verdict))
+            if verdict.status in (Status.CONVERGED, Status.INFEASIBLE):
+                return judged[-1]
+        return min(judged, key=lambda each: np.nan_to_num(abs(each[2].gap), nan=np.inf))
+
+    def _measure(self, goal: Goal, answer: Candidate) -> Evidence:
+        model, relaxation = self._engine.pool.model, goal.cost.project(answer.relaxation)
+        multiplier, conjugate = map(np.asarray, goal.cost.dual(answer.multiplier, relaxation))
+        size = answer.totals.sizes[0] + abs(float(goal.cost.value(relaxation)))
+        missed = answer.totals.values[1:] < goal.bounds
+        hard_upper = np.inf
+        if (goal.hard & missed).any():
+            proof = np.append(0, multiplier * goal.hard)
+            short = -proof[1:] @ (answer.totals.values[1:] - goal.bounds)
+            if short > goal.tolerance / 16 * (proof @ answer.totals.sizes):
+                hard_upper = model.best_response(proof, answer.policy, short / 2).bound
+        most, lift = np.inf, 0.0
+        if hard_upper >= (multiplier * goal.bounds)[goal.hard].sum():
+            enough = size * min(goal.tolerance / 8, 1e-10)
+            most, lift, _ = model.best_response(np.append(1, multiplier), answer.policy, enough)
+        upper = most + conjugate + 4 * _EPSILON * abs(conjugate)
+        errors = _EPSILON * abs(goal.bounds)
+        return Evidence(answer.totals, goal.bounds, errors, multiplier, upper, lift, hard_upper)
+
+    def _after_rounding(
+        self, goal: Goal, answer: Candidate, evidence: Evidence, verdict: Verdict, dtype: np.dtype
+    ) -> Verdict:
+        """Widen the gap to cover the policy and the objective as a shorter float holds them."""
+        model, rounded = self._engine.pool.model, answer.table.astype(dtype).astype(float)
+        error = rounded / rounded.sum(axis=1, keepdims=True) - answer.table
+        state, action = error.nonzero()
+        advantages = model.advantages(answer.policy, action * model.states + state)
+        shift = abs((answer.policy.visits[state] * error[state, action]) @ advantages)
+        totals = evidence.totals._replace(unsolved=evidence.totals.unsolved + shift)
+        relaxation = goal.cost.project(answer.relaxation)
+        gap = judge(evidence._replace(totals=totals), goal.cost, relaxation, goal.tolerance).gap
+        return verdict._replace(
+            gap=gap + np.finfo(dtype).eps * abs(totals.values[0] - goal.cost.value(relaxation))
+        )

@@ -1,0 +1,189 @@
+"""Discounted totals in NumPy and SciPy, for the host engine.
+
+A *pair* is numbered action·S + state here, so that the best action is a maximum over whole rows.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.linalg.host import System, choose_system
+from rescrl_jax.model.criteria.criterion import BestResponse, Totals
+
+_EPSILON = float(np.finfo(float).eps)
+_MOST_POLISHES = 60
+_BLOCK = 2**22  # numbers in one set of right-hand sides
+
+
+@dataclass
+class Evaluated:
+    """A policy's equations, and their solution."""
+
+    chain: scipy.sparse.csr_array  # γPπ
+    system: System
+    values: np.ndarray  # (state, column)
+    initial: np.ndarray
+
+    @cached_property
+    def totals(self) -> np.ndarray:
+        return self.initial @ self.values
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.initial @ abs(self.values)
+
+    @cached_property
+    def visits(self) -> np.ndarray:
+        """(state,)"""
+        return np.maximum(self.system.solve(self.initial[:, None], None, True)[:, 0], 0)
+
+
+class DiscountedOnHost:
+    def __init__(self, matrix: Any, signals: Any, initial: Any, mask: Any, discount: float) -> None:
+        self.states, self.actions, self.columns = signals.shape
+        order = np.arange(self.states * self.actions).reshape(self.states, -1).T.ravel()
+        self.ahead = matrix[order]  # γP, by (pair, successor)
+        self.ahead.data *= discount
+        self.signals = np.ascontiguousarray(signals.swapaxes(0, 1)).reshape(-1, self.columns)
+        self.initial, self.discount = initial, discount
+        self._unavailable = None if mask is None else np.flatnonzero(~mask.T)
+        self._every_state = np.arange(self.states)
+        self._make_system: Any = None
+
+    def total(self, rate: Any) -> Any:
+        return rate / (1 - self.discount)
+
+    def pairs(self, actions: np.ndarray) -> np.ndarray:
+        return actions.astype(np.intp) * self.states + self._every_state
+
+    def mixed_signal(self, weights: np.ndarray) -> np.ndarray:
+        """By pair, and −∞ where an action is unavailable."""
+        signal = self.signals @ weights
+        if self._unavailable is not None:
+            signal[self._unavailable] = -np.inf
+        return signal
+
+    def bellman_backup(self, signal: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Q by (action, state)."""
+        q = self.ahead @ values
+        q += signal
+        return q.reshape(self.actions, self.states)
+
+    def evaluate(self, actions: np.ndarray, guess: Any = None) -> Evaluated:
+        pairs = self.pairs(actions)
+        return self._evaluate(self.ahead[pairs], self.signals[pairs], guess)
+
+    def evaluate_table(
+        self, policy: np.ndarray, guess: Any = None, known: Evaluated | None = None
+    ) -> tuple[Evaluated, Totals]:
+        """For (state, action) probabilities, with the errors of the totals. It may be `known`."""
+        state, action = policy.nonzero()
+        starts = np.searchsorted(state, np.arange(self.states + 1))
+        parts = policy[state, action], action * self.states + state, starts
+        chosen = scipy.sparse.csr_array(parts, shape=(self.states, len(self.signals)))
+        earned = chosen @ self.signals
+        own = known or self._evaluate(chosen @ self.ahead, earned, guess)
+        residual = abs(earned + own.chain @ own.values - own.values)
+        sizes = (own.visits[state] * parts[0]) @ abs(self.signals[parts[1]])
+        return own, Totals.of(
+            own.totals, sizes, own.visits @ abs(own.values), own.visits @ residual
+        )
+
+    def _evaluate(self, chain: Any, earned: np.ndarray, guess: Any) -> Evaluated:
+        system = self._system(chain)
+        return Evaluated(chain, system, system.solve(earned, guess), self.initial)
+
+    def _system(self, chain: Any) -> System:
+        if self._make_system is None:
+            self._make_system = choose_system(chain, self._every_move)
+        return self._make_system(chain, self.discount)
+
+    def _every_move(self) -> scipy.sparse.csr_array:
+        return self._leaving() @ self.ahead
+
+    def _leaving(self) -> scipy.sparse.csr_array:
+        """(state, pair): 1 where the pair is the state's."""
+        count = len(self.signals)
+        parts = np.ones(count), np.arange(count) % self.states, np.arange(count + 1)
+        return scipy.sparse.csc_array(parts, shape=(self.states, count)).tocsr()
+
+    def flow_balance(self) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+        """The available pairs, and the matrix that takes their occupancies to `initial`."""
+        pairs = np.flatnonzero(np.isfinite(self.mixed_signal(np.zeros(self.columns))))
+        return pairs, (self._leaving() - self.ahead.T).tocsc()[:, pairs].tocsr()
+
+    def advantages(self, policy: Evaluated, pairs: np.ndarray) -> np.ndarray:
+        """(pair, column): what a unit of flow through each pair adds to the policy's totals."""
+        own = policy.values[pairs % self.states]
+        return self.signals[pairs] + self.ahead[pairs] @ policy.values - own
+
+    def diverted(self, policy: Evaluated, pairs: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """(state, pair): what that unit adds to the flow through the policy's own actions."""
+        parts, width = [np.zeros((len(states), 0))], max(1, _BLOCK // self.states)
+        for first in range(0, len(pairs), width):
+            some = pairs[first : first + width]
+            inflow = self.ahead[some].toarray().T
+            inflow[some % self.states, np.arange(len(some))] -= 1
+            parts.append(policy.system.solve(inflow, None, True)[states])
+        return np.hstack(parts)
+
+    def backups_worth(self, work: float) -> int:
+        """How many Bellman backups take about as long as this much work."""
+        return int(work / (8e3 + self.ahead.nnz + 2 * len(self.signals)))
+
+    def improve(
+        self, weights: np.ndarray, policy: Evaluated, actions: np.ndarray, floor: Any = None
+    ) -> tuple[np.ndarray, float]:
+        """Better actions for a mix, and the most by which any policy beats the present ones.
+
+        Backups between two factorisations carry news across many states, where one step of policy
+        iteration carries it across one. They start from `floor`, values that some policy reaches.
+        """
+        signal, values = self.mixed_signal(weights), policy.values @ weights
+        q, pairs = self.bellman_backup(signal, values), self.pairs(actions)
+        most, current = q.max(axis=0), q.ravel()[pairs]
+        noise = 4 * _EPSILON * (abs(policy.values) @ weights) + abs(current - values)
+        better = most - current > noise
+        if not better.any():
+            return actions, 0.0
+        shortfall = self.total((most - values)[better].max())
+        first = np.where(better, q.argmax(axis=0), actions)
+        values = most if floor is None else np.maximum(most, floor)
+        budget, stretch, improved = self.backups_worth(policy.system.work), 2, first
+        while budget >= stretch:
+            for _ in range(stretch):
+                q = self.bellman_backup(signal, values)
+                values = q.max(axis=0)
+            changed = (values - q.ravel()[self.pairs(improved)] > noise).nonzero()[0]
+            if not len(changed):
+                break
+            improved = improved.copy()
+            improved[changed] = q[:, changed].argmax(axis=0)
+            budget, stretch = budget - stretch, 2 * stretch
+        return first if (improved == actions).all() else improved, shortfall
+
+    def best_response(self, weights: np.ndarray, near: Evaluated, enough: float) -> BestResponse:
+        """An upper bound for a mix, from a policy that is nearly best. See `discounted_bound`."""
+        signal, sizes = self.mixed_signal(weights), abs(self.signals) @ abs(weights)
+        values, system, lift = near.values @ weights, near.system, 0.0
+        for polishes in range(_MOST_POLISHES + 1):
+            advantage = self.bellman_backup(signal, values) - values
+            noise = _EPSILON * self.bellman_backup(sizes, abs(values))
+            shortfall = self.total((advantage + noise).max(initial=0))
+            if not shortfall > enough or polishes == _MOST_POLISHES:
+                break
+            margins = (2 + min(polishes, 8) / 2) * noise
+            pairs = self.pairs((advantage + margins).argmax(axis=0))
+            margin, gain = margins.ravel()[pairs], advantage.ravel()[pairs]
+            only_rounding = bool((gain <= margin / _EPSILON**0.5).all())
+            if polishes or not only_rounding:
+                system = self._system(self.ahead[pairs])
+            if only_rounding or polishes > _MOST_POLISHES // 2:
+                change, lifts = system.solve(np.column_stack([gain + margin, margin])).T
+                values, lift = values + change, self.initial @ lifts
+            else:
+                values, lift = system.solve(signal[pairs, None], values[:, None])[:, 0], 0.0
+        return BestResponse(self.initial @ values + shortfall, lift, None)

@@ -1,0 +1,46 @@
+"""Taking one chunk of runs through an algorithm's host solver, one after another."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from rescrl_jax.core.loop import Recording
+from rescrl_jax.core.on_host import in_float64, run_on_host
+from rescrl_jax.core.solution import Solution
+from rescrl_jax.sweeps.axes import apply_point
+from rescrl_jax.sweeps.jobs import Job
+
+
+@dataclass(frozen=True)
+class HostRunner:
+    job: Job
+    new_solver: Callable[[], Any]
+    recording: Recording
+    dtype: np.dtype
+    report: Callable[..., None]  # takes the work just done, in runs, and a gap
+    cancelled: threading.Event
+
+    def solve(self, runs: np.ndarray) -> Iterator[tuple[np.ndarray, Solution]]:
+        """Each chunk has a solver of its own, so its answers do not depend on the other chunks."""
+        job, solver = self.job, self.new_solver()
+        instances, points = job.instances(runs), job.points(runs, np.float64)
+        shared = in_float64(({i: job.problems[i] for i in set(instances)}, job.cost, job.algorithm))
+        # Runs on one model go together, so that each can use what the last one found.
+        for at in np.lexsort((points.get("discount", instances), instances)):
+            point = {name: values[at] for name, values in points.items()}
+            inputs = apply_point(point, shared[0][instances[at]], *shared[1:])
+            self._watch(np.inf)
+            solution = run_on_host(solver, inputs, self.recording, self.dtype, self._watch)
+            yield runs[at : at + 1], jax.tree.map(lambda leaf: leaf[None], solution)
+            self.report(1)
+
+    def _watch(self, gap: float) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError
+        if gap < np.inf:
+            self.report(0, gap)
