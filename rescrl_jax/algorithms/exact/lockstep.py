@@ -19,6 +19,7 @@ from rescrl_jax.batching.hints import as_one_function
 from rescrl_jax.batching.lane_map import map_lanes
 from rescrl_jax.batching.lanes import any_run, count_lanes, lanewise, widen
 from rescrl_jax.batching.switch import instead_of
+from rescrl_jax.linalg.reference import one_at_a_time
 
 Part = Callable[..., Any]
 
@@ -30,6 +31,11 @@ def settle(inspect: Part, move: Part, given: Any, state: Any) -> Any:
         return lax.cond(more, lambda: move(given, now, findings, going), lambda: now), more
 
     return lax.while_loop(lambda carry: carry[1], turn, (state, jnp.bool_(True)))[0]
+
+
+def settle_in_turn(inspect: Part, move: Part, given: Any, state: Any) -> Any:
+    """`settle` for large arrays. No run repeats its last move while it waits for the slowest."""
+    return one_at_a_time(functools.partial(settle, inspect, move))(given, state)
 
 
 @instead_of(settle)

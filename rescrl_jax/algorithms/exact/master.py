@@ -14,6 +14,7 @@ Columns may differ in size by many orders of magnitude. So each move is scaled b
 then is, and each variable's gain is judged by the rounding of its own terms.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,14 +23,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rescrl_jax.algorithms.exact.lockstep import settle, settle_in_lanes
+from rescrl_jax.algorithms.exact.lockstep import settle, settle_in_lanes, settle_in_turn
 from rescrl_jax.algorithms.exact.newton import diagonal, solve_move, times
 from rescrl_jax.linalg.convex import line_search, room
 from rescrl_jax.model.costs import CustomCost, LinearCost
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.scaled_cost import ScaledCost
 
-# With more constraints than this, each run's own arrays are long enough to fill a CPU's vectors.
+# With more constraints than this, each move calls LAPACK, which takes one run at a time.
 _MOST_IN_LANES = 7
 
 
@@ -112,8 +113,12 @@ def optimise(master: Master, cost: ScaledCost, bounds: Array, shortfall_units: A
     custom = isinstance(cost.unscaled, CustomCost)
     moves = jnp.int32(30 + 20 * len(bounds) + 200 * custom)
     start = _Progress(master.point, master.free, master.duals, master.solved, master.lost, moves)
-    # A user's function may hold traced values of its own, which the lanes would not see.
-    loop = settle if custom or len(bounds) > _MOST_IN_LANES else settle_in_lanes
+    loop: Callable[..., _Progress] = settle_in_lanes
+    if custom:
+        # A user's function may hold traced values of its own, which only plain `vmap` can see.
+        loop = settle
+    elif len(bounds) > _MOST_IN_LANES:
+        loop = settle_in_turn
     return loop(_inspect, _advance, (master, cost, bounds, shortfall_units), start).within(master)
 
 
