@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from rescrl_jax.sweeps.sizing import cores
+from rescrl_jax.batching.widths import cores
 
 
 def seconds(function):

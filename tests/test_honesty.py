@@ -96,15 +96,17 @@ def test_a_huge_cost_does_not_switch_a_hard_limit_off(tmp_path):
     assert output.count("61.45") == 2  # attainable, and achieved by the closest policy
 
 
-def test_a_huge_penalty_leaves_the_report_as_it_was(tmp_path):
+def test_a_huge_penalty_leaves_the_answer_as_it_was(tmp_path):
     options = "--discount 0.95 --per-step downtime<=0.02 --per-step spend<=100"
     options += " --relative --alpha 1000"
     plain, changed = (
-        solve_csv(tmp_path, text, options).partition("Gap:")[0].partition("\n\n")
+        solve_csv(tmp_path, text, options).splitlines()
         for text in (MAINTENANCE, MAINTENANCE + "broken,scrap,good,1,-1e12,0,0\n")
     )
-    assert "139.66" in changed[0]
-    assert changed[2] == plain[2]
+    # With the new action the limits could be met, so only what is attainable differs.
+    assert [line.split()[-3:] for line in changed[2:6:2]] == [x.split()[-3:] for x in plain[2:6:2]]
+    assert changed[5].split()[-2:] == ["139.66", "139.66"]
+    assert changed[-1] == plain[-1]
 
 
 def test_an_impossible_limit_in_an_episode_is_infeasible_at_any_discount(tmp_path):

@@ -1,9 +1,15 @@
 """How many runs a device should step together."""
 
+import os
 from typing import NamedTuple
 
 _WIDEST_BATCH = 2**16
 _WIDTH_WITHOUT_STEPS = 32
+
+
+def cores() -> int:
+    """That this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Footprint(NamedTuple):

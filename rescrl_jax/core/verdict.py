@@ -101,13 +101,13 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any)
     allowed += RESOLUTION * (size + (multiplier * sizes).sum()) + extra_cost(RESOLUTION * sizes)
     # A miss buys reward, which can hide a gap or make it negative. So it is held to the same.
     overstated = (multiplier * most_missed).sum() + totals.unsolved[0]
-    close = (abs(gap) <= allowed) & (overstated <= allowed)
+    close = (abs(gap) <= allowed) & (overstated <= allowed) & xp.isfinite(allowed)
 
     # If no policy makes λ·Vg non-negative on the hard constraints, none can meet them.
     infeasible = evidence.hard_upper < xp.where(hard, asked, 0).sum()
     objective = totals.values[0] - charge
     status = xp.where(infeasible, Status.INFEASIBLE.value, Status.NOT_CONVERGED.value)
-    status = xp.where(met & close & xp.isfinite(gap), Status.CONVERGED.value, status)
+    status = xp.where(met & close, Status.CONVERGED.value, status)
     finite = xp.isfinite(totals.values.sum() + relaxation.sum() + multiplier.sum())
     status = xp.where(finite, status, Status.NONFINITE.value).astype(np.int32)
 

@@ -10,6 +10,7 @@ from scipy.linalg.lapack import dgetrf, dgetrs
 from scipy.sparse.linalg import LinearOperator, bicgstab
 
 from rescrl_jax.linalg.host_ordering import OrderedFactors, sparse_order
+from rescrl_jax.linalg.host_product import Product
 
 _EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states
@@ -22,6 +23,10 @@ class System(Protocol):
     """I − γPπ for one policy."""
 
     @property
+    def iterates(self) -> bool:
+        """Whether a solve is cheaper for a larger error."""
+
+    @property
     def work(self) -> float:
         """About how many nanoseconds it takes to make and to solve once."""
 
@@ -29,8 +34,13 @@ class System(Protocol):
     def solve_work(self) -> float:
         """Likewise for each further right-hand side."""
 
-    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
-        """For `rhs` of shape (state, k). Only iteration uses the guess."""
+    def solve(
+        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+    ) -> np.ndarray:
+        """For `rhs` of shape (state, k).
+
+        Only iteration uses the guess, or may stop at an `error`, as a share of each state's value.
+        """
 
 
 def choose_system(chain: Any, every_move: Callable[[], Any]) -> Callable[[Any, float], System]:
@@ -64,23 +74,31 @@ def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
 class _DenseFactors:
     """The transpose is factorised, in which the diagonal is always the largest pivot."""
 
+    iterates = False
+
     def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
         matrix, states = -chain.toarray(), chain.shape[0]
         matrix.flat[:: states + 1] += 1
         self._factors = dgetrf(matrix.T, overwrite_a=True)[:2]
         self.work, self.solve_work = 1e5 + 4 * states**2 + states**3 / 50, states**2 / 10
 
-    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
+    def solve(
+        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+    ) -> np.ndarray:
         return dgetrs(*self._factors, rhs, trans=int(not transpose))[0]
 
 
 class _SparseFactors:
+    iterates = False
+
     def __init__(self, order: np.ndarray, chain: scipy.sparse.csr_array, discount: float) -> None:
         self._factors = OrderedFactors(_identity(chain.shape[0]) - chain, order)
         self.solve_work = self._factors.nnz / 2 + 6 * chain.shape[0]
         self.work = 3e5 + 40 * self.solve_work
 
-    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
+    def solve(
+        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+    ) -> np.ndarray:
         return self._factors.solve(rhs, transpose)
 
 
@@ -95,6 +113,8 @@ class _Iteration:
     Where they are slow, this policy is factorised if that stays sparse, or else BiCGStab is used.
     """
 
+    iterates = True
+
     def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
         self._chain, self._discount = chain, discount
         # No solution is more than this many times the size of its right-hand side.
@@ -103,11 +123,13 @@ class _Iteration:
         self.solve_work = 30 * chain.nnz
         self.work = 2e5 + 2 * self.solve_work
 
-    def solve(self, rhs: np.ndarray, guess: Any = None, transpose: bool = False) -> np.ndarray:
+    def solve(
+        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+    ) -> np.ndarray:
         if self._factors is None:
             chain = self._chain.T if transpose else self._chain
             point = rhs * self._growth if transpose else rhs if guess is None else guess
-            point, settled = self._backups(chain, rhs, point, centre=not transpose)
+            point, settled = self._backups(chain, rhs, point, not transpose, max(error, _ERROR))
             if settled:
                 return point
             if (order := self._own_order) is None:
@@ -120,33 +142,41 @@ class _Iteration:
     def _own_order(self) -> np.ndarray | None:
         return sparse_order(self._chain)
 
-    def _unsettled(self, rhs: np.ndarray, point: np.ndarray, residual: np.ndarray) -> np.ndarray:
-        allowed = (_ERROR / self._growth + 4 * _EPSILON) * abs(point) + _ERROR * abs(rhs)
+    def _unsettled(self, rhs: Any, point: Any, residual: Any, error: float = _ERROR) -> np.ndarray:
+        allowed = (error / self._growth + 4 * _EPSILON) * abs(point) + error * abs(rhs)
         return np.where(abs(residual) > allowed, residual, 0)
 
     def _backups(
-        self, chain: Any, rhs: np.ndarray, point: np.ndarray, centre: bool
+        self, chain: Any, rhs: np.ndarray, point: np.ndarray, centre: bool, error: float
     ) -> tuple[np.ndarray, bool]:
         """Go on for as long as the residual keeps falling fast."""
-        sizes = [np.inf] * 4
+        sizes, backup = [np.inf] * 4, Product(chain)
         while True:
             for _ in range(5):
-                before, point = point, chain @ point
-                point += rhs
-            change = np.ascontiguousarray((point - before).T)
-            sizes.append(abs(change).max())
-            if sizes[-1] <= 4 * _ERROR * abs(point).max():
-                left = self._unsettled(rhs, point, change.T)
+                before, point = point, backup(point, rhs)
+            # NumPy is slow along a short axis, so each column is laid out in a row here.
+            columns = np.ascontiguousarray(point.T)
+            change, magnitudes = columns - before.T, abs(columns)
+            low, high, level = change.min(axis=1), change.max(axis=1), np.zeros(len(columns))
+            least, most = magnitudes.min(axis=1), magnitudes.max(axis=1)
+            even = least > 1e-3 * most
+            if centre:
+                # P keeps a constant, so the residual's common level can be summed to the end at
+                # once. That would swamp a state whose value is far smaller than the others'.
+                level = ((low > 0) | (high < 0) | even) * change.mean(axis=1)
+                columns += (self._growth - 1) * level[:, None]
+                point = np.ascontiguousarray(columns.T)
+            spreads = np.maximum(level - low, high - level)
+            sizes.append(spreads.max())
+            if even.all() and (spreads <= (error / self._growth + 4 * _EPSILON) * 4 * least).all():
+                return point, True
+            if sizes[-1] <= 4 * error * most.max():
+                left = self._unsettled(rhs, point, change.T - level, error)
                 if not left.any():
                     return point, True
                 sizes[-1] = abs(left).max()
             if not sizes[-1] < sizes[-5] / 10:
                 return point, False
-            if centre:
-                # P keeps a constant, so removing the residual's mean level skips the slow part.
-                low, high = change.min(axis=1), change.max(axis=1)
-                alike = (low > 0) | (high < 0)
-                point += alike * (self._growth - 1) * (low + high) / 2
 
     def _krylov(self, chain: Any, rhs: np.ndarray, point: np.ndarray) -> np.ndarray:
         """The best that a bounded number of steps finds. The certificate counts what is left."""

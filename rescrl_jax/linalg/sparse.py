@@ -80,12 +80,14 @@ class Sparse:
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         states, actions, slots = self.weights.shape
-        rows = np.repeat(np.arange(states * actions, dtype=np.int32), slots)
-        columns = np.append(np.asarray(self.successors), np.asarray(self.tail_successors))
-        weights = np.append(np.asarray(self.weights), np.asarray(self.tail_weights))
-        where = (np.append(rows, np.asarray(self.tail_pairs)), columns)
-        matrix = scipy.sparse.csr_array((weights, where), shape=(states * actions, states))
+        shape, index = (states * actions, states), np.int32 if self.weights.size < 2**31 else int
+        starts = np.arange(0, self.weights.size + 1, slots, dtype=index)
+        head = np.array(self.weights).ravel(), np.array(self.successors).ravel(), starts
+        matrix = scipy.sparse.csr_array(head, shape=shape)
         matrix.eliminate_zeros()
+        if self.tail_weights.size:
+            where = np.asarray(self.tail_pairs), np.asarray(self.tail_successors)
+            matrix += scipy.sparse.csr_array((np.asarray(self.tail_weights), where), shape=shape)
         return matrix
 
     @property

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rescrl_jax.algorithms import registry
+from rescrl_jax.algorithms.settings import optax_promotion
 from rescrl_jax.core.protocol import hooks_of, steps_of, tolerance_of, window_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
@@ -115,7 +116,9 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
             yield from jax.tree.leaves(value)
             yield _program(_first_logits, on_device(value))
         elif field.name == "schedule":
-            yield _program(value, jnp.int32(0))
+            with optax_promotion():
+                traced = _program(value, jnp.int32(0))
+            yield traced
         elif field.name == "fn":
             yield _program(value, jnp.zeros(len(constraints_of(problem))))
         elif callable(value):
@@ -155,4 +158,5 @@ def _first_logits(policy: Any) -> Any:
 def _first_update(optimizer: Any, at: jax.Array) -> Any:
     from rescrl_jax.algorithms.learned.duals import first_optimizer_state
 
-    return optimizer.update(at, first_optimizer_state(optimizer, at), at)
+    with optax_promotion():
+        return optimizer.update(at, first_optimizer_state(optimizer, at), at)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from rescrl_jax.batching.widths import cores
 from rescrl_jax.core.loop import Recording
 from rescrl_jax.core.protocol import hooks_of
 from rescrl_jax.model.interface import structure_of
@@ -45,7 +46,7 @@ def plan_work(
     for job in jobs:
         sharing[program_of(job)] += job.size
     # Every process must cut the same chunks, whatever its own number of cores.
-    workers = sizing.cores() if jax.process_count() == 1 else 8 * jax.process_count()
+    workers = cores() if jax.process_count() == 1 else 8 * jax.process_count()
 
     def plan(job: Job) -> Work:
         recording = Recording.plan(job.algorithm, *options)
@@ -73,4 +74,4 @@ def count_workers(work: Sequence[Work], stored: int) -> int:
         return 2  # one prepares a batch while the other's runs
     batch = max(part.width * part.run_bytes for part in work)
     require_memory(stored + batch, "the results and one batch", "Lower batch_size, store less")
-    return max(1, min(sizing.cores() // len(devices), int((memory_limit() - stored) // batch)))
+    return max(1, min(cores() // len(devices), int((memory_limit() - stored) // batch)))

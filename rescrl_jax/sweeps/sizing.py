@@ -3,7 +3,6 @@
 A batch is what a device steps together. A chunk is what one worker finishes and saves.
 """
 
-import os
 from typing import Any
 
 import jax
@@ -19,10 +18,6 @@ _CPU_BATCH_BYTES = 2**28
 _CHUNK_BYTES = 2**26
 _LARGEST_HOST_CHUNK, _PAIRS_FOR_THREADS = 128, 20_000
 _LARGEST_CHUNK = 4096  # runs, unless one batch has more
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:

@@ -11,10 +11,12 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.linalg.host import System, choose_system
+from rescrl_jax.linalg.host_product import Product
 from rescrl_jax.model.criteria.criterion import BestResponse, Totals
 
 _EPSILON = float(np.finfo(float).eps)
 _MOST_POLISHES = 60
+_ROUGHEST = 1e-3
 _BLOCK = 2**22  # numbers in one set of right-hand sides
 
 
@@ -26,6 +28,7 @@ class Evaluated:
     system: System
     values: np.ndarray  # (state, column)
     initial: np.ndarray
+    is_rough: bool  # iteration stopped early, so this serves only to guide the search
 
     @cached_property
     def totals(self) -> np.ndarray:
@@ -40,6 +43,11 @@ class Evaluated:
         """(state,)"""
         return np.maximum(self.system.solve(self.initial[:, None], None, True)[:, 0], 0)
 
+    def visits_within(self, error: float) -> np.ndarray:
+        if not self.system.iterates or "visits" in vars(self):
+            return self.visits
+        return np.maximum(self.system.solve(self.initial[:, None], None, True, error)[:, 0], 0)
+
 
 class DiscountedOnHost:
     def __init__(self, matrix: Any, signals: Any, initial: Any, mask: Any, discount: float) -> None:
@@ -47,6 +55,7 @@ class DiscountedOnHost:
         order = np.arange(self.states * self.actions).reshape(self.states, -1).T.ravel()
         self.ahead = matrix[order]  # γP, by (pair, successor)
         self.ahead.data *= discount
+        self._backup = Product(self.ahead)
         self.signals = np.ascontiguousarray(signals.swapaxes(0, 1)).reshape(-1, self.columns)
         self.initial, self.discount = initial, discount
         self._unavailable = None if mask is None else np.flatnonzero(~mask.T)
@@ -68,13 +77,14 @@ class DiscountedOnHost:
 
     def bellman_backup(self, signal: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Q by (action, state)."""
-        q = self.ahead @ values
-        q += signal
-        return q.reshape(self.actions, self.states)
+        return self._backup(values, signal).reshape(self.actions, self.states)
 
-    def evaluate(self, actions: np.ndarray, guess: Any = None) -> Evaluated:
+    def evaluate(self, actions: np.ndarray, guess: Any = None, error: float = 0) -> Evaluated:
+        """`error` is the share of the totals by which iteration may miss them."""
         pairs = self.pairs(actions)
-        return self._evaluate(self.ahead[pairs], self.signals[pairs], guess)
+        # The states' errors largely cancel in a total over many starts.
+        error = min(error / np.linalg.norm(self.initial), _ROUGHEST)
+        return self._evaluate(self.ahead[pairs], self.signals.take(pairs, axis=0), guess, error)
 
     def evaluate_table(
         self, policy: np.ndarray, guess: Any = None, known: Evaluated | None = None
@@ -87,14 +97,15 @@ class DiscountedOnHost:
         earned = chosen @ self.signals
         own = known or self._evaluate(chosen @ self.ahead, earned, guess)
         residual = abs(earned + own.chain @ own.values - own.values)
-        sizes = (own.visits[state] * parts[0]) @ abs(self.signals[parts[1]])
-        return own, Totals.of(
-            own.totals, sizes, own.visits @ abs(own.values), own.visits @ residual
-        )
+        # Sizes and errors need only a few digits.
+        visits = own.visits_within(_ROUGHEST / 10)
+        sizes = (visits[state] * parts[0]) @ abs(self.signals.take(parts[1], axis=0))
+        return own, Totals.of(own.totals, sizes, visits @ abs(own.values), visits @ residual)
 
-    def _evaluate(self, chain: Any, earned: np.ndarray, guess: Any) -> Evaluated:
+    def _evaluate(self, chain: Any, earned: np.ndarray, guess: Any, error: float = 0) -> Evaluated:
         system = self._system(chain)
-        return Evaluated(chain, system, system.solve(earned, guess), self.initial)
+        values = system.solve(earned, guess, False, error)
+        return Evaluated(chain, system, values, self.initial, system.iterates and error > 0)
 
     def _system(self, chain: Any) -> System:
         if self._make_system is None:
@@ -115,6 +126,12 @@ class DiscountedOnHost:
         pairs = np.flatnonzero(np.isfinite(self.mixed_signal(np.zeros(self.columns))))
         return pairs, (self._leaving() - self.ahead.T).tocsc()[:, pairs].tocsr()
 
+    def visits_and_totals(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of a deterministic policy, from one solve however many columns there are."""
+        pairs = self.pairs(actions)
+        visits = self._system(self.ahead[pairs]).solve(self.initial[:, None], None, True)[:, 0]
+        return np.maximum(visits, 0), visits @ self.signals.take(pairs, axis=0)
+
     def advantages(self, policy: Evaluated, pairs: np.ndarray) -> np.ndarray:
         """(pair, column): what a unit of flow through each pair adds to the policy's totals."""
         own = policy.values[pairs % self.states]
@@ -123,11 +140,13 @@ class DiscountedOnHost:
     def diverted(self, policy: Evaluated, pairs: np.ndarray, states: np.ndarray) -> np.ndarray:
         """(state, pair): what that unit adds to the flow through the policy's own actions."""
         parts, width = [np.zeros((len(states), 0))], max(1, _BLOCK // self.states)
+        # An error here counts only as much as these states do.
+        error = min(1e-13 * policy.visits.sum() / (policy.visits[states].sum() + 1e-300), 1e-6)
         for first in range(0, len(pairs), width):
             some = pairs[first : first + width]
             inflow = self.ahead[some].toarray().T
             inflow[some % self.states, np.arange(len(some))] -= 1
-            parts.append(policy.system.solve(inflow, None, True)[states])
+            parts.append(policy.system.solve(inflow, None, True, error)[states])
         return np.hstack(parts)
 
     def backups_worth(self, work: float) -> int:
@@ -150,7 +169,8 @@ class DiscountedOnHost:
         if not better.any():
             return actions, 0.0
         shortfall = self.total((most - values)[better].max())
-        first = np.where(better, q.argmax(axis=0), actions)
+        first = actions.copy()
+        first[better] = q[:, better].argmax(axis=0)
         values = most if floor is None else np.maximum(most, floor)
         budget, stretch, improved = self.backups_worth(policy.system.work), 2, first
         while budget >= stretch:

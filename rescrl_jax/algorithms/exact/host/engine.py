@@ -12,10 +12,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from rescrl_jax.algorithms.exact.host.interior import near_optimum
-from rescrl_jax.algorithms.exact.host.master import Goal
+from rescrl_jax.algorithms.exact.host.master import Goal, Master
 from rescrl_jax.algorithms.exact.host.pool import Generation, Pool, Watcher
 from rescrl_jax.algorithms.exact.host.rivals import Vertex, capacity
 from rescrl_jax.algorithms.exact.host.simplex import Candidate, Simplex
+from rescrl_jax.algorithms.exact.host.tableau import Mixtures
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost
 
 _MANY_LIMITS = 6
@@ -33,15 +34,23 @@ class Engine:
     def __init__(self, model: DiscountedOnHost) -> None:
         self.pool = Pool(model)
         self._simplex: Simplex | None = None
+        self._warm_rounds, self._roughly = _FIRST_TRY, True
 
     def candidates(self, goal: Goal, watch: Watcher) -> Iterator[Candidate]:
         many = len(goal.bounds) >= _MANY_LIMITS
-        if self._simplex and (found := self._simplex.solve(goal, watch, _FIRST_TRY * (1 + many))):
-            yield found
+        if self._simplex:
+            found = self._simplex.solve(goal, watch, self._warm_rounds * (1 + many))
+            # Where it failed last time, only the tableau that is already there is tried.
+            self._warm_rounds = _FIRST_TRY if found else 1
+            yield from filter(None, [found])
         if many and (near := near_optimum(self.pool.model, goal, watch)):
             flows, weights = near[0].reshape(self.pool.model.actions, -1), np.append(1, near[1])
             yield from self._finish(Vertex.of(flows, weights, 0 * goal.bounds), goal, watch)
         yield from self._generate(goal, watch)
+        if self.pool.is_rough:
+            self.pool.forget_all()
+            self._roughly = False
+            yield from self._generate(goal, watch)
 
     def _finish(
         self, start: Vertex, goal: Goal, watch: Watcher, rounds: float = np.inf
@@ -51,7 +60,7 @@ class Engine:
             yield found
 
     def _generate(self, goal: Goal, watch: Watcher) -> Iterator[Candidate]:
-        model, search = self.pool.model, Generation(self.pool, goal, watch)
+        model, search = self.pool.model, Generation(self.pool, goal, watch, self._roughly)
         count, next_try, patience = len(goal.bounds), 2, _FIRST_TRY
         for rounds in range(1, 200 * (2 + count) + model.states):
             search.one_round()
@@ -66,21 +75,23 @@ class Engine:
                     patience if rounds < 20 * patience else np.inf,
                 )
                 next_try, patience = rounds + max(rounds // 2, patience), 2 * patience
-        mixed = self._mixed(search)
-        if np.count_nonzero(mixed.table) > model.states + count:
+        table, master = self._mixed_table(search)
+        is_vertex = np.count_nonzero(table) <= model.states + count
+        if not is_vertex:
             yield from self._finish(self._vertex(search), goal, watch)
-        yield mixed
+        evaluated = self.pool.evaluate_table(table, table.argmax(axis=1))
+        yield Candidate(table, *evaluated, master.multiplier, master.relaxation)
 
     def _is_near(self, search: Generation) -> bool:
         """Whether a few pivots would settle nearly all that is still in doubt."""
-        if search.lead > _SMALL_LEAD:
+        # Without a factorisation, each rival costs as much as a round of column generation.
+        if search.lead > _SMALL_LEAD or search.last.system.iterates:
             return False
-        policies = search.mixture()[1]
-        doubted = (policies != search.actions).any(axis=0)
+        doubted = np.any([column.actions != search.actions for column in search.mixture()[1]], 0)
         count = self.pool.model.columns + int(search.last.system.work / _WORK_FOR_A_PIVOT)
         count = min(count, capacity(self.pool.model, search.last))
-        if doubted.sum() <= count or capacity(self.pool.model, search.last) < 20:
-            return bool(doubted.sum() <= count)
+        if doubted.sum() <= count:
+            return True
         visits = np.sort(search.last.visits[doubted])
         return bool(visits[:-count].sum() <= _UNCOVERED * visits.sum())
 
@@ -88,19 +99,27 @@ class Engine:
         """The mixture, roughly: each state draws among its policies by their weights."""
         model = self.pool.model
         flows = np.zeros(len(model.signals))
-        for weight, actions in zip(*search.mixture(), strict=True):
-            flows[model.pairs(actions)] += weight
+        for weight, column in zip(*search.mixture(), strict=True):
+            flows[model.pairs(column.actions)] += weight
         master = search.master
         return Vertex.of(flows.reshape(model.actions, -1), master.weights, master.relaxation)
 
-    def _mixed(self, search: Generation) -> Candidate:
-        """The one policy with the mixture's occupancy measure. It is greedy where that is 0."""
-        model, (weights, policies) = self.pool.model, search.mixture()
+    def _mixed_table(self, search: Generation) -> tuple[np.ndarray, Master]:
+        """The one policy with the mixture's occupancy measure, which is greedy where that is 0."""
+        model, master, (weights, columns) = self.pool.model, search.master, search.mixture()
         table, states = np.zeros((model.states, model.actions)), np.arange(model.states)
-        for weight, actions in zip(weights, policies, strict=True):
-            table[states, actions] += weight * self.pool.evaluate(actions).visits
+        if len(columns) > 1 or not np.array_equal(columns[0].actions, search.actions):
+            visits, totals = zip(
+                *(model.visits_and_totals(c.actions) for c in columns), strict=True
+            )
+            if self.pool.is_rough:
+                # The policies have been chosen, but their weights need exact totals.
+                mixtures = Mixtures(np.array(totals), np.array([c.sizes for c in columns]), 0)
+                master = Master(mixtures, search.goal, master.relaxation)
+                master.solve()
+                weights = mixtures.weights()
+            for weight, own, column in zip(weights, visits, columns, strict=True):
+                table[states, column.actions] += weight * own
         unvisited = ~table.any(axis=1)
         table[unvisited, search.actions[unvisited]] = 1
-        table /= table.sum(axis=1, keepdims=True)
-        policy, totals = self.pool.evaluate_table(table, table.argmax(axis=1))
-        return Candidate(table, policy, totals, search.master.multiplier, search.master.relaxation)
+        return table / table.sum(axis=1, keepdims=True), master

@@ -16,6 +16,7 @@ from rescrl_jax.model.criteria.criterion import Totals
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
 
 _MOST_STALLS = 10
+_ROUGH_SHARE = 2e-3  # of the last policy's lead
 _REMEMBERED_VALUES, _REMEMBERED_COLUMNS = 6, 200
 Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while there is none
 
@@ -32,15 +33,25 @@ class Pool:
 
     def __init__(self, model: DiscountedOnHost) -> None:
         self.model, self.evaluations = model, 0
+        self._first = (
+            model.mixed_signal(np.eye(model.columns)[0]).reshape(model.actions, -1).argmax(0)
+        )
         self.columns: list[Column] = []
+        self.is_rough = False  # whether any column is
         self._values: deque[np.ndarray] = deque(maxlen=_REMEMBERED_VALUES)
         self._last: tuple[np.ndarray, Evaluated] | None = None
 
-    def evaluate(self, actions: np.ndarray) -> Evaluated:
-        """Evaluate a policy, and keep its column."""
-        if self._last is None or not np.array_equal(actions, self._last[0]):
+    def _known(self, actions: np.ndarray, error: float = 0) -> Evaluated | None:
+        if self._last and np.array_equal(actions, self._last[0]):
+            return None if self._last[1].is_rough and not error else self._last[1]
+        return None
+
+    def evaluate(self, actions: np.ndarray, error: float = 0) -> Evaluated:
+        """Evaluate a policy, and keep its column. Its totals may be off by the share `error`."""
+        if self._last is None or not self._known(actions, error):
             guess, self._last = self._last and self._last[1].values, None
-            policy = self.model.evaluate(actions, guess)
+            policy = self.model.evaluate(actions, guess, error)
+            self.is_rough |= policy.is_rough
             small = actions.astype(np.min_scalar_type(self.model.actions))
             self._last, self.evaluations = (actions, policy), self.evaluations + 1
             if np.isfinite(policy.totals).all() or not self.columns:
@@ -50,11 +61,8 @@ class Pool:
 
     def evaluate_table(self, table: np.ndarray, actions: np.ndarray) -> tuple[Evaluated, Totals]:
         """For a policy that mostly takes `actions`."""
-        guess, known = None, None
-        if self._last:
-            guess = self._last[1].values
-            if np.count_nonzero(table) == len(table) and np.array_equal(actions, self._last[0]):
-                known = self._last[1]
+        guess = self._last and self._last[1].values
+        known = self._known(actions) if np.count_nonzero(table) == len(table) else None
         self.evaluations += known is None
         return self.model.evaluate_table(table, guess, known)
 
@@ -65,20 +73,24 @@ class Pool:
     def forget_oldest(self) -> None:
         del self.columns[:-_REMEMBERED_COLUMNS]
 
-    def first_actions(self) -> np.ndarray:
+    def forget_all(self) -> None:
         if self._last:
-            return self._last[0]
-        signal = self.model.mixed_signal(np.eye(self.model.columns)[0])
-        return signal.reshape(self.model.actions, -1).argmax(axis=0)
+            self._first = self._last[0]
+        self.columns, self.is_rough, self._last = [], False, None
+
+    def first_actions(self) -> np.ndarray:
+        return self._last[0] if self._last else self._first
 
 
 class Generation:
     """The search for one goal. `done` is set once no policy can improve on the mixture."""
 
-    def __init__(self, pool: Pool, goal: Goal, watch: Watcher) -> None:
+    def __init__(self, pool: Pool, goal: Goal, watch: Watcher, roughly: bool) -> None:
+        """`roughly` evaluates policies only as closely as the search's progress calls for."""
+        self._share = _ROUGH_SHARE * roughly
         self.pool, self.goal, self._watch = pool, goal, watch
         self.actions = pool.first_actions()
-        self.last = pool.evaluate(self.actions)
+        self.last = pool.evaluate(self.actions, self._share)
         pool.forget_oldest()
         self.columns = list(pool.columns)
         totals, sizes = (
@@ -91,25 +103,28 @@ class Generation:
 
     def one_round(self) -> None:
         pool, master = self.pool, self.master
-        policy = pool.evaluate(self.actions)
+        policy = pool.evaluate(self.actions, self._share * min(self.lead, 0.1))
         for column in pool.columns[len(self.columns) :]:
             self.lead = abs((column.totals - master.totals) @ master.weights) / (master.size or 1)
             self.columns.append(column)
             self.mixtures.add(column.totals, column.sizes)
         solved = master.solve()
         weights = master.weights
-        better, shortfall = pool.model.improve(weights, policy, self.actions, pool.floor(weights))
+        floor = None if policy.system.iterates else pool.floor(weights)
+        better, shortfall = pool.model.improve(weights, policy, self.actions, floor)
         gap = (policy.totals - master.totals) @ weights + shortfall
         self._watch(np.inf if master.seeking else gap)
         self.done = solved and (better is self.actions or gap <= master.allowed_gap)
+        if self.done and policy.is_rough and not self.mixtures.point.any():
+            self.done, self._share = False, 0
         if self.done and master.seeking and master.forgive():
             self.done = False
         self._stalls += not solved
         self.done |= self._stalls > _MOST_STALLS or not np.isfinite(policy.totals).all()
         self.actions, self.last = better, policy
 
-    def mixture(self) -> tuple[np.ndarray, np.ndarray]:
-        """The weights, heaviest first, and the actions of the policies that have any."""
+    def mixture(self) -> tuple[np.ndarray, list[Column]]:
+        """The weights, heaviest first, and the policies that have any."""
         weights = self.mixtures.weights()
         used = [i for i in np.argsort(-weights, kind="stable") if weights[i] > 0]
-        return weights[used], np.array([self.columns[i].actions for i in used], np.intp)
+        return weights[used], [self.columns[i] for i in used]

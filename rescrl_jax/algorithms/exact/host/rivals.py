@@ -8,7 +8,6 @@ from rescrl_jax.algorithms.exact.host.master import Master
 from rescrl_jax.algorithms.exact.host.tableau import Tableau
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
 
-_NEAR = 1e-3  # the share by which prices are expected to move in a round
 _FAINT = 1e-3  # of the rivals' own effect, which they can surely make up for
 
 
@@ -89,10 +88,15 @@ class Rivals:
         pairs = model.pairs(gains.reshape(model.actions, -1).argmax(axis=0))
         pairs = pairs[np.isfinite(gains[pairs])]
         gain, effect = gains[pairs], self._effects(pairs)
-        # The effect fades with the share by which prices must move for the action to be the best.
-        fading = _NEAR * effect / (_NEAR * effect + np.maximum(-gain, 1e-300))
-        score = self._visits[pairs % model.states] * (effect * fading**2 + np.maximum(gain, 0))
-        return pairs[np.argsort(-score)[:count]]
+        visits = self._visits[pairs % model.states]
+        better = np.argsort(-visits * gain)[: min(count, np.count_nonzero(gain > 0))]
+        # The rest are needed if prices move. Their effect fades with the share that it would take.
+        distance = np.maximum(-gain, 0) / np.maximum(effect, 1e-300)
+        nearest = np.sort(distance[(visits > 1e-3 * visits.mean()) & (gain < 0)])[:count]
+        near = np.clip(nearest.max(initial=0) / 10, 1e-12, 1)
+        score = visits * effect / (1 + distance / near) ** 2
+        score[better] = np.inf
+        return pairs[np.argsort(-score)[: count + len(better) // 2]]
 
     def tableau(self, count: int) -> Tableau:
         """For the pairs in use and `count` more, at the vertex."""

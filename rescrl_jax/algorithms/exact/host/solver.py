@@ -1,5 +1,6 @@
 """From a problem to a certified `Solution`, on the host."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -14,12 +15,14 @@ from rescrl_jax.algorithms.exact.host.mixture import mixture_of
 from rescrl_jax.algorithms.exact.host.simplex import Candidate
 from rescrl_jax.core.solution import Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
+from rescrl_jax.linalg.host_threads import one_blas_thread
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.interface import constraints_of, criterion_of, shares_model
+from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of, shares_model
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _TOLERANCE = 1e-9
+_THREADED_STATES = 1000  # from which a dense factorisation gains from every core
 _EPSILON = float(np.finfo(float).eps)
 
 
@@ -42,8 +45,9 @@ class HostSolver:
             _TOLERANCE if exact.tolerance is None else float(exact.tolerance),
         )
         before = pool.evaluations
+        is_dense = footprint_of(problem).kind == "dense" and problem.num_states >= _THREADED_STATES
         # An overflow, or a step that fails, ends in a status that says so.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), contextlib.nullcontext() if is_dense else one_blas_thread():
             answer, evidence, verdict = self._best_answer(goal, watch)
             if dtype != np.float64:
                 verdict = self._after_rounding(goal, answer, evidence, verdict, dtype)
@@ -92,7 +96,8 @@ class HostSolver:
         error = rounded / rounded.sum(axis=1, keepdims=True) - answer.table
         state, action = error.nonzero()
         advantages = model.advantages(answer.policy, action * model.states + state)
-        shift = abs((answer.policy.visits[state] * error[state, action]) @ advantages)
+        visits = answer.policy.visits_within(1e-3)[state] if len(state) else 0
+        shift = 1.01 * abs(visits * error[state, action]) @ abs(advantages)
         totals = evidence.totals._replace(unsolved=evidence.totals.unsolved + shift)
         relaxation = goal.cost.project(answer.relaxation)
         gap = judge(evidence._replace(totals=totals), goal.cost, relaxation, goal.tolerance).gap
