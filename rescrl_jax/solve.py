@@ -11,7 +11,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from rescrl_jax.algorithms.exact.method import Exact
-from rescrl_jax.batching.pytrees import code_of
+from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.counts import compile_sparingly
 from rescrl_jax.core.on_host import in_float64, run_on_host

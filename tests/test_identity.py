@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 
 import jax
+import numpy as np
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
-from rescrl_jax.batching.pytrees import code_of
+from rescrl_jax.batching.user_code import code_of
 
 PROBLEM = rc.CMDP.from_arrays([[[1.0]]], [0.0], 0.5, {"u": rc.at_least([0.0], 1)})
 CELL = """
@@ -66,6 +67,25 @@ def test_a_cost_that_reads_a_changed_variable_is_compiled_again():
     assert_allclose(rc.solve(PROBLEM, cost).objective, -1)
     weight = 3.0
     assert_allclose(rc.solve(PROBLEM, cost).objective, -3)
+
+
+def test_a_changed_array_counts_but_a_functions_own_tally_does_not():
+    weights, log, calls = np.ones(1), [], 0
+
+    def weighted(x):
+        return weights * x**2
+
+    def counting(x):
+        nonlocal calls
+        calls += 1
+        log.append(x)
+        return x**2 if calls else unset
+
+    before = [code_of(rc.CustomCost(fn)) for fn in (weighted, counting)]
+    weights[0] = counting(2.0)
+    after = [code_of(rc.CustomCost(fn)) for fn in (weighted, counting)]
+    assert (before[0] == after[0], before[1] == after[1]) == (False, True)
+    unset = None
 
 
 def test_no_two_built_in_classes_have_the_same_structure():

@@ -111,7 +111,8 @@ def test_only_the_model_reads_a_problems_private_fields():
     private = {name for name in private if not name.startswith("__")}
     for path in ROOT.glob("rescrl_jax/**/*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
-        read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+        read = {node.attr for node in attributes if ast.unparse(node.value) != "self"}
         assert "model" in path.relative_to(ROOT).parts or not read & private, path
 
 

@@ -1,6 +1,7 @@
 """The entry point: the commands, and errors without tracebacks."""
 
 import functools
+import gc
 import io
 import sys
 import warnings
@@ -71,4 +72,10 @@ def main() -> None:
     use_cache()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="rescrl")
+    # Tracing makes many objects and little garbage, and the process's end frees it all anyway.
+    gc.freeze()
+    gc.set_threshold(200_000)
+    try:
+        app(prog_name="rescrl")
+    finally:
+        gc.freeze()

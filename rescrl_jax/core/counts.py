@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 
-from rescrl_jax.batching.pytrees import code_of
+from rescrl_jax.batching.user_code import code_of
 
 T = TypeVar("T")
 _READS_ITS_COUNTS: set[Hashable] = set()

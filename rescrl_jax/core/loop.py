@@ -19,7 +19,8 @@ from jax import Array, lax
 
 from rescrl_jax.batching.hot_loop import repeat
 from rescrl_jax.batching.lanes import any_run
-from rescrl_jax.batching.pytrees import code_of, pytree
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core.certificate import certify
 from rescrl_jax.core.protocol import STATIC, hooks_of, steps_of, tolerance_of, window_of
 from rescrl_jax.core.solution import Average, History, Solution, Status

@@ -22,6 +22,8 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 RESOLUTION = 256 * float(np.finfo(np.float64).eps)
 # Rounding grows with the length of an episode. It is excused up to this share of a size.
 _MOST_ROUNDING = {4: 3e-4, 8: 1e-6}  # by the bytes in a number
+# Estimates of rounding are rough. float64 can afford a margin on them, and float32 cannot.
+_MARGIN = {4: 1, 8: 2}
 
 
 class Evidence(NamedTuple):
@@ -71,17 +73,19 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any)
     xp, totals = checks.array_module(evidence, relaxation), evidence.totals
     hard, multiplier = np.array(cost.hard, bool), evidence.multiplier
 
-    def paid(slack: Any) -> Any:
+    def cost_with(slack: Any) -> Any:
+        """h, with ξ lowered to the slack wherever it is missed."""
         return cost.value(cost.project(xp.minimum(relaxation, slack)))
 
     def extra_cost(shift: Any) -> Any:
-        return abs(paid(relaxation - shift) - charge)
+        """What h would gain if every limit gave way by this much more."""
+        return abs(cost_with(relaxation - shift) - reported_cost)
 
     def excused(rounding: Any, size: Any) -> Any:
         return xp.minimum(rounding, _MOST_ROUNDING[size.dtype.itemsize] * size)
 
     # Each constraint's miss, with the error of evaluating it, against its own size.
-    charge, slack = cost.value(relaxation), totals.values[1:] - evidence.bounds
+    reported_cost, slack = cost.value(relaxation), totals.values[1:] - evidence.bounds
     rounding = totals.rounding[1:] + evidence.bound_errors
     least_slack = slack - rounding - totals.unsolved[1:]
     most_missed = xp.maximum(relaxation - least_slack, 0)
@@ -89,23 +93,29 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any)
     met = xp.all(most_missed <= (tolerance + RESOLUTION) * sizes + excused(2 * rounding, sizes))
 
     # The gap, with the same errors, against the size of the objective's terms.
-    asked = multiplier * (evidence.bounds - evidence.bound_errors)
-    upper = evidence.upper - asked.sum()
-    gap = upper - (totals.values[0] - totals.rounding[0] - totals.unsolved[0]) + paid(least_slack)
-    size = totals.sizes[0] + abs(charge)
-    upper_rounding = 2 * evidence.upper_rounding + 2 * (multiplier * rounding).sum()
-    gap_rounding = upper_rounding + 2 * totals.rounding[0] + extra_cost(2 * rounding)
+    priced_bounds = multiplier * (evidence.bounds - evidence.bound_errors)
+    upper = evidence.upper - priced_bounds.sum()
+    gap = (
+        upper
+        - (totals.values[0] - totals.rounding[0] - totals.unsolved[0])
+        + cost_with(least_slack)
+    )
+    size = totals.sizes[0] + abs(reported_cost)
+    margin = _MARGIN[size.dtype.itemsize]
+    upper_rounding = evidence.upper_rounding + (multiplier * rounding).sum()
+    gap_rounding = margin * (upper_rounding + totals.rounding[0]) + extra_cost(margin * rounding)
     # Where nothing is earned and nothing can be, there is no size to hold rounding against.
-    nothing = (totals.sizes[0] == 0) & (abs(upper) <= upper_rounding)
-    allowed = tolerance * size + xp.where(nothing, gap_rounding, excused(gap_rounding, size))
+    objective_is_zero = (totals.sizes[0] == 0) & (abs(upper) <= 2 * upper_rounding)
+    excuse = xp.where(objective_is_zero, 2 * gap_rounding, excused(gap_rounding, size))
+    allowed = tolerance * size + excuse
     allowed += RESOLUTION * (size + (multiplier * sizes).sum()) + extra_cost(RESOLUTION * sizes)
     # A miss buys reward, which can hide a gap or make it negative. So it is held to the same.
     overstated = (multiplier * most_missed).sum() + totals.unsolved[0]
     close = (abs(gap) <= allowed) & (overstated <= allowed) & xp.isfinite(allowed)
 
     # If no policy makes λ·Vg non-negative on the hard constraints, none can meet them.
-    infeasible = evidence.hard_upper < xp.where(hard, asked, 0).sum()
-    objective = totals.values[0] - charge
+    infeasible = evidence.hard_upper < xp.where(hard, priced_bounds, 0).sum()
+    objective = totals.values[0] - reported_cost
     status = xp.where(infeasible, Status.INFEASIBLE.value, Status.NOT_CONVERGED.value)
     status = xp.where(met & close, Status.CONVERGED.value, status)
     finite = xp.isfinite(totals.values.sum() + relaxation.sum() + multiplier.sum())

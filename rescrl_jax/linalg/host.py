@@ -16,6 +16,7 @@ _EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states
 _DENSE_SHARE = 0.15  # of non-zero entries, from which LAPACK beats SuperLU
 _TRIAL_BACKUPS, _TRIAL_GAIN = 16, 1e-2
+_KRYLOV_PASSES = 8
 _ERROR = 1e-12  # as a share of each state's own values
 
 
@@ -161,8 +162,8 @@ class _Iteration:
             least, most = magnitudes.min(axis=1), magnitudes.max(axis=1)
             even = least > 1e-3 * most
             if centre:
-                # P keeps a constant, so the residual's common level can be summed to the end at
-                # once. That would swamp a state whose value is far smaller than the others'.
+                # P keeps a constant, so the mean change would go on as a geometric series: add its
+                # sum. That would swamp a state whose value is far smaller than the others'.
                 level = ((low > 0) | (high < 0) | even) * change.mean(axis=1)
                 columns += (self._growth - 1) * level[:, None]
                 point = np.ascontiguousarray(columns.T)
@@ -181,12 +182,13 @@ class _Iteration:
     def _krylov(self, chain: Any, rhs: np.ndarray, point: np.ndarray) -> np.ndarray:
         """The best that a bounded number of steps finds. The certificate counts what is left."""
         operator = LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
-        best, least = point, np.inf
-        for _ in range(8):
-            residual = self._unsettled(rhs, point, rhs - operator @ point)
-            size = abs(residual).max()
-            best, least = (point, size) if size < least else (best, least)
-            if size == 0:
+        residual = self._unsettled(rhs, point, rhs - operator @ point)
+        for _ in range(_KRYLOV_PASSES):
+            if not (size := abs(residual).max()) > 0:
                 break
-            point = best + size * bicgstab(operator, residual / size, rtol=1e-8, maxiter=500)[0]
-        return best
+            tried = point + size * bicgstab(operator, residual / size, rtol=1e-8, maxiter=500)[0]
+            left = self._unsettled(rhs, tried, rhs - operator @ tried)
+            if not abs(left).max() < size:
+                break
+            point, residual = tried, left
+        return point

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from rescrl_jax.batching.pytrees import code_of, pytree
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation

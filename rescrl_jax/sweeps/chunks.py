@@ -47,7 +47,7 @@ class Runner:
         else:
             finished = (done for part in parts for done in self._advance([self._start(part)]))
         for batch in finished:
-            yield batch.runs, self.program.parts["finish"](self.shared, batch.inputs, batch.state)
+            yield batch.runs, self.program.part("finish")(self.shared, batch.inputs, batch.state)
 
     def _lanes(self, indices: np.ndarray) -> np.ndarray:
         return indices[np.minimum(np.arange(self.width), len(indices) - 1)]
@@ -60,7 +60,7 @@ class Runner:
 
     def _start(self, runs: np.ndarray) -> _Batch:
         inputs = self._inputs(runs)
-        return _Batch(runs, inputs, self.program.parts["start"](self.shared, inputs))
+        return _Batch(runs, inputs, self.program.part("start")(self.shared, inputs))
 
     def _advance(self, batches: list[_Batch]) -> Iterator[_Batch]:
         """Step the batches together, and give each run up once it has ended."""
@@ -69,7 +69,7 @@ class Runner:
         while batches and now < steps:
             length = self.program.stretch
             if recording.stop_early:
-                # A finished run holds its lane for at most a quarter of the steps that it took.
+                # Try to regroup at least each time the count of steps has grown by a quarter.
                 blocks = max(1, now // (4 * recording.block))
                 length = min(length, blocks * recording.block - now % recording.block)
             end = min(steps, now + length)
@@ -88,8 +88,8 @@ class Runner:
     def _stretch(self, batch: _Batch, span: np.ndarray) -> _Batch:
         if self.cancelled.is_set():
             raise CancelledError
-        began = time.perf_counter()
-        state = self.program.parts["advance"]((self.shared, span), batch.inputs, batch.state)
+        advance, began = self.program.part("advance"), time.perf_counter()
+        state = advance((self.shared, span), batch.inputs, batch.state)
         state.steps.block_until_ready()
         steps, seconds = int(span[1] - span[0]), time.perf_counter() - began
         if seconds > _STRETCH_SECONDS or steps >= self.program.stretch:

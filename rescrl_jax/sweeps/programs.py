@@ -1,8 +1,10 @@
 """The loop's three parts, compiled for a batch of runs on a set of devices."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +12,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rescrl_jax.batching.hints import compiler_options
-from rescrl_jax.batching.pytrees import code_of
+from rescrl_jax.batching.hints import compiler_options, hasty_options
+from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import steps_of
 from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.sweeps.axes import apply_point, key_of
 from rescrl_jax.sweeps.jobs import Job
 
+_FEW_BATCHES = 2
+_FINISHING = threading.Lock()
 _SHARED, _BY_RUN = PartitionSpec(), PartitionSpec("run")
 
 
@@ -44,7 +48,10 @@ def batched(recording: loop.Recording) -> tuple[Callable[..., Any], ...]:
 
 
 def shared_inputs(job: Job, algorithm: Any) -> Any:
-    """What the job's runs have in common. `algorithm` is its own, perhaps with hidden counts."""
+    """What the job's runs have in common.
+
+    `algorithm` is the job's, perhaps without its `steps` and `window` (see `core.counts`).
+    """
     return job.problem if len(job.problems) == 1 else None, job.cost, algorithm
 
 
@@ -57,6 +64,7 @@ class Signature:
     recording: loop.Recording
     takes_steps: bool
     small: bool  # whether the problem is
+    iterates: bool  # whether its kernel does
     dtype: np.dtype
     devices: tuple[Any, ...]
     code: Hashable  # of the cost and the algorithm
@@ -80,9 +88,9 @@ class Signature:
         shapes, structure = jax.tree.flatten(
             (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
         )
-        takes_steps, small = steps_of(job.algorithm) > 0, footprint_of(job.problem).is_small
-        code = code_of(shared[1:])
-        return cls(structure, tuple(shapes), recording, takes_steps, small, dtype, devices, code)
+        takes_steps, footprint = steps_of(job.algorithm) > 0, footprint_of(job.problem)
+        kind, code = (footprint.is_small, footprint.iterates), code_of(shared[1:])
+        return cls(structure, tuple(shapes), recording, takes_steps, *kind, dtype, devices, code)
 
     @property
     def inputs(self) -> Any:
@@ -101,26 +109,37 @@ def cast(tree: Any, dtype: np.dtype) -> Any:
 
 
 class Program:
-    """The compiled parts, by name."""
+    """The compiled parts. XLA lets go of the interpreter, so they compile while more is traced."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.stretch = 1  # steps in one call of `advance`, learnt as the program runs
         start, advance, finish = batched(signature.recording)
         shared, own = signature.inputs
-        # XLA lets go of the interpreter, so it compiles one part while the next is traced.
-        with ThreadPoolExecutor() as pool:
-            lowered = self._lower(start, signature.small, shared, own)
-            parts, run = {"start": pool.submit(lowered.compile)}, _shapes(lowered)
-            if signature.takes_steps:
-                span = jax.ShapeDtypeStruct((3,), np.int32)
-                parts["advance"] = pool.submit(
-                    self._lower(advance, False, (shared, span), own, run).compile
-                )
-            parts["finish"] = pool.submit(
-                self._lower(finish, signature.small, shared, own, run).compile
+        brief = signature.small
+        lowered = self._lower(start, brief, shared, own)
+        self._parts, run = {"start": _in_background(lowered.compile)}, _shapes(lowered)
+        if signature.takes_steps:
+            span = jax.ShapeDtypeStruct((3,), np.int32)
+            lowered = self._lower(
+                advance, brief and not signature.iterates, (shared, span), own, run
             )
-        self.parts: dict[str, Any] = {name: part.result() for name, part in parts.items()}
+            self._parts["advance"] = _in_background(lowered.compile)
+        self._finish = self._lower(finish, brief, shared, own, run)
+
+    def prepare(self, batches: int) -> "Program":
+        """Compile `finish`. For a few small batches, optimising it costs more than it saves."""
+        signature, parts = self.signature, self._parts
+        hasty = batches <= _FEW_BATCHES and signature.small and signature.takes_steps
+        name = "hasty finish" if hasty else "finish"
+        if not parts.keys() & {name, "finish"}:
+            options = hasty_options(signature.devices[0].platform) if hasty else None
+            parts[name] = _in_background(_compile_finish, self._finish, options)
+        return self
+
+    def part(self, name: str) -> Any:
+        """Wait until it is compiled."""
+        return (self._parts.get(name) or self._parts[f"hasty {name}"]).result()
 
     def _lower(self, function: Callable[..., Any], brief: bool, *inputs: Any) -> Any:
         devices, by_run = self.signature.devices, self.signature.sharding(True)
@@ -134,6 +153,20 @@ class Program:
         return jax.jit(
             function, in_shardings=shardings, out_shardings=by_run, compiler_options=options
         ).lower(*inputs)
+
+
+def _compile_finish(lowered: Any, options: Any) -> Any:
+    """Algorithms often have the same `finish`. In turn, the second finds it in JAX's disk cache."""
+    is_cached = jax.config.values["jax_compilation_cache_dir"]
+    with _FINISHING if is_cached else contextlib.nullcontext():
+        return lowered.compile(options)
+
+
+def _in_background(function: Callable[..., Any], *arguments: Any) -> Future:
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)
+    return future
 
 
 def _shapes(lowered: Any) -> Any:

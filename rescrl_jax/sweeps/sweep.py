@@ -1,6 +1,7 @@
 """The host-side driver of a sweep."""
 
 import contextlib
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -168,6 +169,7 @@ def _compute(
                 id(w.job): _runner(w, report, cancelled) for w in work if id(w.job) in needed
             }
             futures = [pool.submit(compute, runners[id(job)], *span) for job, *span in pending]
+            importlib.import_module("xarray")  # which is slow, so while the runs are under way
             for future in as_completed(futures):
                 future.result()
         finally:
@@ -184,7 +186,10 @@ def _runner(
     def prepare(algorithm: Any) -> Runner:
         job, dtype = work.job, work.dtype
         signature = Signature.of(job, algorithm, work.recording, work.width, dtype, work.devices)
-        program, shared = program_for(signature), cast(shared_inputs(job, algorithm), dtype)
+        program, shared = (
+            program_for(signature).prepare(-(-job.size // work.width)),
+            cast(shared_inputs(job, algorithm), dtype),
+        )
         shared = jax.device_put(shared, signature.sharding(by_run=False))
         return Runner(job, program, shared, work.width, report, cancelled)
 

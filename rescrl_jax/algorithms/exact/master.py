@@ -204,6 +204,8 @@ class _Problem:
         slopes, multipliers = self.slope(now.relaxation), jnp.abs(now.duals[1:])
         by_weight = -self.rewards - times(self.entries, now.duals)
         reduced = self.join(by_weight, slopes + now.duals[1:], now.duals[1:])
+        # The rest finds the size of the terms in each variable's slope, `terms`. A slope within a
+        # few epsilons of that is only rounding. `scale` is the size of the whole objective.
         units = jnp.maximum(jnp.abs(self.bounds), now.mixed_sizes[1:])
         reward_sizes = jnp.where(now.seeking, 0, now.sizes[:, 0])
         steepness = multipliers + jnp.abs(slopes)
@@ -305,7 +307,7 @@ def _faint() -> float:
 
 
 def _moved(start: Array, step: Array, share: float) -> Array:
-    """The sum, or 0 where no more than this share is left. A true 0 has no size to settle by."""
+    """The sum, or 0 if only this share is left, which no relative test would ever accept."""
     return jnp.where(jnp.abs(start + step) <= share * jnp.abs(start), 0, start + step)
 
 

@@ -1,8 +1,8 @@
 """What every meaning of "value" has to provide.
 
-A *column* is one of the things that are totalled: the reward, then each constraint's signal. Here
-an `at_most` signal is negated, so that more is always better. A *mix* is a weighted sum of the
-columns, such as r + λ·u. A policy is a (state, action) table, or one action for each state.
+A *signal* is one of the things that are totalled: the reward, then each constraint's. Here an
+`at_most` one is negated, so that more is always better. A *mix* is a weighted sum of the
+signals, such as r + λ·u. A policy is a (state, action) table, or one action for each state.
 """
 
 import abc
@@ -19,7 +19,7 @@ from rescrl_jax.model.checks import array_module
 
 
 class Totals(NamedTuple):
-    """What a policy earns from the start distribution, by column."""
+    """What a policy earns from the start distribution, by signal."""
 
     values: Any
     sizes: Any  # the totals of |signal|
@@ -51,7 +51,7 @@ class Criterion(abc.ABC):
     """A problem's data, with one way of adding up what a policy earns."""
 
     transitions: Transitions
-    signals: Array  # (state, action, column)
+    signals: Array  # (state, action, signal)
     initial: Array  # (state,)
     mask: Array | None  # (state, action) the available actions, or None for all
 
@@ -73,7 +73,7 @@ class Criterion(abc.ABC):
 
     @abc.abstractmethod
     def state_values(self, policy: Array, guess: Array | None = None) -> Array:
-        """V of every column, (state, column). An iterative kernel starts from `guess`."""
+        """V of every signal, (state, signal). An iterative kernel starts from `guess`."""
 
     @abc.abstractmethod
     def bellman_backup(self, signal: Array, values: Array) -> Array:
@@ -85,7 +85,7 @@ class Criterion(abc.ABC):
 
     @abc.abstractmethod
     def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
-        """V and Q of every column, in a slower form that has derivatives."""
+        """V and Q of every signal, in a slower form that has derivatives."""
 
     @abc.abstractmethod
     def differentiable_occupancy(self, policy: Array) -> Array:
@@ -108,7 +108,7 @@ class Criterion(abc.ABC):
         """The same in NumPy and SciPy, for the host engine. The data must be NumPy's float64."""
 
     def start_values(self, by_state: Array) -> Array:
-        """V(ρ) of every column."""
+        """V(ρ) of every signal."""
         return contract("s,sk->k", self.initial, by_state)
 
     def mixed_signal(self, weights: Array) -> Array:

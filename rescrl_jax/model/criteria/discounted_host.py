@@ -26,7 +26,7 @@ class Evaluated:
 
     chain: scipy.sparse.csr_array  # γPπ
     system: System
-    values: np.ndarray  # (state, column)
+    values: np.ndarray  # (state, signal)
     initial: np.ndarray
     is_rough: bool  # iteration stopped early, so this serves only to guide the search
 
@@ -51,12 +51,12 @@ class Evaluated:
 
 class DiscountedOnHost:
     def __init__(self, matrix: Any, signals: Any, initial: Any, mask: Any, discount: float) -> None:
-        self.states, self.actions, self.columns = signals.shape
+        self.states, self.actions, self.num_signals = signals.shape
         order = np.arange(self.states * self.actions).reshape(self.states, -1).T.ravel()
         self.ahead = matrix[order]  # γP, by (pair, successor)
         self.ahead.data *= discount
         self._backup = Product(self.ahead)
-        self.signals = np.ascontiguousarray(signals.swapaxes(0, 1)).reshape(-1, self.columns)
+        self.signals = np.ascontiguousarray(signals.swapaxes(0, 1)).reshape(-1, self.num_signals)
         self.initial, self.discount = initial, discount
         self._unavailable = None if mask is None else np.flatnonzero(~mask.T)
         self._every_state = np.arange(self.states)
@@ -123,17 +123,17 @@ class DiscountedOnHost:
 
     def flow_balance(self) -> tuple[np.ndarray, scipy.sparse.csr_array]:
         """The available pairs, and the matrix that takes their occupancies to `initial`."""
-        pairs = np.flatnonzero(np.isfinite(self.mixed_signal(np.zeros(self.columns))))
+        pairs = np.flatnonzero(np.isfinite(self.mixed_signal(np.zeros(self.num_signals))))
         return pairs, (self._leaving() - self.ahead.T).tocsc()[:, pairs].tocsr()
 
     def visits_and_totals(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of a deterministic policy, from one solve however many columns there are."""
+        """Of a deterministic policy, from one solve however many signals there are."""
         pairs = self.pairs(actions)
         visits = self._system(self.ahead[pairs]).solve(self.initial[:, None], None, True)[:, 0]
         return np.maximum(visits, 0), visits @ self.signals.take(pairs, axis=0)
 
     def advantages(self, policy: Evaluated, pairs: np.ndarray) -> np.ndarray:
-        """(pair, column): what a unit of flow through each pair adds to the policy's totals."""
+        """(pair, signal): what a unit of flow through each pair adds to the policy's totals."""
         own = policy.values[pairs % self.states]
         return self.signals[pairs] + self.ahead[pairs] @ policy.values - own
 

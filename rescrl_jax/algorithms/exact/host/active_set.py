@@ -45,8 +45,9 @@ class ActiveSet:
     def __init__(self, tableau: Tableau, terms: Terms, last: "ActiveSet | None" = None) -> None:
         """`last` is the set that left the tableau's point where it is."""
         self.tableau, self.terms = tableau, terms
-        self._settled = last is None or not _only_weights_differ(terms, last.terms)
-        if last is None or self._settled:
+        # Whether the point is the best for its free variables, so that no Newton step is due.
+        self._at_best = last is None or not _only_cost_strengths_differ(terms, last.terms)
+        if last is None or self._at_best:
             self._restart()
             return
         # The point stays feasible if each limit gives as much as it did.
@@ -77,12 +78,12 @@ class ActiveSet:
 
     def solve(self) -> bool:
         """Move to the best point. False if rounding, or a hard constraint, stands in the way."""
-        settled, self._settled, restarts = self._settled, True, 0
+        at_best, self._at_best, restarts = self._at_best, True, 0
         for _ in range(100 + 20 * (len(self.tableau.names) + len(self.multiplier))):
             if not np.isfinite(self.multiplier).all():
                 return False
             self._measure()
-            move = self._push() if settled and not self._drifted else self._newton()
+            move = self._push() if at_best and not self._drifted else self._newton()
             if move is None:
                 return True
             blocked = self._take(move)
@@ -91,7 +92,7 @@ class ActiveSet:
                     return False
                 self._restart()
                 blocked = False
-            settled = not blocked
+            at_best = not blocked
         return False
 
     def _measure(self) -> None:
@@ -241,7 +242,7 @@ class ActiveSet:
             self.states[row - self.tableau.rows] = _TIGHT
 
 
-def _only_weights_differ(terms: Terms, other: Terms) -> bool:
+def _only_cost_strengths_differ(terms: Terms, other: Terms) -> bool:
     def outline(terms: Terms) -> tuple[Any, ...]:
         return terms.reward, terms.bounds, terms.give != 0, terms.caps > 0, terms.caps < np.inf
 

@@ -25,7 +25,8 @@ _FIRST_TRY = (
     3  # rounds of the simplex method before it hands back; each later try has twice as many
 )
 _UNCOVERED = 0.05
-_WORK_FOR_A_PIVOT = 1e6  # a round of column generation that costs this much is worth one more
+# One more state may be in doubt at the hand-over for each millisecond that an evaluation costs.
+_WORK_FOR_A_PIVOT = 1e6
 
 
 class Engine:
@@ -66,7 +67,8 @@ class Engine:
             search.one_round()
             if search.done:
                 break
-            # With many limits it has tailed off by then, however much is left to do.
+            # After 20 × `patience` rounds it has slowed to a crawl, as it does with many limits.
+            # The simplex method then takes over, with no limit on its rounds.
             if count and rounds >= next_try and (self._is_near(search) or rounds >= 20 * patience):
                 yield from self._finish(
                     self._vertex(search),
@@ -88,7 +90,7 @@ class Engine:
         if search.lead > _SMALL_LEAD or search.last.system.iterates:
             return False
         doubted = np.any([column.actions != search.actions for column in search.mixture()[1]], 0)
-        count = self.pool.model.columns + int(search.last.system.work / _WORK_FOR_A_PIVOT)
+        count = self.pool.model.num_signals + int(search.last.system.work / _WORK_FOR_A_PIVOT)
         count = min(count, capacity(self.pool.model, search.last))
         if doubted.sum() <= count:
             return True
@@ -102,7 +104,7 @@ class Engine:
         for weight, column in zip(*search.mixture(), strict=True):
             flows[model.pairs(column.actions)] += weight
         master = search.master
-        return Vertex.of(flows.reshape(model.actions, -1), master.weights, master.relaxation)
+        return Vertex.of(flows.reshape(model.actions, -1), master.prices, master.relaxation)
 
     def _mixed_table(self, search: Generation) -> tuple[np.ndarray, Master]:
         """The one policy with the mixture's occupancy measure, which is greedy where that is 0."""

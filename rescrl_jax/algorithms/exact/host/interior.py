@@ -53,11 +53,12 @@ def near_optimum(
             break
         point, duals, slopes = moved
     flows = np.zeros(len(model.signals))
-    # Where a state is barely visited, the reduced costs still tell which action is best.
-    flows[program.pairs] = (point / slopes)[: len(program.pairs)] ** 0.5
-    used = point[: len(program.pairs)] > slopes[: len(program.pairs)] / model.states
-    flows *= 1e-30
-    flows[program.pairs[used]] = point[: len(program.pairs)][used]
+    own, reduced = point[: len(program.pairs)], slopes[: len(program.pairs)]
+    # A pair that is in use gets its flow. The others get a tiny score that only ranks a state's
+    # actions, for states that are barely visited.
+    flows[program.pairs] = np.where(
+        own > reduced / model.states, own, 1e-30 * (own / reduced) ** 0.5
+    )
     return flows, np.maximum(duals[model.states :], 0) * program.unit / goal.shortfall_units
 
 

@@ -51,7 +51,7 @@ class Master:
     """After `solve`, it has the point's `totals`, `relaxation` and `multiplier`.
 
     It is `seeking` if the hard constraints cannot be met within the tableau. The point then has
-    their least shortfall, and `weights` prices that shortfall alone.
+    their least shortfall, and `prices` covers that shortfall alone.
     """
 
     def __init__(self, tableau: Tableau, goal: Goal, relaxation: np.ndarray | None = None) -> None:
@@ -61,8 +61,8 @@ class Master:
         self._set: ActiveSet | None = None
 
     @property
-    def weights(self) -> np.ndarray:
-        """Of the columns, in the mix that a better policy would earn more of."""
+    def prices(self) -> np.ndarray:
+        """(1, λ), or (0, λ) while seeking: a better policy earns more of this mix of signals."""
         return np.concatenate([[float(not self.seeking)], self.multiplier])
 
     @property
@@ -140,6 +140,8 @@ class Master:
     def _optimise(self) -> bool:
         cost, soft = self.goal.cost, ~self.goal.hard
         bounds = self.goal.bounds - self._forgiven
+        # The point must start feasible, so a hard limit is lowered by what rounding leaves missed.
+        # After that it stays where it is.
         if self._set is not None and self._set.terms.reward:
             bounds = np.where(soft, bounds, self._set.terms.bounds)
         else:
@@ -199,7 +201,7 @@ def _derivatives(cost: ScaledCost, relaxation: Any) -> tuple[Any, Any]:
 
 
 def _step_length(cost: ScaledCost, start: np.ndarray, step: np.ndarray, rise: float) -> float:
-    """Halve the step until h − reward falls along it no less than it rises again."""
+    """Halve the step until the slope of h − reward at its end is under half that at its start."""
 
     def slope(length: float) -> float:
         return float(np.asarray(_derivatives(cost, start + length * step)[0]) @ step - rise)

@@ -34,7 +34,7 @@ class Pool:
     def __init__(self, model: DiscountedOnHost) -> None:
         self.model, self.evaluations = model, 0
         self._first = (
-            model.mixed_signal(np.eye(model.columns)[0]).reshape(model.actions, -1).argmax(0)
+            model.mixed_signal(np.eye(model.num_signals)[0]).reshape(model.actions, -1).argmax(0)
         )
         self.columns: list[Column] = []
         self.is_rough = False  # whether any column is
@@ -66,9 +66,9 @@ class Pool:
         self.evaluations += known is None
         return self.model.evaluate_table(table, guess, known)
 
-    def floor(self, weights: np.ndarray) -> np.ndarray:
+    def floor(self, prices: np.ndarray) -> np.ndarray:
         """The most that any of the last few policies earns of a mix, from each state."""
-        return np.max([values @ weights for values in self._values], axis=0)
+        return np.max([values @ prices for values in self._values], axis=0)
 
     def forget_oldest(self) -> None:
         del self.columns[:-_REMEMBERED_COLUMNS]
@@ -105,16 +105,17 @@ class Generation:
         pool, master = self.pool, self.master
         policy = pool.evaluate(self.actions, self._share * min(self.lead, 0.1))
         for column in pool.columns[len(self.columns) :]:
-            self.lead = abs((column.totals - master.totals) @ master.weights) / (master.size or 1)
+            self.lead = abs((column.totals - master.totals) @ master.prices) / (master.size or 1)
             self.columns.append(column)
             self.mixtures.add(column.totals, column.sizes)
         solved = master.solve()
-        weights = master.weights
-        floor = None if policy.system.iterates else pool.floor(weights)
-        better, shortfall = pool.model.improve(weights, policy, self.actions, floor)
-        gap = (policy.totals - master.totals) @ weights + shortfall
+        prices = master.prices
+        floor = None if policy.system.iterates else pool.floor(prices)
+        better, shortfall = pool.model.improve(prices, policy, self.actions, floor)
+        gap = (policy.totals - master.totals) @ prices + shortfall
         self._watch(np.inf if master.seeking else gap)
         self.done = solved and (better is self.actions or gap <= master.allowed_gap)
+        # A single policy is about to be the answer, so it is first evaluated exactly.
         if self.done and policy.is_rough and not self.mixtures.point.any():
             self.done, self._share = False, 0
         if self.done and master.seeking and master.forgive():

@@ -8,7 +8,7 @@ from rescrl_jax.algorithms.exact.host.master import Master
 from rescrl_jax.algorithms.exact.host.tableau import Tableau
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
 
-_FAINT = 1e-3  # of the rivals' own effect, which they can surely make up for
+_SMALL_EFFECT = 1e-3  # as a share of the rivals' own, so that the next tableau can correct it
 
 
 @dataclass
@@ -18,16 +18,16 @@ class Vertex:
     actions: np.ndarray  # (state,)
     pairs: np.ndarray
     chances: np.ndarray
-    weights: np.ndarray  # (column,) the prices at which it is about the best
+    prices: np.ndarray  # (1, λ), at which it is about the best
     relaxation: np.ndarray
 
     @classmethod
-    def of(cls, flows: np.ndarray, weights: np.ndarray, relaxation: np.ndarray) -> "Vertex":
+    def of(cls, flows: np.ndarray, prices: np.ndarray, relaxation: np.ndarray) -> "Vertex":
         """From (action, state) flows, which are not all 0 in any state."""
         actions, chances = flows.argmax(axis=0), flows / flows.sum(axis=0)
         chances[actions, np.arange(len(actions))] = 0
         pairs = np.flatnonzero(chances > 1e-6)
-        return cls(actions, pairs, chances.ravel()[pairs], weights, relaxation)
+        return cls(actions, pairs, chances.ravel()[pairs], prices, relaxation)
 
     def moved_to(self, master: Master) -> "Vertex":
         """With the flows of the master's tableau in the states that it covers."""
@@ -43,7 +43,7 @@ class Vertex:
         others = flows > 0
         others[main] = False
         chances = flows[others] / np.bincount(group, flows)[group[others]]
-        return Vertex(actions, pairs[others], chances, master.weights, master.relaxation)
+        return Vertex(actions, pairs[others], chances, master.prices, master.relaxation)
 
     def table(self, actions: int) -> np.ndarray:
         table = np.zeros((len(self.actions), actions))
@@ -56,7 +56,7 @@ class Vertex:
 
 def capacity(model: DiscountedOnHost, policy: Evaluated) -> int:
     """How many new rivals a round takes: what can be solved for in a factorisation's time."""
-    return model.columns + min(int(policy.system.work / policy.system.solve_work), 64)
+    return model.num_signals + min(int(policy.system.work / policy.system.solve_work), 64)
 
 
 class Rivals:
@@ -67,14 +67,14 @@ class Rivals:
         # An action in a state that is not visited now may yet be needed.
         self._visits = policy.visits + 1e-9 * policy.visits.mean()
         # A limit with no price now may yet bind.
-        weights, sizes = vertex.weights, policy.sizes
-        self._prices = (
-            weights[1:] + 1e-3 * (weights @ sizes) / np.where(sizes > 0, sizes, np.inf)[1:]
+        prices, sizes = vertex.prices, policy.sizes
+        self._limit_prices = (
+            prices[1:] + 1e-3 * (prices @ sizes) / np.where(sizes > 0, sizes, np.inf)[1:]
         )
 
     def _effects(self, pairs: np.ndarray) -> np.ndarray:
         """How much a unit of flow through each pair moves the constraints, at their prices."""
-        return abs(self._model.advantages(self._policy, pairs)[:, 1:]) @ self._prices
+        return abs(self._model.advantages(self._policy, pairs)[:, 1:]) @ self._limit_prices
 
     def _total_effects(self, pairs: np.ndarray) -> np.ndarray:
         return self._visits[pairs % self._model.states] * self._effects(pairs)
@@ -82,15 +82,17 @@ class Rivals:
     def _promising(self, count: int) -> np.ndarray:
         """Of each state's next best action, those that would matter most if prices moved a bit."""
         model, vertex = self._model, self._vertex
-        own = self._policy.values @ vertex.weights
-        gains = (model.bellman_backup(model.mixed_signal(vertex.weights), own) - own).ravel()
+        own = self._policy.values @ vertex.prices
+        gains = (model.bellman_backup(model.mixed_signal(vertex.prices), own) - own).ravel()
         gains[model.pairs(vertex.actions)] = gains[vertex.pairs] = -np.inf
         pairs = model.pairs(gains.reshape(model.actions, -1).argmax(axis=0))
         pairs = pairs[np.isfinite(gains[pairs])]
+        if not len(pairs):
+            return pairs
         gain, effect = gains[pairs], self._effects(pairs)
         visits = self._visits[pairs % model.states]
         better = np.argsort(-visits * gain)[: min(count, np.count_nonzero(gain > 0))]
-        # The rest are needed if prices move. Their effect fades with the share that it would take.
+        # Rank the rest by their effect, discounted by how far prices must move to make them best.
         distance = np.maximum(-gain, 0) / np.maximum(effect, 1e-300)
         nearest = np.sort(distance[(visits > 1e-3 * visits.mean()) & (gain < 0)])[:count]
         near = np.clip(nearest.max(initial=0) / 10, 1e-12, 1)
@@ -102,7 +104,7 @@ class Rivals:
         """For the pairs in use and `count` more, at the vertex."""
         model, policy, vertex = self._model, self._policy, self._vertex
         used = np.argsort(-vertex.chances * self._total_effects(vertex.pairs))
-        used = used[: 2 * (count + model.columns)]
+        used = used[: 2 * (count + model.num_signals)]
         pairs, chances = np.append(vertex.pairs[used], self._promising(count)), vertex.chances[used]
         states, row_of = np.unique(pairs % model.states, return_inverse=True)
         diverted, visits = model.diverted(policy, pairs, states), policy.visits[states]
@@ -132,7 +134,7 @@ class Rivals:
         differs[self._vertex.pairs % self._model.states] = False
         return differs.nonzero()[0], self._model.pairs(better)[differs]
 
-    def take_unnoticed(self, better: np.ndarray, master: Master) -> bool:
+    def take_unnoticed(self, better: np.ndarray) -> bool:
         """Switch to all the better actions if no total would notice, as in unvisited states."""
         states, pairs = self._changes(better)
         shifts = self._policy.visits[states] @ abs(self._model.advantages(self._policy, pairs))
@@ -141,10 +143,12 @@ class Rivals:
             self._vertex.actions[states] = better[states]
         return unnoticed
 
-    def take_faint(self, better: np.ndarray, master: Master) -> None:
-        """Switch to as many of the better actions as the next rivals can make up for."""
+    def take_small(self, better: np.ndarray, master: Master) -> None:
+        """Switch to the better actions of least effect, as far as the next tableau can correct."""
         states, pairs = self._changes(better)
         effects, room = self._total_effects(pairs), self._total_effects(master.tableau.names).sum()
         order = np.argsort(effects)
-        faint = states[order[np.cumsum(effects[order]) <= _FAINT * room / self._model.columns**2]]
-        self._vertex.actions[faint] = better[faint]
+        small = states[
+            order[np.cumsum(effects[order]) <= _SMALL_EFFECT * room / self._model.num_signals**2]
+        ]
+        self._vertex.actions[small] = better[small]

@@ -50,6 +50,7 @@ class Simplex:
                 self._master = master
                 # A limit that is missed within the tolerance is left to column generation.
                 return None if master.seeking and master.forgive() else found
+            # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
             stalls += (not master.seeking, master.objective) <= best
             best = max(best, (not master.seeking, master.objective + master.allowed_gap))
         return None
@@ -67,13 +68,13 @@ class Simplex:
         for _ in range(20):
             table = vertex.table(model.actions)
             policy, totals = self.pool.evaluate_table(table, vertex.actions)
-            better, shortfall = model.improve(vertex.weights, policy, vertex.actions)
+            better, shortfall = model.improve(vertex.prices, policy, vertex.actions)
             if better is vertex.actions or shortfall <= master.allowed_gap:
-                return Candidate(table, policy, totals, vertex.weights[1:], vertex.relaxation)
+                return Candidate(table, policy, totals, vertex.prices[1:], vertex.relaxation)
             watch(shortfall if not master.seeking else np.inf)
             rivals = Rivals(model, policy, vertex)
-            if rivals.take_unnoticed(better, master):
+            if rivals.take_unnoticed(better):
                 continue
-            rivals.take_faint(better, master)
+            rivals.take_small(better, master)
             break
         return None

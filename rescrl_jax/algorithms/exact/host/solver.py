@@ -67,7 +67,7 @@ class HostSolver:
             judged.append((answer, evidence, verdict))
             if verdict.status in (Status.CONVERGED, Status.INFEASIBLE):
                 return judged[-1]
-        return min(judged, key=lambda each: np.nan_to_num(abs(each[2].gap), nan=np.inf))
+        return min(judged, key=lambda each: _badness(goal, each[1], each[2]))
 
     def _measure(self, goal: Goal, answer: Candidate) -> Evidence:
         model, relaxation = self._engine.pool.model, goal.cost.project(answer.relaxation)
@@ -104,3 +104,9 @@ class HostSolver:
         return verdict._replace(
             gap=gap + np.finfo(dtype).eps * abs(totals.values[0] - goal.cost.value(relaxation))
         )
+
+
+def _badness(goal: Goal, evidence: Evidence, verdict: Verdict) -> tuple[bool, float]:
+    """Of answers that are not certified, one that meets the hard limits comes first."""
+    missed = goal.bounds - evidence.totals.values[1:] > goal.tolerance * evidence.totals.sizes[1:]
+    return bool((goal.hard & missed).any()), float(np.nan_to_num(abs(verdict.gap), nan=np.inf))

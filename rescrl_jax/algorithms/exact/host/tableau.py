@@ -12,10 +12,10 @@ class Tableau:
     """The variables are the flows through some (state, action) pairs.
 
     Args:
-        table: (row + column, variable + 1): what a unit of each variable adds to each basic
+        table: (row + signal, variable + 1): what a unit of each variable adds to each basic
             variable and then to each total. Its last entries are their values with all at 0.
-        sizes: (variable, column) the size of the terms that were summed for those totals.
-        start_sizes: (column,) the same for the totals with all variables at 0.
+        sizes: (variable, signal) the size of the terms that were summed for those totals.
+        start_sizes: (signal,) the same for the totals with all variables at 0.
         reach: (variable,) about how large each variable can be.
         names: (variable,) the caller's numbers for them.
         basic_names: (row,) likewise.
@@ -40,7 +40,7 @@ class Tableau:
 
     @property
     def effects(self) -> np.ndarray:
-        """(column, variable) on the totals."""
+        """(signal, variable) on the totals."""
         return self.table[self.rows :, :-1]
 
     def values(self) -> tuple[np.ndarray, np.ndarray]:
