@@ -147,6 +147,13 @@ def test_a_cost_of_your_own_matches_the_compiled_engine(fn):
     assert_allclose(earned(problem, ours.policy, cost.value), ours.objective, rtol=1e-8)
 
 
+def test_a_steep_linear_cost_holds_the_limits_as_if_they_were_hard():
+    problem = rc.problems.garnet(300, discount=0.999, rate=0.6)
+    solution = rc.solve(problem, rc.LinearCost(1e9))
+    assert solution.status == rc.Status.CONVERGED
+    assert_allclose(solution.objective, highs(problem), rtol=1e-8)
+
+
 def test_a_sweep_shares_its_policies_and_gives_what_single_runs_do():
     problem, alphas = rc.problems.queue(), np.geomspace(1e5, 1e7, 12)
     over = {"alpha": alphas, "discount": [0.999, 0.9999]}

@@ -102,7 +102,8 @@ def test_the_hot_loop_stores_its_projection(structure, tuned):
 def test_the_hot_loop_is_compiled_with_the_options(structure, tuned):
     (options,) = dumped(tuned, structure, "debug_options")
     assert "xla_cpu_prefer_vector_width: 512" in options.read_text()
-    assert "xla_cpu_use_fusion_emitters: false" not in options.read_text()
+    is_quick = jax.__version_info__ < (0, 11) and structure in ("tiny", "panels", "band")
+    assert ("xla_cpu_use_fusion_emitters: false" in options.read_text()) == is_quick
 
 
 def test_computed_once_keeps_arithmetic_out_of_what_reads_it():

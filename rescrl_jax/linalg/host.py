@@ -127,15 +127,16 @@ class _Iteration:
     def solve(
         self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
     ) -> np.ndarray:
+        error = max(error, _ERROR)
         if self._factors is None:
             chain = self._chain.T if transpose else self._chain
             point = rhs * self._growth if transpose else rhs if guess is None else guess
-            point, settled = self._backups(chain, rhs, point, not transpose, max(error, _ERROR))
+            point, settled = self._backups(chain, rhs, point, not transpose, error)
             if settled:
                 return point
             if (order := self._own_order) is None:
                 columns = zip(rhs.T, point.T, strict=True)
-                return np.column_stack([self._krylov(chain, *column) for column in columns])
+                return np.column_stack([self._krylov(chain, *column, error) for column in columns])
             self._factors = _SparseFactors(order, self._chain, self._discount)
         return self._factors.solve(rhs, None, transpose)
 
@@ -143,7 +144,7 @@ class _Iteration:
     def _own_order(self) -> np.ndarray | None:
         return sparse_order(self._chain)
 
-    def _unsettled(self, rhs: Any, point: Any, residual: Any, error: float = _ERROR) -> np.ndarray:
+    def _unsettled(self, rhs: Any, point: Any, residual: Any, error: float) -> np.ndarray:
         allowed = (error / self._growth + 4 * _EPSILON) * abs(point) + error * abs(rhs)
         return np.where(abs(residual) > allowed, residual, 0)
 
@@ -179,15 +180,16 @@ class _Iteration:
             if not sizes[-1] < sizes[-5] / 10:
                 return point, False
 
-    def _krylov(self, chain: Any, rhs: np.ndarray, point: np.ndarray) -> np.ndarray:
+    def _krylov(self, chain: Any, rhs: np.ndarray, point: np.ndarray, error: float) -> np.ndarray:
         """The best that a bounded number of steps finds. The certificate counts what is left."""
         operator = LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
-        residual = self._unsettled(rhs, point, rhs - operator @ point)
+        residual = self._unsettled(rhs, point, rhs - operator @ point, error)
         for _ in range(_KRYLOV_PASSES):
             if not (size := abs(residual).max()) > 0:
                 break
-            tried = point + size * bicgstab(operator, residual / size, rtol=1e-8, maxiter=500)[0]
-            left = self._unsettled(rhs, tried, rhs - operator @ tried)
+            wanted = np.clip(error * abs(rhs).max() / size / 10, 1e-9, 1e-2)
+            tried = point + size * bicgstab(operator, residual / size, rtol=wanted, maxiter=1000)[0]
+            left = self._unsettled(rhs, tried, rhs - operator @ tried, error)
             if not abs(left).max() < size:
                 break
             point, residual = tried, left

@@ -67,14 +67,14 @@ class Engine:
             search.one_round()
             if search.done:
                 break
-            # After 20 × `patience` rounds it has slowed to a crawl, as it does with many limits.
-            # The simplex method then takes over, with no limit on its rounds.
-            if count and rounds >= next_try and (self._is_near(search) or rounds >= 20 * patience):
+            # If it is still not near after this long, the simplex method takes over for good.
+            is_late = rounds >= 10 * patience * (1 + count)
+            if count and rounds >= next_try and (self._is_near(search) or is_late):
                 yield from self._finish(
                     self._vertex(search),
                     goal,
                     watch,
-                    patience if rounds < 20 * patience else np.inf,
+                    np.inf if is_late else patience,
                 )
                 next_try, patience = rounds + max(rounds // 2, patience), 2 * patience
         table, master = self._mixed_table(search)
@@ -86,10 +86,13 @@ class Engine:
 
     def _is_near(self, search: Generation) -> bool:
         """Whether a few pivots would settle nearly all that is still in doubt."""
-        # Without a factorisation, each rival costs as much as a round of column generation.
-        if search.lead > _SMALL_LEAD or search.last.system.iterates:
+        if search.lead > _SMALL_LEAD:
             return False
         doubted = np.any([column.actions != search.actions for column in search.mixture()[1]], 0)
+        if search.last.system.iterates:
+            # Each rival then costs a long solve, which pays only once column generation crawls.
+            count = capacity(self.pool.model, search.last)
+            return len(search.goal.bounds) >= _MANY_LIMITS and bool(doubted.sum() <= count)
         count = self.pool.model.num_signals + int(search.last.system.work / _WORK_FOR_A_PIVOT)
         count = min(count, capacity(self.pool.model, search.last))
         if doubted.sum() <= count:

@@ -16,6 +16,7 @@ from rescrl_jax.model.criteria.criterion import Totals
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
 
 _MOST_STALLS = 10
+_STEADIED_LIMITS, _STEADINESS = 4, 0.8
 _ROUGH_SHARE = 2e-3  # of the last policy's lead
 _REMEMBERED_VALUES, _REMEMBERED_COLUMNS = 6, 200
 Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while there is none
@@ -99,6 +100,8 @@ class Generation:
         self.mixtures = Mixtures(totals, sizes, len(totals) - 1)
         self.master = Master(self.mixtures, goal)
         self.done, self._stalls = False, 0
+        self._objective = -np.inf
+        self._tried: list[np.ndarray] = []  # the best prices so far, and the last
         self.lead = np.inf  # of the last policy over the mixture before it, as a share
 
     def one_round(self) -> None:
@@ -109,12 +112,14 @@ class Generation:
             self.columns.append(column)
             self.mixtures.add(column.totals, column.sizes)
         solved = master.solve()
-        prices = master.prices
+        prices = self._steadied(master.prices)
         floor = None if policy.system.iterates else pool.floor(prices)
         better, shortfall = pool.model.improve(prices, policy, self.actions, floor)
-        gap = (policy.totals - master.totals) @ prices + shortfall
+        # Only the master's own prices bound the gap, or can show that no policy is better.
+        is_own = np.array_equal(prices, master.prices)
+        gap = (policy.totals - master.totals) @ prices + shortfall if is_own else np.inf
         self._watch(np.inf if master.seeking else gap)
-        self.done = solved and (better is self.actions or gap <= master.allowed_gap)
+        self.done = solved and is_own and (better is self.actions or gap <= master.allowed_gap)
         # A single policy is about to be the answer, so it is first evaluated exactly.
         if self.done and policy.is_rough and not self.mixtures.point.any():
             self.done, self._share = False, 0
@@ -123,6 +128,27 @@ class Generation:
         self._stalls += not solved
         self.done |= self._stalls > _MOST_STALLS or not np.isfinite(policy.totals).all()
         self.actions, self.last = better, policy
+
+    def _steadied(self, prices: np.ndarray) -> np.ndarray:
+        """Prices part of the way from the best so far to the master's (Wentges 1997).
+
+        With many limits the master's prices swing widely, and each policy is then of little use.
+        After a round that gained nothing they are taken as they are.
+        """
+        master, goal = self.master, self.goal
+        gained, self._objective = master.objective > self._objective, master.objective
+        if master.seeking or len(goal.bounds) < _STEADIED_LIMITS:
+            return prices
+        totals = np.array([column.totals for column in self.columns])
+
+        def dual_bound(at: np.ndarray) -> float:
+            conjugate = goal.cost.dual(at[1:], master.relaxation)[1]
+            return (totals @ at).max() - at[1:] @ goal.bounds + float(conjugate)
+
+        best = min(self._tried or [prices], key=dual_bound)
+        steadied = _STEADINESS * best + (1 - _STEADINESS) * prices if gained else prices
+        self._tried = [best, steadied]
+        return steadied
 
     def mixture(self) -> tuple[np.ndarray, list[Column]]:
         """The weights, heaviest first, and the policies that have any."""

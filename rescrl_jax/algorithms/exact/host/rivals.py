@@ -56,6 +56,8 @@ class Vertex:
 
 def capacity(model: DiscountedOnHost, policy: Evaluated) -> int:
     """How many new rivals a round takes: what can be solved for in a factorisation's time."""
+    if policy.system.iterates:
+        return 5 * model.num_signals
     return model.num_signals + min(int(policy.system.work / policy.system.solve_work), 64)
 
 

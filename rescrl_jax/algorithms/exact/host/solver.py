@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from rescrl_jax.core.solution import Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
 from rescrl_jax.linalg.host_threads import one_blas_thread
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.costs import Cost, LinearCost
 from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of, shares_model
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -59,7 +59,7 @@ class HostSolver:
 
     def _best_answer(self, goal: Goal, watch: Any) -> tuple[Candidate, Evidence, Verdict]:
         judged = []
-        for answer in self._engine.candidates(goal, watch):
+        for answer in self._candidates(goal, watch):
             evidence = self._measure(goal, answer)
             verdict = judge(
                 evidence, goal.cost, goal.cost.project(answer.relaxation), goal.tolerance
@@ -68,6 +68,19 @@ class HostSolver:
             if verdict.status in (Status.CONVERGED, Status.INFEASIBLE):
                 return judged[-1]
         return min(judged, key=lambda each: _badness(goal, each[1], each[2]))
+
+    def _candidates(self, goal: Goal, watch: Any) -> Iterator[Candidate]:
+        is_kinked = isinstance(goal.cost.unscaled, LinearCost) and not goal.hard.all()
+        for answer in self._engine.candidates(goal, watch):
+            yield answer
+            if is_kinked:
+                # A steep linear cost charges dearly for a miss that is rounding. So aim inside.
+                is_kinked, totals = False, answer.totals
+                margins = 1.5 * (totals.rounding + totals.unsolved)[1:] * ~goal.hard
+                margins += np.clip(goal.bounds - totals.values[1:], 0, margins)
+                inside = dataclasses.replace(goal, bounds=goal.bounds + margins)
+                other = next(self._engine.candidates(inside, watch))
+                yield other._replace(relaxation=np.minimum(other.relaxation + margins, 0))
 
     def _measure(self, goal: Goal, answer: Candidate) -> Evidence:
         model, relaxation = self._engine.pool.model, goal.cost.project(answer.relaxation)
