@@ -28,7 +28,6 @@ from peers import with_clarabel, with_highs
 ROOT = Path(__file__).parents[1]
 PEER_SECONDS = 60  # after which a peer is stopped
 AGREEMENT = 1e-6  # of two objectives, as a share
-SWEPT = ("inventory", "queue", "tandem 40", "age of information", "pavement 30", "grid 100")
 README_SOLVE = (
     "solve examples/maintenance.csv --discount 0.95 --per-step 'downtime<=0.02' "
     "--per-step 'spend<=100' --relative --alpha 1000"
@@ -205,7 +204,7 @@ def grid(sizes=(100, 300)):
     )
 
 
-def alphas(names=SWEPT):
+def alphas(names=tuple(MODELS)):
     rows = []
     for name in names:
         one, fifty = (measure("sweep_model", name, count) for count in (1, 50))

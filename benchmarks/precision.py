@@ -28,6 +28,6 @@ def main():
         [
             [name, algorithm.name, *measure(problem, algorithm)]
             for name, (problem, step_size, steps) in cases().items()
-            for algorithm in (rc.Exact(), rc.ResOPGPD(step_size, 2 * steps))
+            for algorithm in (rc.Exact(engine="jax"), rc.ResOPGPD(step_size, 2 * steps))
         ],
     )

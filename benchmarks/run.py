@@ -12,9 +12,8 @@ import jax
 
 import common
 
-NAMES = (
-    "first_answer speed profile_step exact honesty sparse scale precision learning paper".split()
-)
+NAMES = "first_answer engines speed profile_step exact honesty sparse scale precision".split()
+NAMES += ["learning", "paper"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -20,13 +20,14 @@ from rescrl_jax.algorithms.exact.host.tableau import Mixtures
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost
 
 _MANY_LIMITS = 6
+# Column generation hands over once its last policy gained no more than this share,
 _SMALL_LEAD = 1e-4
-_FIRST_TRY = (
-    3  # rounds of the simplex method before it hands back; each later try has twice as many
-)
+# and a few states hold all but this share of the visits to those whose action is in doubt.
 _UNCOVERED = 0.05
 # One more state may be in doubt at the hand-over for each millisecond that an evaluation costs.
 _WORK_FOR_A_PIVOT = 1e6
+# Rounds of the simplex method before it hands back. Each later try has twice as many.
+_FIRST_TRY = 3
 
 
 class Engine:
@@ -45,8 +46,8 @@ class Engine:
             self._warm_rounds = _FIRST_TRY if found else 1
             yield from filter(None, [found])
         if many and (near := near_optimum(self.pool.model, goal, watch)):
-            flows, weights = near[0].reshape(self.pool.model.actions, -1), np.append(1, near[1])
-            yield from self._finish(Vertex.of(flows, weights, 0 * goal.bounds), goal, watch)
+            flows, prices = near[0].reshape(self.pool.model.actions, -1), np.append(1, near[1])
+            yield from self._finish(Vertex.of(flows, prices, 0 * goal.bounds), goal, watch)
         yield from self._generate(goal, watch)
         if self.pool.is_rough:
             self.pool.forget_all()
@@ -70,12 +71,8 @@ class Engine:
             # If it is still not near after this long, the simplex method takes over for good.
             is_late = rounds >= 10 * patience * (1 + count)
             if count and rounds >= next_try and (self._is_near(search) or is_late):
-                yield from self._finish(
-                    self._vertex(search),
-                    goal,
-                    watch,
-                    np.inf if is_late else patience,
-                )
+                allowed = np.inf if is_late else patience
+                yield from self._finish(self._vertex(search), goal, watch, allowed)
                 next_try, patience = rounds + max(rounds // 2, patience), 2 * patience
         table, master = self._mixed_table(search)
         is_vertex = np.count_nonzero(table) <= model.states + count

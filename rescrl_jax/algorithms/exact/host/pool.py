@@ -16,8 +16,9 @@ from rescrl_jax.model.criteria.criterion import Totals
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
 
 _MOST_STALLS = 10
-_STEADIED_LIMITS, _STEADINESS = 4, 0.8
-_ROUGH_SHARE = 2e-3  # of the last policy's lead
+_STEADIED_LIMITS = 4  # from which prices are steadied
+_STEADINESS = 0.8  # the share that the best prices so far then have
+_ROUGH_SHARE = 2e-3  # of the last policy's lead: the error that iteration may leave
 _REMEMBERED_VALUES, _REMEMBERED_COLUMNS = 6, 200
 Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while there is none
 
@@ -34,9 +35,8 @@ class Pool:
 
     def __init__(self, model: DiscountedOnHost) -> None:
         self.model, self.evaluations = model, 0
-        self._first = (
-            model.mixed_signal(np.eye(model.num_signals)[0]).reshape(model.actions, -1).argmax(0)
-        )
+        reward = model.mixed_signal(np.eye(model.num_signals)[0])
+        self._first = reward.reshape(model.actions, -1).argmax(axis=0)
         self.columns: list[Column] = []
         self.is_rough = False  # whether any column is
         self._values: deque[np.ndarray] = deque(maxlen=_REMEMBERED_VALUES)
@@ -57,7 +57,8 @@ class Pool:
             self._last, self.evaluations = (actions, policy), self.evaluations + 1
             if np.isfinite(policy.totals).all() or not self.columns:
                 self.columns.append(Column(small, policy.totals, policy.sizes))
-                self._values.append(policy.values)
+                if not policy.system.iterates:
+                    self._values.append(policy.values)
         return self._last[1]
 
     def evaluate_table(self, table: np.ndarray, actions: np.ndarray) -> tuple[Evaluated, Totals]:
@@ -67,9 +68,12 @@ class Pool:
         self.evaluations += known is None
         return self.model.evaluate_table(table, guess, known)
 
-    def floor(self, prices: np.ndarray) -> np.ndarray:
-        """The most that any of the last few policies earns of a mix, from each state."""
-        return np.max([values @ prices for values in self._values], axis=0)
+    def floor(self, prices: np.ndarray) -> np.ndarray | None:
+        """The most that any of the last few policies earns of a mix, from each state.
+
+        A chain that is iterated mixes so quickly that it would gain nothing from this.
+        """
+        return np.max([own @ prices for own in self._values], axis=0) if self._values else None
 
     def forget_oldest(self) -> None:
         del self.columns[:-_REMEMBERED_COLUMNS]
@@ -113,8 +117,7 @@ class Generation:
             self.mixtures.add(column.totals, column.sizes)
         solved = master.solve()
         prices = self._steadied(master.prices)
-        floor = None if policy.system.iterates else pool.floor(prices)
-        better, shortfall = pool.model.improve(prices, policy, self.actions, floor)
+        better, shortfall = pool.model.improve(prices, policy, self.actions, pool.floor(prices))
         # Only the master's own prices bound the gap, or can show that no policy is better.
         is_own = np.array_equal(prices, master.prices)
         gap = (policy.totals - master.totals) @ prices + shortfall if is_own else np.inf

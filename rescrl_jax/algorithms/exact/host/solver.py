@@ -86,17 +86,15 @@ class HostSolver:
         model, relaxation = self._engine.pool.model, goal.cost.project(answer.relaxation)
         multiplier, conjugate = map(np.asarray, goal.cost.dual(answer.multiplier, relaxation))
         size = answer.totals.sizes[0] + abs(float(goal.cost.value(relaxation)))
-        missed = answer.totals.values[1:] < goal.bounds
-        hard_upper = np.inf
-        if (goal.hard & missed).any():
-            proof = np.append(0, multiplier * goal.hard)
-            short = -proof[1:] @ (answer.totals.values[1:] - goal.bounds)
-            if short > goal.tolerance / 16 * (proof @ answer.totals.sizes):
-                hard_upper = model.best_response(proof, answer.policy, short / 2).bound
-        most, lift = np.inf, 0.0
-        if hard_upper >= (multiplier * goal.bounds)[goal.hard].sum():
-            enough = size * min(goal.tolerance / 8, 1e-10)
-            most, lift, _ = model.best_response(np.append(1, multiplier), answer.policy, enough)
+        # A proof of infeasibility is sought only if the policy clearly misses the hard limits.
+        proof, hard_upper = np.append(0, multiplier * goal.hard), np.inf
+        short = proof[1:] @ (goal.bounds - answer.totals.values[1:])
+        if short > goal.tolerance / 16 * (proof @ answer.totals.sizes):
+            hard_upper = model.best_response(proof, answer.policy, short / 2).bound
+        # Once the limits are proved impossible, a tight gap is not worth the work.
+        is_impossible = hard_upper < (multiplier * goal.bounds)[goal.hard].sum()
+        enough = np.inf if is_impossible else size * min(goal.tolerance / 8, 1e-10)
+        most, lift, _ = model.best_response(np.append(1, multiplier), answer.policy, enough)
         upper = most + conjugate + 4 * _EPSILON * abs(conjugate)
         errors = _EPSILON * abs(goal.bounds)
         return Evidence(answer.totals, goal.bounds, errors, multiplier, upper, lift, hard_upper)
