@@ -122,7 +122,7 @@ class _Iteration:
         self._growth = 1 / (1 - discount)
         self._factors: System | None = None
         self.solve_work = 30 * chain.nnz
-        self.work = 2e5 + 2 * self.solve_work
+        self.work = self.solve_work / 2  # as most policies are evaluated only roughly
 
     def solve(
         self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0

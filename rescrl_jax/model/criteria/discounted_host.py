@@ -70,7 +70,7 @@ class DiscountedOnHost:
 
     def mixed_signal(self, weights: np.ndarray) -> np.ndarray:
         """By pair, and −∞ where an action is unavailable."""
-        signal = self.signals @ weights
+        signal = self.signals.dot(weights)
         if self._unavailable is not None:
             signal[self._unavailable] = -np.inf
         return signal
@@ -90,8 +90,8 @@ class DiscountedOnHost:
         self, policy: np.ndarray, guess: Any = None, known: Evaluated | None = None
     ) -> tuple[Evaluated, Totals]:
         """For (state, action) probabilities, with the errors of the totals. It may be `known`."""
-        state, action = policy.nonzero()
-        starts = np.searchsorted(state, np.arange(self.states + 1))
+        state, action = np.divmod(np.flatnonzero(policy), self.actions)
+        starts = np.append(0, np.bincount(state, minlength=self.states).cumsum())
         parts = policy[state, action], action * self.states + state, starts
         chosen = scipy.sparse.csr_array(parts, shape=(self.states, len(self.signals)))
         earned = chosen @ self.signals
@@ -161,10 +161,10 @@ class DiscountedOnHost:
         Backups between two factorisations carry news across many states, where one step of policy
         iteration carries it across one. They start from `floor`, values that some policy reaches.
         """
-        signal, values = self.mixed_signal(weights), policy.values @ weights
+        signal, values = self.mixed_signal(weights), policy.values.dot(weights)
         q, pairs = self.bellman_backup(signal, values), self.pairs(actions)
         most, current = q.max(axis=0), q.ravel()[pairs]
-        noise = 4 * _EPSILON * (abs(policy.values) @ weights) + abs(current - values)
+        noise = 4 * _EPSILON * abs(policy.values).dot(weights) + abs(current - values)
         better = most - current > noise
         if not better.any():
             return actions, 0.0
@@ -187,8 +187,8 @@ class DiscountedOnHost:
 
     def best_response(self, weights: np.ndarray, near: Evaluated, enough: float) -> BestResponse:
         """An upper bound for a mix, from a policy that is nearly best. See `discounted_bound`."""
-        signal, sizes = self.mixed_signal(weights), abs(self.signals) @ abs(weights)
-        values, system, lift = near.values @ weights, near.system, 0.0
+        signal, sizes = self.mixed_signal(weights), abs(self.signals).dot(abs(weights))
+        values, system, lift = near.values.dot(weights), near.system, 0.0
         for polishes in range(_MOST_POLISHES + 1):
             advantage = self.bellman_backup(signal, values) - values
             noise = _EPSILON * self.bellman_backup(sizes, abs(values))

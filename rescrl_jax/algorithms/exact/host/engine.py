@@ -110,7 +110,9 @@ class Engine:
         """The one policy with the mixture's occupancy measure, which is greedy where that is 0."""
         model, master, (weights, columns) = self.pool.model, search.master, search.mixture()
         table, states = np.zeros((model.states, model.actions)), np.arange(model.states)
-        if len(columns) > 1 or not np.array_equal(columns[0].actions, search.actions):
+        # With no limits this has been policy iteration, whose last policy is the answer.
+        is_last = len(columns) == 1 and np.array_equal(columns[0].actions, search.actions)
+        if len(search.goal.bounds) and not is_last:
             visits, totals = zip(
                 *(model.visits_and_totals(c.actions) for c in columns), strict=True
             )

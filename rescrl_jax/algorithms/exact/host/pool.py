@@ -120,7 +120,9 @@ class Generation:
         better, shortfall = pool.model.improve(prices, policy, self.actions, pool.floor(prices))
         # Only the master's own prices bound the gap, or can show that no policy is better.
         is_own = np.array_equal(prices, master.prices)
-        gap = (policy.totals - master.totals) @ prices + shortfall if is_own else np.inf
+        ahead = (policy.totals - master.totals) @ prices
+        # A rough column may flatter the mixture.
+        gap = (max(ahead, 0) if pool.is_rough else ahead) + shortfall if is_own else np.inf
         self._watch(np.inf if master.seeking else gap)
         self.done = solved and is_own and (better is self.actions or gap <= master.allowed_gap)
         # A single policy is about to be the answer, so it is first evaluated exactly.
