@@ -1,6 +1,7 @@
 """`Exact` on seeded awkward problems, each held against the optimum of its tame twin."""
 
 import multiprocessing
+import sys
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
@@ -23,6 +24,7 @@ def audit_kind(kind):
             for engine, dtype in (("host", "float64"), ("jax", "float64"), ("jax", "float32")):
                 found, others = audit_all(cases, kind, dtype, rc.Exact(engine=engine))
                 counts[engine, dtype] += found
+                print(kind, states, first, engine, dtype, dict(found), file=sys.stderr, flush=True)
                 for description, findings in others:
                     if dtype == "float64" or findings != ["unsolved"]:
                         print(engine, dtype, states, description, findings, flush=True)
