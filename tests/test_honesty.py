@@ -155,3 +155,9 @@ def test_the_analysis_functions_work_under_jit_and_grad():
 def test_a_history_past_the_memory_limit_is_refused():
     with pytest.raises(ValueError, match="GB of memory.*record_every"):
         rc.solve(rc.problems.three_locations(), None, rc.ResPGPD(1, 2 * 10**9), record_every=1)
+
+
+def test_a_hard_limit_of_zero_that_leaves_little_to_earn_is_certified():
+    seeds = (4333, 5270, 6425, 8594, 13023, 17255)
+    counts, others = audit_all([make_case(seed, "hard") for seed in seeds], "hard", "float64")
+    assert counts == {"solved": len(seeds)}, others

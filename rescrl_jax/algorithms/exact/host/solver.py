@@ -73,6 +73,10 @@ class HostSolver:
         is_kinked = isinstance(goal.cost.unscaled, LinearCost) and not goal.hard.all()
         for answer in self._engine.candidates(goal, watch):
             yield answer
+            # A hard limit of 0 is met at any higher price too. That breaks a tie with actions that
+            # miss it, whose rounding would swamp an objective near 0.
+            if (unused := goal.hard & (goal.bounds == 0) & (answer.totals.sizes[1:] == 0)).any():
+                yield answer._replace(multiplier=answer.multiplier * (1 + 1e-6 * unused))
             if is_kinked:
                 # A steep linear cost charges dearly for a miss that is rounding. So aim inside.
                 is_kinked, totals = False, answer.totals
