@@ -17,6 +17,7 @@ from rescrl_jax.model.constraints import at_least, at_most
 from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
 from rescrl_jax.model.stacking import stack
+from rescrl_jax.model.steps import by_step
 from rescrl_jax.solve import solve
 from rescrl_jax.sweeps.sweep import sweep
 
@@ -43,6 +44,7 @@ __all__ = [
     "at_least",
     "at_most",
     "attainable_range",
+    "by_step",
     "conflicts",
     "evaluate_policy",
     "load_problem",

@@ -11,16 +11,18 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from rescrl_jax.algorithms.exact.method import Exact
+from rescrl_jax.batching.callback import call_host
 from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.counts import compile_sparingly
-from rescrl_jax.core.on_host import in_float64, run_on_host
+from rescrl_jax.core.on_host import not_finite, run_on_host, solution_shapes
 from rescrl_jax.core.progress import watching
 from rescrl_jax.core.protocol import (
     Algorithm,
     checked_algorithm,
     hooks_of,
     name_of,
+    require_served,
     steps_of,
     window_of,
 )
@@ -29,9 +31,16 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
 from rescrl_jax.model.evaluation import evaluate_policy
-from rescrl_jax.model.interface import constraints_of, is_stack, transitions_of, unlabelled
+from rescrl_jax.model.interface import (
+    EndlessError,
+    constraints_of,
+    is_stack,
+    require_finite_totals,
+    transitions_of,
+    unlabelled,
+)
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.precision import in_float64, on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -72,6 +81,7 @@ def solve(
         raise ValueError("the problem is a stack of problems: call `solve` under jax.vmap")
     cost = checked_cost(NoRelaxation() if cost is None else cost, problem.constraint_names)
     algorithm = checked_algorithm(Exact() if algorithm is None else algorithm)
+    require_served(algorithm, problem)
     if record_every is not None:
         record_every = checks.whole(record_every, "record_every", least=1)
     if isinstance(key, int):
@@ -84,7 +94,7 @@ def solve(
         f"a run of {steps:,} steps",
         "Use a larger record_every, a shorter window or fewer samples",
     )
-    inputs = unlabelled(problem), cost, algorithm
+    inputs = problem, cost, algorithm
     traced = checks.is_traced((inputs, key))
     solver = hooks.host(algorithm, problem, None if traced else 1)
     if solver and not traced:
@@ -93,6 +103,7 @@ def solve(
                 solver, in_float64(inputs), recording, jnp.result_type(float), watch
             )
         return with_mixture(jax.device_put(found), found)
+    require_finite_totals(problem)
     span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
 
     def run(algorithm: Any) -> Solution:
@@ -124,15 +135,17 @@ def _run(
 
 def _call_host(plan: _Plan, *inputs: Any) -> Solution:
     """For traced input. Each run of a `vmap` is solved in turn."""
-    dtype, compiled = jnp.result_type(float), plan._replace(calls_host=False)
+    dtype, shapes = jnp.result_type(float), solution_shapes(inputs[0], plan.recording)
 
     def run(problem: CMDP, cost: Cost, algorithm: Any) -> Solution:
         solver = hooks_of(algorithm).host(algorithm, problem, None)
         numbers = in_float64((problem, cost, algorithm))
-        return run_on_host(solver, numbers, plan.recording, dtype, lambda gap: None)
+        try:
+            return run_on_host(solver, numbers, plan.recording, dtype, lambda gap: None)
+        except EndlessError:  # which a traced program cannot raise
+            return not_finite(shapes)
 
-    shapes = jax.eval_shape(functools.partial(_run, compiled), *inputs, None, None)
-    return jax.pure_callback(run, shapes, *inputs, vmap_method="sequential")
+    return call_host(run, shapes, *inputs)
 
 
 def _forward(plan: _Plan, *inputs: Any) -> tuple[Solution, Any]:
@@ -162,12 +175,17 @@ def _backward(plan: _Plan, saved: Any, cotangent: Solution) -> tuple[Any, ...]:
             f"{name_of(algorithm)}. Put jax.lax.stop_gradient around the other fields."
         )
 
+    def earned_by(problem: CMDP, policy: Array) -> Array:
+        earned = evaluate_policy(problem, policy)
+        return earned.reward_value + jnp.sum(solution.multiplier * earned.slack)
+
     def lagrangian(problem: CMDP, cost: Cost) -> Array:
-        earned = evaluate_policy(problem, solution.policy)
-        priced = jnp.sum(solution.multiplier * earned.slack)
-        return (
-            earned.reward_value + priced - ScaledCost.of(problem, cost).value(solution.relaxation)
-        )
+        paid = ScaledCost.of(problem, cost).value(solution.relaxation)
+        if solution.mixture is None:
+            return earned_by(problem, solution.policy) - paid
+        tables = jax.nn.one_hot(solution.mixture.actions, problem.num_actions, dtype=float)
+        each = jax.vmap(functools.partial(earned_by, problem))(tables)
+        return jnp.sum(solution.mixture.weights * each) - paid
 
     undefined = solution.status == Status.INFEASIBLE.value
     _, pull_back = jax.vjp(lagrangian, problem, cost)

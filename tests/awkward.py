@@ -45,6 +45,9 @@ class Twin:
         flow = leaving - self.discount * self.transitions.reshape(-1, states).T
         return np.hstack([flow, np.eye(states)]) if self.can_quit else flow
 
+    def start(self):
+        return np.eye(len(self.flow()))[0]
+
     def totals(self):
         by_pair = self.signals.reshape(3, -1)
         return np.pad(by_pair, ((0, 0), (0, len(self.transitions) * self.can_quit)))
@@ -53,8 +56,7 @@ class Twin:
         flow = self.flow()
         flow = np.pad(flow, ((0, 0), (0, len(objective) - flow.shape[1])))
         exact = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
-        start = np.eye(len(flow))[0]
-        found = scipy.optimize.linprog(objective, rows, limits, flow, start, options=exact)
+        found = scipy.optimize.linprog(objective, rows, limits, flow, self.start(), options=exact)
         assert found.status in (0, 2), found.message
         return np.inf if found.status == 2 else found.fun
 
@@ -72,7 +74,7 @@ class Twin:
             scipy.sparse.csc_array(np.diag(np.append(0 * totals[0], 2 * self.alpha[soft]))),
             np.append(-totals[0], np.zeros(soft.sum())),
             scipy.sparse.csc_array(np.vstack([flow, rows, -np.eye(count)])),
-            np.concatenate([np.eye(len(flow))[0], self.limits, np.zeros(count)]),
+            np.concatenate([self.start(), self.limits, np.zeros(count)]),
             [clarabel.ZeroConeT(len(flow)), clarabel.NonnegativeConeT(2 + count)],
             settings,
         ).solve()
@@ -206,21 +208,21 @@ def totals_of(problem, policy):
     return ((visits * x).sum(axis=(1, 2)).astype(float) for x in (signals, abs(signals)))
 
 
-def audit(case, status, objective, gap, policy, dtype):
+def audit(case, status, objective, gap, policy, dtype, evaluate=totals_of):
     """What is true of one answer: "solved", "unsolved", or the ways in which it is dishonest."""
     problem, feasible = case.problem, case.optimum > -np.inf
     if status == "INFEASIBLE":
         return ["wrong INFEASIBLE" if feasible else "solved"]
     if status == "NONFINITE":
         return ["NONFINITE"]
-    totals, sizes = totals_of(problem, policy)
+    totals, sizes = evaluate(problem, policy)
     hard = np.array([rule.hard for rule in problem._rules])
     excess = np.maximum(totals[1:] - problem.thresholds, 0)
     paid = np.sum((excess / problem._units)[~hard] ** case.power)
     size, loss = sizes[0] + paid, case.optimum - (totals[0] - paid)
     unsure = ORACLE * max(size, case.unit)
     found = ["gap below the error"] * bool(gap < loss - unsure)
-    if status != "CONVERGED":
+    if status not in ("CONVERGED", "NEEDS_MIXTURE"):
         return [*found, "unsolved"]
     allowed = WRONG[dtype] * np.maximum(sizes[1:], abs(problem.thresholds))
     error = max(loss, abs(objective - case.optimum)) if feasible else 0

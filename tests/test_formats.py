@@ -54,8 +54,8 @@ def test_results_save_and_load_whole_and_other_files_are_refused(tmp_path):
     results = rc.load_results(FOLDER / "results.nc").rename({"threshold.harm": "threshold.$/5%"})
     rc.save_results(results, tmp_path / "again.nc")
     xarray.testing.assert_identical(rc.load_results(tmp_path / "again.nc"), results)
-    xarray.Dataset(attrs={"format_version": 2}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
-    with pytest.raises(ValueError, match="format version 2: upgrade"):
+    xarray.Dataset(attrs={"format_version": 3}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match="format version 3: upgrade"):
         rc.load_results(tmp_path / "later.nc")
     with pytest.raises(ValueError, match="not a sound netCDF"):
         rc.load_results(FOLDER / "config.toml")

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rescrl_jax.core.protocol import unserved
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import checked_cost
+from rescrl_jax.model.interface import by_rows, is_compiled
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -32,7 +34,10 @@ def fitted(problem: CMDP, cost: Any) -> tuple[CMDP, ScaledCost]:
     """Turn a user's problem and cost into what the loop passes, for a call made by hand."""
     if isinstance(cost, ScaledCost):
         return problem, cost
+    if not is_compiled(problem):
+        raise unserved("A loop over `init` and `step`", problem)
     problem, cost = on_device((problem, checked_cost(cost, problem.constraint_names)))
+    problem = by_rows(problem)
     return problem, ScaledCost.of(problem, cost)
 
 

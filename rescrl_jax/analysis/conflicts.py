@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rescrl_jax.analysis.values import precisely
-from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, is_stack, with_only
+from rescrl_jax.model.interface import constraints_of, is_stack, require_finite_totals, with_only
 from rescrl_jax.solve import solve
 
 
@@ -33,25 +33,26 @@ def conflicts(problem: CMDP) -> Conflicts:
     """
     if not isinstance(problem, CMDP) or is_stack(problem) or checks.is_traced(problem):
         raise ValueError("conflicts takes one CMDP, outside jax.jit and jax.vmap")
+    require_finite_totals(problem)
     constraints = constraints_of(problem)
     each = np.arange(len(constraints))
     together = holding(problem, each >= 0)
     best = [
-        sign * certified_value(holding(problem, each != i, sign * problem.utilities[i]))
+        sign * certified_value(holding(problem, each != i, np.eye(1 + len(each))[1 + i]))
         for i, sign in enumerate(constraints.signs)
     ]
-    status = Status(int(together.status))
+    status = Status.CONVERGED if together.status in OPTIMAL else Status(int(together.status))
     names = in_conflict(problem, together) if status == Status.INFEASIBLE else ()
     return Conflicts(status, names, certified_value(together), np.array(best, float) + 0.0)
 
 
-def holding(problem: CMDP, held: np.ndarray, reward: Any = None) -> Solution:
-    """The best reward, or best other signal, with some limits hard and the rest left out."""
-    return precisely(solve, with_only(problem.replace(reward=reward), held))
+def holding(problem: CMDP, held: np.ndarray, goal: Any = None) -> Solution:
+    """The best reward, or best mix of signals, with some limits hard and the rest left out."""
+    return precisely(solve, with_only(problem, held, goal))
 
 
 def certified_value(solution: Solution) -> float:
-    known = solution.status in (Status.CONVERGED, Status.INFEASIBLE)
+    known = solution.status in (*OPTIMAL, Status.INFEASIBLE)
     return float(solution.objective) if known else np.nan
 
 

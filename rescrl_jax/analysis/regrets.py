@@ -32,13 +32,14 @@ def regrets(
     """
 
     def both(problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None) -> Any:
-        return solve(problem, cost), solve(problem, cost, algorithm, average=True, key=key).average
+        mean = solve(problem, cost, algorithm, average=True, key=key).average
+        return solve(problem, cost), mean
 
     best, mean = precisely(both, problem, cost, algorithm, key)
     slack = constraints_of(problem).signs * mean.constraint_values - constraints_of(problem).bounds
     optimality = best.objective - (mean.reward_value - mean.cost)
     violation = (mean.relaxation - slack).clip(min=0).sum()
-    found = (best.status == Status.CONVERGED.value) | (best.status == Status.INFEASIBLE.value)
+    found = (best.status != Status.NOT_CONVERGED.value) & (best.status != Status.NONFINITE.value)
     if checks.is_traced((best, mean)):
         return Regrets(jnp.where(found, optimality, jnp.nan), violation)  # type: ignore[arg-type]
     if not found:

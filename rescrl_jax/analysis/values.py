@@ -14,17 +14,19 @@ from jax import lax
 
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.core.loop import Recording
-from rescrl_jax.core.on_host import in_float64, run_on_host
+from rescrl_jax.core.on_host import run_on_host
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.interface import (
+    EndlessError,
     constraints_of,
     footprint_of,
-    unconstrained,
-    unlabelled,
+    require_finite_totals,
+    with_only,
     with_totals,
 )
+from rescrl_jax.model.precision import in_float64
 from rescrl_jax.solve import solve
 
 
@@ -47,23 +49,32 @@ def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
         return jax.device_get(function(*arguments))
 
 
-def most_of(problem: CMDP, signals: Any) -> Any:
-    """The largest total of each (state, action) signal, whatever the constraints."""
+def most_of(problem: CMDP, sign: int = 1) -> Any:
+    """The best total of each constraint's signal, in its sign and whatever the limits.
 
-    def most(signal: Any) -> Any:
-        return solve(unconstrained(problem, signal)).objective
+    With `sign` −1 it is the worst. In an episode that can be infinite, or on traced input NaN.
+    """
+    signs = constraints_of(problem).signs
+    goals, none = sign * np.eye(1 + len(signs))[1:], np.zeros(len(signs), bool)
 
-    if checks.is_traced((problem, signals)):
-        return lax.map(most, jnp.asarray(signals))
-    return np.array([precisely(most, signal) for signal in signals], float)
+    def most(goal: Any) -> Any:
+        try:
+            return solve(with_only(problem, none, goal)).objective
+        except EndlessError:
+            if sign > 0:
+                require_finite_totals(with_only(problem, none, 0 * goal))
+            return np.inf
+
+    if checks.is_traced(problem):
+        return sign * signs * lax.map(most, jnp.asarray(goals))
+    return sign * signs * np.array([precisely(most, goal) for goal in goals], float) + 0.0
 
 
 def attainable_range(problem: CMDP) -> Range:
     """The least and the most that each constraint's signal can total, ignoring the others."""
-    utilities = problem.utilities
-    both = checks.array_module(utilities).concatenate([-utilities, utilities])
-    least, most = most_of(problem, both).reshape(2, -1)
-    return Range(0.0 - least, most)
+    best, worst = most_of(problem), most_of(problem, -1)
+    xp = checks.array_module(best)
+    return Range(xp.minimum(best, worst), xp.maximum(best, worst))
 
 
 def primal_value(problem: CMDP, relaxation: Any) -> PrimalValue:
@@ -80,7 +91,7 @@ def primal_value(problem: CMDP, relaxation: Any) -> PrimalValue:
     batch = relaxation.shape[:-1]
     relaxation = relaxation.reshape(int(np.prod(batch)), count)
     totals = constraints.totals[None] + constraints.signs[None] * relaxation
-    out = precisely(_primal_values, unlabelled(problem), totals)
+    out = precisely(_primal_values, problem, totals)
     return PrimalValue(*(x.reshape(batch + x.shape[1:]) for x in out))
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from rescrl_jax.cli.report import Report
-from rescrl_jax.core.solution import Solution, Status
-from rescrl_jax.model.interface import criterion_of
+from rescrl_jax.core.solution import MixedSolution, Solution, Status
+from rescrl_jax.model.interface import host_model_of
 from rescrl_jax.sweeps.results import choose_variables
 
-JSON_FORMAT_VERSION = 1
+# Version 2 has the criteria other than the discounted one, which is still written as version 1.
+JSON_FORMAT_VERSION = 2
 
 
 def as_json(report: Report) -> str:
@@ -38,28 +39,49 @@ def as_json(report: Report) -> str:
             reward, *others = strict(report.plain_totals(run, 1))
             totals = {"reward_value": reward, "constraint_values": others}
             fields["horizon"] = {"steps": report.horizon, **totals}
-        return {"format_version": JSON_FORMAT_VERSION, **labels, **fields}
+        if report.problem.criterion == "discounted":
+            return {"format_version": 1, **labels, **fields}
+        if isinstance(run, MixedSolution) and run.mixture:
+            fields["mixture"] = {name: strict(x) for name, x in run.mixture._asdict().items()}
+        criterion = {"criterion": report.problem.criterion}
+        return {"format_version": JSON_FORMAT_VERSION, **criterion, **labels, **fields}
 
     solutions = list(map(solution, report.runs, report.places))
     return json.dumps(solutions if report.axis else solutions[0], allow_nan=False)
 
 
 def policy_table(report: Report, terminal: list[str]) -> pd.DataFrame:
-    """A row for each action that is taken. `occupancy` is the state's discounted visits."""
+    """A row for each action that is taken. `occupancy` is the state's visits."""
     tables, (states, actions) = [], report.labels
-    for run, place in zip(report.runs, report.places, strict=True):
-        if run.status == Status.NONFINITE:
-            continue
-        policy, problem = np.asarray(run.policy), report.problem
-        visits = criterion_of(problem).on_host().evaluate_table(policy)[0].visits
-        state, action = np.nonzero(policy)
-        columns = {
-            "state": states[state],
-            "action": np.where(np.isin(states[state], terminal), "", actions[action].astype(str)),
-            "probability": policy[state, action],
-            "occupancy": visits[state],
-        }
-        tables.append(pd.DataFrame(({report.axis: place} if report.axis else {}) | columns))
+    runs = [
+        own
+        for own in zip(report.runs, report.places, strict=True)
+        if own[0].status != Status.NONFINITE
+    ]
+    draws = any(run.status == Status.NEEDS_MIXTURE for run, _ in runs)
+    model = host_model_of(report.problem)
+    for run, place in runs:
+        for draw, (weight, policy) in enumerate(_policies(run), 1):
+            *step, state, action = taken = np.nonzero(policy)
+            columns: dict[str, Any] = {report.axis: place} if report.axis else {}
+            columns |= {"draw": draw, "weight": weight} if draws else {}
+            columns |= {"step": step[0]} if step else {}
+            columns |= {
+                "state": states[state],
+                "action": np.where(
+                    np.isin(states[state], terminal), "", actions[action].astype(str)
+                ),
+                "probability": policy[taken],
+                "occupancy": model.visits_of(policy)[taken[:-1]],
+            }
+            tables.append(pd.DataFrame(columns))
     if not tables:
         raise ValueError(f"there is no policy to write. {Status.NONFINITE.advice}")
     return pd.concat(tables)
+
+
+def _policies(run: Solution) -> list[tuple[float, np.ndarray]]:
+    if run.status != Status.NEEDS_MIXTURE or not run.mixture:
+        return [(1.0, np.asarray(run.policy))]
+    tables = np.eye(run.policy.shape[-1])[run.mixture.actions]
+    return [each for each in zip(run.mixture.weights, tables, strict=True) if each[0] > 0]

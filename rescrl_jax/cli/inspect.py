@@ -8,14 +8,15 @@ from rescrl_jax.analysis.conflicts import conflicts
 from rescrl_jax.analysis.values import attainable_range
 from rescrl_jax.cli import options
 from rescrl_jax.cli.report import limit_text
-from rescrl_jax.cli.terminal import number, say, show_table
+from rescrl_jax.cli.terminal import say, show_table
+from rescrl_jax.cli.wording import goal_words, rates_of, total_words, with_rate
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import build_problem, read_model
+from rescrl_jax.io.problems import Asked, build_problem, read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least
-from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of
+from rescrl_jax.model.interface import constraints_of, footprint_of, matrices_of
 
 
 def inspect(
@@ -30,13 +31,16 @@ def inspect(
     maximize: options.Maximize = None,
     decimal: options.Decimal = None,
     action_first: options.ActionFirst = False,
+    finite_horizon: options.FiniteHorizon = None,
+    long_run: options.LongRun = False,
 ) -> None:
     """Show a model's size, and what its constraints can and cannot reach."""
     limits = parse_limits(constraints or (), hard or (), per_step or ())
     if limits.thresholds:
         raise ValueError("inspect takes one threshold for each constraint")
     with naming(model):
-        file = read_model(model, terminal, decimal)
+        file = read_model(model, terminal, decimal, finite_horizon)
+        asked = Asked(discount, finite_horizon, long_run)
         constrained, signals = bool(limits.constraints or file.constraints), {}
         # With no constraints, the range of every numeric column helps to choose some.
         for name in () if constrained else file.signal_names:
@@ -45,20 +49,29 @@ def inspect(
         if signals and not minimize:
             maximize = maximize or next(iter(signals))
         given = limits.joined(file.constraints) or signals
-        problem = build_problem(file, discount, given, start, minimize, maximize, action_first)
+        problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
 
-    pairs = problem.reward.size if problem.action_mask is None else problem.action_mask.sum()
+    mask, ranges = problem.action_mask, attainable_range(problem)
+    pairs = problem.num_states * problem.num_actions
+    pairs = pairs if mask is None else mask.reshape(-1, pairs).any(axis=0).sum()
+    moves = max(matrix.nnz for matrix in matrices_of(problem)[0])
     say(
         f"{problem.num_states:,} states, {problem.num_actions:,} actions, {pairs:,} available "
-        f"pairs, {problem.transition_matrix().nnz:,} transitions"
+        f"pairs, {moves:,} transitions"
     )
-    say(f"Structure: {footprint_of(problem).kind}. Discount: {problem.discount}.")
+    discount_text = "" if problem.long_run else f" Discount: {problem.discount}."
+    say(f"Structure: {footprint_of(problem).kind}.{discount_text}")
     say()
-    rate = float(criterion_of(problem).rate(1))
-    rows = zip(problem.constraint_names, *attainable_range(problem), strict=True)
+    rates = [column for own in rates_of(problem, np.array(ranges)) for column in own]
+    header = [
+        "attainable",
+        f"lowest {total_words(problem)}",
+        "highest",
+        "lowest per step",
+        "highest",
+    ]
     show_table(
-        ["attainable", "lowest discounted total", "highest", "lowest per step", "highest"],
-        [(name, low, high, low * rate, high * rate) for name, low, high in rows],
+        header[: 3 + len(rates)], zip(problem.constraint_names, *ranges, *rates, strict=True)
     )
     if constrained:
         say()
@@ -66,19 +79,20 @@ def inspect(
 
 
 def _show_conflicts(problem: CMDP, goal: str, sign: int) -> None:
-    found, rate = conflicts(problem), float(criterion_of(problem).rate(1))
+    found = conflicts(problem)
     if found.status == Status.CONVERGED:
         best = sign * found.reward_value
         say("The constraints can be met together.")
-        say(f"The best discounted {goal} is then {number(best)} ({number(best * rate)} a step).")
+        say(f"The best {goal_words(problem, goal)} is then {with_rate(problem, best)}.")
     elif found.status == Status.INFEASIBLE:
         say(f"The constraints cannot be met together. In conflict: {', '.join(found.names)}.")
     else:
         say("Whether the constraints can be met together could not be certified.")
-    rows = []
+    rows, per_step = [], ["per step"] * len(rates_of(problem, 0))
     for i, asked in enumerate(constraints_of(problem).totals):
         value = found.with_others_held[i]
-        cells = ["the others cannot be met", ""] if np.isinf(value) else [value, value * rate]
-        rows.append([limit_text(problem, i), asked, asked * rate, *cells])
+        cells = [value, *rates_of(problem, value)]
+        cells = ["the others cannot be met", ""][: len(cells)] if np.isinf(value) else cells
+        rows.append([limit_text(problem, i), asked, *rates_of(problem, asked), *cells])
     say()
-    show_table(["constraint", "asked", "per step", "best with the others held", "per step"], rows)
+    show_table(["constraint", "asked", *per_step, "best with the others held", *per_step], rows)

@@ -6,7 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 Model = Annotated[Path, Argument(help="A CSV with a row for each transition, or an .npz.")]
-Discount = Annotated[float | None, Option(help="The discount, in [0, 1).")]
+Discount = Annotated[float | None, Option(help="Below 1, or 1 for the totals of a whole episode.")]
+FiniteHorizon = Annotated[
+    int | None, Option(metavar="N", help="Total N steps, with a policy for each.")
+]
+LongRun = Annotated[bool, Option("--long-run", help="Use means per step in the long run.")]
 Constraints = Annotated[
     list[str] | None,
     Option("--constraint", metavar="LIMIT", help="Such as 'damage<=3' or 'cover>=7'. Repeats."),
@@ -16,7 +20,7 @@ Hard = Annotated[
 ]
 PerStep = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="This limit is a rate, not a discounted total. Repeats."),
+    Option(metavar="NAME", help="This limit is a rate, not a total. Repeats."),
 ]
 Start = Annotated[
     list[str] | None,

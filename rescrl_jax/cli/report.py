@@ -8,9 +8,12 @@ import numpy as np
 from rescrl_jax.analysis.conflicts import certified_value, holding, in_conflict
 from rescrl_jax.analysis.values import most_of
 from rescrl_jax.cli.terminal import number, say, show_table
-from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.cli.wording import goal_words, limit_words, rates_of, total_words, with_rate
+from rescrl_jax.core.solution import OPTIMAL, Mixture, Solution, Status
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, criterion_of
+from rescrl_jax.model.interface import constraints_of, host_model_of
+
+_FAR = 0.2  # the share by which a long-run mean must differ from a discounted rate to be shown
 
 
 def limit_text(problem: CMDP, index: int) -> str:
@@ -38,9 +41,6 @@ class Report:
             np.array(actions, object) if actions else np.arange(problem.num_actions),
         )
 
-    def _rate(self, total: Any) -> Any:
-        return criterion_of(self.problem).rate(total)
-
     def show(self) -> None:
         if self.axis:
             self._show_tradeoff(self.axis)
@@ -50,7 +50,10 @@ class Report:
         if self.problem.constraint_names:
             self._show_constraints(run, status)
             self._show_randomising(run)
-        say(f"Discounted {self.goal}: {number(value)} ({number(self._rate(value))} a step)")
+            self._compare_with_long_run(run)
+        name = goal_words(self.problem, self.goal)
+        name = "D" + name[1:] if self.problem.criterion == "discounted" else name
+        say(f"{name}: {with_rate(self.problem, value)}")
         if self.horizon:
             names = (self.goal, *self.problem.constraint_names)
             totals = zip(names, self.plain_totals(run, self.sign), strict=True)
@@ -62,14 +65,16 @@ class Report:
 
     def _show_constraints(self, run: Solution, status: Status) -> None:
         problem, constraints, rows = self.problem, constraints_of(self.problem), []
-        best = constraints.signs * most_of(
-            problem, constraints.signs[:, None, None] * problem.utilities
-        )
+        best, words = most_of(problem), limit_words(problem)
         table = np.stack([constraints.totals, best, run.relaxed_thresholds, run.constraint_values])
         for i, rule in enumerate(constraints.rules):
             price = "" if status == Status.INFEASIBLE else run.multiplier[i]
-            rows.append([limit_text(problem, i), "discounted total", *table[:, i], price])
-            rows.append(["(hard)" * rule.hard, "per step", *self._rate(table[:, i]), ""])
+            name, hard = limit_text(problem, i), "(hard)" * rule.hard
+            rates = rates_of(problem, table[:, i]) * (not words[i].startswith("chance"))
+            rows.append(
+                [name if rates else f"{name} {hard}".strip(), words[i], *table[:, i], price]
+            )
+            rows += [[hard, "per step", *own, ""] for own in rates]
         show_table(
             ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
         )
@@ -77,7 +82,7 @@ class Report:
         if status == Status.INFEASIBLE:
             conflict = ", ".join(in_conflict(problem, run))
             say(f"These hard constraints cannot be met: {conflict}. This policy comes closest.")
-        elif status != Status.CONVERGED:
+        elif status not in OPTIMAL:
             self._explain_misses(run)
         else:
             self._explain_loosening(run, best)
@@ -124,30 +129,66 @@ class Report:
 
     def _show_randomising(self, run: Solution) -> None:
         policy, (states, actions) = np.asarray(run.policy), self.labels
-        mixed = np.flatnonzero((policy > 0).sum(axis=1) > 1)
+        if run.status == Status.NEEDS_MIXTURE and run.mixture:
+            self._show_mixture(run.mixture)
+            return
+        mixed = np.argwhere((policy > 0).sum(axis=-1) > 1)
+        places = "(step, state) pairs" if self.problem.horizon else "states"
         if not len(mixed):
-            say("The policy takes one action in each state.")
+            say(f"The policy takes one action in each state{' at each step' * (policy.ndim > 2)}.")
         else:
-            say(f"The policy randomises in {len(mixed):,} of {len(states):,} states:")
-        for state in mixed[: len(self.problem.constraint_names)]:
-            chances = (
-                f"{actions[a]} {number(policy[state, a])}" for a in policy[state].nonzero()[0]
-            )
-            say(f"  {states[state]}: {', '.join(chances)}")
+            say(f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {places}:")
+        for place in map(tuple, mixed[: len(self.problem.constraint_names)]):
+            row, when = policy[place], f"step {place[0]}, " * (policy.ndim > 2)
+            chances = (f"{actions[a]} {number(row[a])}" for a in row.nonzero()[0])
+            say(f"  {when}{states[place[-1]]}: {', '.join(chances)}")
         say()
+
+    def _show_mixture(self, mixture: Mixture) -> None:
+        (states, actions), used = self.labels, mixture.weights > 0
+        differing = np.flatnonzero(np.ptp(mixture.actions[used], axis=0))
+        say("Draw one of these policies at the start, and keep to it. --out writes them whole.")
+        for weight, own in zip(mixture.weights[used], mixture.actions[used], strict=True):
+            listed = "; ".join(f"{states[s]}: {actions[own[s]]}" for s in differing[:5])
+            say(f"  with chance {number(weight)}, {listed}{'; …' * (len(differing) > 5)}")
+        say()
+
+    def _compare_with_long_run(self, run: Solution) -> None:
+        """A discounted rate weighs the first steps most, and can hide where the policy ends up."""
+        problem, per_step = self.problem, constraints_of(self.problem).per_step
+        if (
+            problem.criterion != "discounted"
+            or not per_step.any()
+            or run.status == Status.NONFINITE
+        ):
+            return
+        with np.errstate(all="ignore"):
+            totals = host_model_of(problem.replace(long_run=True)).follow(run.policy).totals
+        means = constraints_of(problem).signs * totals.values[1:] + 0.0
+        (rates,) = rates_of(problem, run.constraint_values)
+        far = per_step & (abs(means - rates) > _FAR * np.maximum(abs(means), abs(rates)))
+        for i in np.flatnonzero(far):
+            say(
+                f"In the long run this policy's {problem.constraint_names[i]} averages "
+                f"{number(means[i])} a step, not the discounted {number(rates[i])}."
+            )
+        if far.any():
+            say("To limit the long-run mean, use --long-run in place of --discount.")
+            say()
 
     def _show_tradeoff(self, axis: str) -> None:
         names = self.goal, *self.problem.constraint_names
-        header = [axis, *(x for name in names for x in (name, "per step"))]
+        per_step = ["per step"] * len(rates_of(self.problem, 0))
+        header = [axis, *(x for name in names for x in (name, *per_step))]
         if self.horizon:
             header += [f"{name} in {self.horizon} steps" for name in names]
         rows = []
         for place, run in zip(self.places, self.runs, strict=True):
             totals = [self.sign * float(run.reward_value), *run.constraint_values]
-            values = [x for total in totals for x in (total, self._rate(total))]
+            values = [x for total in totals for x in (total, *rates_of(self.problem, total))]
             values += self.plain_totals(run, self.sign) if self.horizon else []
             rows.append([place, *values, f"{float(run.gap):.1g}", Status(int(run.status)).name])
-        say("Discounted totals that each policy achieves, and their rates:")
+        say(f"What each policy achieves ({total_words(self.problem)}):")
         say()
         show_table([*header, "gap", "status"], rows)
 

@@ -14,15 +14,17 @@ from rescrl_jax.cli import answers, options
 from rescrl_jax.cli.outputs import require_picture_format, require_writable
 from rescrl_jax.cli.report import Report
 from rescrl_jax.cli.terminal import say
-from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.cli.wording import goal_words
+from rescrl_jax.core.solution import MixedSolution, Mixture, Solution, Status
 from rescrl_jax.io.limits import parse_limits, parse_numbers
-from rescrl_jax.io.problems import build_problem, read_model
+from rescrl_jax.io.problems import Asked, build_problem, read_model
 from rescrl_jax.io.sheet import clean_label
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import LinearCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.solve import solve as solve_one
+from rescrl_jax.sweeps.results import MIXTURE
 from rescrl_jax.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
@@ -50,12 +52,10 @@ def solve(
     per_step: options.PerStep = None,
     scale: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME=UNIT", help="ScaledCost this total's loosening in this unit. Repeats."
-        ),
+        Option(metavar="NAME=UNIT", help="Price this total's loosening in this unit. Repeats."),
     ] = None,
     relative: Annotated[
-        bool, Option("--relative", help="ScaledCost loosening as a share of each threshold.")
+        bool, Option("--relative", help="Price loosening as a share of each threshold.")
     ] = False,
     start: options.Start = None,
     terminal: options.Terminal = None,
@@ -72,6 +72,8 @@ def solve(
         Path | None, Option(help="The trade-off's picture. The default is tradeoff.png.")
     ] = None,
     overwrite: options.Overwrite = False,
+    finite_horizon: options.FiniteHorizon = None,
+    long_run: options.LongRun = False,
 ) -> None:
     """Find which constraints give way, by how much, and what to do in each state.
 
@@ -93,10 +95,16 @@ def solve(
         plot = _unused_name(out)
     _check_outputs(model, out, plot, overwrite)
     with naming(model):
-        file = read_model(model, terminal, decimal)
+        file = read_model(model, terminal, decimal, finite_horizon)
+        asked = Asked(discount, finite_horizon, long_run)
         given = limits.joined(file.constraints)
-        problem = build_problem(file, discount, given, start, minimize, maximize, action_first)
+        problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
     del file, given  # a large sheet would otherwise stay in memory while the solver runs
+    if horizon and not problem.criterion == "discounted":
+        raise ValueError(
+            "--horizon only adds plain totals to a discounted answer. "
+            "To solve for N steps, use --finite-horizon N."
+        )
     if axis and not constraints_of(problem).rules:
         raise ValueError("there is no trade-off without a --constraint")
 
@@ -124,7 +132,11 @@ def solve(
 
 def _solution(run: "xarray.Dataset") -> Solution:
     fields: Any = {name: variable.values for name, variable in run.data_vars.items()}
-    return Solution(**fields | {"status": Status[run.status.item()]})
+    fields["status"] = Status[run.status.item()]
+    if MIXTURE[0] not in fields:
+        return Solution(**fields)
+    mixture = Mixture(*map(fields.pop, MIXTURE))
+    return MixedSolution(**fields, mixture=mixture)
 
 
 def _parse_scale(text: str) -> tuple[str, Any]:
@@ -164,7 +176,7 @@ def _draw(results: "xarray.Dataset", report: Report, path: Path) -> None:
     signed = results.assign(reward_value=report.sign * results["reward_value"])
     for ax, name in zip(axes, names, strict=True):
         plot_tradeoff(signed, ax, constraint=name, x=report.axis)
-        ax.set_ylabel(f"discounted {style.literal(report.goal)}")
+        ax.set_ylabel(style.literal(goal_words(report.problem, report.goal)))
         if name != swept:
             asked = constraints_of(report.problem).totals[
                 report.problem.constraint_names.index(name)

@@ -9,6 +9,7 @@ certificate. The *window* is the last `algorithm.window` steps, over which ξ's 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,7 +27,14 @@ from rescrl_jax.core.protocol import STATIC, hooks_of, steps_of, tolerance_of, w
 from rescrl_jax.core.solution import Average, History, Solution, Status
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of, within_precision
+from rescrl_jax.model.interface import (
+    by_rows,
+    constraints_of,
+    criterion_of,
+    footprint_of,
+    policy_shape,
+    within_precision,
+)
 from rescrl_jax.model.policies import policy_of, with_reward
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -65,7 +73,7 @@ class Recording:
     def numbers(self, problem: CMDP) -> int:
         """About how many numbers one run holds for this, with the copies that a loop makes."""
         count = len(problem.constraint_names)
-        record = 5 + 5 * count + problem.reward.size * self.policies
+        record = 5 + 5 * count + math.prod(policy_shape(problem)) * self.policies
         return 3 * (self.records or 0) * record + 6 * self.ranges * count
 
 
@@ -74,15 +82,17 @@ class Recording:
 class Setup:
     """What stays the same through a run."""
 
-    problem: CMDP
+    problem: CMDP  # by rows
     cost: ScaledCost
     algorithm: Any
     code: Hashable = field(metadata=STATIC)  # so that an edited algorithm is traced again
+    shape: tuple[int, ...] = field(metadata=STATIC)  # of a policy, as the user sees it
 
     @classmethod
     def of(cls, problem: CMDP, cost: Cost, algorithm: Any) -> "Setup":
-        problem = within_precision(problem)
-        return cls(problem, ScaledCost.of(problem, cost), algorithm, code_of(algorithm))
+        rows = by_rows(within_precision(problem))
+        scaled = ScaledCost.of(rows, cost)
+        return cls(rows, scaled, algorithm, code_of(algorithm), policy_shape(problem))
 
 
 class _Sums(NamedTuple):
@@ -224,7 +234,8 @@ def _check_state(setup: Setup, state: Any) -> None:
 def _certify(setup: Setup, state: Any) -> Solution:
     point = (state.policy, state.relaxation, state.multiplier)
     guess = hooks_of(setup.algorithm).values_guess(state)
-    return certify(setup.problem, setup.cost, point, tolerance_of(setup.algorithm), guess)
+    solution = certify(setup.problem, setup.cost, point, tolerance_of(setup.algorithm), guess)
+    return dataclasses.replace(solution, policy=solution.policy.reshape(setup.shape))
 
 
 def _shared_fields(solution: Solution, kind: type) -> dict[str, Any]:
@@ -256,4 +267,5 @@ def _average(setup: Setup, run: Run) -> Average:
     best = criterion_of(problem).best_response(weights, jnp.zeros(problem.num_states), 0).actions
     point = (policy_of(mean.visits, best), mean.relaxation, mean.multiplier)
     solution = certify(problem, setup.cost, point, tolerance)
-    return Average(**_shared_fields(solution, Average) | {"cost": mean.cost})
+    own = {"cost": mean.cost, "policy": solution.policy.reshape(setup.shape)}
+    return Average(**_shared_fields(solution, Average) | own)

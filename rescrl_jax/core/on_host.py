@@ -8,20 +8,20 @@ import jax
 import numpy as np
 
 from rescrl_jax.core.loop import Recording
-from rescrl_jax.core.solution import Average, History, Solution, with_mixture
+from rescrl_jax.core.solution import (
+    BY_CONSTRAINT,
+    Average,
+    History,
+    MixedSolution,
+    Mixture,
+    Solution,
+    Status,
+    with_mixture,
+)
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.interface import is_compiled, policy_shape
 from rescrl_jax.model.scaled_cost import ScaledCost
-
-
-def in_float64(tree: Any) -> Any:
-    """The pytree as NumPy arrays. Those that already are NumPy's float64 are not copied."""
-
-    def convert(leaf: Any) -> np.ndarray:
-        leaf = np.asarray(leaf)
-        return leaf.astype(np.float64, copy=False) if leaf.dtype.kind == "f" else leaf
-
-    return jax.tree.map(convert, tree)
 
 
 def run_on_host(
@@ -36,11 +36,8 @@ def run_on_host(
     # A cost of the user's own is a JAX function. It must be run, not traced, and in float64.
     with jax.enable_x64(True), jax.core.eval_context():
         found = solver(problem, cost, algorithm, dtype, watch)
-        solution = dataclasses.replace(
-            found,
-            history=None if recording.records is None else _no_records(found, recording),
-            average=_average(found, ScaledCost.of(problem, cost)) if recording.average else None,
-        )
+        paid = recording.average and ScaledCost.of(problem, cost).value(found.relaxation)
+        solution = _as_recorded(found, recording, paid)
 
     def convert(leaf: Any) -> np.ndarray:
         leaf = np.asarray(leaf)
@@ -50,14 +47,41 @@ def run_on_host(
         return with_mixture(jax.tree.map(convert, solution), found)
 
 
+def solution_shapes(problem: CMDP, recording: Recording) -> Solution:
+    """Of what `run_on_host` gives, in JAX's current precision."""
+    count, table = len(problem.constraint_names), policy_shape(problem)
+    fields: Any = {field.name: np.zeros(()) for field in dataclasses.fields(Solution)}
+    fields |= {name: np.zeros(count) for name in fields if name.startswith(BY_CONSTRAINT)}
+    fields |= {"status": np.int32(0), "steps_taken": np.int32(0), "history": None, "average": None}
+    solution = Solution(**fields | {"policy": np.broadcast_to(0.0, table)})
+    if not is_compiled(problem):
+        one = Mixture(np.ones(1), np.zeros((1, table[0]), np.int32))
+        solution = MixedSolution.of(solution, one)
+
+    def describe(leaf: Any) -> jax.ShapeDtypeStruct:
+        kind = jax.numpy.result_type(float) if leaf.dtype.kind == "f" else np.int32
+        return jax.ShapeDtypeStruct(leaf.shape, kind)
+
+    return jax.tree.map(describe, _as_recorded(solution, recording, np.zeros(())))
+
+
+def not_finite(shapes: Solution) -> Solution:
+    blank = jax.tree.map(lambda x: np.full(x.shape, np.nan if x.dtype.kind == "f" else 0), shapes)
+    return dataclasses.replace(blank, status=Status.NONFINITE.value)
+
+
+def _as_recorded(solution: Solution, recording: Recording, cost: Any) -> Solution:
+    """A direct method has no history, and its one iterate is its own average."""
+    fields: Any = {f.name: getattr(solution, f.name, cost) for f in dataclasses.fields(Average)}
+    return dataclasses.replace(
+        solution,
+        history=None if recording.records is None else _no_records(solution, recording),
+        average=Average(**fields) if recording.average else None,
+    )
+
+
 def _no_records(solution: Solution, recording: Recording) -> History:
     names = [field.name for field in dataclasses.fields(History) if field.name != "step"]
     fields: Any = {name: np.zeros((0, *np.shape(getattr(solution, name)))) for name in names}
     fields["policy"] = fields["policy"] if recording.policies else None
     return History(**fields | {"step": np.zeros(0, np.int32)})
-
-
-def _average(solution: Solution, cost: ScaledCost) -> Average:
-    """A direct method has one iterate, which is its own average."""
-    fields: Any = {f.name: getattr(solution, f.name, None) for f in dataclasses.fields(Average)}
-    return Average(**fields | {"cost": cost.value(solution.relaxation)})

@@ -11,6 +11,7 @@ from jax import Array
 
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.criteria.choice import ASKED_BY
 
 T = TypeVar("T")
 STATIC = {"static": True}  # a field's metadata: it is compiled in, not passed as a number
@@ -31,7 +32,7 @@ class Algorithm(Protocol):
     The state is any pytree of arrays with the attributes `policy` (state, action), `relaxation`
     and `multiplier` (constraint,). `cost` comes fitted to the problem: its `value(ξ)`,
     `gradient(ξ)`, `project(ξ)` and `prox(point, step_size)` know the constraints' scales, and
-    hold the hard ones at 0.
+    hold the hard ones at 0. With a finite horizon, `problem` has a state for each (step, state).
     """
 
     @property
@@ -75,6 +76,7 @@ class Hooks:
             is how many are wanted, or None if they are traced or bound to a device. A solver is
             called as `solver(problem, cost, algorithm, dtype, watch)` for one run after another,
             with NumPy's float64, and gives each one's `Solution`. It calls `watch(gap)` as it goes.
+        criteria: those that it serves. "episodic" and "long_run" need a host solver.
     """
 
     check: Callable[[Any], Any] = lambda algorithm: algorithm
@@ -88,6 +90,7 @@ class Hooks:
     stable_up_to: float | None = None
     needs: tuple[tuple[str, str], ...] = ()
     host: Callable[[Any, CMDP, int | None], Any] = lambda algorithm, problem, runs: None
+    criteria: tuple[str, ...] = ("discounted", "horizon")
 
 
 def hooks_of(algorithm: Any) -> Hooks:
@@ -99,7 +102,9 @@ def hooks_of(algorithm: Any) -> Hooks:
     if "hooks" in vars(kind) or hooks.uses_key and not hooks.direct:
         return hooks
     direct = not getattr(algorithm, "steps", 0)
-    return dataclasses.replace(hooks, uses_key=True, direct=direct, host=Hooks.host)
+    return dataclasses.replace(
+        hooks, uses_key=True, direct=direct, host=Hooks.host, criteria=Hooks.criteria
+    )
 
 
 def name_of(algorithm: Any) -> str:
@@ -120,6 +125,18 @@ def tolerance_of(algorithm: Any) -> Any:
         return given
     single, double = hooks_of(algorithm).tolerances
     return double if jnp.result_type(float) == jnp.float64 else single
+
+
+def require_served(algorithm: Any, problem: CMDP) -> None:
+    if problem.criterion not in hooks_of(algorithm).criteria:
+        raise unserved(name_of(algorithm), problem)
+
+
+def unserved(name: str, problem: CMDP) -> ValueError:
+    return ValueError(
+        f"{name} cannot solve a problem with {ASKED_BY[problem.criterion]}. Use Exact(), which "
+        "solves every criterion, or state the problem with another."
+    )
 
 
 def checked_algorithm(algorithm: Any) -> Any:

@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     NOT_CONVERGED = 1
     INFEASIBLE = 2
     NONFINITE = 3
+    NEEDS_MIXTURE = 4
 
     @property
     def advice(self) -> str:
@@ -34,7 +35,12 @@ _ADVICE = {
     Status.INFEASIBLE: "No policy meets the hard constraints. Those with a positive multiplier "
     "conflict: loosen one, or let it relax.",
     Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
+    Status.NEEDS_MIXTURE: "The optimum was found, but no single table of probabilities that earns "
+    "it. Draw one policy of the mixture at the start, and keep to it.",
 }
+# The fields whose names begin so have a last axis of constraints.
+BY_CONSTRAINT = ("relaxation", "multiplier", "constraint_values", "relaxed_thresholds")
+OPTIMAL = (Status.CONVERGED, Status.NEEDS_MIXTURE)
 
 
 @pytree
@@ -75,7 +81,7 @@ class Mixture(NamedTuple):
     """Draw one of k policies at the start, and follow it throughout."""
 
     weights: np.ndarray  # (k,) the chance of each, largest first
-    actions: np.ndarray  # (k, state)
+    actions: np.ndarray  # (k, state), or (k, step, state) with a horizon
 
 
 @pytree
@@ -83,10 +89,11 @@ class Mixture(NamedTuple):
 class Solution:
     """A policy and a relaxation, with a certificate of how far they are from the best.
 
-    Values are discounted totals, for `per_step` constraints too, and are those of `policy`.
+    Values are totals under the problem's criterion, for `per_step` constraints too. They are those
+    of `policy`, unless the status is NEEDS_MIXTURE.
     """
 
-    policy: Array  # (state, action) π
+    policy: Array  # (state, action) π, or (step, state, action) with a horizon
     relaxation: Array  # (constraint,) ξ; negative means loosened, for `at_most` too
     multiplier: Array  # (constraint,) λ ≥ 0
     reward_value: Array  # () Vr(ρ)
@@ -109,12 +116,31 @@ class Solution:
         Its length differs from run to run, so it is no field, and JAX's transformations drop it.
         """
         find = vars(self).get("_find_mixture")
-        return find and find()
+        return find() if callable(find) else find
 
 
-def with_mixture(solution: Solution, source: Solution | Callable[[], Mixture]) -> Solution:
-    """`source` is a function to call if the mixture is ever asked for, or a solution with one."""
-    vars(solution)["_find_mixture"] = (
-        source if callable(source) else vars(source).get("_find_mixture")
-    )
+@pytree
+@dataclass(frozen=True)
+class MixedSolution(Solution):
+    """Of an episode or the long run, where the mixture may be the only answer.
+
+    So here it is a field, with 1 + m policies. Any that are not needed have the weight 0.
+    """
+
+    mixture: Mixture | None = None  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, solution: Solution, mixture: Mixture) -> "MixedSolution":
+        places, count = np.arange(1 + len(solution.relaxation)), len(mixture.weights)
+        chosen = np.where(places < count, places, 0)
+        padded = Mixture(mixture.weights[chosen] * (places < count), mixture.actions[chosen])
+        return cls(**vars(solution), mixture=padded)
+
+
+def with_mixture(
+    solution: Solution, source: Solution | Mixture | Callable[[], Mixture]
+) -> Solution:
+    """`source` may be a function that finds the mixture on demand, or a solution with one."""
+    is_solution = isinstance(source, Solution)
+    vars(solution)["_find_mixture"] = vars(source).get("_find_mixture") if is_solution else source
     return solution

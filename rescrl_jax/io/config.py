@@ -18,7 +18,7 @@ from rescrl_jax.files import require_known_format
 from rescrl_jax.io import config_schema as schema
 from rescrl_jax.io.config_text import read_settings
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import build_problem, read_model
+from rescrl_jax.io.problems import Asked, build_problem, read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
@@ -102,8 +102,20 @@ def _problem(folder: Path, table: dict[str, Any]) -> Any:
         if isinstance(seeds := table.get("seed"), list | dict):
             seeds = [checks.whole(seed, "problem.seed") for seed in _values(seeds, "problem.seed")]
             return {seed: _problem(folder, table | {"seed": seed}) for seed in seeds}
-        return _call(_PROBLEMS, table, "problem", {})
+        return _named_problem(table)
     return _file_problem(folder, schema.validated(schema.FileProblem, table, "problem."))
+
+
+def _named_problem(table: dict[str, Any]) -> Any:
+    """A built-in problem is discounted. Another criterion is put on it afterwards."""
+    is_built_in = ":" not in str(table.get("name"))
+    asked = {
+        k: table[k] for k in ("horizon", "long_run", "final_reward") if k in table and is_built_in
+    }
+    problem = _call(_PROBLEMS, {k: v for k, v in table.items() if k not in asked}, "problem", {})
+    if asked.get("horizon") is None and not asked.get("long_run") and "final_reward" not in asked:
+        return problem
+    return problem.replace(discount=table.get("discount", 1), **asked)
 
 
 def _file_problem(folder: Path, given: schema.FileProblem) -> Any:
@@ -114,12 +126,11 @@ def _file_problem(folder: Path, given: schema.FileProblem) -> Any:
         name = next(iter(limits.thresholds))
         raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
     with naming(path := folder / given.file):
-        model = read_model(path, given.terminal, given.decimal)
+        model = read_model(path, given.terminal, given.decimal, given.horizon)
+        asked = Asked(given.discount, given.horizon, given.long_run, given.final_reward)
         constraints = limits.joined(model.constraints)
         goals = given.minimize, given.maximize
-        return build_problem(
-            model, given.discount, constraints, given.start, *goals, given.action_first
-        )
+        return build_problem(model, asked, constraints, given.start, *goals, given.action_first)
 
 
 def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Any:

@@ -20,6 +20,9 @@ class _Table(BaseModel):
 class FileProblem(_Table):
     file: str
     discount: float | None = None
+    horizon: int | None = None
+    long_run: bool = False
+    final_reward: dict[str, float] | list[float] | None = None
     constraints: Labels = []
     hard: Labels = []
     per_step: Labels = []

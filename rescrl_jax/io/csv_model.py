@@ -3,15 +3,17 @@
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from rescrl_jax.io.csv_steps import Layers, has_steps, read_steps
 from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.io.sheet import Sheet, column_key
 from rescrl_jax.model import checks
-from rescrl_jax.model.memory import require_memory, require_problem_fits
+from rescrl_jax.model.memory import require_horizon_fits, require_memory, require_problem_fits
 
 # Each required column, and CRAAM's name for it.
 _COLUMNS = {
@@ -25,7 +27,9 @@ _MODEL_COLUMNS = ("idoutcome", "outcome", "idmodel", "model", "scenario")
 _MEMORY_PER_BYTE = 25
 
 
-def read_csv_model(path: Path, terminal: Sequence[str], decimal: str | None) -> ModelFile:
+def read_csv_model(
+    path: Path, terminal: Sequence[str], decimal: str | None, horizon: int | None
+) -> ModelFile:
     """States and actions are numbered in the order of their first rows, terminal states last."""
     require_memory(_MEMORY_PER_BYTE * path.stat().st_size, "reading it", "Use an .npz")
     sheet = Sheet(path, _COLUMNS, decimal)
@@ -40,39 +44,79 @@ def read_csv_model(path: Path, terminal: Sequence[str], decimal: str | None) -> 
     if (chance < 0).any():
         row = int((chance < 0).argmax())
         raise sheet.error(row, "probability", f"{chance[row]:g} is negative")
-    sums = np.bincount(pair, chance, shape[0] * shape[1])
-    if (wrong := abs(sums[pair] - 1) > checks.ROUNDING).any():
+    require_horizon_fits(horizon, size := shape[0] * shape[1])
+    sums = np.bincount(pair, chance)[pair]
+    steps = read_steps(sheet, horizon, bool((abs(sums - 1) <= checks.ROUNDING).all()))
+    group = pair if steps is None else pd.factorize(steps * size + pair)[0]
+    sums = np.bincount(group, chance)[group]
+    if (wrong := abs(sums - 1) > checks.ROUNDING).any():
         row = int(wrong.argmax())
-        rows = np.flatnonzero(pair == pair[row])
-        _refuse_several_models(sheet, rows, sums[pair[row]])
-        lines = ", ".join(str(sheet.line(r)) for r in rows[:8]) + ", …" * (len(rows) > 8)
-        raise sheet.error(
-            row,
-            "probability",
-            f"state {states[state[row]]!r}, action {actions[action[row]]!r} sums to "
-            f"{sums[pair[row]]:.9g} (lines {lines}), but must sum to 1 "
-            f"(within {checks.ROUNDING:.0e})",
+        place = f"state {states[state[row]]!r}, action {actions[action[row]]!r}"
+        raise _bad_sum(sheet, np.flatnonzero(group == group[row]), place, sums[row])
+    chance, layers = chance / checks.renormaliser(sums), Layers(steps, pair, horizon)
+    if steps is not None:
+        _require_rows_ahead(
+            sheet, layers, state, np.where(chance > 0, successor, live), states[:live]
         )
-    chance = chance / checks.renormaliser(sums)[pair]
 
-    # A terminal state rests where it is, under the first action, and earns nothing.
-    resting = np.arange(live, len(states))
-    where = np.append(pair, resting * len(actions)), np.append(successor, resting)
-    weights = np.append(chance, np.ones(len(resting)))
-    mask = np.bincount(where[0], minlength=len(sums)).reshape(shape) > 0
+    def resting(rows: np.ndarray) -> np.ndarray:
+        """A state with no rows stays where it is, under the first action, and earns nothing."""
+        return np.flatnonzero(np.bincount(state[rows], minlength=len(states)) == 0)
+
+    def moves(rows: np.ndarray) -> scipy.sparse.csr_array:
+        rest = resting(rows)
+        where = np.append(pair[rows], rest * len(actions)), np.append(successor[rows], rest)
+        weights = np.append(chance[rows], np.ones(len(rest)))
+        return scipy.sparse.csr_array((weights, where), shape=(size, len(states)))
+
+    def mask(rows: np.ndarray) -> np.ndarray:
+        pairs = np.append(pair[rows], resting(rows) * len(actions))
+        return np.bincount(pairs, minlength=size).reshape(shape) > 0
+
+    def signal(name: str) -> Any:
+        earned = chance * sheet.numbers(name)
+        return layers.table(lambda rows: np.bincount(pair[rows], earned[rows], size).reshape(shape))
+
+    starts = np.bincount(state[layers.rows(0)], minlength=len(states)) > 0
     arguments = {
-        "transitions": scipy.sparse.coo_array((weights, where), shape=(len(sums), len(states))),
-        "initial": (np.arange(len(states)) < live) / live,
-        "action_mask": mask,
+        "transitions": layers.table(moves),
+        "initial": starts / starts.sum(),
+        "action_mask": layers.table(mask),
         "state_names": list(states),
         "action_names": list(actions),
     }
     structural = {column_key(name) for names in _COLUMNS.items() for name in names}
-    return ModelFile(
-        arguments,
-        [header for header in sheet.headers if header and column_key(header) not in structural],
-        lambda name: np.bincount(pair, chance * sheet.numbers(name), len(sums)).reshape(shape),
+    structural |= set() if steps is None else {"step"}
+    names = [header for header in sheet.headers if header and column_key(header) not in structural]
+    return ModelFile(arguments, names, signal, absent=states[:live][~starts[:live]].tolist())
+
+
+def _bad_sum(sheet: Sheet, rows: np.ndarray, place: str, total: float) -> ValueError:
+    _refuse_several_models(sheet, rows, total)
+    lines = ", ".join(str(sheet.line(row)) for row in rows[:8]) + ", …" * (len(rows) > 8)
+    hint = ". If 'step' is the time, give the number of steps with --finite-horizon or horizon="
+    return sheet.error(
+        rows[0],
+        "probability",
+        f"{place} sums to {total:.9g} (lines {lines}), but must sum to 1 "
+        f"(within {checks.ROUNDING:.0e})"
+        + hint
+        * (has_steps(sheet) and len(set(sheet.texts("step")[rows])) > 1),
     )
+
+
+def _require_rows_ahead(
+    sheet: Sheet, layers: Layers, state: np.ndarray, successor: np.ndarray, live: pd.Index
+) -> None:
+    """A state that is entered needs rows for the next step, or it would be a free exit."""
+    if not len(layers.rows(0)):
+        raise ValueError("no row applies at step 0. Steps count from 0.")
+    for step in range(1, len(layers)):
+        before = layers.rows(step - 1)
+        before = before[successor[before] < len(live)]
+        if len(lost := before[~np.isin(successor[before], state[layers.rows(step)])]):
+            problem = f"the state {live[successor[lost[0]]]!r} has no rows for step {step}"
+            raise sheet.error(lost[0], "next_state", f"{problem}, but this row leads there")
 
 
 def _refuse_several_models(sheet: Sheet, rows: np.ndarray, total: float) -> None:

@@ -1,6 +1,6 @@
-"""What a model file holds, before a discount and constraints make it a problem."""
+"""What a model file holds, before a criterion and constraints make it a problem."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,3 +13,4 @@ class ModelFile:
     signal_names: list[str]
     signal: Callable[[str], Any]  # by name; it raises ValueError for a missing or bad one
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
+    absent: Sequence[str] = ()  # the states that have no rows for the first step

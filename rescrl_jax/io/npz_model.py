@@ -15,17 +15,20 @@ from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least, at_most
-from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.interface import constraints_of, final_values, matrices_of, signal_of
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.model.steps import ByStep
 
-FORMAT_VERSION = 1
+# Version 2 has the criteria other than the discounted one, which is still written as version 1.
+FORMAT_VERSION = 2
 _SPARSE = ("transitions_data", "transitions_indices", "transitions_indptr", "transitions_shape")
 _OPTIONAL = ("discount", "initial", "action_mask", "state_names", "action_names")
 _KINDS = {"at_least": at_least, "at_most": at_most}
 
 
 def write_npz_problem(problem: CMDP, path: Path) -> None:
-    matrix = problem.transition_matrix()
+    matrices, which = matrices_of(problem)
+    matrix = scipy.sparse.vstack(matrices, "csr") if len(matrices) > 1 else matrices[0]
     constraints = [
         {
             "name": rule.name,
@@ -44,39 +47,76 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
     ]
     parts = matrix.data, matrix.indices, matrix.indptr, matrix.shape
     arrays: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1 if problem.criterion == "discounted" else FORMAT_VERSION,
         **dict(zip(_SPARSE, parts, strict=True)),
-        "reward": problem.reward,
-        "utilities": problem.utilities,
         "constraints": json.dumps(constraints),
         **{name: value for name in _OPTIONAL if (value := getattr(problem, name)) is not None},
     }
+    signals = [signal_of(problem, k) for k in range(1 + len(constraints))]
+    changing = {_utility(k): own for k, own in enumerate(signals[1:]) if own.ndim == 3}
+    constant = [0 * own[0] if own.ndim == 3 else own for own in signals[1:]]
+    arrays |= {"reward": signals[0], **changing}
+    arrays["utilities"] = np.reshape(constant, (-1, problem.num_states, problem.num_actions))
+    if problem.long_run:
+        arrays["long_run"] = True
+    if problem.horizon:
+        timed = [name for name in ("reward", "action_mask") if np.ndim(arrays.get(name, 0)) == 3]
+        final = final_values(problem).T
+        arrays |= {"horizon": problem.horizon, "by_step": np.array([*timed, *changing], str)}
+        arrays |= {"final_reward": final[0], "final_utilities": final[1:]}
+        arrays |= {"transitions_of_step": which} if len(matrices) > 1 else {}
     with atomically(path) as scratch:
         np.savez(scratch, **arrays)
 
 
+def _utility(index: int) -> str:
+    return f"utility_{index}"
+
+
+def _criterion(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Take out what version 2 adds, and mark the arrays that have an axis of steps."""
+    try:
+        for name in arrays.pop("by_step", np.array([])).ravel().tolist():
+            arrays[name] = ByStep(arrays[name])
+        given = {
+            name: arrays.pop(name).item() for name in ("horizon", "long_run") if name in arrays
+        }
+        if "transitions_of_step" in arrays:
+            which, stacked = arrays.pop("transitions_of_step"), arrays["transitions"]
+            pairs = stacked.shape[0] // (which.max() + 1)
+            each = {i: stacked[i * pairs : (i + 1) * pairs] for i in set(which)}
+            arrays["transitions"] = ByStep([each[i] for i in which])
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise ValueError(f"its horizon, long_run or steps are malformed: {error}") from None
+    return given | {"final_reward": arrays.pop("final_reward", None)}
+
+
 def read_npz_model(path: Path) -> ModelFile:
     arrays = _load(path)
-    require_known_format(arrays.pop("format_version", np.array(1)).item(), FORMAT_VERSION)
-    if "transitions" in arrays:
-        transitions = arrays.pop("transitions")
-    elif set(_SPARSE) <= set(arrays):
+    version = arrays.pop("format_version", np.array(1)).item()
+    require_known_format(version, FORMAT_VERSION)
+    if "transitions" not in arrays and set(_SPARSE) <= set(arrays):
         *parts, shape = (arrays.pop(name) for name in _SPARSE)
-        transitions = scipy.sparse.csr_array(tuple(parts), shape=tuple(shape))
-        transitions.check_format(full_check=True)
-    else:
+        arrays["transitions"] = scipy.sparse.csr_array(tuple(parts), shape=tuple(shape))
+        arrays["transitions"].check_format(full_check=True)
+    if "transitions" not in arrays:
         raise ValueError(f"it has no array 'transitions', only {sorted(arrays)}")
-    arguments = {name: arrays.pop(name) for name in _OPTIONAL if name in arrays}
+    # In version 1 these names are free for signals.
+    arguments = _criterion(arrays) if version > 1 else {}
+    arguments |= {name: arrays.pop(name) for name in ("transitions", *_OPTIONAL) if name in arrays}
 
     constraints = {}
     if "constraints" in arrays:
         try:
             stored = json.loads(str(arrays.pop("constraints")))
-            for entry, signal in zip(stored, arrays.pop("utilities"), strict=True):
+            finals = arrays.pop("final_utilities", None) if version > 1 else None
+            for i, (entry, signal) in enumerate(zip(stored, arrays.pop("utilities"), strict=True)):
+                signal = arrays.pop(_utility(i), signal) if version > 1 else signal
+                entry["final"] = None if finals is None else finals[i]
                 name, make = entry.pop("name"), _KINDS[entry.pop("kind")]
                 constraints[name] = make(signal, **entry)
                 arrays.setdefault(name, signal)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(
                 f"its 'constraints' are not as save_problem writes them: {error}"
             ) from None
@@ -86,12 +126,10 @@ def read_npz_model(path: Path) -> ModelFile:
             raise checks.unknown("array", name, arrays)
         return arrays[name]
 
-    return ModelFile(
-        {"transitions": transitions, **arguments}, list(arrays), signal_named, constraints
-    )
+    return ModelFile(arguments, list(arrays), signal_named, constraints)
 
 
-def _load(path: Path) -> dict[str, np.ndarray]:
+def _load(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(entry.file_size for entry in archive.infolist())

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,32 @@ from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.steps import ByStep
 
 _LARGEST_FILE = {"csv": 1e9, "npz": 16e9}  # bytes
+
+
+class Asked(NamedTuple):
+    """A user's words for the criterion."""
+
+    discount: float | None
+    horizon: int | None
+    long_run: bool
+    final_reward: Any = None
+
+    def over(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A file's arguments with these. What it holds is kept, unless it clashes with them."""
+        clashing = ["long_run"] * (self.discount is not None or self.horizon is not None)
+        clashing += ["discount", "horizon"] * self.long_run
+        arguments = {name: value for name, value in stored.items() if name not in clashing}
+        given = self._asdict() | {"long_run": self.long_run or None}
+        arguments |= {name: value for name, value in given.items() if value is not None}
+        if not arguments.keys() & {"discount", "horizon", "long_run"}:
+            raise ValueError(
+                "it holds no discount: give one, with --discount or discount=. For plain totals, "
+                "use --discount 1 or --finite-horizon (horizon=), and for means --long-run."
+            )
+        return arguments
 
 
 def load_problem(
@@ -32,12 +56,16 @@ def load_problem(
     maximize: str | None = None,
     decimal: str | None = None,
     action_first: bool = False,
+    horizon: int | None = None,
+    final_reward: Any = None,
+    long_run: bool = False,
 ) -> CMDP:
     """Read a CSV with a row for each transition, or an .npz of arrays.
 
     Args:
         path: the file.
-        discount: γ. It is needed unless an .npz holds one.
+        discount: γ, or 1 for whole episodes. It, `horizon` or `long_run` is needed, unless an
+            .npz holds one.
         constraints: texts such as "damage<=3", or named constraints whose signal is a column's
             name, as in `{"damage": at_most("damage", 3)}`. They join those of a saved problem,
             and replace any of the same name.
@@ -48,10 +76,14 @@ def load_problem(
         maximize: a column that takes the place of `reward`.
         decimal: a CSV's decimal mark, if its numbers do not show it.
         action_first: an .npz's tables by transition are (A, S, S).
+        horizon: total this many steps. A CSV's `step` column then says when each row applies.
+        final_reward: earned after the last step: one number for each state, or a dict by label.
+        long_run: values are means per step in the long run.
     """
     with naming(path):
-        model = read_model(Path(path), terminal, decimal)
-        return build_problem(model, discount, constraints, start, minimize, maximize, action_first)
+        model = read_model(Path(path), terminal, decimal, horizon)
+        asked = Asked(discount, horizon, long_run, final_reward)
+        return build_problem(model, asked, constraints, start, minimize, maximize, action_first)
 
 
 def save_problem(problem: CMDP, path: str | os.PathLike[str]) -> None:
@@ -61,7 +93,9 @@ def save_problem(problem: CMDP, path: str | os.PathLike[str]) -> None:
     write_npz_problem(problem, Path(path))
 
 
-def read_model(path: Path, terminal: Any, decimal: str | None) -> ModelFile:
+def read_model(path: Path, terminal: Any, decimal: str | None, horizon: int | None) -> ModelFile:
+    if horizon is not None:
+        horizon = checks.whole(horizon, "the horizon", least=1)
     kind, size = "npz" if path.suffix.lower() == ".npz" else "csv", path.stat().st_size
     if size > _LARGEST_FILE[kind]:
         limit = _LARGEST_FILE[kind] / 1e9
@@ -69,7 +103,7 @@ def read_model(path: Path, terminal: Any, decimal: str | None) -> ModelFile:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise ValueError("save the sheet as a UTF-8 CSV first")
     if kind == "csv":
-        return read_csv_model(path, _labels(terminal), decimal)
+        return read_csv_model(path, _labels(terminal), decimal, horizon)
     if _labels(terminal):
         raise ValueError("terminal states are for CSV files: in an .npz, give them a self-loop")
     return read_npz_model(path)
@@ -77,18 +111,15 @@ def read_model(path: Path, terminal: Any, decimal: str | None) -> ModelFile:
 
 def build_problem(
     model: ModelFile,
-    discount: float | None,
+    asked: Asked,
     constraints: Mapping[str, Constraint] | Sequence[str] | None,
     start: Any,
     minimize: str | None,
     maximize: str | None,
     action_first: bool,
 ) -> CMDP:
-    arguments: dict[str, Any] = model.arguments | (
-        {} if discount is None else {"discount": discount}
-    )
-    if "discount" not in arguments:
-        raise ValueError("it holds no discount: give one, with --discount or discount=")
+    arguments = asked.over(model.arguments)
+    by_label = arguments.pop("final_reward") if isinstance(asked.final_reward, Mapping) else None
     if minimize and maximize:
         raise ValueError("give a column to minimize or one to maximize, not both")
     reward = _reward(model, minimize or maximize)
@@ -105,19 +136,38 @@ def build_problem(
         for name, given in constraints.items()
     }
     problem = CMDP.from_arrays(
-        reward=0.0 - checks.as_floats(reward, minimize) if minimize else reward,
+        reward=_negated(reward, minimize) if minimize else reward,
         constraints={**model.constraints, **resolved},
         action_first=action_first,
         **arguments,
     )
+    if by_label is not None:
+        final = np.zeros(problem.num_states)
+        values = checks.finite(list(by_label.values()), "final_reward")
+        final[_numbers_of(problem, list(by_label), "state in final_reward:")] = values
+        problem = problem.replace(final_reward=final)
     if not _labels(start):
         return problem
-    states = np.array(problem.state_names or range(problem.num_states)).astype(str)
-    for label in _labels(start):
-        if label not in states:
-            raise checks.unknown("start state", label, states)
-    chosen = np.isin(states, _labels(start))
+    if absent := set(_labels(start)) & set(model.absent):
+        raise ValueError(f"the start state {min(absent)!r} has no rows for step 0")
+    chosen = np.isin(np.arange(problem.num_states), _numbers_of(problem, start, "start state"))
     return problem.replace(initial=chosen / chosen.sum())
+
+
+def _numbers_of(problem: CMDP, labels: Any, what: str) -> list[int]:
+    states = {
+        str(name): i for i, name in enumerate(problem.state_names or range(problem.num_states))
+    }
+    for label in _labels(labels):
+        if label not in states:
+            raise checks.unknown(what, label, states)
+    return [states[label] for label in _labels(labels)]
+
+
+def _negated(signal: Any, what: str) -> Any:
+    if isinstance(signal, ByStep):
+        return ByStep(_negated(signal.values, what))
+    return 0.0 - checks.as_floats(signal, what)
 
 
 def _reward(model: ModelFile, goal: str | None) -> Any:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.text import naming
-from rescrl_jax.sweeps.results import FORMAT_VERSION
+from rescrl_jax.sweeps.results import FORMAT_VERSION, version_of
 
 if TYPE_CHECKING:
     import xarray
@@ -25,7 +25,7 @@ def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> Non
     names = {n: str(n).replace("%", "%25").replace("/", "%2F") for n in results.coords}
     stored = results.rename({old: new for old, new in names.items() if old != new})
     with atomically(Path(path)) as scratch:
-        write_netcdf(stored.assign_attrs(format_version=FORMAT_VERSION), scratch)
+        write_netcdf(stored.assign_attrs(format_version=version_of(results.attrs)), scratch)
 
 
 def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
@@ -44,14 +44,19 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
 def run_axes(results: "xarray.Dataset") -> list[str]:
     """The dimensions that tell runs apart."""
     first = next(iter(results.data_vars.values()))
-    return [str(name) for name in first.dims if name not in {*_INNER, "constraint"}]
+    return [str(name) for name in first.dims if name not in {*_inner(results), "constraint"}]
+
+
+def _inner(results: "xarray.Dataset") -> set[str]:
+    """In a discounted sweep, the last two can be fields of a user's algorithm."""
+    return _INNER | ({"time", "draw"} if "criterion" in results.attrs else set())
 
 
 def summary(results: "xarray.Dataset") -> pd.DataFrame:
     """A row for each run. A variable by constraint gives columns such as `multiplier.NAME`."""
     axes, columns = run_axes(results), {}
     for name, variable in results.data_vars.items():
-        if _INNER & set(variable.dims):
+        if _inner(results) & set(variable.dims):
             continue
         if "constraint" not in variable.dims:
             columns[str(name)] = variable.values.ravel()

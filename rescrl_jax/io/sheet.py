@@ -88,7 +88,8 @@ class Sheet:
         codes, texts = self._columns[self._position(name)]
         return texts[codes]
 
-    def numbers(self, name: str) -> np.ndarray:
+    def numbers(self, name: str, empty: float = np.nan) -> np.ndarray:
+        """An empty cell is an error, unless it is given a value."""
         codes, texts = self._columns[self._position(name)]
         mark = self._mark
         if mark is None and (unclear := decimal_mark(texts)[1]):
@@ -98,7 +99,9 @@ class Sheet:
                 f"{unclear!r} could have thousands or decimals, and no other number shows which. "
                 "Give the decimal mark, with --decimal or decimal=.",
             )
-        values = np.array([parse_number(text, mark or ".") for text in texts])[codes]
+        values = np.array([parse_number(text, mark or ".") if text else empty for text in texts])[
+            codes
+        ]
         if not np.isfinite(values).all():
             row = int(np.isfinite(values).argmin())
             text = texts[codes[row]]

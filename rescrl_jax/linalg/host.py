@@ -12,7 +12,7 @@ from scipy.sparse.linalg import LinearOperator, bicgstab
 from rescrl_jax.linalg.host_ordering import OrderedFactors, sparse_order
 from rescrl_jax.linalg.host_product import Product
 
-_EPSILON = float(np.finfo(float).eps)
+EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states
 _DENSE_SHARE = 0.15  # of non-zero entries, from which LAPACK beats SuperLU
 _TRIAL_BACKUPS, _TRIAL_GAIN = 16, 1e-2
@@ -49,19 +49,26 @@ def choose_system(chain: Any, every_move: Callable[[], Any]) -> Callable[[Any, f
 
     `chain` is one policy's γPπ, and `every_move()` has the non-zeros of all of them.
     """
-    states = chain.shape[0]
-    is_full = chain.nnz > _DENSE_SHARE * states**2
-    if states <= _ALWAYS_DENSE * (4 if is_full else 1):
-        return _DenseFactors
-    if _mixes_quickly(chain):
+    if is_small(chain):
+        return DenseFactors
+    if mixes_quickly(chain):
         return _Iteration
-    if is_full:
-        return _DenseFactors
+    if is_full(chain):
+        return DenseFactors
     order = sparse_order(every_move())
-    return _Iteration if order is None else functools.partial(_SparseFactors, order)
+    return _Iteration if order is None else functools.partial(SparseFactors, order)
 
 
-def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
+def is_full(chain: Any) -> bool:
+    return bool(chain.nnz > _DENSE_SHARE * chain.shape[0] ** 2)
+
+
+def is_small(chain: Any) -> bool:
+    """Whether dense factors are the quickest, however the chain mixes."""
+    return bool(chain.shape[0] <= _ALWAYS_DENSE * (4 if is_full(chain) else 1))
+
+
+def mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
     """Whether a few moves flatten an arbitrary vector."""
     values = np.random.default_rng(0).standard_normal(chain.shape[0])
     for _ in range(_TRIAL_BACKUPS):
@@ -72,7 +79,7 @@ def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
     return bool(np.ptp(values) <= _TRIAL_GAIN * before)
 
 
-class _DenseFactors:
+class DenseFactors:
     """The transpose is factorised, in which the diagonal is always the largest pivot."""
 
     iterates = False
@@ -89,7 +96,7 @@ class _DenseFactors:
         return dgetrs(*self._factors, rhs, trans=int(not transpose))[0]
 
 
-class _SparseFactors:
+class SparseFactors:
     iterates = False
 
     def __init__(self, order: np.ndarray, chain: scipy.sparse.csr_array, discount: float) -> None:
@@ -137,7 +144,7 @@ class _Iteration:
             if (order := self._own_order) is None:
                 columns = zip(rhs.T, point.T, strict=True)
                 return np.column_stack([self._krylov(chain, *column, error) for column in columns])
-            self._factors = _SparseFactors(order, self._chain, self._discount)
+            self._factors = SparseFactors(order, self._chain, self._discount)
         return self._factors.solve(rhs, None, transpose)
 
     @functools.cached_property
@@ -145,7 +152,7 @@ class _Iteration:
         return sparse_order(self._chain)
 
     def _unsettled(self, rhs: Any, point: Any, residual: Any, error: float) -> np.ndarray:
-        allowed = (error / self._growth + 4 * _EPSILON) * abs(point) + error * abs(rhs)
+        allowed = (error / self._growth + 4 * EPSILON) * abs(point) + error * abs(rhs)
         return np.where(abs(residual) > allowed, residual, 0)
 
     def _backups(
@@ -170,7 +177,7 @@ class _Iteration:
                 point = np.ascontiguousarray(columns.T)
             spreads = np.maximum(level - low, high - level)
             sizes.append(spreads.max())
-            if even.all() and (spreads <= (error / self._growth + 4 * _EPSILON) * 4 * least).all():
+            if even.all() and (spreads <= (error / self._growth + 4 * EPSILON) * 4 * least).all():
                 return point, True
             if sizes[-1] <= 4 * error * most.max():
                 left = self._unsettled(rhs, point, change.T - level, error)

@@ -20,10 +20,10 @@ _DENSE_SHARE = 0.2  # non-zero, from which a dense array takes about as little m
 _TAIL_COST = 4  # how many slots of `Sparse`'s table take as long as one entry of its tail
 
 
-def pack(matrices: Sequence[scipy.sparse.csr_array]) -> list[Transitions]:
+def pack(matrices: Sequence[scipy.sparse.csr_array], banded: bool = True) -> list[Transitions]:
     """Store (S·A, S) matrices of one shape in one common structure, for the fastest kernel."""
     pairs, states = matrices[0].shape
-    if states > _ALWAYS_DENSE and (bands := _bands(matrices)):
+    if banded and states > _ALWAYS_DENSE and (bands := _bands(matrices)):
         return [Banded(*parts) for parts in zip(_rows(matrices), bands, strict=True)]
     filled = max(matrix.nnz for matrix in matrices) / (pairs * states)
     if states <= UNROLL_LIMIT or filled >= _DENSE_SHARE:

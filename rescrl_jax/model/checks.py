@@ -95,7 +95,7 @@ def single(array: Any, what: str) -> Any:
 
 def discount(value: Any) -> Any:
     array = single(as_floats(value, "discount"), "discount")
-    require((array >= 0) & (array < 1), array, "discount", "in [0, 1)")
+    require((array >= 0) & (array <= 1), array, "discount", "in [0, 1]")
     return array
 
 

@@ -1,7 +1,7 @@
 """The constrained MDP."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,43 +11,49 @@ from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.switch import is_tuned
-from rescrl_jax.linalg.dense import Dense
 from rescrl_jax.linalg.reference import Reference
-from rescrl_jax.linalg.structure import pack
-from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model import arrays, checks
 from rescrl_jax.model.constraints import Constraint, Rule
+from rescrl_jax.model.criteria import choice
 from rescrl_jax.model.criteria.criterion import Criterion
 from rescrl_jax.model.criteria.discounted import Discounted
+from rescrl_jax.model.criteria.horizon import FiniteHorizon, HorizonByRows
+from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun
 from rescrl_jax.model.gymnasium import read_environment
-from rescrl_jax.model.memory import require_problem_fits
+from rescrl_jax.model.memory import require_horizon_fits
+from rescrl_jax.model.moves import kernels_for, read_moves, stored
+from rescrl_jax.model.steps import SignalReader, Timed
 
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class CMDP:
-    """A discounted MDP with constraints, as a pytree. Make one with `from_arrays`.
+    """An MDP with constraints, as a pytree. Make one with `from_arrays`.
 
     Its data stays in NumPy float64 until it is traced, so it serves either precision.
     """
 
-    _transitions: Transitions
+    _transitions: Any  # a `Transitions`, or `Layered` ones with a horizon
+
     _signals: Array  # (state, action, 1 + constraint): r, then each u, negated for `at_most`
     _scales: Array  # (constraint,)
     thresholds: Array  # (constraint,) as the user gave them
     discount: Array  # ()
     initial: Array  # (state,)
-    action_mask: Array | None  # (state, action), or None if every action is allowed
+    action_mask: Any  # (state, action) or (step, state, action), or None to allow all
     _rules: tuple[Rule, ...] = field(metadata={"static": True})
     state_names: arrays.Names = field(metadata={"static": True})
     action_names: arrays.Names = field(metadata={"static": True})
+    criterion: choice.Name = field(default="discounted", metadata={"static": True})
+    _timed: Timed | None = None  # with a horizon, unless each (step, state) has a row of its own
+    _idle: Array | None = None  # see `Episodic.idle`
 
     @classmethod
     def from_arrays(
         cls,
         transitions: Any,
         reward: Any,
-        discount: float,
+        discount: float | None = None,
         constraints: Mapping[str, Constraint] | None = None,
         initial: Any = None,
         action_mask: Any = None,
@@ -55,6 +61,9 @@ class CMDP:
         action_first: bool = False,
         state_names: Sequence[Any] | None = None,
         action_names: Sequence[Any] | None = None,
+        horizon: int | None = None,
+        final_reward: Any = None,
+        long_run: bool = False,
     ) -> "CMDP":
         """Check a model, and choose the kernel that suits its structure.
 
@@ -63,54 +72,61 @@ class CMDP:
                 a list of sparse (S, S) matrices, one for each action. Rounded rows are
                 renormalised.
             reward: by state (S,), by state and action (S, A), or by transition. Any may be sparse.
-            discount: γ, in [0, 1).
+            discount: γ, in [0, 1]. With no horizon, 1 asks for the totals of a whole episode.
             constraints: a name for each `at_least` or `at_most`.
             initial: the start distribution ρ. The default is uniform.
             action_mask: (S, A), false where an action is unavailable. Its data is ignored.
             action_first: tables by transition are in pymdptoolbox's order, (A, S, S).
             state_names: labels that results and errors use.
             action_names: the same for actions.
+            horizon: total this many steps, with a policy for each. The discount is then 1 unless
+                it is given, and the transitions, the signals and the mask may be given `by_step`.
+            final_reward: (S,) earned in the state that a horizon's last step leads to.
+            long_run: values are means per step in the long run, and there is no discount.
         """
-        discount = checks.discount(discount)
-        constraints = _checked(constraints)
-        rows = arrays.read_rows(transitions, "transitions", action_first)
-        pairs, states = rows.shape
-        count = rows.size if checks.is_traced(rows) or arrays.is_sparse(rows) else (rows != 0).sum()
-        require_problem_fits(states, pairs // states, int(count), len(constraints))
-        space = arrays.read_space(rows.shape, action_mask, state_names, action_names)
-        if not checks.is_traced(rows):
-            rows = arrays.read_probabilities(rows, space)
-
-        def read(signal: Any, what: str) -> Any:
-            return arrays.read_signal(signal, what, space, lambda: rows, action_first)
-
-        signals = [read(reward, "reward")]
+        name, discount, steps = choice.choose(discount, horizon, long_run)
+        constraints, names = _checked(constraints), (state_names, action_names)
+        moves = read_moves(transitions, steps, action_mask, names, action_first, len(constraints))
+        space = moves.space
+        read = SignalReader(space, steps, moves.at, moves.which is not None, action_first)
+        signals, finals = [read(reward, "reward")], [read.final(final_reward, "final_reward")]
         rules, thresholds, scales = [], [], []
-        for name, given in constraints.items():
-            signals.append(given.sign * read(given.signal, f"the signal of {name!r}"))
+        for label, given in constraints.items():
+            signals.append(_signed(given.sign, read(given.signal, f"the signal of {label!r}")))
+            finals.append(given.sign * read.final(given.final, f"the final value of {label!r}"))
             relative = isinstance(given.scale, str) and given.scale == "threshold"
-            rules.append(Rule(name, given.sign, given.hard, given.per_step, relative))
+            rules.append(Rule(label, given.sign, given.hard, given.per_step, relative))
             thresholds.append(_threshold(given.threshold, rules[-1]))
-            what = f"the scale of {name!r}"
+            what = f"the scale of {label!r}"
             scales.append(
                 checks.single(checks.positive(1 if relative else given.scale, what), what)
             )
+        constant, changing = zip(*signals, strict=True)
         return cls(
-            Dense(rows.reshape(states, -1, states)) if checks.is_traced(rows) else pack([rows])[0],
-            checks.array_module(signals).stack(signals, axis=-1),
+            stored(kernels_for(moves.matrices, steps), moves.which, steps),
+            checks.array_module(constant).stack(constant, axis=-1),
             checks.as_floats(scales, "scale"),
             checks.as_floats(thresholds, "threshold"),
             discount,
             arrays.read_initial(initial, space),
             space.mask,
-            tuple(rules),
+            _allowed(tuple(rules), name),
             space.state_names,
             space.action_names,
+            name,
+            Timed(changing, checks.array_module(finals).stack(finals, axis=-1)) if steps else None,
         )
 
     @classmethod
     def from_gymnasium(
-        cls, env: Any, discount: float, constraints: Mapping[str, Constraint] | None = None
+        cls,
+        env: Any,
+        discount: float | None = None,
+        constraints: Mapping[str, Constraint] | None = None,
+        *,
+        horizon: int | None = None,
+        final_reward: Any = None,
+        long_run: bool = False,
     ) -> "CMDP":
         """Read a Gymnasium environment that has a `P` table, such as FrozenLake or Taxi.
 
@@ -119,10 +135,12 @@ class CMDP:
         States keep their numbers. If an episode can end in a state that is also passed through,
         as in Taxi, one more state is added, last, for having ended.
 
-        Only `P` is read. A time limit is ignored, and a warning names anything else that it leaves
-        out, such as a wrapper that changes the rewards.
+        Only `P` is read, so give a time limit as `horizon`. A warning names anything else that it
+        leaves out, such as a wrapper that changes the rewards.
         """
-        return cls.from_arrays(discount=discount, **read_environment(env, _checked(constraints)))
+        chosen = choice.choose(discount, horizon, long_run)
+        model = read_environment(env, _checked(constraints), chosen, final_reward)
+        return cls.from_arrays(discount=discount, horizon=horizon, long_run=long_run, **model)
 
     def replace(
         self,
@@ -132,33 +150,77 @@ class CMDP:
         thresholds: Any = None,
         discount: Any = None,
         initial: Any = None,
+        final_reward: Any = None,
+        horizon: int | None = None,
+        long_run: bool | None = None,
     ) -> "CMDP":
         """A copy with other numbers, in the user's signs. They may be traced.
 
         `utilities` and `thresholds` map constraints' names to values, or have one for each.
+        `discount`, `horizon` and `long_run` can change the criterion.
         """
+        problem = self._with_criterion(discount, horizon, long_run)
         space = arrays.Space(
             self.num_states, self.num_actions, self.action_mask, self.state_names, self.action_names
         )
+        steps = problem.horizon if problem._timed else None
+        rows_change = steps is not None and problem._transitions.which is not None
+        read = SignalReader(space, steps, problem._step_matrices(), rows_change)
         names, changes, signals = self.constraint_names, {}, {}
         if reward is not None:
-            signals[0] = arrays.read_signal(reward, "reward", space, self.transition_matrix)
+            signals[0] = read(reward, "reward")
         if utilities is not None:
             for i, signal in checks.by_constraint(utilities, names, "utilities").items():
-                signals[1 + i] = self._rules[i].sign * arrays.read_signal(
-                    signal, f"the signal of {names[i]!r}", space, self.transition_matrix
-                )
-        if signals:
-            changes["_signals"] = _with_columns(self._signals, signals)
+                own = read(signal, f"the signal of {names[i]!r}")
+                signals[1 + i] = _signed(self._rules[i].sign, own)
+        changes["_signals"] = _with_columns(self._signals, {k: x[0] for k, x in signals.items()})
+        finals = {} if final_reward is None else {0: read.final(final_reward, "final_reward")}
+        if (timed := problem._timed) and (signals or finals):
+            changing = [signals[k][1] if k in signals else x for k, x in enumerate(timed.signals)]
+            changes["_timed"] = Timed(tuple(changing), _with_columns(timed.final, finals))
         if thresholds is not None:
             given = checks.by_constraint(thresholds, names, "thresholds")
-            read = {i: _threshold(value, self._rules[i]) for i, value in given.items()}
-            changes["thresholds"] = _with_columns(self.thresholds, read)
-        if discount is not None:
-            changes["discount"] = checks.discount(discount)
+            checked = {i: _threshold(value, self._rules[i]) for i, value in given.items()}
+            changes["thresholds"] = _with_columns(self.thresholds, checked)
         if initial is not None:
             changes["initial"] = arrays.read_initial(initial, space)
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(problem, **changes)
+
+    def _with_criterion(self, discount: Any, horizon: Any, long_run: Any) -> "CMDP":
+        """What is not given is kept, unless it clashes with what is."""
+        if discount is None and horizon is None and long_run is None:
+            return self
+        if not long_run:
+            horizon = self.horizon if horizon is None else horizon
+            discount = self.discount if discount is None and not self.long_run else discount
+        name, discount, steps = choice.choose(
+            discount, horizon, False if long_run is None else long_run
+        )
+        rules = _allowed(self._rules, name)
+        problem = dataclasses.replace(self, criterion=name, discount=discount, _rules=rules)
+        if steps == self.horizon:
+            return problem
+        kernel, timed = self._transitions, self._timed
+        if timed:
+            changing = (kernel.which, *timed.signals)
+            if any(own is not None for own in changing) or np.ndim(self.action_mask) == 3:
+                raise ValueError(f"the problem has data by_step, so its horizon is {self.horizon}")
+            if steps is None and not checks.is_traced(timed) and timed.final.any():
+                raise ValueError("the problem has final values, which need a horizon")
+            kernel = kernel.kernels
+        require_horizon_fits(steps, self.num_states * self.num_actions)
+        count = 1 + len(rules)
+        timed = timed or Timed((None,) * count, np.zeros((self.num_states, count)))
+        kernel = stored([kernel], None, steps)
+        return dataclasses.replace(problem, _transitions=kernel, _timed=timed if steps else None)
+
+    @property
+    def horizon(self) -> int | None:
+        return self._transitions.steps if self.criterion == "horizon" else None
+
+    @property
+    def long_run(self) -> bool:
+        return self.criterion == "long_run"
 
     @property
     def num_states(self) -> int:
@@ -174,31 +236,64 @@ class CMDP:
 
     @property
     def reward(self) -> Array:
-        """r, by (state, action)."""
-        return self._signals[..., 0]
+        """r, by (state, action), or by (step, state, action) if it changes."""
+        return self._column(0)
+
+    @property
+    def final_reward(self) -> Array | None:
+        """(state,) with a horizon."""
+        return self._timed.final[..., 0] if self._timed else None
 
     @property
     def utilities(self) -> Array:
-        """The constraints' signals in the user's signs, by (constraint, state, action)."""
-        xp = checks.array_module(self._signals)
-        return xp.moveaxis(self._signals[..., 1:], -1, -3) * self._signs[:, None, None]
+        """The constraints' signals in the user's signs, by (constraint, state, action).
 
-    def transition_matrix(self) -> scipy.sparse.csr_array:
-        """P as a SciPy (S·A, S) matrix with row s·A + a."""
-        return self._transitions.to_scipy()
+        If any of them changes, they are by (constraint, step, state, action).
+        """
+        xp = checks.array_module(self._signals, self._timed)
+        if self._timed is None or all(own is None for own in self._timed.signals[1:]):
+            return xp.moveaxis(self._signals[..., 1:], -1, -3) * self._signs[:, None, None]
+        shape = (self.horizon, self.num_states, self.num_actions)
+        each = (rule.sign * self._column(k) for k, rule in enumerate(self._rules, 1))
+        return xp.stack([xp.broadcast_to(own, shape) for own in each])
+
+    def _column(self, index: int) -> Array:
+        constant = self._signals[..., index]
+        own = self._timed.signals[index] if self._timed else None
+        return constant if own is None else constant[..., None, :, :] + own
+
+    def transition_matrix(self, step: int = 0) -> scipy.sparse.csr_array:
+        """P as a SciPy (S·A, S) matrix with row s·A + a. `step` matters only if P changes."""
+        last = self.horizon - 1 if self.horizon else 2**31 - 1
+        return self._step_matrices()(checks.whole(step, "step", most=last))
+
+    def _step_matrices(self) -> Callable[[int], scipy.sparse.csr_array]:
+        if self.horizon is None:
+            return lambda step: self._transitions.to_scipy()
+        return self._transitions.matrix
 
     def __repr__(self) -> str:
         if not hasattr(self._signals, "shape"):
             return "CMDP(...)"
+        criterion = "long_run=True" if self.long_run else f"discount={self.discount}"
+        criterion += f", horizon={self.horizon}" * (self.horizon is not None)
         return (
             f"CMDP(states={self.num_states}, actions={self.num_actions}, "
-            f"discount={self.discount}, constraints={self.constraint_names})"
+            f"{criterion}, constraints={self.constraint_names})"
         )
 
     @property
     def _criterion(self) -> Criterion:
-        kernel = self._transitions if is_tuned() else Reference(self._transitions)
-        return Discounted(kernel, self._signals, self.initial, self.action_mask, self.discount)
+        kernel, data = self._transitions, (self._signals, self.initial, self.action_mask)
+        if self.criterion == "discounted":
+            return Discounted(kernel if is_tuned() else Reference(kernel), *data, self.discount)
+        if self.criterion == "episodic":
+            return Episodic(kernel, *data, self._idle)
+        if self.criterion == "long_run":
+            return LongRun(kernel, *data)
+        if self._timed is None:
+            return HorizonByRows(kernel, *data, self.discount)
+        return FiniteHorizon(kernel, *data, self.discount, self._timed)
 
     @property
     def _signs(self) -> np.ndarray:
@@ -206,7 +301,7 @@ class CMDP:
 
     @property
     def _totals(self) -> Array:
-        """The thresholds as discounted totals, in the user's signs."""
+        """The thresholds as totals, in the user's signs."""
         per_step = np.array([rule.per_step for rule in self._rules], bool)
         xp = checks.array_module(self.thresholds, self.discount)
         return xp.where(per_step, self._criterion.total(self.thresholds), self.thresholds)
@@ -238,6 +333,21 @@ def _checked(constraints: Mapping[str, Constraint] | None) -> Mapping[str, Const
             "constraints must map names to constraints, as in {'cost': rc.at_most(cost, 3.0)}"
         )
     return constraints
+
+
+def _allowed(rules: tuple[Rule, ...], criterion: str) -> tuple[Rule, ...]:
+    for rule in rules:
+        if rule.per_step and criterion == "episodic":
+            raise ValueError(
+                f"the limit on {rule.name!r} is per step, but with a discount of 1 an episode has "
+                "no set number of steps. Limit its total, or ask for means per step with "
+                "long_run=True (--long-run)."
+            )
+    return rules
+
+
+def _signed(sign: int, parts: tuple[Any, Any]) -> tuple[Any, Any]:
+    return sign * parts[0], None if parts[1] is None else sign * parts[1]
 
 
 def _threshold(value: Any, rule: Rule) -> Any:

@@ -8,7 +8,7 @@ Scale = float | Literal["threshold"]
 
 @dataclass(frozen=True, eq=False)
 class Constraint:
-    """A bound on the discounted total of a signal. Make one with `at_least` or `at_most`."""
+    """A bound on the total of a signal. Make one with `at_least` or `at_most`."""
 
     signal: Any
     threshold: Any
@@ -16,30 +16,44 @@ class Constraint:
     hard: bool
     scale: Any
     per_step: bool
+    final: Any = None
 
 
 def at_least(
-    signal: Any, threshold: float, *, hard: bool = False, scale: Scale = 1.0, per_step: bool = False
+    signal: Any,
+    threshold: float,
+    *,
+    hard: bool = False,
+    scale: Scale = 1.0,
+    per_step: bool = False,
+    final: Any = None,
 ) -> Constraint:
-    """Ask that the discounted total of `signal` (uᵢ) be at least `threshold` (bᵢ).
+    """Ask that the total of `signal` (uᵢ) be at least `threshold` (bᵢ).
 
     Args:
         signal: by state (S,), by state and action (S, A), or by transition, in any form that
-            the transitions may take.
-        threshold: a discounted total, or with `per_step` a rate, which is divided by 1−γ.
+            the transitions may take. With a horizon it may be given `by_step`.
+        threshold: a total under the problem's criterion, or with `per_step` a rate.
         hard: never relax this constraint.
         scale: the unit of the total in which loosening is priced, as h(ξ/scale).
             "threshold" prices it as a share of the constraint's own threshold.
-        per_step: read `threshold` as a rate.
+        per_step: the limit is the total of earning `threshold` at every step.
+        final: (S,) what the state after a horizon's last step adds to the total.
     """
-    return Constraint(signal, threshold, 1, bool(hard), scale, bool(per_step))
+    return Constraint(signal, threshold, 1, bool(hard), scale, bool(per_step), final)
 
 
 def at_most(
-    signal: Any, threshold: float, *, hard: bool = False, scale: Scale = 1.0, per_step: bool = False
+    signal: Any,
+    threshold: float,
+    *,
+    hard: bool = False,
+    scale: Scale = 1.0,
+    per_step: bool = False,
+    final: Any = None,
 ) -> Constraint:
-    """Ask that the discounted total of `signal` be at most `threshold`. See `at_least`."""
-    return Constraint(signal, threshold, -1, bool(hard), scale, bool(per_step))
+    """Ask that the total of `signal` be at most `threshold`. See `at_least`."""
+    return Constraint(signal, threshold, -1, bool(hard), scale, bool(per_step), final)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import within_precision
+from rescrl_jax.model.interface import by_rows, criterion_of, policy_shape, within_precision
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import on_device
 
@@ -19,7 +20,10 @@ from rescrl_jax.model.precision import on_device
 @pytree
 @dataclass(frozen=True)
 class Evaluation:
-    """What a policy earns. Columns are r and then each u, negated for `at_most`."""
+    """What a policy earns. Columns are r and then each u, negated for `at_most`.
+
+    With a finite horizon, the tables have a leading axis of steps.
+    """
 
     reward_value: Array  # () Vr(ρ)
     constraint_values: Array  # (constraint,) in the user's signs
@@ -29,36 +33,51 @@ class Evaluation:
 
     def lagrangian_action_values(self, multiplier: Array) -> Array:
         """Q of r + λ·u, by (state, action)."""
-        return jnp.sum(self.action_values * with_reward(multiplier)[None, None], axis=-1)
+        weights = jnp.broadcast_to(with_reward(multiplier), self.action_values.shape)
+        return jnp.sum(self.action_values * weights, axis=-1)
 
 
 def evaluate_policy(problem: CMDP, policy: Any, *, horizon: int | None = None) -> Evaluation:
-    """The discounted values of a (state, action) table of probabilities.
+    """The values of a (state, action) table of probabilities, under the problem's criterion.
+
+    A problem with a finite horizon also takes a table for each step.
 
     With a `horizon`, they are the plain totals over that many steps instead, such as the chance
     of an event that happens at most once. `slack` then takes a `per_step` bound that many times.
     """
     if horizon is not None:
         horizon = checks.whole(horizon, "horizon", least=1)
+        if problem.horizon:
+            raise ValueError(f"the problem has a horizon of {problem.horizon}: leave horizon= out")
     return _evaluate(*_prepared(problem, policy), horizon)
 
 
 def occupancy_measure(problem: CMDP, policy: Any) -> Array:
-    """Discounted visits to each (state, action). They sum to 1/(1−γ), and times r to Vr(ρ)."""
+    """The visits to each (state, action), counted as the criterion counts steps.
+
+    Times r they sum to Vr(ρ), less any final reward. In the long run they are shares of the time.
+    """
     return _occupancy(*_prepared(problem, policy))
 
 
 def _prepared(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
-    policy = checks.distribution(policy, "policy", (problem.num_states, problem.num_actions))
+    shape = policy_shape(problem)
+    policy = checks.distribution(policy, "policy", shape if np.ndim(policy) == 3 else shape[-2:])
+    xp = checks.array_module(policy, problem.action_mask)
+    policy = xp.broadcast_to(policy, shape)
     if problem.action_mask is not None:
-        rule = "0, as that action is unavailable"
-        checks.require(problem.action_mask | (policy == 0), policy, "policy", rule)
+        rule, allowed = (
+            "0, as that action is unavailable",
+            xp.broadcast_to(problem.action_mask, shape),
+        )
+        checks.require(allowed | (policy == 0), policy, "policy", rule)
     return on_device((problem._unlabelled(), policy))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
-    criterion = within_precision(problem)._criterion
+    shape, problem = policy.shape, by_rows(within_precision(problem))
+    criterion, policy = criterion_of(problem), policy.reshape(-1, shape[-1])
 
     def average(by_action: Array) -> Array:
         return jnp.sum(policy[..., None] * by_action, axis=1)
@@ -73,12 +92,15 @@ def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
         values = average(by_action)
         times = [rule.sign * (horizon if rule.per_step else 1) for rule in problem._rules]
         bounds = problem.thresholds * jnp.asarray(times, float)
-    totals = jnp.sum(problem.initial[:, None] * values, axis=0)
-    return Evaluation(
-        totals[0], problem._signs * totals[1:], totals[1:] - bounds, values, by_action
-    )
+    # An infinite total from a state that is no start does not count.
+    start = problem.initial[:, None]
+    totals = jnp.sum(start * jnp.where((start != 0) | jnp.isfinite(values), values, 0), axis=0)
+    tables = values.reshape(*shape[:-1], -1), by_action.reshape(*shape, -1)
+    return Evaluation(totals[0], problem._signs * totals[1:], totals[1:] - bounds, *tables)
 
 
 @jax.jit
 def _occupancy(problem: CMDP, policy: Array) -> Array:
-    return within_precision(problem)._criterion.differentiable_occupancy(policy)
+    criterion = criterion_of(by_rows(within_precision(problem)))
+    visits = criterion.differentiable_occupancy(policy.reshape(-1, policy.shape[-1]))
+    return visits.reshape(policy.shape)

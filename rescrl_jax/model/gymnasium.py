@@ -10,6 +10,8 @@ import scipy.sparse
 
 from rescrl_jax.model import arrays, checks
 from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.criteria.choice import Chosen
+from rescrl_jax.model.steps import ByStep, SignalReader, each_step
 
 # Gymnasium's classes whose `step` and `reset` only check, record, convert or end an episode.
 _PASSIVE = {
@@ -34,8 +36,10 @@ _CHANGES = {
 }
 
 
-def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[str, Any]:
-    """The arguments of `CMDP.from_arrays`, but for the discount."""
+def read_environment(
+    env: Any, constraints: Mapping[str, Constraint], criterion: Chosen, final_reward: Any
+) -> dict[str, Any]:
+    """The arguments of `CMDP.from_arrays`, but for the criterion."""
     core = getattr(env, "unwrapped", env)
     for needed in ("P", "initial_state_distrib"):
         if not hasattr(core, needed):
@@ -48,6 +52,13 @@ def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[st
             f"the model is read from {type(core).__name__}'s table `P`, which leaves out "
             f"{' and '.join(missing)}. The answer is for the table alone. To model the rest, use "
             "CMDP.from_arrays or problem.replace.",
+            stacklevel=3,
+        )
+    limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    if limit and env is not core and criterion.name in ("episodic", "long_run"):
+        warnings.warn(
+            f"the environment cuts an episode off after {limit} steps, but the model does not. "
+            f"Pass horizon={limit} to keep the time limit, or env.unwrapped to drop it.",
             stacklevel=3,
         )
     space = arrays.Space(len(core.P), len(core.P[0]))
@@ -86,8 +97,17 @@ def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[st
         sums = np.bincount(rows[live], (chance * earned)[live], states * space.actions)
         return sums.reshape(states, space.actions)
 
-    def read(name: str, signal: Any) -> np.ndarray:
+    def final(value: Any, what: str) -> Any:
+        """An episode that has ended earns none."""
+        if value is None:
+            return None
+        value = SignalReader(space, criterion.steps, lambda step: None, False).final(value, what)
+        return np.pad(value * ~terminal, (0, states - space.states))
+
+    def read(name: str, signal: Any) -> Any:
         what = f"the signal of {name!r}"
+        if isinstance(signal, ByStep):
+            return ByStep([read(name, own) for own in each_step(signal, what, criterion.steps)])
         if callable(signal):
             earned = checks.as_floats([signal(*move) for _, move in moves], what)
         else:
@@ -108,9 +128,14 @@ def read_environment(env: Any, constraints: Mapping[str, Constraint]) -> dict[st
         "transitions": transitions,
         "reward": expected(reward),
         "constraints": {
-            name: dataclasses.replace(given, signal=read(name, given.signal))
+            name: dataclasses.replace(
+                given,
+                signal=read(name, given.signal),
+                final=final(given.final, f"the final value of {name!r}"),
+            )
             for name, given in constraints.items()
         },
+        "final_reward": final(final_reward, "final_reward"),
         "initial": np.pad(initial, (0, states - space.states)),
     }
 

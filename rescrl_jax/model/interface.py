@@ -3,22 +3,99 @@
 import dataclasses
 import itertools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from rescrl_jax.batching.widths import Footprint
-from rescrl_jax.model.checks import array_module
+from rescrl_jax.model.arrays import Space
+from rescrl_jax.model.checks import array_module, is_traced
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Rule
-from rescrl_jax.model.criteria.criterion import Criterion
+from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 from rescrl_jax.model.criteria.discounted import largest_discount
+from rescrl_jax.model.criteria.endless import Endless
+from rescrl_jax.model.criteria.horizon import FiniteHorizon
+from rescrl_jax.model.criteria.undiscounted import Episodic
+from rescrl_jax.model.precision import in_float64
+from rescrl_jax.model.steps import Timed
 
 
-def criterion_of(problem: CMDP) -> Criterion:
-    """The problem's values: evaluation, occupancies and best responses."""
+def meaning_of(problem: CMDP) -> Criterion:
+    """How the problem's steps add up."""
     return problem._criterion
+
+
+def is_compiled(problem: CMDP) -> bool:
+    """Whether JAX can work on its criterion with no help from the host."""
+    return problem.criterion in ("discounted", "horizon")
+
+
+def by_rows(problem: CMDP) -> CMDP:
+    """The problem as algorithms see it: with a horizon, each (step, state) is a state."""
+    criterion = problem._criterion
+    if not isinstance(criterion, FiniteHorizon):
+        return problem
+    signals, initial, mask = criterion.rows()
+    rows = dataclasses.replace(problem, _signals=signals, initial=initial, action_mask=mask)
+    return dataclasses.replace(rows, _timed=None, state_names=None)
+
+
+def criterion_of(problem: CMDP) -> Compiled:
+    """Evaluation, occupancies and best responses in JAX, for a problem `by_rows`."""
+    return cast(Compiled, problem._criterion)
+
+
+def host_model_of(problem: CMDP) -> Any:
+    """The same in NumPy and SciPy. It raises `EndlessError` if a total could be infinite."""
+    try:
+        return problem._criterion.on_host()
+    except Endless as found:
+        raise EndlessError(_endless_message(problem, found)) from None
+
+
+def require_finite_totals(problem: CMDP) -> None:
+    """Refuse now what would be refused once it is solved, unless the model is traced."""
+    model = problem._transitions, problem._signals, problem.initial, problem.action_mask
+    none: Any = np.zeros(len(problem._rules))
+    if problem.criterion == "episodic" and not is_traced((model, problem._idle)):
+        host_model_of(in_float64(dataclasses.replace(problem, thresholds=none, _scales=none)))
+
+
+class EndlessError(ValueError):
+    """With a discount of 1, a total is infinite."""
+
+
+def _endless_message(problem: CMDP, found: Endless) -> str:
+    space = Space(problem.num_states, problem.num_actions, None, problem.state_names)
+    name = repr(problem._rules[found.signal - 1].name) if found.signal else "the reward"
+    loop = f"a loop through {space.state(found.state)}"
+    cause = f"the total of {name} is unbounded: {loop} improves it for ever"
+    if found.start is not None:
+        cause = (
+            f"no policy is sure to end from {space.state(found.start)}: each may be caught in a "
+            f"loop that pays for ever, as {loop} does in {name}"
+        )
+    return (
+        f"with a discount of 1, {cause}. An episode ends in states that earn nothing. If it has no "
+        "end, use long_run=True (--long-run), a horizon (--finite-horizon) or a discount below 1."
+    )
+
+
+def policy_shape(problem: CMDP) -> tuple[int, ...]:
+    steps = (problem._transitions.steps,) if problem._timed else ()
+    return *steps, problem.num_states, problem.num_actions
+
+
+def final_values(problem: CMDP) -> Any:
+    """(state, 1 + constraint) in the user's signs, or None without a horizon."""
+    return problem._timed and problem._timed.final * np.append(1, problem._signs)[None] + 0.0
+
+
+def signal_of(problem: CMDP, index: int) -> Any:
+    """The reward (0) or a constraint's signal in the user's sign, by step only if it changes."""
+    return (problem._rules[index - 1].sign if index else 1) * problem._column(index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +142,7 @@ class constraints_of:
 
 def footprint_of(problem: CMDP) -> Footprint:
     """What evaluating a policy costs, for those who plan batches."""
-    kernel = criterion_of(problem).transitions
+    kernel = meaning_of(problem).transitions
     return Footprint(kernel.kind, kernel.tile, kernel.workspace, kernel.iterates)
 
 
@@ -74,14 +151,22 @@ def transitions_of(problem: CMDP) -> Any:
     return problem._transitions
 
 
+def matrices_of(problem: CMDP) -> tuple[list[Any], Any]:
+    """The distinct (S·A, S) matrices and, with a horizon, which of them each step has."""
+    if problem.horizon is None:
+        return [problem.transition_matrix()], None
+    return problem._transitions.matrices()
+
+
 def structure_of(problem: CMDP) -> Hashable:
     """Problems with equal structures can be brought into one batch."""
-    return problem._signals.shape, problem._rules
+    return problem._signals.shape, problem._rules, problem.criterion, problem.horizon
 
 
 def shares_model(problem: CMDP, other: CMDP) -> bool:
     """Whether one was made from the other by changing only its limits."""
     same = problem._transitions is other._transitions and problem._signals is other._signals
+    same &= problem._timed is other._timed and problem.criterion == other.criterion
     return same and problem.initial is other.initial and bool(problem.discount == other.discount)
 
 
@@ -96,6 +181,8 @@ def unlabelled(problem: CMDP) -> CMDP:
 
 def within_precision(problem: CMDP) -> CMDP:
     """The problem with a discount that JAX's current precision can tell from 1."""
+    if problem.criterion != "discounted":
+        return problem
     return dataclasses.replace(problem, discount=jnp.minimum(problem.discount, largest_discount()))
 
 
@@ -121,20 +208,30 @@ def with_totals(problem: CMDP, totals: Any) -> CMDP:
     return dataclasses.replace(problem, thresholds=totals, _rules=rules)
 
 
-def with_only(problem: CMDP, kept: np.ndarray) -> CMDP:
-    """The problem with the constraints for which `kept` is true."""
+def with_only(problem: CMDP, kept: np.ndarray, goal: Any = None) -> CMDP:
+    """The problem with the constraints for which `kept` is true.
+
+    `goal` weighs the reward and each constraint's signal, where more is better, into a new reward.
+    """
+    goal = np.eye(1 + len(kept))[0] if goal is None else goal
+    xp, timed, criterion = array_module(goal, problem), problem._timed, problem._criterion
+    goal = xp.asarray(goal, problem._signals.dtype)
+
+    def chosen(signals: Any) -> Any:
+        mixed = (signals * goal.reshape((1,) * (signals.ndim - 1) + (-1,))).sum(-1, keepdims=True)
+        return xp.concatenate([mixed, signals[..., 1:][..., kept]], axis=-1)
+
+    if timed:
+        parts = [goal[k] * own for k, own in enumerate(timed.signals) if own is not None]
+        changing = sum(parts) if parts else None, *itertools.compress(timed.signals[1:], kept)
+        timed = Timed(changing, chosen(timed.final))
     return dataclasses.replace(
         problem,
-        _signals=problem._signals[..., np.append(True, kept)],
+        _signals=chosen(problem._signals),
         _scales=problem._scales[kept],
         thresholds=problem.thresholds[kept],
         _rules=tuple(itertools.compress(problem._rules, kept)),
-    )
-
-
-def unconstrained(problem: CMDP, reward: Any) -> CMDP:
-    """The same transitions, with this (state, action) reward and no constraints."""
-    none = problem.thresholds[:0]
-    return dataclasses.replace(
-        problem, _signals=reward[..., None], _scales=none, thresholds=none, _rules=()
+        _timed=timed,
+        # A loop that costs only in a signal that is left out is still no way to end.
+        _idle=criterion.resting_pairs() if isinstance(criterion, Episodic) else None,
     )

@@ -29,3 +29,10 @@ def require_problem_fits(states: int, actions: int, transitions: int, constraint
     needed = 80 * transitions + states * actions * (100 + 50 * constraints)
     size = f"{states:,} states, {actions:,} actions and {transitions:,} transitions"
     require_memory(needed, f"a problem with {size}", "Use a smaller model")
+
+
+def require_horizon_fits(steps: int | None, pairs: int) -> None:
+    """The answer has a table for each step, and finding it holds a few more."""
+    if steps is not None:
+        what = f"a policy for {steps:,} steps and {pairs:,} (state, action) pairs"
+        require_memory(steps * (64 * pairs + 64), what, "Use a shorter horizon, or long_run=True")

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -17,5 +18,15 @@ def on_device(tree: Any) -> Any:
     def convert(leaf: Any) -> Array:
         is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
         return jnp.asarray(leaf, float if is_float else None)
+
+    return jax.tree.map(convert, tree)
+
+
+def in_float64(tree: Any) -> Any:
+    """The pytree as NumPy arrays. Those that already are NumPy's float64 are not copied."""
+
+    def convert(leaf: Any) -> np.ndarray:
+        leaf = np.asarray(leaf)
+        return leaf.astype(np.float64, copy=False) if leaf.dtype.kind == "f" else leaf
 
     return jax.tree.map(convert, tree)

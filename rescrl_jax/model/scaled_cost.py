@@ -29,11 +29,8 @@ class ScaledCost:
     @classmethod
     def of(cls, problem: CMDP, cost: Cost) -> "ScaledCost":
         hard = tuple(rule.hard or isinstance(cost, NoRelaxation) for rule in problem._rules)
-        criterion, xp = problem._criterion, checks.array_module(problem._signals, problem._bounds)
-        surplus = abs(problem._signals[..., 1:] - criterion.rate(problem._bounds)[None, None])
-        if problem.action_mask is not None:
-            surplus = xp.where(problem.action_mask[..., None], surplus, 0)
-        bound = criterion.total(xp.max(surplus, axis=(0, 1), initial=1))
+        xp = checks.array_module(problem._signals, problem._timed, problem._bounds)
+        bound = problem._criterion.widest_miss(problem._bounds)
         held = np.array(hard, bool)
         scale = xp.where(held, 1, problem._units)
         return cls(cost, scale, xp.where(held, 0, bound), hard, code_of(cost))

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.linalg.structure import pack
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import matrices_of
+from rescrl_jax.model.moves import kernels_for, stored
+from rescrl_jax.model.steps import Timed
 
 
 def stack(problems: Sequence[CMDP]) -> CMDP:
@@ -44,6 +46,8 @@ def unify(problems: Sequence[CMDP]) -> list[CMDP]:
                 f"problem {number} differs from problem 0 in a constraint's direction, `hard`, "
                 "`per_step` or kind of `scale`"
             )
+        if (problem.criterion, problem.horizon) != (problems[0].criterion, problems[0].horizon):
+            raise ValueError(f"problem {number} differs from problem 0 in its criterion or horizon")
     problems = [problem._unlabelled() for problem in problems]
     layouts = {(jax.tree.structure(p), *map(np.shape, jax.tree.leaves(p))) for p in problems}
     if len(layouts) == 1:
@@ -51,29 +55,56 @@ def unify(problems: Sequence[CMDP]) -> list[CMDP]:
     states = max(problem.num_states for problem in problems)
     actions = max(problem.num_actions for problem in problems)
     masked = any(p.action_mask is not None or p.num_actions < actions for p in problems)
-    packed = pack([_padded_matrix(problem, states, actions) for problem in problems])
+    steps, timed = problems[0].horizon, [p._timed for p in problems if p._timed]
+    mask_steps = (steps,) if any(np.ndim(p.action_mask) == 3 for p in problems) else ()
+    changing = [
+        any(x is not None for x in each) for each in zip(*(t.signals for t in timed), strict=True)
+    ]
 
     def pad(problem: CMDP) -> dict[str, Any]:
         rows, columns = (0, states - problem.num_states), (0, actions - problem.num_actions)
-        mask = problem.action_mask
-        allowed = np.ones(problem.reward.shape, bool) if mask is None else mask
-        allowed = np.pad(np.pad(allowed, ((0, 0), columns)), (rows, (0, 0)), constant_values=True)
-        return {
+        own, lead = (problem.num_states, problem.num_actions), [(0, 0)] * len(mask_steps)
+        mask = True if problem.action_mask is None else problem.action_mask
+        allowed = np.pad(np.broadcast_to(mask, (*mask_steps, *own)), (*lead, (0, 0), columns))
+        allowed = np.pad(allowed, (*lead, rows, (0, 0)), constant_values=True)
+        padded = {
             "_signals": np.pad(problem._signals, (rows, columns, (0, 0))),
             "initial": np.pad(problem.initial, rows),
             "action_mask": allowed if masked else None,
         }
+        if not (steps and problem._timed):
+            return padded
+        signals = (
+            np.pad(np.zeros((steps, *own)) if x is None else x, ((0, 0), rows, columns))
+            if needed
+            else None
+            for x, needed in zip(problem._timed.signals, changing, strict=True)
+        )
+        final = np.pad(problem._timed.final, (rows, (0, 0)))
+        return padded | {"_timed": Timed(tuple(signals), final)}
 
     return [
         dataclasses.replace(problem, _transitions=transitions, **pad(problem))
-        for problem, transitions in zip(problems, packed, strict=True)
+        for problem, transitions in zip(problems, _common(problems, states, actions), strict=True)
     ]
 
 
-def _padded_matrix(problem: CMDP, states: int, actions: int) -> scipy.sparse.csr_array:
-    entries = problem.transition_matrix().tocoo()
-    state, action = np.divmod(entries.row, problem.num_actions)
-    loops = np.arange(problem.num_states * actions, states * actions)
+def _common(problems: Sequence[CMDP], states: int, actions: int) -> list[Any]:
+    """Each problem's transitions, in one structure and with as many matrices as any has."""
+    steps, each = problems[0].horizon, [matrices_of(problem) for problem in problems]
+    count = max(len(matrices) for matrices, _ in each)
+    filled = (own[min(i, len(own) - 1)] for own, _ in each for i in range(count))
+    kernels = kernels_for([_padded(matrix, states, actions) for matrix in filled], steps)
+    return [
+        stored(kernels[i * count : (i + 1) * count], which if count > 1 else None, steps)
+        for i, (_, which) in enumerate(each)
+    ]
+
+
+def _padded(matrix: Any, states: int, actions: int) -> scipy.sparse.csr_array:
+    entries, (pairs, own_states) = matrix.tocoo(), matrix.shape
+    state, action = np.divmod(entries.row, pairs // own_states)
+    loops = np.arange(own_states * actions, states * actions)
     where = np.append(state * actions + action, loops), np.append(entries.col, loops // actions)
     weights = np.append(entries.data, np.ones(len(loops)))
     return scipy.sparse.csr_array((weights, where), shape=(states * actions, states))

@@ -31,7 +31,7 @@ def plot_convergence(
         raise ValueError("the results have no history: sweep with record_every=")
     log = variable in ("gap", "violation") if log is None else log
     history = style.variable_of(results, f"history_{variable}")
-    return draw_history(history, style.axes_or_new(ax), style.title_of(variable), log)
+    return draw_history(history, style.axes_or_new(ax), style.title_of(variable, results), log)
 
 
 def draw_history(history: xarray.DataArray, ax: Axes, title: str, log: bool) -> Axes:

@@ -22,7 +22,9 @@ def shown_part(results: xarray.Dataset, options: Plot) -> tuple[xarray.Dataset, 
     drawable = [
         str(name)
         for name, data in results.data_vars.items()
-        if data.size and data.dtype.kind in "fi" and not {"state", "step"} & set(data.dims)
+        if data.size
+        and data.dtype.kind in "fi"
+        and not ({"state", "step", "draw"} - {x}) & set(data.dims)
     ]
     ranked = sorted(drawable, key=lambda name: (name != "relaxation", name != "reward_value"))
     return _thinned(results, x), x, ranked[0] if ranked else None
@@ -30,8 +32,8 @@ def shown_part(results: xarray.Dataset, options: Plot) -> tuple[xarray.Dataset, 
 
 def _thinned(results: xarray.Dataset, x: str) -> xarray.Dataset:
     """Fix the longest other axes at their middle values, until the series are few enough."""
-    plain = (x, "step", "state", "action", *style.BAND_AXES)
-    sizes = {name: size for name, size in results.sizes.items() if name not in plain}
+    splitting = {*run_axes(results), "constraint"} - {x, *style.BAND_AXES}
+    sizes = {name: size for name, size in results.sizes.items() if name in splitting}
     while math.prod(sizes.values()) > _MOST_SERIES:
         longest = max(
             sizes, key=lambda name: (name not in ("constraint", "algorithm"), sizes[name])

@@ -24,10 +24,16 @@ _TITLES = {
     "alpha": "cost weight α",
     "relaxation": "relaxation ξ",
     "multiplier": "multiplier λ",
-    "reward_value": "discounted reward",
-    "constraint_values": "discounted total",
+    "reward_value": "reward",
+    "constraint_values": "value",
     "gap": "certified gap",
     "step_size": "step size η",
+}
+_TOTALS = {
+    "discounted": "discounted {}",
+    "horizon": "{}, total over the horizon",
+    "episodic": "{}, total over an episode",
+    "long_run": "{} per step in the long run",
 }
 
 
@@ -37,9 +43,17 @@ def literal(text: object) -> str:
     return f" {text}" if text.startswith("_") else text
 
 
-def title_of(name: str) -> str:
+def total_of(text: str, results: xarray.Dataset | None) -> str:
+    """What a signal's value is called under the results' criterion."""
+    criterion = "discounted" if results is None else results.attrs.get("criterion", "discounted")
+    return _TOTALS.get(criterion, "{}").format(text)
+
+
+def title_of(name: str, results: xarray.Dataset | None = None) -> str:
     kind, _, constraint = name.partition(".")
     title = _TITLES.get(kind, kind.replace("_", " "))
+    if kind in ("reward_value", "constraint_values"):
+        title = total_of(title, results)
     return f"{title} of {literal(constraint)}" if constraint else title
 
 

@@ -57,7 +57,7 @@ def plot_sweep(
         log = values.dtype.kind == "f" and 0 < 30 * values.min() <= values.max()
     if log:
         ax.set_xscale("log")
-    return style.finish(ax, style.title_of(x), style.title_of(variable))
+    return style.finish(ax, style.title_of(x), style.title_of(variable, results))
 
 
 def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: bool) -> None:
@@ -123,7 +123,9 @@ def plot_tradeoff(
             _name_points(ax, across, up, results[x].values, "α" if x == "alpha" else "")
     ax.margins(0.15)
     ax.ticklabel_format(useOffset=False)
-    return style.finish(ax, f"discounted {style.literal(constraint)}", "discounted reward")
+    return style.finish(
+        ax, *(style.total_of(x, results) for x in (style.literal(constraint), "reward"))
+    )
 
 
 def _name_points(ax: Axes, across: Any, up: Any, values: Any, symbol: str) -> None:

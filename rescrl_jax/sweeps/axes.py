@@ -14,7 +14,7 @@ import numpy as np
 
 from rescrl_jax.algorithms import registry
 from rescrl_jax.algorithms.exact.method import Exact
-from rescrl_jax.core.protocol import checked_algorithm, hooks_of, name_of
+from rescrl_jax.core.protocol import checked_algorithm, hooks_of, name_of, require_served
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
@@ -55,7 +55,12 @@ class Grid:
             {},
         )
         axes = {name: grid._checked_axis(name, values) for name, values in (over or {}).items()}
-        grid = dataclasses.replace(grid, over=axes)
+        if "discount" in axes:
+            problems = [_with_swept_discount(problem, axes["discount"]) for problem in problems]
+        grid = dataclasses.replace(grid, problems=problems, over=axes)
+        for problem in {problem.criterion: problem for problem in problems}.values():
+            for algorithm in grid.algorithms:
+                require_served(algorithm, problem)
         for name in axes:
             if reason := grid._why_unused(name):
                 message = f"over[{name!r}] changes nothing, so the runs along it are identical"
@@ -137,7 +142,7 @@ class Grid:
         elif kind == "scale":
             checks.positive(values, what)
         elif kind == "discount":
-            checks.require((values >= 0) & (values < 1), values, what, "in [0, 1)")
+            checks.require((values >= 0) & (values <= 1), values, what, "in [0, 1]")
         elif kind == "threshold":
             nearest_zero = values[np.abs(values).argmin()]
             self.problems[0].replace(thresholds={constraint: nearest_zero})
@@ -150,6 +155,15 @@ class Grid:
                     for value in values if static else unique[[0, -1]]:
                         checked_algorithm(dataclasses.replace(algorithm, **{name: value.item()}))
         return values
+
+
+def _with_swept_discount(problem: CMDP, discounts: np.ndarray) -> CMDP:
+    """Along an axis of `over` only numbers change, and never the criterion."""
+    if problem.horizon:
+        return problem
+    rule = "in [0, 1). To compare criteria, pass a dict of problems from problem.replace"
+    checks.require(discounts < 1, discounts, "over['discount']", rule)
+    return problem if problem.criterion == "discounted" else problem.replace(discount=discounts[0])
 
 
 def _listed(

@@ -20,7 +20,13 @@ from rescrl_jax.algorithms.settings import optax_promotion
 from rescrl_jax.core.protocol import hooks_of, steps_of, tolerance_of, window_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.interface import constraints_of, structure_of
+from rescrl_jax.model.interface import (
+    by_rows,
+    constraints_of,
+    final_values,
+    matrices_of,
+    structure_of,
+)
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.sweeps.axes import Grid, apply_point, key_of
@@ -63,6 +69,12 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
             ]
         )
         yield repr(problem.constraint_names)
+        if problem.criterion != "discounted":
+            yield problem.criterion
+        if problem.horizon:
+            matrices, which = matrices_of(problem)
+            yield from (which, final_values(problem))
+            yield from (part for own in matrices for part in (own.indptr, own.indices, own.data))
     for owner in (*grid.costs, *grid.algorithms):
         yield from _settings(owner, grid.problems[0]) if _is_built_in(owner) else _numbers(owner)
     if not all(map(_is_built_in, (*grid.costs, *grid.algorithms))):
@@ -140,6 +152,7 @@ def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at:
 
 def _first_step(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any) -> Any:
     problem, cost, algorithm = apply_point(point, problem, cost, algorithm)
+    problem = by_rows(problem)
     price = ScaledCost.of(problem, cost)
     first = jax.tree.map(jnp.asarray, algorithm.init(problem, price, key_of(point)))
     # Behind the barrier, fields that start equal, or as a plain 0, can be told apart in the step.

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rescrl_jax.core.protocol import name_of
-from rescrl_jax.core.solution import Average, History, Solution, Status
+from rescrl_jax.core.solution import (
+    BY_CONSTRAINT,
+    Average,
+    History,
+    MixedSolution,
+    Solution,
+    Status,
+)
 from rescrl_jax.model import checks
 from rescrl_jax.sweeps.axes import Grid
 from rescrl_jax.sweeps.jobs import Job
@@ -18,18 +25,21 @@ from rescrl_jax.sweeps.jobs import Job
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 1
+# Version 2 has the criteria other than the discounted one. Results without them are version 1.
+FORMAT_VERSION = 2
+MIXTURE = ("mixture_weights", "mixture_actions")
 _STATUS_NAMES = np.array([status.name for status in Status], object)
-_BY_CONSTRAINT = ("relaxation", "multiplier", "constraint_values", "relaxed_thresholds")
 
 
-def choose_variables(keep: Iterable[str] | None, history: bool, average: bool) -> list[str]:
+def choose_variables(
+    keep: Iterable[str] | None, history: bool, average: bool, mixture: bool = False
+) -> list[str]:
     def names(kind: type, prefix: str = "") -> list[str]:
         skipped = ("history", "average", "step")
         return [prefix + f.name for f in dataclasses.fields(kind) if f.name not in skipped]
 
     recorded, averaged = names(History, "history_"), names(Average, "average_")
-    available = names(Solution) + recorded * history + averaged * average
+    available = names(Solution) + recorded * history + averaged * average + [*MIXTURE] * mixture
     if keep is None:
         return [name for name in available if name != "history_policy"]
     keep = [keep] if isinstance(keep, str) else list(keep)
@@ -47,13 +57,16 @@ def choose_variables(keep: Iterable[str] | None, history: bool, average: bool) -
 def _split(name: str) -> tuple[str, str]:
     """A variable's part of the Solution (or "" for its top level), and its field."""
     part, _, field = name.partition("_")
-    return (part, field) if part in ("history", "average") else ("", name)
+    return (part, field) if part in ("history", "average", "mixture") else ("", name)
 
 
-def _dimensions(name: str) -> tuple[str, ...]:
+def _dimensions(name: str, grid: Grid) -> tuple[str, ...]:
     part, field = _split(name)
-    own = ("constraint",) if field.startswith(_BY_CONSTRAINT) else ()
-    return ("step",) * (part == "history") + (("state", "action") if field == "policy" else own)
+    if part == "mixture":
+        return ("draw", "state") if field == "actions" else ("draw",)
+    own = ("constraint",) if field.startswith(BY_CONSTRAINT) else ()
+    table = ("time",) * any(problem.horizon for problem in grid.problems) + ("state", "action")
+    return ("step",) * (part == "history") + (table if field == "policy" else own)
 
 
 def pick(solution: Solution, names: Sequence[str], count: int) -> dict[str, np.ndarray]:
@@ -62,12 +75,13 @@ def pick(solution: Solution, names: Sequence[str], count: int) -> dict[str, np.n
     def get(part: str, field: str) -> np.ndarray:
         return np.asarray(getattr(getattr(solution, part) if part else solution, field))[:count]
 
-    return {name: get(*_split(name)) for name in names}
+    has_mixture = isinstance(solution, MixedSolution)
+    return {name: get(*_split(name)) for name in names if has_mixture or name not in MIXTURE}
 
 
 def _require_free_names(grid: Grid, names: Sequence[str]) -> None:
     """A swept field of a user's algorithm can have any name, but a Dataset has each only once."""
-    inner = (dimension for name in names for dimension in _dimensions(name))
+    inner = (dimension for name in names for dimension in _dimensions(name, grid))
     if taken := sorted({*names, *inner, *grid.labels, "method"} & set(grid.over)):
         raise ValueError(
             f"over has {taken[0]!r}, a name that the results use for something else. Rename that "
@@ -84,11 +98,13 @@ class Results:
         sizes = {
             "step": len(steps),
             "constraint": len(grid.problems[0].constraint_names),
+            "draw": 1 + len(grid.problems[0].constraint_names),
+            "time": max(problem.horizon or 0 for problem in grid.problems),
             "state": max(problem.num_states for problem in grid.problems),
             "action": max(problem.num_actions for problem in grid.problems),
         }
-        self._shapes = {name: tuple(sizes[d] for d in _dimensions(name)) for name in names}
-        integers = ("status", "steps_taken")
+        self._shapes = {name: tuple(sizes[d] for d in _dimensions(name, grid)) for name in names}
+        integers = ("status", "steps_taken", "mixture_actions")
         self._dtypes = {name: np.dtype(np.int32) if name in integers else dtype for name in names}
         self._rows: dict[str, np.ndarray] = {}
 
@@ -100,13 +116,16 @@ class Results:
 
     def allocate(self) -> None:
         for name, dtype in self._dtypes.items():
-            fill = np.nan if dtype.kind == "f" else 0
+            fill = np.nan if dtype.kind == "f" else -1 if name in MIXTURE else 0
             self._rows[name] = np.full((self.grid.size, *self._shapes[name]), fill, dtype)
 
     def write(self, runs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
-        for name, rows in self._rows.items():
-            where: Any = (runs, *map(slice, values[name].shape[1:]))
-            rows[where] = values[name]
+        for name in self._rows.keys() & values.keys():
+            rows, own = self._rows[name], values[name]
+            if own.ndim < rows.ndim:  # a policy for all time, beside others that have a horizon
+                own = np.repeat(np.expand_dims(own, -3), rows.shape[-3], -3)
+            where: Any = (runs, *map(slice, own.shape[1:]))
+            rows[where] = own
 
     def read(self, runs: np.ndarray) -> dict[str, np.ndarray]:
         return {name: rows[runs] for name, rows in self._rows.items()}
@@ -130,17 +149,22 @@ class Results:
         shape = tuple(map(len, axes.values()))
         variables = {
             name: (
-                (*axes, *_dimensions(name)),
+                (*axes, *_dimensions(name, grid)),
                 (_STATUS_NAMES[rows] if name == "status" else rows).reshape(shape + rows.shape[1:]),
             )
             for name, rows in self._rows.items()
         }
         methods = [name_of(algorithm) for algorithm in grid.algorithms]
         axes["method"] = ("algorithm", methods) if "algorithm" in axes else methods[0]
-        dataset = xarray.Dataset(variables, axes, {"format_version": FORMAT_VERSION, **attributes})
+        criteria = ", ".join(dict.fromkeys(problem.criterion for problem in grid.problems))
+        attributes = {**attributes} | ({} if criteria == "discounted" else {"criterion": criteria})
+        attributes = {"format_version": version_of(attributes), **attributes}
+        dataset = xarray.Dataset(variables, axes, attributes)
         inner = {
             "constraint": np.array(grid.problems[0].constraint_names, str),
             "step": self._steps,
+            "draw": None,
+            "time": None,
             "state": _common({problem.state_names for problem in grid.problems}),
             "action": _common({problem.action_names for problem in grid.problems}),
         }
@@ -151,6 +175,10 @@ class Results:
                 if name in dataset.dims
             }
         )
+
+
+def version_of(attributes: Mapping[Any, Any]) -> int:
+    return FORMAT_VERSION if "criterion" in attributes else 1
 
 
 def _common(names: set[Any]) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 A batch is what a device steps together. A chunk is what one worker finishes and saves.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from rescrl_jax.batching.widths import gpu_width
 from rescrl_jax.core.loop import Recording
 from rescrl_jax.core.protocol import hooks_of, steps_of
-from rescrl_jax.model.interface import constraints_of, footprint_of
+from rescrl_jax.model.interface import constraints_of, footprint_of, policy_shape
 from rescrl_jax.sweeps.jobs import Job
 
 _CPU_BATCH_BYTES = 2**28
@@ -23,7 +24,7 @@ _LARGEST_CHUNK = 4096  # runs, unless one batch has more
 def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     """A generous estimate of one run's working memory."""
     problem = job.problem
-    pairs, count = problem.reward.size, len(constraints_of(problem))
+    pairs, count = math.prod(policy_shape(problem)), len(constraints_of(problem))
     numbers = footprint_of(problem).workspace + pairs * (10 + 2 * count) + 60 * (1 + count) ** 2
     numbers += recording.numbers(problem)
     numbers += hooks_of(job.algorithm).workspace(job.algorithm, count)

@@ -15,6 +15,7 @@ import numpy as np
 from rescrl_jax.core.counts import compile_sparingly
 from rescrl_jax.core.protocol import steps_of
 from rescrl_jax.model import checks
+from rescrl_jax.model.interface import is_compiled, require_finite_totals
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.sweeps import hosts
 from rescrl_jax.sweeps.axes import Grid
@@ -81,16 +82,19 @@ def sweep(
     if checks.is_traced((problem, cost, algorithm)):
         raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
     named, devices = bool(devices), tuple(devices or jax.local_devices())
-    names = choose_variables(keep, record_every is not None, average)
 
     with jax.enable_x64(dtype == np.float64):
         grid = Grid.of(problem, cost, algorithm, over)
+        mixes = not all(map(is_compiled, grid.problems))
+        names = choose_variables(keep, record_every is not None, average, mixes)
         results = _empty_results(grid, names, record_every, dtype)
         jobs = make_jobs(grid)
         warn_if_unstable(jobs)
         options = record_every, average, stop_early, "history_policy" in names
         work = plan_work(jobs, options, dtype, devices, named, batch_size)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
+        for each in grid.problems:
+            require_finite_totals(each)
         results.allocate()
 
         chunks = [chunk for part in work for chunk in part.chunks]

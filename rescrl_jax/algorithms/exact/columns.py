@@ -23,7 +23,7 @@ from rescrl_jax.algorithms.exact.master import Master, optimise, start_master
 from rescrl_jax.core.verdict import RESOLUTION
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.criteria.criterion import Criterion
+from rescrl_jax.model.criteria.criterion import Compiled
 from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import policy_of, with_reward
 from rescrl_jax.model.scaled_cost import ScaledCost
@@ -93,7 +93,7 @@ def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
     return lax.while_loop(lambda now: ~now.done & (now.rounds < limit), one_round, start)
 
 
-def _first_search(criterion: Criterion, bounds: Array) -> Search:
+def _first_search(criterion: Compiled, bounds: Array) -> Search:
     # Slots beyond the m + 1 in use remember old columns, which saves generating them again.
     slots = 3 * len(bounds) + 2
     empty, zero = jnp.zeros((slots, 1 + len(bounds))), jnp.int32(0)

@@ -10,11 +10,12 @@ from rescrl_jax.algorithms.exact.columns import generate_columns, mixed_policy
 from rescrl_jax.algorithms.exact.host.solver import HostSolver
 from rescrl_jax.algorithms.settings import fitted, with_checked_numbers
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of
+from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of, unserved
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import CustomCost
-from rescrl_jax.model.interface import constraints_of, footprint_of
+from rescrl_jax.model.criteria.choice import ASKED_BY
+from rescrl_jax.model.interface import constraints_of, footprint_of, is_compiled
 
 _ENGINES = ("auto", "host", "jax")
 
@@ -39,6 +40,10 @@ def _checked(exact: "Exact") -> "Exact":
 
 
 def _host_solver(exact: "Exact", problem: CMDP, runs: int | None) -> HostSolver | None:
+    if not is_compiled(problem):
+        if exact.engine == "jax":
+            raise unserved('Exact(engine="jax")', problem)
+        return HostSolver()
     footprint = footprint_of(problem)
     batches_well = footprint.is_small and not footprint.iterates
     batches_well &= len(constraints_of(problem)) <= _MOST_BATCHED_LIMITS
@@ -59,7 +64,7 @@ class Exact:
         tolerance: of the certificate. The default is 1e-9, or 1e-4 if JAX computes in float32.
         engine: "host" computes in NumPy's float64 and compiles nothing. "jax" compiles, and takes
             many runs at once. "auto" is the host, except for traced input and for a thousand or
-            more runs of a small problem.
+            more runs of a small problem. Episodes and the long run are always solved on the host.
     """
 
     tolerance: Any = None
@@ -74,6 +79,7 @@ class Exact:
         values_guess=lambda state: state.warm_start,
         work=lambda state: state.evaluations,
         host=_host_solver,
+        criteria=tuple(ASKED_BY),
     )
 
     def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:

@@ -31,6 +31,7 @@ def sampled_gradient(
     mean of the others', which is independent of it.
     """
     criterion, bounds = criterion_of(problem), constraints_of(problem).bounds
+    horizon = criterion.trajectory_length(horizon)
     # The draw has a fixed dtype, so that a seed means the same in both precisions.
     uniforms = jax.random.uniform(key, (1 + 2 * horizon, trajectories), jnp.float32).astype(float)
     starts = jnp.cumsum(problem.initial)

@@ -32,7 +32,8 @@ class FeaturePolicy:
 
     Args:
         init: `(key, features) -> parameters`.
-        apply: `(parameters, features) -> logits`, of shape (state, action).
+        apply: `(parameters, features) -> logits`, of shape (state, action). With a finite horizon
+            they may be (step, state, action).
         features: an array with a row for each state.
     """
 
@@ -73,6 +74,7 @@ class ParametricPD:
         trajectories: how many to sample for each step, or None for exact gradients. A run with
             no seed samples as seed 0 does.
         horizon: of a trajectory. It cuts up to γ^horizon·max|signal|/(1−γ) from each value.
+            A problem with a finite horizon is sampled to its end instead.
         multiplier_learning_rate: of λ's optimiser.
         multiplier_optimizer: a factory, like `optimizer`.
         relaxation_step: the size of ξ's proximal step.
@@ -159,10 +161,14 @@ class ParametricPD:
     def _logits(self, problem: CMDP, parameters: Any) -> Array:
         own = self.policy
         logits = parameters if own is None else own.apply(parameters, own.features).astype(float)
-        if logits.shape != problem.reward.shape:
+        steps, shape = problem.horizon or 1, problem.reward.shape
+        each_step = (steps, shape[0] // steps, shape[1])
+        if problem.horizon and logits.shape in (each_step, each_step[1:]):
+            logits = jnp.broadcast_to(logits, each_step).reshape(shape)
+        if logits.shape != shape:
             raise ValueError(
                 f"the policy's `apply` gives shape {logits.shape}, but must give logits of shape "
-                f"{problem.reward.shape}"
+                f"{each_step if problem.horizon else shape}"
             )
         mask = problem.action_mask
         return logits if mask is None else jnp.where(mask, logits, -jnp.inf)

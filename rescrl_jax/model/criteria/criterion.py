@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.lanes import contract
-from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.checks import array_module
 
 
@@ -50,7 +49,7 @@ class BestResponse(NamedTuple):
 class Criterion(abc.ABC):
     """A problem's data, with one way of adding up what a policy earns."""
 
-    transitions: Transitions
+    transitions: Any  # a `Transitions`, or `Layered` ones with a horizon
     signals: Array  # (state, action, signal)
     initial: Array  # (state,)
     mask: Array | None  # (state, action) the available actions, or None for all
@@ -62,6 +61,36 @@ class Criterion(abc.ABC):
     @abc.abstractmethod
     def rate(self, total: Any) -> Any:
         """The inverse of `total`."""
+
+    @abc.abstractmethod
+    def on_host(self) -> Any:
+        """A `HostModel`, for the host engine. The data must be NumPy's float64."""
+
+    def widest_miss(self, bounds: Any) -> Any:
+        """No policy's total is further than this from each constraint's bound."""
+        xp = array_module(self.signals, bounds)
+        surplus = abs(self.signals[..., 1:] - self.rate(bounds)[None, None])
+        if self.mask is not None:
+            surplus = xp.where(self.mask[..., None], surplus, 0)
+        return self.total(xp.max(surplus, axis=(0, 1), initial=1))
+
+
+@dataclass(frozen=True)
+class Differentiable(Criterion):
+    """A criterion whose policies are (state, action) tables, which JAX can evaluate."""
+
+    @abc.abstractmethod
+    def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
+        """V and Q of every signal, with derivatives."""
+
+    @abc.abstractmethod
+    def differentiable_occupancy(self, policy: Array) -> Array:
+        """The visits to each (state, action). Times a signal, they sum to its total."""
+
+
+@dataclass(frozen=True)
+class Compiled(Differentiable):
+    """A criterion that is wholly in JAX, so that every algorithm can take it."""
 
     @abc.abstractmethod
     def total_error(self) -> Any:
@@ -81,15 +110,7 @@ class Criterion(abc.ABC):
 
     @abc.abstractmethod
     def occupancy(self, policy: Array) -> Array:
-        """The visits to each (state, action). Times a signal, they sum to its total."""
-
-    @abc.abstractmethod
-    def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
-        """V and Q of every signal, in a slower form that has derivatives."""
-
-    @abc.abstractmethod
-    def differentiable_occupancy(self, policy: Array) -> Array:
-        """`occupancy`, likewise."""
+        """`differentiable_occupancy`, in a faster form."""
 
     @abc.abstractmethod
     def checked_totals(self, policy: Array, by_state: Array) -> Totals:
@@ -103,9 +124,9 @@ class Criterion(abc.ABC):
     def best_response(self, weights: Array, guess: Array, enough: Any) -> BestResponse:
         """The best policy for a mix, from a guess at its V. The bound is tight to `enough`."""
 
-    @abc.abstractmethod
-    def on_host(self) -> Any:
-        """The same in NumPy and SciPy, for the host engine. The data must be NumPy's float64."""
+    def trajectory_length(self, wanted: int) -> int:
+        """How many steps to sample, when a user has asked for so many."""
+        return wanted
 
     def start_values(self, by_state: Array) -> Array:
         """V(ρ) of every signal."""

@@ -10,7 +10,7 @@ from jax import Array, lax
 from rescrl_jax.batching.lanes import contract
 from rescrl_jax.batching.shapes import assert_shape
 from rescrl_jax.linalg.transitions import as_table
-from rescrl_jax.model.criteria.criterion import BestResponse, Criterion, Improvement, Totals
+from rescrl_jax.model.criteria.criterion import BestResponse, Compiled, Improvement, Totals
 from rescrl_jax.model.criteria.discounted_bound import bound_best_value
 from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost
 from rescrl_jax.model.policies import entries_of
@@ -23,7 +23,7 @@ def largest_discount() -> float:
 
 
 @dataclass(frozen=True)
-class Discounted(Criterion):
+class Discounted(Compiled):
     discount: Array
 
     def total(self, rate: Any) -> Any:

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.linalg.host import System, choose_system
+from rescrl_jax.linalg.host import EPSILON, System, choose_system
 from rescrl_jax.linalg.host_product import Product
 from rescrl_jax.model.criteria.criterion import BestResponse, Totals
 
-_EPSILON = float(np.finfo(float).eps)
 _MOST_POLISHES = 60
 _ROUGHEST = 1e-3
 _BLOCK = 2**22  # numbers in one set of right-hand sides
@@ -29,6 +28,13 @@ class Evaluated:
     values: np.ndarray  # (state, signal)
     initial: np.ndarray
     is_rough: bool  # iteration stopped early, so this serves only to guide the search
+
+    is_sound = True
+
+    @property
+    def floor(self) -> np.ndarray | None:
+        """A chain that is iterated mixes so quickly that the next would gain nothing from this."""
+        return None if self.system.iterates else self.values
 
     @cached_property
     def totals(self) -> np.ndarray:
@@ -68,6 +74,10 @@ class DiscountedOnHost:
     def pairs(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.intp) * self.states + self._every_state
 
+    def first_actions(self) -> np.ndarray:
+        reward = self.mixed_signal(np.eye(self.num_signals)[0])
+        return reward.reshape(self.actions, -1).argmax(axis=0)
+
     def mixed_signal(self, weights: np.ndarray) -> np.ndarray:
         """By pair, and −∞ where an action is unavailable."""
         signal = self.signals.dot(weights)
@@ -101,6 +111,9 @@ class DiscountedOnHost:
         visits = own.visits_within(_ROUGHEST / 10)
         sizes = (visits[state] * parts[0]) @ abs(self.signals.take(parts[1], axis=0))
         return own, Totals.of(own.totals, sizes, visits @ abs(own.values), visits @ residual)
+
+    def visits_of(self, table: np.ndarray) -> np.ndarray:
+        return self.evaluate_table(table)[0].visits
 
     def _evaluate(self, chain: Any, earned: np.ndarray, guess: Any, error: float = 0) -> Evaluated:
         system = self._system(chain)
@@ -164,7 +177,7 @@ class DiscountedOnHost:
         signal, values = self.mixed_signal(weights), policy.values.dot(weights)
         q, pairs = self.bellman_backup(signal, values), self.pairs(actions)
         most, current = q.max(axis=0), q.ravel()[pairs]
-        noise = 4 * _EPSILON * abs(policy.values).dot(weights) + abs(current - values)
+        noise = 4 * EPSILON * abs(policy.values).dot(weights) + abs(current - values)
         better = most - current > noise
         if not better.any():
             return actions, 0.0
@@ -191,14 +204,14 @@ class DiscountedOnHost:
         values, system, lift = near.values.dot(weights), near.system, 0.0
         for polishes in range(_MOST_POLISHES + 1):
             advantage = self.bellman_backup(signal, values) - values
-            noise = _EPSILON * self.bellman_backup(sizes, abs(values))
+            noise = EPSILON * self.bellman_backup(sizes, abs(values))
             shortfall = self.total((advantage + noise).max(initial=0))
             if not shortfall > enough or polishes == _MOST_POLISHES:
                 break
             margins = (2 + min(polishes, 8) / 2) * noise
             pairs = self.pairs((advantage + margins).argmax(axis=0))
             margin, gain = margins.ravel()[pairs], advantage.ravel()[pairs]
-            only_rounding = bool((gain <= margin / _EPSILON**0.5).all())
+            only_rounding = bool((gain <= margin / EPSILON**0.5).all())
             if polishes or not only_rounding:
                 system = self._system(self.ahead[pairs])
             if only_rounding or polishes > _MOST_POLISHES // 2:

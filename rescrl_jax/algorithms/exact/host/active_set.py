@@ -13,8 +13,8 @@ import numpy as np
 from scipy.linalg.lapack import dgesv
 
 from rescrl_jax.algorithms.exact.host.tableau import Tableau
+from rescrl_jax.linalg.host import EPSILON
 
-_EPSILON = float(np.finfo(float).eps)
 _FAINT = 1e-12  # the share of a number that a few linear solves may leave as rounding
 _MOST_RESTARTS = 8
 _LOOSE, _TIGHT, _CAPPED = 1, 0, -1  # the sign that the constraint's surplus may have
@@ -61,7 +61,7 @@ class ActiveSet:
         """Keep the point, with every variable held, and class each constraint by its slack."""
         give, caps = self.terms.give, self.terms.caps
         slack = self.tableau.values()[1][1:] - self.terms.bounds
-        bends, noise = give.diagonal() > 0, 16 * _EPSILON * self._units()
+        bends, noise = give.diagonal() > 0, 16 * EPSILON * self._units()
         self.states = np.where((slack < -noise) & ~bends & (caps > 0), _CAPPED, _LOOSE)
         self.multiplier = np.where(self.states == _CAPPED, caps, 0.0)
         # Where a cost couples the limits, one that gives way can make another be missed.
@@ -124,7 +124,7 @@ class ActiveSet:
         """Let go of what has most to gain, or give None if nothing has."""
         tableau, multiplier = self.tableau, self.multiplier
         weights = np.concatenate([[self.terms.reward], multiplier])
-        gains, noise = weights @ tableau.effects, 8 * _EPSILON * (tableau.sizes @ abs(weights))
+        gains, noise = weights @ tableau.effects, 8 * EPSILON * (tableau.sizes @ abs(weights))
         promise = np.where(gains > noise, gains * tableau.reach, 0)
         # A variable that is held above 0 goes first, so that the answer is a vertex.
         promise[tableau.point > 0] = np.inf
@@ -133,7 +133,7 @@ class ActiveSet:
 
         beyond = np.maximum(-multiplier, multiplier - self.terms.caps)
         widest = np.maximum(self.units, tableau.sizes[self.free, 1:].max(axis=0, initial=0))
-        worth = np.where(beyond * widest > 8 * _EPSILON * self._scale, beyond * widest, 0)
+        worth = np.where(beyond * widest > 8 * EPSILON * self._scale, beyond * widest, 0)
         if worth.any() and (best is None or promise[best] < np.inf):
             row = int(worth.argmax())
             return self._push_constraint(row, beyond[row])
@@ -190,6 +190,10 @@ class ActiveSet:
         _, _, answer, singular = dgesv(matrix, rhs, overwrite_a=True, overwrite_b=True)
         if singular:
             answer[:] = np.nan
+        # A limit that must not move, and whose terms do not cancel, shows them to be only rounding.
+        terms = effects * answer[:count]
+        fixed = (wanted == 0) & (self.terms.give.diagonal()[tight] == 0)
+        answer[:count][terms[fixed & (2 * abs(terms.sum(1)) > abs(terms).sum(1))].any(axis=0)] = 0
         return answer[:count] * units, units, answer[count:] * scale / rows
 
     def _take(self, move: _Move) -> bool | None:
@@ -253,5 +257,5 @@ def _only_cost_strengths_differ(terms: Terms, other: Terms) -> bool:
 def _moved(start: np.ndarray, step: np.ndarray) -> np.ndarray:
     """The sum, or 0 where it is only what rounding leaves of a cancellation."""
     end = start + step
-    end[abs(end) <= 8 * _EPSILON * abs(start)] = 0
+    end[abs(end) <= 8 * EPSILON * abs(start)] = 0
     return end

@@ -1,4 +1,4 @@
-"""The host engine's search. It offers answers, best guess first, until one is certified.
+"""The search under a discount. It offers answers, best guess first, until one is certified.
 
 1. Column generation (`pool.py`) gets near the optimum. With many limits an interior-point method
    (`interior.py`) does instead, and in a sweep the last run's answer may be near already.
@@ -53,6 +53,15 @@ class Engine:
             self.pool.forget_all()
             self._roughly = False
             yield from self._generate(goal, watch)
+
+    def shift_when_rounded(self, answer: Candidate, dtype: np.dtype) -> np.ndarray:
+        """How far the totals move when the answer is held in a shorter float."""
+        model, rounded = self.pool.model, answer.table.astype(dtype).astype(float)
+        error = rounded / rounded.sum(axis=1, keepdims=True) - answer.table
+        state, action = error.nonzero()
+        advantages = model.advantages(answer.policy, action * model.states + state)
+        visits = answer.policy.visits_within(1e-3)[state] if len(state) else 0
+        return abs(visits * error[state, action]) @ abs(advantages)
 
     def _finish(
         self, start: Vertex, goal: Goal, watch: Watcher, rounds: float = np.inf

@@ -4,7 +4,7 @@ import numpy as np
 
 from rescrl_jax.core.solution import Mixture
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import criterion_of
+from rescrl_jax.model.interface import meaning_of
 
 
 def mixture_of(problem: CMDP, table: np.ndarray) -> Mixture:
@@ -12,8 +12,8 @@ def mixture_of(problem: CMDP, table: np.ndarray) -> Mixture:
 
     That takes one policy for each action beyond a state's first, and one more.
     """
-    model = criterion_of(problem).on_host()
-    flows = model.evaluate_table(table)[0].visits[:, None] * table
+    model = meaning_of(problem).on_host()
+    flows = model.visits_of(table)[:, None] * table
     weights: list[float] = []
     actions, policies = table.argmax(axis=1), []
     while len(mixed := np.flatnonzero((flows > 0).sum(axis=1) > 1)):

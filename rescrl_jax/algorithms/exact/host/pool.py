@@ -7,13 +7,14 @@ gets to the optimum. But with many limits it slows down near the end.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from rescrl_jax.algorithms.exact.host.master import Goal, Master
 from rescrl_jax.algorithms.exact.host.tableau import Mixtures
 from rescrl_jax.model.criteria.criterion import Totals
-from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
+from rescrl_jax.model.criteria.discounted_host import Evaluated
 
 _MOST_STALLS = 10
 _STEADIED_LIMITS = 4  # from which prices are steadied
@@ -33,10 +34,10 @@ class Column:
 class Pool:
     """The policies found so far. They depend on no cost and no threshold, so runs share them."""
 
-    def __init__(self, model: DiscountedOnHost) -> None:
+    def __init__(self, model: Any) -> None:
+        """`model` is a `HostModel`."""
         self.model, self.evaluations = model, 0
-        reward = model.mixed_signal(np.eye(model.num_signals)[0])
-        self._first = reward.reshape(model.actions, -1).argmax(axis=0)
+        self._first = model.first_actions()
         self.columns: list[Column] = []
         self.is_rough = False  # whether any column is
         self._values: deque[np.ndarray] = deque(maxlen=_REMEMBERED_VALUES)
@@ -53,12 +54,12 @@ class Pool:
             guess, self._last = self._last and self._last[1].values, None
             policy = self.model.evaluate(actions, guess, error)
             self.is_rough |= policy.is_rough
-            small = actions.astype(np.min_scalar_type(self.model.actions))
+            small = actions.astype(np.min_scalar_type(actions.max()))
             self._last, self.evaluations = (actions, policy), self.evaluations + 1
-            if np.isfinite(policy.totals).all() or not self.columns:
+            if (policy.is_sound and np.isfinite(policy.totals).all()) or not self.columns:
                 self.columns.append(Column(small, policy.totals, policy.sizes))
-                if not policy.system.iterates:
-                    self._values.append(policy.values)
+                if policy.floor is not None:
+                    self._values.append(policy.floor)
         return self._last[1]
 
     def evaluate_table(self, table: np.ndarray, actions: np.ndarray) -> tuple[Evaluated, Totals]:
@@ -69,10 +70,7 @@ class Pool:
         return self.model.evaluate_table(table, guess, known)
 
     def floor(self, prices: np.ndarray) -> np.ndarray | None:
-        """The most that any of the last few policies earns of a mix, from each state.
-
-        A chain that is iterated mixes so quickly that it would gain nothing from this.
-        """
+        """The most that any of the last few policies earns of a mix, from each state."""
         return np.max([own @ prices for own in self._values], axis=0) if self._values else None
 
     def forget_oldest(self) -> None:
@@ -90,9 +88,14 @@ class Pool:
 class Generation:
     """The search for one goal. `done` is set once no policy can improve on the mixture."""
 
-    def __init__(self, pool: Pool, goal: Goal, watch: Watcher, roughly: bool) -> None:
-        """`roughly` evaluates policies only as closely as the search's progress calls for."""
-        self._share = _ROUGH_SHARE * roughly
+    def __init__(
+        self, pool: Pool, goal: Goal, watch: Watcher, roughly: bool, careful: bool = False
+    ) -> None:
+        """`roughly` evaluates policies only as closely as the search's progress calls for.
+
+        `careful` takes each next policy from the certificate's own search, which misses less.
+        """
+        self._share, self._careful = _ROUGH_SHARE * roughly, careful
         self.pool, self.goal, self._watch = pool, goal, watch
         self.actions = pool.first_actions()
         self.last = pool.evaluate(self.actions, self._share)
@@ -117,7 +120,7 @@ class Generation:
             self.mixtures.add(column.totals, column.sizes)
         solved = master.solve()
         prices = self._steadied(master.prices)
-        better, shortfall = pool.model.improve(prices, policy, self.actions, pool.floor(prices))
+        better, shortfall = self._improve(prices, policy)
         # Only the master's own prices bound the gap, or can show that no policy is better.
         is_own = np.array_equal(prices, master.prices)
         ahead = (policy.totals - master.totals) @ prices
@@ -133,6 +136,15 @@ class Generation:
         self._stalls += not solved
         self.done |= self._stalls > _MOST_STALLS or not np.isfinite(policy.totals).all()
         self.actions, self.last = better, policy
+
+    def _improve(self, prices: np.ndarray, policy: Evaluated) -> tuple[np.ndarray, float]:
+        model = self.pool.model
+        if not self._careful:
+            return model.improve(prices, policy, self.actions, self.pool.floor(prices))
+        best = model.best_response(prices, policy, 0)
+        if np.array_equal(best.actions, self.actions) or not np.isfinite(best.bound):
+            return self.actions, 0.0
+        return best.actions, best.bound - 2 * best.rounding - policy.totals @ prices
 
     def _steadied(self, prices: np.ndarray) -> np.ndarray:
         """Prices part of the way from the best so far to the master's (Wentges 1997).

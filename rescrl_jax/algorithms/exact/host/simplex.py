@@ -6,15 +6,15 @@ flows linearly. So the best use of all the rivals is a small dense problem. Its 
 which randomises in at most as many states as there are limits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rescrl_jax.algorithms.exact.host.master import Goal, Master
 from rescrl_jax.algorithms.exact.host.pool import Pool, Watcher
 from rescrl_jax.algorithms.exact.host.rivals import Rivals, Vertex, capacity
+from rescrl_jax.core.solution import Mixture
 from rescrl_jax.model.criteria.criterion import Totals
-from rescrl_jax.model.criteria.discounted_host import Evaluated
 
 _MOST_STALLS = 4
 
@@ -22,11 +22,13 @@ _MOST_STALLS = 4
 class Candidate(NamedTuple):
     """An answer, ready to be judged."""
 
-    table: np.ndarray  # (state, action)
-    policy: Evaluated
+    table: np.ndarray  # of probabilities
+    policy: Any  # evaluated by the model: this table, or a policy that is nearly best
     totals: Totals
     multiplier: np.ndarray
     relaxation: np.ndarray
+    mixture: Mixture | None = None  # if the search has one with the same totals
+    needs_mixture: bool = False  # the totals are the mixture's alone, and not the table's
 
 
 class Simplex:

@@ -11,19 +11,27 @@ import numpy as np
 from rescrl_jax.algorithms.exact.columns import shortfall_units
 from rescrl_jax.algorithms.exact.host.engine import Engine
 from rescrl_jax.algorithms.exact.host.master import Goal
+from rescrl_jax.algorithms.exact.host.mixing import MixingEngine
 from rescrl_jax.algorithms.exact.host.mixture import mixture_of
 from rescrl_jax.algorithms.exact.host.simplex import Candidate
-from rescrl_jax.core.solution import Solution, Status, with_mixture
+from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
+from rescrl_jax.linalg.host import EPSILON
 from rescrl_jax.linalg.host_threads import one_blas_thread
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, LinearCost
-from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of, shares_model
+from rescrl_jax.model.interface import (
+    constraints_of,
+    footprint_of,
+    host_model_of,
+    is_compiled,
+    meaning_of,
+    shares_model,
+)
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _TOLERANCE = 1e-9
 _THREADED_STATES = 1000  # from which a dense factorisation gains from every core
-_EPSILON = float(np.finfo(float).eps)
 
 
 class HostSolver:
@@ -36,12 +44,16 @@ class HostSolver:
         self, problem: CMDP, cost: Cost, exact: Any, dtype: np.dtype, watch: Callable[[float], None]
     ) -> Solution:
         if self._problem is None or not shares_model(problem, self._problem):
-            self._problem, self._engine = problem, Engine(criterion_of(problem).on_host())
+            model = host_model_of(problem)
+            self._engine: Any = (Engine if problem.criterion == "discounted" else MixingEngine)(
+                model
+            )
+            self._problem = problem
         bounds, pool = constraints_of(problem).bounds, self._engine.pool
         goal = Goal(
             ScaledCost.of(problem, cost),
             bounds,
-            shortfall_units(criterion_of(problem).signals, bounds) if 0 in bounds else abs(bounds),
+            shortfall_units(meaning_of(problem).signals, bounds) if 0 in bounds else abs(bounds),
             _TOLERANCE if exact.tolerance is None else float(exact.tolerance),
         )
         before = pool.evaluations
@@ -51,11 +63,17 @@ class HostSolver:
             answer, evidence, verdict = self._best_answer(goal, watch)
             if dtype != np.float64:
                 verdict = self._after_rounding(goal, answer, evidence, verdict, dtype)
+        if answer.needs_mixture:
+            verdict = verdict._replace(status=np.int32(Status.NEEDS_MIXTURE))
         point = answer.table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
         solution = solution_of(problem, point, evidence.totals.values, verdict)
         evaluations: Any = np.int32(pool.evaluations - before)
         solution = dataclasses.replace(solution, steps_taken=evaluations)
-        return with_mixture(solution, functools.partial(mixture_of, problem, answer.table))
+        if answer.mixture is None:
+            return with_mixture(solution, functools.partial(mixture_of, problem, answer.table))
+        if is_compiled(problem):
+            return with_mixture(solution, answer.mixture)
+        return MixedSolution.of(solution, answer.mixture)
 
     def _best_answer(self, goal: Goal, watch: Any) -> tuple[Candidate, Evidence, Verdict]:
         judged = []
@@ -64,9 +82,11 @@ class HostSolver:
             verdict = judge(
                 evidence, goal.cost, goal.cost.project(answer.relaxation), goal.tolerance
             )
-            judged.append((answer, evidence, verdict))
-            if verdict.status in (Status.CONVERGED, Status.INFEASIBLE):
-                return judged[-1]
+            # A mixture stands in for a table only if it is the optimum.
+            if verdict.status == Status.CONVERGED or not answer.needs_mixture:
+                judged.append((answer, evidence, verdict))
+                if verdict.status in (Status.CONVERGED, Status.INFEASIBLE):
+                    return judged[-1]
         return min(judged, key=lambda each: _badness(goal, each[1], each[2]))
 
     def _candidates(self, goal: Goal, watch: Any) -> Iterator[Candidate]:
@@ -99,20 +119,15 @@ class HostSolver:
         is_impossible = hard_upper < (multiplier * goal.bounds)[goal.hard].sum()
         enough = np.inf if is_impossible else size * min(goal.tolerance / 8, 1e-10)
         most, lift, _ = model.best_response(np.append(1, multiplier), answer.policy, enough)
-        upper = most + conjugate + 4 * _EPSILON * abs(conjugate)
-        errors = _EPSILON * abs(goal.bounds)
+        upper = most + conjugate + 4 * EPSILON * abs(conjugate)
+        errors = EPSILON * abs(goal.bounds)
         return Evidence(answer.totals, goal.bounds, errors, multiplier, upper, lift, hard_upper)
 
     def _after_rounding(
         self, goal: Goal, answer: Candidate, evidence: Evidence, verdict: Verdict, dtype: np.dtype
     ) -> Verdict:
         """Widen the gap to cover the policy and the objective as a shorter float holds them."""
-        model, rounded = self._engine.pool.model, answer.table.astype(dtype).astype(float)
-        error = rounded / rounded.sum(axis=1, keepdims=True) - answer.table
-        state, action = error.nonzero()
-        advantages = model.advantages(answer.policy, action * model.states + state)
-        visits = answer.policy.visits_within(1e-3)[state] if len(state) else 0
-        shift = 1.01 * abs(visits * error[state, action]) @ abs(advantages)
+        shift = 1.01 * self._engine.shift_when_rounded(answer, dtype)
         totals = evidence.totals._replace(unsolved=evidence.totals.unsolved + shift)
         relaxation = goal.cost.project(answer.relaxation)
         gap = judge(evidence._replace(totals=totals), goal.cost, relaxation, goal.tolerance).gap

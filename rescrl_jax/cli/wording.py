@@ -1,0 +1,57 @@
+"""How reports speak of a total under each criterion."""
+
+from typing import Any
+
+import numpy as np
+
+from rescrl_jax.cli.terminal import number
+from rescrl_jax.linalg.graphs import reaching
+from rescrl_jax.linalg.host_choices import Choices
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import is_compiled, matrices_of, meaning_of
+
+
+def total_words(problem: CMDP) -> str:
+    if problem.horizon:
+        steps = f"{problem.horizon:,} step" + "s" * (problem.horizon > 1)
+        return "discounted " * bool(problem.discount < 1) + f"total over {steps}"
+    words = {"episodic": "total over an episode", "long_run": "per step in the long run"}
+    return words.get(problem.criterion, "discounted total")
+
+
+def goal_words(problem: CMDP, goal: str) -> str:
+    if problem.criterion == "discounted":
+        return f"discounted {goal}"
+    return f"{goal} ({total_words(problem)})"
+
+
+def rates_of(problem: CMDP, totals: Any) -> list[Any]:
+    """What the totals are for one step, as a list that is empty if that has no meaning."""
+    return [meaning_of(problem).rate(totals)] if is_compiled(problem) else []
+
+
+def with_rate(problem: CMDP, total: float) -> str:
+    return number(total) + "".join(f" ({number(x)} a step)" for x in rates_of(problem, total))
+
+
+def limit_words(problem: CMDP) -> list[str]:
+    """For each constraint. A total is a chance if it counts something that happens at most once."""
+    words = [total_words(problem)] * len(problem.constraint_names)
+    if problem.long_run or problem.discount < 1:
+        return words
+    for i, signal in enumerate(problem.utilities):
+        if _happens_once(problem, signal):
+            words[i] = "chance" + total_words(problem).removeprefix("total") * bool(problem.horizon)
+    return words
+
+
+def _happens_once(problem: CMDP, signal: Any) -> bool:
+    """Whether it is at most the chance of moving to states from which it is never earned again."""
+    signal, (matrices, _) = np.asarray(signal), matrices_of(problem)
+    if signal.min() < 0 or not signal.any():
+        return False
+    by_pair = signal.reshape(-1, problem.num_states * problem.num_actions).max(axis=0)
+    owner = np.arange(len(by_pair)) // problem.num_actions
+    pairs = Choices.of(sum(matrices), owner)
+    past = ~reaching(pairs.graph(), pairs.having(by_pair > 0))
+    return bool((by_pair <= np.max([m @ past for m in matrices], axis=0) + 1e-12).all())

@@ -1,0 +1,120 @@
+"""Totals over steps 0 to T−1, in which step t counts γᵗ and the final values γᵀ."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rescrl_jax.linalg.layered import Layered
+from rescrl_jax.model.checks import array_module
+from rescrl_jax.model.criteria.criterion import BestResponse, Criterion, Improvement
+from rescrl_jax.model.criteria.discounted import Discounted
+from rescrl_jax.model.criteria.horizon_host import HorizonOnHost
+from rescrl_jax.model.policies import entries_of
+from rescrl_jax.model.precision import epsilon
+from rescrl_jax.model.steps import Timed
+
+
+class _OverSteps:
+    transitions: Any
+    discount: Any
+
+    @property
+    def _length(self) -> Any:
+        xp, steps = array_module(self.discount), self.transitions.steps
+        powers = xp.arange(steps, dtype=self.discount.dtype)
+        return (self.discount[..., None] ** powers.reshape((1,) * self.discount.ndim + (-1,))).sum(
+            -1
+        )
+
+    def total(self, rate: Any) -> Any:
+        return rate * self._length
+
+    def rate(self, total: Any) -> Any:
+        return total / self._length
+
+    def total_error(self) -> Any:
+        return jnp.where(self.discount == 1, 0, self.total(epsilon() / 4))
+
+
+@dataclass(frozen=True)
+class FiniteHorizon(_OverSteps, Criterion):
+    """The data as it is stored. `mask` may have a leading axis of steps."""
+
+    discount: Array
+    timed: Timed
+
+    def widest_miss(self, bounds: Any) -> Any:
+        xp = array_module(self.signals, self.timed, bounds)
+        changing = [abs(own).max() if own is not None else 0 for own in self.timed.signals]
+        largest = abs(self.signals).max(axis=(0, 1)) + xp.asarray(changing, self.signals.dtype)
+        return (self.total(largest) + abs(self.timed.final).max(axis=0))[1:] + abs(bounds) + 1
+
+    def on_host(self) -> HorizonOnHost:
+        data = self.signals, self.timed, self.initial, self.mask
+        return HorizonOnHost(self.transitions, *data, float(self.discount))
+
+    def rows(self) -> tuple[Array, Array, Array | None]:
+        """The signals, the start and the mask, with a row for each (step, state).
+
+        The final values are earned, as expected, by the last step.
+        """
+        layered: Layered = self.transitions
+        shape = (layered.steps, *self.signals.shape[:2])
+        columns = [
+            jnp.broadcast_to(self.signals[..., k], shape) + (0 if own is None else own)
+            for k, own in enumerate(self.timed.signals)
+        ]
+        final = layered.at(layered.steps - 1).expect(jnp.asarray(self.timed.final), True)
+        signals = jnp.stack(columns, axis=-1).at[-1].add(self.discount * final)
+        initial = jnp.pad(self.initial, (0, layered.shape[0] - shape[1]))
+        mask = None
+        if self.mask is not None:
+            mask = jnp.broadcast_to(self.mask, shape).reshape(layered.shape)
+        return signals.reshape(*layered.shape, -1), initial, mask
+
+
+@dataclass(frozen=True)
+class HorizonByRows(_OverSteps, Discounted):
+    """The same with a row for each (step, state), as algorithms see it."""
+
+    def step_weights(self, steps: int) -> Array:
+        return jnp.where(np.arange(steps) < self.transitions.steps, super().step_weights(steps), 0)
+
+    def trajectory_length(self, wanted: int) -> int:
+        return self.transitions.steps
+
+    def improve(self, by_state: Array, weights: Array, actions: Array) -> Improvement:
+        best = self._induct(weights, 0)
+        own = self.start_values(by_state) @ weights
+        noise = self.total(4 * epsilon()) * (self.start_values(jnp.abs(by_state)) @ weights)
+        shortfall = jnp.maximum(best.bound - own, 0)
+        return Improvement(
+            best.actions, (shortfall > noise / 16) & jnp.any(best.actions != actions), shortfall
+        )
+
+    def best_response(self, weights: Array, guess: Array, enough: Any) -> BestResponse:
+        return self._induct(weights, epsilon())
+
+    def _induct(self, weights: Array, margin: float) -> BestResponse:
+        """Backward induction, in which each backup is raised by this share of its terms."""
+        signal = self.mixed_signal(weights)
+        if self.mask is not None:
+            signal = jnp.where(self.mask, signal, -jnp.inf)
+        sizes = jnp.sum(jnp.abs(self.signals * weights[None, None]), axis=-1)
+
+        def backup(kernel: Any, later: Array, now: Any) -> tuple[Array, Any]:
+            ahead = self.discount * kernel.expect(later)
+            margins = margin * (now[1] + ahead[..., 1])
+            q = now[0] + ahead[..., 0] + margins
+            best = jnp.argmax(q, axis=1).astype(jnp.int32)
+            values, lifts = entries_of(q, best), entries_of(margins + ahead[..., 2], best)
+            found = jnp.stack([values, jnp.abs(values), lifts], axis=1)
+            return found, (found, best)
+
+        none = jnp.zeros((len(signal) // self.transitions.steps, 3), signal.dtype)
+        found, actions = self.transitions.over_steps(backup, none, (signal, sizes), True)
+        bound, _, lift = self.start_values(found)
+        return BestResponse(bound, lift, actions)

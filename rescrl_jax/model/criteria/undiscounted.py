@@ -1,0 +1,182 @@
+"""Whole episodes and the long run, as JAX sees them.
+
+Both depend on which states a policy keeps coming back to, which takes a search of its graph. So
+their equations are stated here, for the derivatives, and are solved on the host.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rescrl_jax.batching.callback import call_host
+from rescrl_jax.linalg.graphs import reaching
+from rescrl_jax.linalg.host_chain import LONGEST, Chain
+from rescrl_jax.model.criteria.criterion import Differentiable
+from rescrl_jax.model.criteria.episodic_host import EpisodicOnHost
+from rescrl_jax.model.criteria.long_run_host import LongRunOnHost
+from rescrl_jax.model.criteria.undiscounted_host import UndiscountedOnHost
+
+
+@dataclass(frozen=True)
+class _Undiscounted(Differentiable):
+    def _ask(self, question: Callable[..., Any], shapes: Any, policy: Array, given: Any) -> Any:
+        """`question(the policy's Chain, given)`, on the host."""
+
+        def answer(transitions: Any, policy: np.ndarray, given: Any) -> Any:
+            none = np.zeros((*policy.shape, 0))
+            matrix = transitions.to_scipy().astype(float)
+            model = UndiscountedOnHost(matrix, none, np.ones(len(policy)), None)
+            with np.errstate(all="ignore"):
+                return question(model.chain_of(policy.astype(float))[0], given.astype(float))
+
+        return call_host(answer, shapes, *lax.stop_gradient((self.transitions, policy)), given)
+
+    def _step(self, policy: Array, values: Array) -> Array:
+        """Pπ·values."""
+        return jnp.sum(policy[..., None] * self.transitions.expect(values, True), axis=1)
+
+    def _solve(
+        self, product: Any, inverse: Any, policy: Array, rhs: Array, transpose: bool
+    ) -> Array:
+        """Solve product(x) = rhs, or its transpose, by `inverse(transpose, chain, rhs)`."""
+
+        def solver(transpose: bool) -> Any:
+            return lambda _, rhs: self._ask(partial(inverse, transpose), shape, policy, rhs)
+
+        def transposed(mass: Array) -> Array:
+            return jax.linear_transpose(product, mass)(mass)[0]
+
+        shape = jax.ShapeDtypeStruct(rhs.shape, rhs.dtype)
+        solvers = solver(transpose), solver(not transpose)
+        return lax.custom_linear_solve(transposed if transpose else product, rhs, *solvers)
+
+    def _earned(self, policy: Array) -> Array:
+        return jnp.sum(policy[..., None] * self.signals, axis=1)
+
+
+@dataclass(frozen=True)
+class Episodic(_Undiscounted):
+    """The expected total of all the steps. One that a policy never stops adding to is infinite."""
+
+    idle: (
+        Array | None
+    )  # (state, action) where an episode may rest, if not wherever nothing is earned
+
+    def total(self, rate: Any) -> Any:
+        """No number of steps is set, so this is for the longest episode that can be solved."""
+        return rate * LONGEST
+
+    def rate(self, total: Any) -> Any:
+        return total / LONGEST
+
+    def resting_pairs(self) -> Any:
+        return (self.signals == 0).all(axis=-1) if self.idle is None else self.idle
+
+    def on_host(self) -> EpisodicOnHost:
+        data = self.signals, self.initial, self.mask, self.resting_pairs()
+        return EpisodicOnHost(self.transitions.to_scipy(), *data)
+
+    def _until_closed(self, policy: Array, rhs: Array, transpose: bool) -> tuple[Array, Array]:
+        """The solution of the chain that ends on entering a closed class, and those classes."""
+        flags = jax.ShapeDtypeStruct((len(policy), 1), bool)
+        closed = self._ask(
+            lambda chain, _: chain.classes[:, None] >= 0, flags, policy, jnp.zeros(())
+        )
+
+        def product(values: Array) -> Array:
+            return values - jnp.where(closed, 0, self._step(policy, values))
+
+        def inverse(transpose: bool, chain: Chain, rhs: np.ndarray) -> np.ndarray:
+            return chain.passing.solve(rhs, transpose)
+
+        rhs = rhs if transpose else jnp.where(closed, 0, rhs)
+        return self._solve(product, inverse, policy, rhs, transpose), closed
+
+    def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
+        earned = self._earned(policy)
+        values = self._until_closed(policy, earned, False)[0]
+        flags = (jax.ShapeDtypeStruct(earned.shape, earned.dtype),) * 2
+        trends = self._ask(_trends, flags, policy, lax.stop_gradient(earned))
+
+        def endless(rises: Array, falls: Array) -> Array:
+            return jnp.where(rises > 0, jnp.inf, 0) + jnp.where(falls > 0, -jnp.inf, 0)
+
+        ahead = [lax.stop_gradient(self.transitions.expect(trend, True)) for trend in trends]
+        by_action = self.signals + self.transitions.expect(values, True)
+        return values + endless(*trends), by_action + endless(*ahead)
+
+    def differentiable_occupancy(self, policy: Array) -> Array:
+        """The steps after an episode has ended are not counted."""
+        visits, closed = self._until_closed(policy, self.initial[:, None], True)
+        busy = jnp.any((policy > 0) & ~self.resting_pairs(), axis=1, keepdims=True)
+        given = lax.stop_gradient(jnp.hstack([self.initial[:, None], busy.astype(policy.dtype)]))
+        never_ends = self._ask(_never_ends, jax.ShapeDtypeStruct(closed.shape, bool), policy, given)
+        return jnp.where(never_ends & (policy > 0), jnp.inf, jnp.where(closed, 0, visits) * policy)
+
+
+def _trends(chain: Chain, earned: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Whether each total may rise for ever, and whether it may fall. One that swings does both."""
+    means, sizes = (chain.by_class(chain.stationary * own) for own in (earned, abs(earned)))
+    trends = ((sizes > 0) & (sign * means >= -1e-12 * sizes) for sign in (1, -1))
+    at_states = (trend[chain.classes] & (chain.classes[:, None] >= 0) for trend in trends)
+    return tuple(
+        np.column_stack([reaching(chain.steps.moves, own) for own in trend.T])
+        for trend in at_states
+    )
+
+
+def _never_ends(chain: Chain, start_and_busy: np.ndarray) -> np.ndarray:
+    entered, busy = chain.absorbed(start_and_busy[:, :1]), chain.by_class(start_and_busy[:, 1:])
+    return ((entered > 0) & (busy > 0))[chain.classes] & (chain.classes[:, None] >= 0)
+
+
+@dataclass(frozen=True)
+class LongRun(_Undiscounted):
+    """The limit of the mean per step.
+
+    The gain g and the bias h solve (I − P)g = 0, g + (I − P)h = c and h + (I − P)w = 0 (Puterman
+    1994, section 8.2). An action's value is c + P·h − h, whose mean under the policy is g.
+    """
+
+    def total(self, rate: Any) -> Any:
+        return rate
+
+    def rate(self, total: Any) -> Any:
+        return total
+
+    def on_host(self) -> LongRunOnHost:
+        return LongRunOnHost(self.transitions.to_scipy(), self.signals, self.initial, self.mask)
+
+    def _three_parts(self, policy: Array, rhs: list[Array], transpose: bool) -> Array:
+        def product(parts: Array) -> Array:
+            moved = jnp.stack([part - self._step(policy, part) for part in parts])
+            return moved + jnp.pad(parts[:-1], ((1, 0), (0, 0), (0, 0)))
+
+        return self._solve(product, _solve_three_parts, policy, jnp.stack(rhs), transpose)
+
+    def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
+        earned = self._earned(policy)
+        gains, biases, _ = self._three_parts(policy, [0 * earned, earned, 0 * earned], False)
+        return gains, self.signals + self.transitions.expect(biases, True) - biases[:, None]
+
+    def differentiable_occupancy(self, policy: Array) -> Array:
+        start = self.initial[:, None]
+        return self._three_parts(policy, [start, 0 * start, 0 * start], True)[1] * policy
+
+
+def _solve_three_parts(transpose: bool, chain: Chain, rhs: np.ndarray) -> np.ndarray:
+    """The transposed equations are the same ones, from last to first."""
+    order = slice(None, None, -1 if transpose else 1)
+    given, parts = [*rhs[order], 0 * rhs[0]], [0 * rhs[0]]
+    for own, following in itertools.pairwise(given):
+        parts.append(
+            chain.deviation(own - parts[-1], transpose) + chain.limit(following, transpose)
+        )
+    return np.stack(parts[1:])[order]

@@ -1,0 +1,140 @@
+"""Data that changes from step to step of a finite horizon."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.model import arrays, checks
+
+
+@dataclass(frozen=True, eq=False)
+class ByStep:
+    values: Any
+
+
+def by_step(values: Any) -> ByStep:
+    """Mark transitions, a reward, a signal or an action mask as having one entry for each step.
+
+    `values` is a list or an array whose length is the horizon. A matrix of transitions that a list
+    holds several times is stored once.
+    """
+    return ByStep(values)
+
+
+@pytree
+@dataclass(frozen=True)
+class Timed:
+    """What a finite horizon adds to a problem's constant signals, in the same signs."""
+
+    signals: tuple[Any, ...]  # (step, state, action) for each signal that changes, or else None
+    final: Any  # (state, signal) earned in the state that the last step leads to
+
+
+def each_step(given: ByStep, what: str, steps: int | None) -> list[Any]:
+    if steps is None:
+        raise ValueError(f"{what} is given by_step, which needs a horizon")
+    values = given.values
+    if scipy.sparse.issparse(values) or not (isinstance(values, list | tuple) or np.ndim(values)):
+        raise ValueError(f"{what} is given by_step, so it must be a list or an array of steps")
+    if len(values) != steps:
+        raise ValueError(f"{what} has {len(values):,} steps, but the horizon is {steps:,}")
+    return list(values)
+
+
+@contextlib.contextmanager
+def at_step(step: int | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if step is None:
+            raise
+        raise ValueError(f"step {step}: {error}") from None
+
+
+def read_masks(given: Any, steps: int | None, space: Callable[[Any], arrays.Space]) -> Any:
+    """An action mask as (state, action), (step, state, action) or None."""
+    if not isinstance(given, ByStep):
+        return space(given).mask
+    masks = []
+    for step, own in enumerate(each_step(given, "action_mask", steps)):
+        with at_step(step):
+            read = space(own)
+        masks.append(np.ones((read.states, read.actions), bool) if read.mask is None else read.mask)
+    stacked = checks.array_module(masks).stack(masks)
+    if checks.is_traced(stacked) or (stacked != stacked[0]).any():
+        return stacked
+    return space(stacked[0]).mask
+
+
+def during(space: arrays.Space, steps: Any) -> arrays.Space:
+    """The space with the actions that are available at any of these steps."""
+    if np.ndim(space.mask) < 3:
+        return space
+    return dataclasses.replace(space, mask=space.mask[steps].any(axis=0))
+
+
+@dataclass(frozen=True)
+class SignalReader:
+    space: arrays.Space  # whose mask may have a leading axis of steps
+    steps: int | None
+    rows: Callable[[int], Any]  # each step's (S·A, S) probabilities
+    rows_change: bool
+    action_first: bool = False
+
+    def __call__(self, value: Any, what: str) -> tuple[Any, Any]:
+        """Its constant part by (state, action), and the rest by (step, state, action) or None."""
+        zeros = np.zeros((self.space.states, self.space.actions))
+        if isinstance(value, ByStep):
+            return zeros, self._by_step(value, what)
+        asked = []
+
+        def first_rows() -> Any:
+            asked.append(True)
+            return self.rows(0)
+
+        try:
+            always = during(self.space, slice(None))
+            constant = arrays.read_signal(value, what, always, first_rows, self.action_first)
+        except ValueError as error:
+            if getattr(value, "shape", ())[:2] != (self.steps, self.space.states):
+                raise
+            raise ValueError(
+                f"{error} If its first axis is the step, wrap it in by_step."
+            ) from None
+        # A signal by transition changes if the chances of its transitions do.
+        if asked and self.rows_change:
+            return zeros, self._by_step(ByStep([value] * (self.steps or 0)), what)
+        return constant, None
+
+    def _by_step(self, given: ByStep, what: str) -> Any:
+        def read(step: int, value: Any) -> Any:
+            with at_step(step):
+                space, rows = during(self.space, slice(step, step + 1)), lambda: self.rows(step)
+                return arrays.read_signal(value, what, space, rows, self.action_first)
+
+        values = given.values
+        is_uniform = np.ndim(self.space.mask) < 3 and not self.rows_change
+        if isinstance(values, jax.core.Tracer) and is_uniform and values.shape[:1] == (self.steps,):
+            return jax.vmap(lambda value: read(0, value))(values)
+        tables = [read(*each) for each in enumerate(each_step(given, what, self.steps))]
+        return checks.array_module(tables).stack(tables)
+
+    def final(self, value: Any, what: str) -> Any:
+        """(state,)"""
+        if value is None:
+            return np.zeros(self.space.states)
+        if self.steps is None:
+            raise ValueError(f"{what} is earned after the last step, so it needs a horizon")
+        final = checks.finite(checks.dense_if(value, (self.space.states,)), what)
+        if final.shape != (self.space.states,):
+            raise ValueError(
+                f"{what} has shape {final.shape}, but must be {(self.space.states,)} by state"
+            )
+        return final
