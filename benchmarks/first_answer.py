@@ -22,12 +22,19 @@ import numpy as np
 
 import rescrl_jax as rc
 from common import best_of, in_new_process, seconds, table
-from models import MODELS, slippery_grid
+from models import CRITERIA, MODELS, slippery_grid
 from peers import with_clarabel, with_highs
+from rescrl_jax.core.solution import OPTIMAL
 
 ROOT = Path(__file__).parents[1]
 PEER_SECONDS = 60  # after which a peer is stopped
 AGREEMENT = 1e-6  # of two objectives, as a share
+SOLVERS = {
+    "ours": "`Exact`",
+    "highs-ds": "HiGHS simplex",
+    "highs-ipm": "HiGHS interior point",
+    "clarabel": "Clarabel",
+}
 README_SOLVE = (
     "solve examples/maintenance.csv --discount 0.95 --per-step 'downtime<=0.02' "
     "--per-step 'spend<=100' --relative --alpha 1000"
@@ -65,7 +72,7 @@ def _timed(function, *arguments):
 def _with_ours(arrays, alpha):
     cost = None if alpha is None else rc.QuadraticCost(alpha)
     solution = jax.device_get(rc.solve(arrays.problem(hard=alpha is None), cost))
-    return float(solution.objective) if solution.status == rc.Status.CONVERGED else None
+    return float(solution.objective) if solution.status in OPTIMAL else None
 
 
 def solve_model(solver, name, hard_limits=None):
@@ -73,6 +80,15 @@ def solve_model(solver, name, hard_limits=None):
     arrays, alpha = MODELS[name]()
     if hard_limits is not None:
         arrays, alpha = arrays._replace(limits=np.array(hard_limits)), None
+    return _solve(solver, arrays, alpha)
+
+
+def solve_under(solver, criterion, name):
+    _set_up_jax()
+    return _solve(solver, CRITERIA[criterion][name](), None)
+
+
+def _solve(solver, arrays, alpha):
     if solver == "ours":
         return _timed(_with_ours, arrays, alpha)
     signal.alarm(PEER_SECONDS)  # which ends the process, even inside compiled code
@@ -177,18 +193,28 @@ def _fastest_right(peers, ours):
 
 
 def hard(names=tuple(MODELS)):
-    rows, solvers = [], ("ours", "highs-ds", "highs-ipm", "clarabel")
+    rows = []
     for name in names:
         limits, loosened = in_new_process("first_answer", "possible_limits", name)[0]
-        ours, *peers = (measure("solve_model", solver, name, limits) for solver in solvers)
+        ours, *peers = (measure("solve_model", solver, name, limits) for solver in SOLVERS)
         cells = [name + " (loosened)" * loosened, _ours_cell(ours)]
         cells += [_peer_cell(peer, ours) for peer in peers]
         rows.append((cells, ours, _fastest_right(peers, ours)))
     _compare(
         "Hard limits: seconds to the first answer, against the fastest peer that is right",
-        ["model", "`Exact`", "HiGHS simplex", "HiGHS interior point", "Clarabel"],
+        ["model", *SOLVERS.values()],
         rows,
     )
+
+
+def criteria(names=tuple(CRITERIA)):
+    for criterion in names:
+        rows = []
+        for name in CRITERIA[criterion]:
+            ours, *peers = (measure("solve_under", s, criterion, name) for s in SOLVERS)
+            cells = [name, _ours_cell(ours), *(_peer_cell(peer, ours) for peer in peers)]
+            rows.append((cells, ours, _fastest_right(peers, ours)))
+        _compare(f"Hard limits over {criterion}: seconds", ["model", *SOLVERS.values()], rows)
 
 
 def grid(sizes=(100, 300)):
@@ -245,7 +271,7 @@ def figures(baseline=None):
     table("The three commands of `make figures`: seconds", list(row), [row.values()])
 
 
-TABLES = {f.__name__: f for f in (quadratic, hard, grid, alphas, command, figures)}
+TABLES = {f.__name__: f for f in (quadratic, hard, criteria, grid, alphas, command, figures)}
 
 
 def main():

@@ -11,7 +11,7 @@ from rescrl_jax.problems.building import starting_in, transitions_of
 
 
 class Arrays(NamedTuple):
-    """Maximise the discounted reward, while each cost's discounted total is at most its limit."""
+    """Maximise the total reward, while each cost's total is at most its limit."""
 
     transitions: scipy.sparse.csr_array  # (state · action, state)
     reward: np.ndarray  # (state, action)
@@ -19,6 +19,8 @@ class Arrays(NamedTuple):
     limits: np.ndarray
     initial: np.ndarray
     discount: float
+    horizon: int | None = None
+    long_run: bool = False
 
     def problem(self, hard: bool = False) -> rc.CMDP:
         """Loosening a limit is priced as a share of it."""
@@ -27,7 +29,13 @@ class Arrays(NamedTuple):
             for i, (cost, limit) in enumerate(zip(self.costs, self.limits, strict=True))
         }
         return rc.CMDP.from_arrays(
-            self.transitions, self.reward, self.discount, constraints, self.initial
+            self.transitions,
+            self.reward,
+            self.discount,
+            constraints,
+            self.initial,
+            horizon=self.horizon,
+            long_run=self.long_run,
         )
 
 
@@ -103,6 +111,61 @@ def ring(states: int = 1000, limits: int = 40, *, seed: int = 0, discount: float
     start = np.full(states, 1 / states)
     return _from_rates(outcomes, reward, costs, [0.45] * limits, start, discount)
 
+
+def crossing(size: int = 100, *, slip: float = 0.1, risk: float = 0.01, seed: int = 1) -> Arrays:
+    """Cross a slippery grid with holes in the fewest steps. A fall ends it, and costs 100.
+
+    The limit is on the chance of a fall. The last cell is the goal, and one more state is "fallen".
+    """
+    cells, moves = size**2, np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
+    holes = np.random.default_rng(seed).random(cells) < 0.08
+    holes[[0, 1, size, -1]] = False
+    state = np.arange(cells + 1)[:, None]
+    (x, y), ended, outcomes, falls = np.divmod(state, size), state >= cells - 1, [], 0
+    for turn, chance in ((0, 1 - slip), (1, slip / 2), (-1, slip / 2)):
+        dx, dy = np.roll(moves, turn, axis=0).T
+        cell = size * np.clip(x + dx, 0, size - 1) + np.clip(y + dy, 0, size - 1)
+        outcomes.append((np.where(ended, state, np.where(holes[cell], cells, cell)), chance))
+        falls = falls + chance * (holes[cell] & ~ended)
+    matrix, start = transitions_of(outcomes, cells + 1, 4), starting_in(0, cells + 1)
+    return Arrays(matrix, -1.0 * ~ended - 100 * falls, falls[None], np.array([risk]), start, 1)
+
+
+def clearing(size: int = 100) -> Arrays:
+    """Empty two half-full queues in a row, with the least waiting, within a budget of energy."""
+    arrays = tandem(size)
+    busy = np.arange(size**2) > 0
+    pairs, (jobs, power) = np.repeat(busy, arrays.reward.shape[1]), arrays.costs * busy[:, None]
+    rests = scipy.sparse.csr_array(np.outer(~pairs, [1.0]))
+    rests.resize(arrays.transitions.shape)
+    matrix = (scipy.sparse.diags_array(1.0 * pairs) @ arrays.transitions + rests).tocsr()
+    start, budget = starting_in(size // 2 * (size + 1), size**2), np.array([3.5 * size])
+    return Arrays(matrix, -jobs, power[None], budget, start, 1)
+
+
+def per_step(arrays: Arrays, rates=None, **criterion) -> Arrays:
+    """A discounted model under another criterion, with the same limits for each step or these."""
+    rates = arrays.limits * (1 - arrays.discount) if rates is None else np.array(rates, float)
+    return arrays._replace(limits=rates * criterion.get("horizon", 1), discount=1, **criterion)
+
+
+CRITERIA: dict[str, dict[str, Callable[[], Arrays]]] = {
+    "a finite horizon": {
+        "grid 100, 20 steps": lambda: per_step(slippery_grid(100), [0.87, 0.87], horizon=20),
+        "tandem 100, 20 steps": lambda: per_step(tandem(100), [1.5, 0.3], horizon=20),
+    },
+    "a horizon of 100": {
+        "grid 32, 100 steps": lambda: per_step(slippery_grid(32), horizon=100),
+        "queue 1000, 100 steps": lambda: per_step(
+            arrays_of(rc.problems.queue(1000)), [3, 0.35], horizon=100
+        ),
+    },
+    "whole episodes": {"crossing 100": crossing, "clearing 100": clearing},
+    "the long run": {
+        "grid 100": lambda: per_step(slippery_grid(100), long_run=True),
+        "tandem 100": lambda: per_step(tandem(100), long_run=True),
+    },
+}
 
 # Each gives the arrays, and the α of a quadratic cost at which the limits give way a little.
 MODELS: dict[str, Callable[[], tuple[Arrays, float]]] = {

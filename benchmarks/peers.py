@@ -3,6 +3,8 @@
 Each gives the optimum, or None if it says that it found none.
 """
 
+from typing import NamedTuple
+
 import clarabel
 import numpy as np
 import scipy.optimize
@@ -11,22 +13,43 @@ import scipy.sparse
 from models import Arrays
 
 
-def _flow(arrays: Arrays):
-    """What leaves each state less what enters it, which must equal its share of the start."""
+class _Program(NamedTuple):
+    """Maximise reward·x over x ≥ 0, with flow·x = start and costs·x within the limits."""
+
+    reward: np.ndarray
+    costs: scipy.sparse.csr_array
+    flow: scipy.sparse.csr_array
+    start: np.ndarray
+
+
+def _program(arrays: Arrays) -> _Program:
+    """Each is the smallest program that is right for these models."""
     states, actions = arrays.reward.shape
     leaving = scipy.sparse.kron(scipy.sparse.eye_array(states), np.ones((1, actions)), "csr")
-    return leaving - arrays.discount * arrays.transitions.T
-
-
-def _costs(arrays: Arrays):
-    return scipy.sparse.csr_array(arrays.costs.reshape(len(arrays.limits), -1))
+    entering, start = arrays.discount * arrays.transitions.T, arrays.initial
+    signals = np.vstack([arrays.reward.ravel(), arrays.costs.reshape(len(arrays.limits), -1)])
+    flow = (leaving - entering).tocsr()
+    if steps := arrays.horizon:
+        layers, below = (scipy.sparse.eye_array(steps, k=k) for k in (0, -1))
+        flow = scipy.sparse.kron(layers, leaving) - scipy.sparse.kron(below, entering)
+        signals, start = np.tile(signals, steps), np.pad(start, (0, (steps - 1) * states))
+    elif arrays.long_run:
+        # Every state can reach every other, so one flow will do. It sums to 1.
+        flow = scipy.sparse.vstack([flow[1:], np.ones((1, states * actions))])
+        start = np.append(np.zeros(states - 1), 1)
+    elif arrays.discount == 1:
+        live = abs(flow).sum(axis=0).reshape(states, actions).max(axis=1) > 1e-12
+        pairs = np.repeat(live, actions)
+        flow, signals, start = flow[live][:, pairs], signals[:, pairs], start[live]
+    return _Program(signals[0], scipy.sparse.csr_array(signals[1:]), flow.tocsr(), start)
 
 
 def with_clarabel(arrays: Arrays, alpha: float | None = None):
     """The variables are the occupancies and, given α, each excess as a share of its limit."""
-    pairs, count = arrays.reward.size, len(arrays.limits)
-    blocks = [[_flow(arrays)], [_costs(arrays)], [-scipy.sparse.eye_array(pairs)]]
-    linear, curvature = -arrays.reward.ravel(), np.zeros(pairs)
+    program = _program(arrays)
+    pairs, count = len(program.reward), len(arrays.limits)
+    blocks = [[program.flow], [program.costs], [-scipy.sparse.eye_array(pairs)]]
+    linear, curvature = -program.reward, np.zeros(pairs)
     if alpha is not None:
         excess = [None, scipy.sparse.diags_array(-abs(arrays.limits)), None]
         blocks = [[*row, block] for row, block in zip(blocks, excess, strict=True)]
@@ -38,8 +61,8 @@ def with_clarabel(arrays: Arrays, alpha: float | None = None):
         scipy.sparse.diags_array(curvature, format="csc"),
         linear,
         scipy.sparse.block_array(blocks, format="csc"),
-        np.concatenate([arrays.initial, arrays.limits, np.zeros(pairs)]),
-        [clarabel.ZeroConeT(len(arrays.initial)), clarabel.NonnegativeConeT(count + pairs)],
+        np.concatenate([program.start, arrays.limits, np.zeros(pairs)]),
+        [clarabel.ZeroConeT(len(program.start)), clarabel.NonnegativeConeT(count + pairs)],
         settings,
     ).solve()
     return -found.obj_val if str(found.status) in ("Solved", "AlmostSolved") else None
@@ -47,6 +70,7 @@ def with_clarabel(arrays: Arrays, alpha: float | None = None):
 
 def with_highs(arrays: Arrays, method: str):
     """Hard limits, by the dual simplex "highs-ds" or the interior point "highs-ipm"."""
-    rows = _costs(arrays), arrays.limits, _flow(arrays), arrays.initial
-    found = scipy.optimize.linprog(-arrays.reward.ravel(), *rows, method=method)
+    program = _program(arrays)
+    rows = program.costs, arrays.limits, program.flow, program.start
+    found = scipy.optimize.linprog(-program.reward, *rows, method=method)
     return -found.fun if found.success else None

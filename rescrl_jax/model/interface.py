@@ -75,7 +75,7 @@ def _endless_message(problem: CMDP, found: Endless) -> str:
     if found.start is not None:
         cause = (
             f"no policy is sure to end from {space.state(found.start)}: each may be caught in a "
-            f"loop that pays for ever, as {loop} does in {name}"
+            f"loop that adds up for ever, as {loop} does in {name}"
         )
     return (
         f"with a discount of 1, {cause}. An episode ends in states that earn nothing. If it has no "

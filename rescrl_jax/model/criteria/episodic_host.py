@@ -59,10 +59,13 @@ class EpisodicOnHost(UndiscountedOnHost):
     def follow(self, table: np.ndarray) -> Followed:
         chain, earned, sizes = self.chain_of(table)
         (visits, shares), passes = self._arrivals(chain), chain.classes[:, None] < 0
-        values = chain.passing.solve(passes * earned)
-        residual = abs(passes * earned + chain.passing.steps.drift(values))
-        held = (visits * chain.steps.leaving) @ abs(values)
-        totals = Totals.of(self.initial @ values, visits @ sizes, held, visits @ residual)
+        steps, values = chain.passing.steps, chain.passing.solve(passes * earned)
+        # What the values' own rounding leaves is solved for too, or a long episode would add it up.
+        residual = passes * earned + steps.drift(values)
+        further = chain.passing.solve(residual)
+        residual, held = abs(residual + steps.drift(further)), steps.spread(values) + abs(further)
+        found = self.initial @ (values + further)
+        totals = Totals.of(found, visits @ sizes, visits @ held, visits @ residual)
         staying = shares[:, None] * table
         if staying[~self._idle].any():
             totals = totals._replace(unsolved=np.full(len(totals.values), np.inf))

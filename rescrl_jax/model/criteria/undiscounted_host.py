@@ -18,7 +18,7 @@ class UndiscountedOnHost:
         self._available = np.flatnonzero(self._mask)  # state·A + action, by pair
         rows = matrix if mask is None else matrix[self._available]
         self.pairs = Choices.of(rows, self._available // self.shape[1])
-        self.signals = signals.reshape(-1, signals.shape[-1])[self._available]  # (pair, signal)
+        self.signals = signals[self._mask]  # (pair, signal)
         self._systems = Systems(self.pairs)
 
     def _actions(self, pairs: np.ndarray) -> np.ndarray:
