@@ -14,14 +14,15 @@ import tune_with_optuna
 
 
 def test_the_lakes_true_chance_of_a_hole_is_at_most_5_percent():
-    policy, lake = frozen_lake.main(), gymnasium.make("FrozenLake8x8-v1").unwrapped
-    chain = np.zeros((64, 64))
+    policy, lake = np.asarray(frozen_lake.main()), gymnasium.make("FrozenLake8x8-v1").unwrapped
+    moves, here = np.zeros((64, 4, 64)), np.eye(64)[0]
     for state, action in np.ndindex(64, 4):
         for chance, successor, _, _ in lake.P[state][action]:
-            chain[state, successor] += policy[state, action] * chance
-    in_the_end = np.linalg.matrix_power(chain, 2**20)[0]
-    assert 0.04 < in_the_end[lake.desc.ravel() == b"H"].sum() <= 0.05
-    assert in_the_end[-1] > 0.9
+            moves[state, action, successor] += chance
+    for table in policy:
+        here = np.einsum("s,sa,sat->t", here, table, moves)
+    assert_allclose(here[lake.desc.ravel() == b"H"].sum(), 0.05)
+    assert here[-1] > 0.9
 
 
 def test_shares_give_way_and_the_total_does_not():
