@@ -1,4 +1,4 @@
-"""`ParametricPD` with a softmax table and Adam: its accuracy, and the gain from batching."""
+"""Learning from samples: `ParametricPD`, the gain from batching it, and `Sampled`."""
 
 import jax
 import numpy as np
@@ -37,7 +37,32 @@ def batching():
     )
 
 
+def sampled(problem, step_size, steps, trajectories, horizon):
+    cost, over = rc.QuadraticCost(0.1), {"seed": range(16)}
+    algorithm = rc.Sampled(rc.ResOPGPD(step_size, steps), trajectories, horizon)
+    results = rc.sweep(problem, cost, algorithm, over=over, average=True, record_every=steps)
+    errors = abs(results.average_relaxation - rc.sweep(problem, cost).relaxation).max("constraint")
+    found = f"{errors.median():.3f}", f"{errors.min():.3f} to {errors.max():.3f}"
+    samples = f"{results.history_environment_steps.max():.1e}"
+    return step_size, f"{steps:,}", trajectories, horizon, samples, *found
+
+
+def sampled_table():
+    cases = {
+        "three locations": (rc.problems.three_locations(), 0.02, 20_000, 16, 60),
+        "random": (rc.problems.random_cmdp(), 0.05, 5_000, 16, 60),
+        "grid": (rc.problems.monitoring_grid(), 0.02, 20_000, 16, 60),
+    }
+    header = ["problem", "step size", "steps", "trajectories", "horizon", "environment steps"]
+    table(
+        "Sampled ResOPG-PD at α = 0.1: the averaged ξ's largest error, over 16 seeds",
+        [*header, "median", "range"],
+        [[name, *sampled(*case)] for name, case in cases.items()],
+    )
+
+
 def main():
+    sampled_table()
     table(
         "256 sampled runs on the grid, 200 steps of 8 trajectories: seconds",
         ["compiled, one after another", "`sweep`", "ratio"],

@@ -9,26 +9,17 @@ SIZES = ("policy_step_size", "relaxation_step_size", "multiplier_step_size")
 
 
 def main(batches=6, trials_each=16):
-    problem = rc.problems.three_locations()
+    problem, algorithm = rc.problems.three_locations(), rc.ResOPGPD(0.005, 1000, proximal=True)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, constant_liar=True))
     for _ in range(batches):
         trials = [study.ask() for _ in range(trials_each)]
-        # `over` runs a product, so unrelated settings go in a dict. They share one compilation.
-        algorithms = {
-            trial.number: rc.ResOPGPD(
-                0.005,
-                steps=1000,
-                proximal=True,
-                **{name: trial.suggest_float(name, 1e-3, 10, log=True) for name in SIZES},
-            )
-            for trial in trials
-        }
-        over = {"alpha": np.linspace(0.08, 0.18, 8), "seed": range(4)}
-        results = rc.sweep(problem, rc.QuadraticCost(1.0), algorithms, over=over, keep=["gap"])
+        rows = [{n: trial.suggest_float(n, 1e-3, 10, log=True) for n in SIZES} for trial in trials]
+        over = {"trial": rows, "alpha": np.linspace(0.08, 0.18, 8), "seed": range(4)}
+        results = rc.sweep(problem, rc.QuadraticCost(1.0), algorithm, over=over, keep=["gap"])
         worst = results.gap.fillna(np.inf).max(["alpha", "seed"])
-        for trial in trials:
-            study.tell(trial, np.log10(worst.sel(algorithm=trial.number).item() + 1e-15))
+        for trial, gap in zip(trials, worst.values, strict=True):
+            study.tell(trial, np.log10(gap + 1e-15))
     sizes = ", ".join(f"{name}={value:.3g}" for name, value in study.best_params.items())
     print(f"The worst gap after 1,000 steps is {10**study.best_value:.1e}, with {sizes}")
     return study

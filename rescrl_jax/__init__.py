@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from rescrl_jax import problems
 from rescrl_jax.algorithms import registry as _registry
+from rescrl_jax.algorithms.settings import first_policy
 from rescrl_jax.analysis.conflicts import conflicts
 from rescrl_jax.analysis.regrets import regrets
 from rescrl_jax.analysis.settling import settling_step
 from rescrl_jax.analysis.values import attainable_range, primal_value
 from rescrl_jax.core.protocol import Algorithm, Hooks
+from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.solution import Solution, Status
 from rescrl_jax.linalg.simplex import project_simplex
 from rescrl_jax.model.cmdp import CMDP
@@ -18,11 +20,12 @@ from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, Quadrat
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
 from rescrl_jax.model.stacking import stack
 from rescrl_jax.model.steps import by_step
+from rescrl_jax.model.trajectories import sample_trajectories
 from rescrl_jax.solve import solve
 from rescrl_jax.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
-    from rescrl_jax import plots
+    from rescrl_jax import baselines, plots
     from rescrl_jax.algorithms.learned.duals import ResilientDuals
     from rescrl_jax.algorithms.learned.parametric import FeaturePolicy
     from rescrl_jax.algorithms.registry import *  # noqa: F403
@@ -39,14 +42,17 @@ __all__ = [
     "NoRelaxation",
     "QuadraticCost",
     "ResilientDuals",
+    "Schedule",
     "Solution",
     "Status",
     "at_least",
     "at_most",
     "attainable_range",
+    "baselines",
     "by_step",
     "conflicts",
     "evaluate_policy",
+    "first_policy",
     "load_problem",
     "load_results",
     "occupancy_measure",
@@ -55,6 +61,7 @@ __all__ = [
     "problems",
     "project_simplex",
     "regrets",
+    "sample_trajectories",
     "save_problem",
     "save_results",
     "settling_step",
@@ -62,7 +69,8 @@ __all__ = [
     "stack",
     "sweep",
 ]
-__all__ += [entry.class_name for entry in _registry.ALGORITHMS]
+_ALGORITHMS = {e.class_name: e.module for e in _registry.ALGORITHMS if e.module != "baselines"}
+__all__ += list(_ALGORITHMS)
 __version__ = importlib.metadata.version("rescrl-jax")
 
 # What needs optax, pandas, xarray or matplotlib is imported only when it is used.
@@ -73,12 +81,12 @@ _LAZY = {
     "save_problem": "io.problems",
     "load_results": "io.results",
     "save_results": "io.results",
-} | {entry.class_name: f"algorithms.{entry.module}" for entry in _registry.ALGORITHMS}
+} | _ALGORITHMS
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return importlib.import_module("rescrl_jax.plots")
+    if name in ("baselines", "plots"):
+        return importlib.import_module(f"rescrl_jax.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"rescrl_jax.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

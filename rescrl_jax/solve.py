@@ -1,7 +1,6 @@
 """One run, as a pure function."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from rescrl_jax.algorithms.exact.derivatives import tangent_of
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.batching.callback import call_host
 from rescrl_jax.batching.user_code import code_of
@@ -26,22 +26,22 @@ from rescrl_jax.core.protocol import (
     steps_of,
     window_of,
 )
-from rescrl_jax.core.solution import Solution, Status, with_mixture
+from rescrl_jax.core.recording import Recording, checked_history
+from rescrl_jax.core.settings import for_constraints
+from rescrl_jax.core.solution import Point, Solution, with_mixture
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
-from rescrl_jax.model.evaluation import evaluate_policy
+from rescrl_jax.model.evaluation import checked_policy
 from rescrl_jax.model.interface import (
     EndlessError,
     constraints_of,
     is_stack,
     require_finite_totals,
-    transitions_of,
     unlabelled,
 )
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import in_float64, on_device
-from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 def solve(
@@ -54,6 +54,9 @@ def solve(
     stop_early: bool = False,
     key: Array | None = None,
     progress: Callable[[float], None] | bool = False,
+    start: Any = None,
+    record_average: bool = False,
+    metrics: Mapping[str, Callable[[Solution], Any]] | None = None,
 ) -> Solution:
     """Maximise Vr(ρ) − h(ξ) subject to Vg ≥ ξ, over the policy and the relaxation together.
 
@@ -69,6 +72,10 @@ def solve(
             every 100 steps.
         key: for a random first policy, and any other randomness of the algorithm.
         progress: show the gap of a long solve on the host as it closes, or call `progress(gap)`.
+        start: an earlier solution, or anything with its `policy`, `relaxation` and `multiplier`,
+            to go on from. Steps, schedules and averages are counted anew. `Exact` ignores it.
+        record_average: keep the averages so far in `history.average`.
+        metrics: JAX functions from a record's `Solution` to a number, for `history.metrics`.
 
     >>> import rescrl_jax as rc
     >>> solution = rc.solve(rc.problems.three_locations(), rc.QuadraticCost(alpha=0.08))
@@ -81,12 +88,14 @@ def solve(
         raise ValueError("the problem is a stack of problems: call `solve` under jax.vmap")
     cost = checked_cost(NoRelaxation() if cost is None else cost, problem.constraint_names)
     algorithm = checked_algorithm(Exact() if algorithm is None else algorithm)
+    algorithm = for_constraints(algorithm, problem.constraint_names)
     require_served(algorithm, problem)
-    if record_every is not None:
-        record_every = checks.whole(record_every, "record_every", least=1)
-    if isinstance(key, int):
-        raise ValueError(f"key must be a JAX key: pass jax.random.key({key})")
-    recording = loop.Recording.plan(algorithm, record_every, average, stop_early)
+    record_every = checked_history(record_every, record_average, metrics)
+    checks.require_key(key)
+    point = None if start is None else _checked_start(problem, start)
+    recording = Recording.plan(
+        algorithm, record_every, average, stop_early, False, record_average, metrics
+    )
     steps, hooks = steps_of(algorithm), hooks_of(algorithm)
     numbers = recording.numbers(problem) + hooks.workspace(algorithm, len(constraints_of(problem)))
     require_memory(
@@ -95,7 +104,7 @@ def solve(
         "Use a larger record_every, a shorter window or fewer samples",
     )
     inputs = problem, cost, algorithm
-    traced = checks.is_traced((inputs, key))
+    traced = checks.is_traced((inputs, key, point))
     solver = hooks.host(algorithm, problem, None if traced else 1)
     if solver and not traced:
         with watching(progress) as watch:
@@ -106,28 +115,49 @@ def solve(
     require_finite_totals(problem)
     span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
 
+    name = name_of(algorithm)
+
     def run(algorithm: Any) -> Solution:
-        plan = _Plan(recording, code_of((cost, algorithm)), solver is not None)
-        return _compiled(plan, *on_device((unlabelled(problem), cost, algorithm)), key, span)
+        plan = _Plan(recording, code_of((cost, algorithm)), solver is not None, name)
+        compiled = _implicit if isinstance(algorithm, Exact) and not steps else _opaque
+        return compiled(plan, *on_device((unlabelled(problem), cost, algorithm, point)), key, span)
 
     return compile_sparingly(run, algorithm)
+
+
+def _checked_start(problem: CMDP, start: Any) -> Point:
+    if not all(hasattr(start, name) for name in Point._fields):
+        raise ValueError("start must be a Solution, or have its policy, relaxation and multiplier")
+    with_name = [(f"the start's {name}", getattr(start, name)) for name in Point._fields[1:]]
+    relaxation, multiplier = (checks.finite(value, what) for what, value in with_name)
+    checks.non_negative(multiplier, with_name[1][0])
+    if not relaxation.shape == multiplier.shape == (len(problem.constraint_names),):
+        raise ValueError(f"the start is not for the constraints {problem.constraint_names}")
+    return Point(checked_policy(problem, start.policy)[1], relaxation, multiplier)
 
 
 class _Plan(NamedTuple):
     """What a compiled run depends on, besides the structure of its arguments."""
 
-    recording: loop.Recording
+    recording: Recording
     code: Hashable
     calls_host: bool
+    name: str  # of the algorithm, for messages
 
 
 def _run(
-    plan: _Plan, problem: CMDP, cost: Cost, algorithm: Any, key: Array | None, span: Any
+    plan: _Plan,
+    problem: CMDP,
+    cost: Cost,
+    algorithm: Any,
+    point: Point | None,
+    key: Array | None,
+    span: Any,
 ) -> Solution:
     if plan.calls_host:
         return _call_host(plan, problem, cost, algorithm)
     setup = loop.Setup.of(problem, cost, algorithm)
-    run = loop.start(setup, plan.recording, key)
+    run = loop.start(setup, plan.recording, key, point)
     if span is not None:
         run = loop.advance(setup, plan.recording, run, tuple(span))
     return loop.finish(setup, plan.recording, run)
@@ -148,50 +178,35 @@ def _call_host(plan: _Plan, *inputs: Any) -> Solution:
     return call_host(run, shapes, *inputs)
 
 
-def _forward(plan: _Plan, *inputs: Any) -> tuple[Solution, Any]:
-    problem, _, algorithm, _, _ = inputs
-    if any(leaf.perturbed for leaf in jax.tree.leaves((transitions_of(problem), algorithm))):
-        raise NotImplementedError(
-            "`solve` has no derivative with respect to the transitions or the algorithm's settings"
-        )
-    problem, cost, algorithm, key, span = custom_vjp_primal_tree_values(inputs)
-    solution = _run(plan, problem, cost, algorithm, key, span)
-    return solution, (problem, cost, algorithm, solution)
+def _with_tangent(plan: _Plan, inputs: Any, changes: Any) -> tuple[Solution, Solution]:
+    solution = _with_derivatives(plan, *inputs)
+    return solution, tangent_of(solution, inputs[:2], changes[:2])
 
 
-def _backward(plan: _Plan, saved: Any, cotangent: Solution) -> tuple[Any, ...]:
-    """The envelope theorem: differentiate the Lagrangian with the saddle point held still."""
-    problem, cost, algorithm, solution = saved
+_with_derivatives = jax.custom_jvp(_run, nondiff_argnums=(0,))
+_with_derivatives.defjvp(_with_tangent)
+_implicit = jax.jit(_with_derivatives, static_argnums=0)
+
+
+def _forward(plan: _Plan, *inputs: Any) -> tuple[Solution, None]:
+    return _run(plan, *custom_vjp_primal_tree_values(inputs)), None
+
+
+def _refuse(plan: _Plan, _: None, cotangent: Solution) -> tuple[None, ...]:
+    """An iterative run may be part of a differentiated program, if nothing flows back into it."""
     asked = [
         jax.tree_util.keystr(path, simple=True, separator=".")
         for path, leaf in jax.tree.leaves_with_path(cotangent)
         if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
     ]
-    if not asked:
-        return (None,) * 5
-    if asked != ["objective"] or not isinstance(algorithm, Exact):
+    if asked:
         raise NotImplementedError(
-            f"only the objective of Exact can be differentiated, not the {' and '.join(asked)} of "
-            f"{name_of(algorithm)}. Put jax.lax.stop_gradient around the other fields."
+            f"only Exact can be differentiated, not the {' and '.join(asked)} of {plan.name}. Put "
+            "jax.lax.stop_gradient around its solution."
         )
-
-    def earned_by(problem: CMDP, policy: Array) -> Array:
-        earned = evaluate_policy(problem, policy)
-        return earned.reward_value + jnp.sum(solution.multiplier * earned.slack)
-
-    def lagrangian(problem: CMDP, cost: Cost) -> Array:
-        paid = ScaledCost.of(problem, cost).value(solution.relaxation)
-        if solution.mixture is None:
-            return earned_by(problem, solution.policy) - paid
-        tables = jax.nn.one_hot(solution.mixture.actions, problem.num_actions, dtype=float)
-        each = jax.vmap(functools.partial(earned_by, problem))(tables)
-        return jnp.sum(solution.mixture.weights * each) - paid
-
-    undefined = solution.status == Status.INFEASIBLE.value
-    _, pull_back = jax.vjp(lagrangian, problem, cost)
-    return *pull_back(jnp.where(undefined, jnp.nan, cotangent.objective)), None, None, None
+    return (None,) * 6
 
 
-_differentiable = jax.custom_vjp(_run, nondiff_argnums=(0,))
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
-_compiled = jax.jit(_differentiable, static_argnums=0)
+_without_derivatives = jax.custom_vjp(_run, nondiff_argnums=(0,))
+_without_derivatives.defvjp(_forward, _refuse, symbolic_zeros=True)
+_opaque = jax.jit(_without_derivatives, static_argnums=0)

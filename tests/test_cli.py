@@ -168,7 +168,7 @@ def test_run_writes_results_a_summary_and_a_plot():
     [
         ("solve none.csv --discount 0.5", "none.csv: No such file"),
         ("solve model.csv", "no discount"),
-        ("solve model.csv --discount 1", "discount is 1"),
+        ("solve model.csv --discount 2", "discount is 2"),
         (f"{SOLVE} --constraint 'harm<=1' --alpha -1", "alpha is -1"),
         (f"{SOLVE} --constraint 'harm<=1' --hard ham", "Did you mean 'harm'"),
         (f"{SOLVE} --out nowhere/policy.csv", "does not exist"),

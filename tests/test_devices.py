@@ -12,9 +12,9 @@ import pytest
 import xarray
 
 import rescrl_jax as rc
-from rescrl_jax.core.loop import Recording
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.io.config import load_config
-from rescrl_jax.sweeps.axes import Grid
+from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
 from rescrl_jax.sweeps.programs import Signature, batched
 

@@ -7,8 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import frozen_lake
+import learn_alpha
 import many_rewards
 import neural_policy
+import rescrl_jax as rc
 import shared_budget
 import tune_with_optuna
 
@@ -36,6 +38,11 @@ def test_raters_are_loosened_in_proportion_to_their_prices():
     results = many_rewards.main()
     assert ((results.relaxation < 0).sum("constraint") >= 2).all()
     assert_allclose(results.multiplier, -2 * results.relaxation * results.alpha, atol=1e-9)
+
+
+def test_the_learnt_weight_gives_the_wanted_relaxation():
+    cost = rc.QuadraticCost(learn_alpha.main(-3.0))
+    assert_allclose(rc.solve(rc.problems.random_cmdp(), cost).relaxation, -3, atol=1e-7)
 
 
 def test_tuning_finds_better_step_sizes_than_most():

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import rescrl_jax as rc
-from rescrl_jax.sweeps.axes import Grid
 from rescrl_jax.sweeps.fingerprint import fingerprint
+from rescrl_jax.sweeps.grid import Grid
 
 STATIC, COST = {"static": True}, rc.QuadraticCost(0.1)
 

@@ -134,8 +134,8 @@ def test_the_structure_chooses_between_factorising_and_iterating():
         return type(model.evaluate(np.ones(problem.num_states, int)).system)
 
     assert system(rc.problems.garnet(4000)) is host._Iteration
-    assert system(rc.problems.age_of_information()) is host._SparseFactors
-    assert system(rc.problems.random_cmdp()) is host._DenseFactors
+    assert system(rc.problems.age_of_information()) is host.SparseFactors
+    assert system(rc.problems.random_cmdp()) is host.DenseFactors
 
 
 @pytest.mark.parametrize("fn", [lambda x: jnp.cosh(x) - 1, lambda x: x**4], ids=["cosh", "fourth"])

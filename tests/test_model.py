@@ -84,7 +84,7 @@ def test_the_callers_arrays_are_neither_changed_nor_kept():
         ({"transitions": [[[1], [1, 0]]]}, "transitions must be real numbers"),
         ({"reward": with_entry(REWARD, (2, 0), np.inf)}, "reward at state 2, action 0 is inf"),
         ({"reward": REWARD.T}, r"reward has shape \(2, 3\)"),
-        ({"discount": 1}, r"discount is 1, but must be in \[0, 1\)"),
+        ({"discount": 1.5}, r"discount is 1.5, but must be in \[0, 1\]"),
         ({"discount": -0.1}, "discount is -0.1"),
         ({"discount": np.nan}, "discount is nan"),
         ({"initial": [0.5, 0.4, 0]}, "the sum of initial is 0.9"),

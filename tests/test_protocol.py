@@ -201,8 +201,9 @@ def test_a_direct_method_takes_no_steps():
 @pytest.mark.parametrize("entry", registry.ALGORITHMS, ids=lambda entry: entry.label)
 def test_the_registry_agrees_with_the_classes(entry):
     kind = entry.load()
-    assert (kind.name, kind.__name__) == (entry.label, entry.class_name)
-    assert getattr(rc, entry.class_name) is kind
+    assert kind.__name__ == entry.class_name
+    assert kind is rc.Sampled or kind.name == entry.label
+    assert getattr(rc.baselines if entry.module == "baselines" else rc, entry.class_name) is kind
     assert registry.find(entry.label) is registry.find(entry.class_name) is entry
 
 

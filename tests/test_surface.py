@@ -15,11 +15,11 @@ from rescrl_jax.algorithms.learned import duals
 from rescrl_jax.analysis import conflicts, regrets, settling, values
 from rescrl_jax.cli.main import app
 from rescrl_jax.core import solution
-from rescrl_jax.model import evaluation, scaled_cost
+from rescrl_jax.model import evaluation, scaled_cost, trajectories
 
 ROOT = Path(__file__).parents[1]
 LAYERS = "batching linalg model core algorithms solve analysis files sweeps problems io".split()
-LAYERS += ["plots", "paper", "cli"]
+LAYERS += ["plots", "paper", "cli", "baselines"]
 # Users get these from public functions, and read their attributes.
 RETURNED = (
     values.PrimalValue,
@@ -32,6 +32,7 @@ RETURNED = (
     solution.Average,
     solution.History,
     solution.Mixture,
+    trajectories.Trajectories,
 )
 
 
@@ -85,7 +86,7 @@ def test_the_public_surface_is_the_recorded_one():
 
 def test_the_manual_lists_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
-    names = [*rc.__all__, *rc.problems.__all__, *rc.plots.__all__]
+    names = [*rc.__all__, *rc.problems.__all__, *rc.plots.__all__, *rc.baselines.__all__]
     assert [name for name in names if f"`{name}" not in page] == []
 
 

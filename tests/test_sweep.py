@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import awkward_problem, clarabel, dense_values, quadratic
-from rescrl_jax.sweeps.axes import Grid
+from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.programs import Program
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)

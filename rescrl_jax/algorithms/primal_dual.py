@@ -2,27 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.algorithms.settings import first_policy, optax_promotion, with_checked_numbers
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
+from rescrl_jax.core.settings import BY_CONSTRAINT, for_constraints
+from rescrl_jax.core.solution import Point
 from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import LinearCost
-from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of
-from rescrl_jax.model.policies import with_reward
+from rescrl_jax.model.evaluation import evaluate_rows
+from rescrl_jax.model.interface import constraints_of, footprint_of
 from rescrl_jax.model.scaled_cost import ScaledCost
-
-
-class Point(NamedTuple):
-    """z = (π, ξ, λ), or a gradient with respect to it."""
-
-    policy: Array
-    relaxation: Array
-    multiplier: Array
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,8 @@ class PrimalDual:
     steps: int = field(metadata=STATIC)
     _: KW_ONLY
     policy_step_size: Any = None
-    relaxation_step_size: Any = None
-    multiplier_step_size: Any = None
+    relaxation_step_size: Any = field(default=None, metadata=BY_CONSTRAINT)
+    multiplier_step_size: Any = field(default=None, metadata=BY_CONSTRAINT)
     schedule: Callable[[Array], Any] | None = field(default=None, metadata=STATIC)
     max_multiplier: Any = None
     tolerance: Any = None
@@ -44,26 +38,28 @@ class PrimalDual:
     def _is_proximal(self, cost: ScaledCost) -> bool:
         return self.proximal or isinstance(cost.unscaled, LinearCost)
 
-    def _start(self, problem: CMDP, key: Array | None) -> tuple[Point, Array | None]:
-        """The first point, and a count of steps if the schedule needs one."""
+    def _first_point(self, problem: CMDP, key: Array | None) -> Point:
         zeros = jnp.zeros(len(constraints_of(problem)))
-        count = None if self.schedule is None else jnp.int32(0)
-        return Point(first_policy(problem, key), zeros, zeros), count
+        return Point(first_policy(problem, key), zeros, zeros)
+
+    @property
+    def _no_steps(self) -> Array | None:
+        """A count of steps, if the schedule needs one."""
+        return None if self.schedule is None else jnp.int32(0)
 
     def _gradient(
         self, problem: CMDP, cost: ScaledCost, at: Point, guess: Array | None
     ) -> tuple[Point, Array | None]:
         """G(z) = (Q of r + λ·u, −∇h(ξ) − λ, Vg − ξ), and a guess for the next evaluation."""
-        criterion = criterion_of(problem)
-        values = criterion.state_values(at.policy, guess)
+        values = evaluate_rows(problem, at.policy, guess)
         # A proximal step takes care of h by itself.
         slope = 0 if self._is_proximal(cost) else cost.gradient(at.relaxation)
         gradient = Point(
-            criterion.action_values(values, with_reward(at.multiplier)),
+            values.lagrangian_action_values(at.multiplier),
             -slope - at.multiplier,
-            criterion.start_values(values)[1:] - constraints_of(problem).bounds - at.relaxation,
+            values.slack - at.relaxation,
         )
-        return gradient, values if footprint_of(problem).iterates else None
+        return gradient, values.state_values if footprint_of(problem).iterates else None
 
     def _move(
         self, problem: CMDP, cost: ScaledCost, point: Point, gradient: Point, count: Array | None
@@ -71,9 +67,14 @@ class PrimalDual:
         """A projected step: up the gradient in π and ξ, and down it in λ."""
         with optax_promotion():
             factor = 1.0 if self.schedule is None or count is None else self.schedule(count)
+        sized = for_constraints(self, problem.constraint_names)
         for_policy, for_relaxation, for_multiplier = (
             jnp.asarray(factor, float) * (self.step_size if own is None else own)
-            for own in (self.policy_step_size, self.relaxation_step_size, self.multiplier_step_size)
+            for own in (
+                self.policy_step_size,
+                sized.relaxation_step_size,
+                sized.multiplier_step_size,
+            )
         )
         relaxation = point.relaxation + for_relaxation * gradient.relaxation
         proximal = self._is_proximal(cost)
@@ -88,9 +89,12 @@ class PrimalDual:
 
 def _checked(method: PrimalDual) -> PrimalDual:
     if method.schedule is not None and not callable(method.schedule):
-        raise ValueError(f"schedule is {method.schedule!r}, but must be an optax schedule")
-    sizes = ("policy_step_size", "relaxation_step_size", "multiplier_step_size")
-    return with_checked_numbers(method, "step_size", *sizes, "max_multiplier", "tolerance")
+        raise ValueError(
+            f"schedule is {method.schedule!r}, but must be an optax schedule or an rc.Schedule"
+        )
+    return with_checked_numbers(
+        method, "step_size", "policy_step_size", "max_multiplier", "tolerance"
+    )
 
 
 def hooks_with(stable_up_to: float) -> Hooks:

@@ -6,30 +6,40 @@ Each is imported only when it is used, because optax is slow to import.
 import importlib
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from rescrl_jax.core.settings import layers
+
 if TYPE_CHECKING:  # for users' type checkers
     from rescrl_jax.algorithms.exact.method import Exact as Exact
     from rescrl_jax.algorithms.learned.parametric import ParametricPD as ParametricPD
     from rescrl_jax.algorithms.resopg import ResOPGPD as ResOPGPD
     from rescrl_jax.algorithms.respg import ResPGPD as ResPGPD
+    from rescrl_jax.algorithms.sampled import Sampled as Sampled
 
 Mark = Literal["curve", "bar", "cross", "dot"]
 
 
 class Entry(NamedTuple):
     label: str  # in configs, results and plots; the class's `name`
-    module: str  # under rescrl_jax.algorithms
-    class_name: str  # also its name under `rc`
+    module: str  # under rescrl_jax
+    class_name: str  # also its name under `rc`, or under `rc.baselines`
     mark: Mark = "dot"  # how `plot_sweep` draws it
 
     def load(self) -> Any:
-        return getattr(importlib.import_module(f"{__package__}.{self.module}"), self.class_name)
+        return getattr(importlib.import_module(f"rescrl_jax.{self.module}"), self.class_name)
 
 
 ALGORITHMS = (
-    Entry("Exact", "exact.method", "Exact", "curve"),
-    Entry("ResPG-PD", "respg", "ResPGPD", "bar"),
-    Entry("ResOPG-PD", "resopg", "ResOPGPD", "cross"),
-    Entry("ParametricPD", "learned.parametric", "ParametricPD"),
+    Entry("Exact", "algorithms.exact.method", "Exact", "curve"),
+    Entry("ResPG-PD", "algorithms.respg", "ResPGPD", "bar"),
+    Entry("ResOPG-PD", "algorithms.resopg", "ResOPGPD", "cross"),
+    Entry("ParametricPD", "algorithms.learned.parametric", "ParametricPD"),
+    Entry("Sampled", "algorithms.sampled", "Sampled"),
+    Entry("NPG-PD", "baselines", "NPGPD"),
+    Entry("RPG-PD", "baselines", "RPGPD"),
+    Entry("PID-Lagrangian", "baselines", "PIDLagrangian"),
+    Entry("Augmented Lagrangian", "baselines", "AugmentedLagrangian"),
+    Entry("ReLOAD", "baselines", "ReLOAD"),
+    Entry("CRPO", "baselines", "CRPO"),
 )
 
 
@@ -40,8 +50,8 @@ def find(name: object) -> Entry | None:
 
 def is_built_in(algorithm: Any) -> bool:
     """A subclass is not, because it can replace any method."""
-    entry = find(type(algorithm).__name__)
-    return entry is not None and type(algorithm) is entry.load()
+    kinds = map(type, layers(algorithm))
+    return all((entry := find(kind.__name__)) and kind is entry.load() for kind in kinds)
 
 
 def mark_of(label: str) -> Mark:

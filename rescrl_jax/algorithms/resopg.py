@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted, hooks_with
+from rescrl_jax.algorithms.primal_dual import PrimalDual, counted, hooks_with
 from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.core.solution import Point
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 class _State(NamedTuple):
@@ -32,8 +34,8 @@ class ResOPGPD(PrimalDual):
         step_size: η.
         steps: T.
         policy_step_size: η for π alone. `relaxation_step_size` and `multiplier_step_size` are
-            the same for ξ and λ.
-        schedule: an optax schedule, from the step's number to a factor on every step size.
+            the same for ξ and λ, and may have a value for each constraint, in order or by name.
+        schedule: a `Schedule` or an optax one: a factor on every step size, by the step's number.
         max_multiplier: an upper bound on λ.
         tolerance: for the status. The default is 1e-6 in float64 and 1e-4 in float32.
         window: the range of ξ is kept over this many last steps.
@@ -45,8 +47,11 @@ class ResOPGPD(PrimalDual):
 
     def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
-        point, count = self._start(problem, key)
-        return _State(*point, point, *self._gradient(problem, cost, point, None), count)
+        return self.start_from(problem, cost, key, self._first_point(problem, key))
+
+    def start_from(self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Any) -> _State:
+        played = Point(point.policy, point.relaxation, point.multiplier)
+        return _State(*played, played, *self._gradient(problem, cost, played, None), self._no_steps)
 
     def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
         problem, cost = fitted(problem, cost)

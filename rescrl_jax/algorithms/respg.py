@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import Point, PrimalDual, counted, hooks_with
+from rescrl_jax.algorithms.primal_dual import PrimalDual, counted, hooks_with
 from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.core.solution import Point
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import criterion_of, footprint_of
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 class _State(NamedTuple):
@@ -35,11 +37,13 @@ class ResPGPD(PrimalDual):
 
     def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
-        point, count = self._start(problem, key)
+        return self.start_from(problem, cost, key, self._first_point(problem, key))
+
+    def start_from(self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Any) -> _State:
         guess = None
         if footprint_of(problem).iterates:
             guess = jnp.zeros_like(criterion_of(problem).signals[:, 0])
-        return _State(*point, guess, count)
+        return _State(point.policy, point.relaxation, point.multiplier, guess, self._no_steps)
 
     def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
         problem, cost = fitted(problem, cost)

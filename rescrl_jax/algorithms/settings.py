@@ -12,7 +12,7 @@ from rescrl_jax.core.protocol import unserved
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import checked_cost
-from rescrl_jax.model.interface import by_rows, is_compiled
+from rescrl_jax.model.interface import by_rows, is_compiled, policy_shape
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -46,13 +46,13 @@ def optax_promotion() -> AbstractContextManager[Any]:
     return jax.numpy_dtype_promotion("standard")
 
 
-def first_policy(problem: CMDP, key: Array | None) -> Array:
-    """Uniform, or with a key drawn uniformly from each state's simplex."""
-    shape = (problem.num_states, problem.num_actions)
+def first_policy(problem: CMDP, key: Array | None = None) -> Array:
+    """Uniform over the available actions, or with a key drawn uniformly from their simplex."""
+    shape = policy_shape(problem)
     weights = jnp.ones(shape)
     if key is not None:
         # The draw has a fixed dtype, so that a seed means the same start in both precisions.
         weights = -jnp.log(jax.random.uniform(key, shape, jnp.float32, 1e-12).astype(float))
     if problem.action_mask is not None:
-        weights = jnp.where(problem.action_mask, weights, 0)
-    return weights / jnp.sum(weights, axis=1, keepdims=True)
+        weights = jnp.where(jnp.broadcast_to(problem.action_mask, shape), weights, 0)
+    return weights / jnp.sum(weights, axis=-1, keepdims=True)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from rescrl_jax.analysis.values import precisely
@@ -16,32 +17,42 @@ from rescrl_jax.solve import solve
 
 
 class Regrets(NamedTuple):
-    optimality: float
-    violation: float
+    optimality: Any  # a float, or with `record_every` an array over the records
+    violation: Any
 
 
 def regrets(
-    problem: CMDP, cost: Cost, algorithm: Algorithm, *, key: Array | None = None
+    problem: CMDP,
+    cost: Cost,
+    algorithm: Algorithm,
+    *,
+    key: Array | None = None,
+    record_every: int | None = None,
 ) -> Regrets:
     """Theorem 3's two regrets, over every step t = 0 … T−1 of one run.
 
         optimality = (1/T) Σₜ [optimum − (Vr(πₜ) − h(ξₜ))]
         violation  = Σᵢ max(0, (1/T) Σₜ [ξᵢₜ − Vgᵢ(πₜ)])
 
+    With `record_every`, each is an array for T = 1, 2, … times that, from the same one run.
     Multiply by T for the sums. With no feasible policy, the first is −∞.
     """
 
     def both(problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None) -> Any:
-        mean = solve(problem, cost, algorithm, average=True, key=key).average
-        return solve(problem, cost), mean
+        recorded = {"record_every": record_every, "record_average": record_every is not None}
+        run: Any = solve(problem, cost, algorithm, average=True, key=key, **recorded)  # type: ignore[arg-type]
+        return solve(
+            problem, cost
+        ), run.history.average if record_every and run.history.average else run.average
 
     best, mean = precisely(both, problem, cost, algorithm, key)
-    slack = constraints_of(problem).signs * mean.constraint_values - constraints_of(problem).bounds
+    limits, lead = constraints_of(problem), (None,) * np.ndim(mean.cost)
+    slack = limits.signs[lead] * mean.constraint_values - limits.bounds[lead]
     optimality = best.objective - (mean.reward_value - mean.cost)
-    violation = (mean.relaxation - slack).clip(min=0).sum()
+    violation = (mean.relaxation - slack).clip(min=0).sum(axis=-1)
     found = (best.status != Status.NOT_CONVERGED.value) & (best.status != Status.NONFINITE.value)
     if checks.is_traced((best, mean)):
-        return Regrets(jnp.where(found, optimality, jnp.nan), violation)  # type: ignore[arg-type]
+        return Regrets(jnp.where(found, optimality, jnp.nan), violation)
     if not found:
         raise ArithmeticError(f"the optimum was not found: {Status(int(best.status)).advice}")
-    return Regrets(float(optimality), float(violation))
+    return Regrets(optimality, violation) if lead else Regrets(float(optimality), float(violation))

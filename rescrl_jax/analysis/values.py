@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from rescrl_jax.algorithms.exact.method import Exact
-from rescrl_jax.core.loop import Recording
 from rescrl_jax.core.on_host import run_on_host
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import NoRelaxation

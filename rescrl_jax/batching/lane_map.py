@@ -57,6 +57,8 @@ def _apply(jaxpr: Any, equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
     shape = (*getattr(equation.outvars[0].aval, "shape", ()), lanes) if equation.outvars else ()
     if name == "jit":
         return _replay(params["jaxpr"], inputs)
+    if name == "custom_jvp_call":  # any derivative within the step has been taken already
+        return _replay(params["call_jaxpr"], inputs)
     if name in ELEMENTWISE:
         return [equation.primitive.bind(*(jnp.broadcast_to(x, shape) for x in inputs), **params)]
     if name == "broadcast_in_dim":

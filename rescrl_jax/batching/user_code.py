@@ -1,6 +1,7 @@
 """Telling versions of a user's code apart, so that an edited one is compiled again."""
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import inspect
@@ -27,6 +28,11 @@ def code_of(tree: Any) -> Hashable:
     return tuple(_in_structure(jax.tree.structure(tree), set()))
 
 
+def code_in(functions: tuple[Any, ...]) -> Hashable:
+    """Likewise for some functions."""
+    return tuple(_in_value(functions, None, set()))
+
+
 def _in_structure(structure: Any, seen: set[int]) -> Iterator[Any]:
     """The parts of the key that come from each node's class and static data."""
     for part in structure.node_data() or ():
@@ -48,6 +54,10 @@ def _in_value(value: Any, home: str | None, seen: set[int]) -> Iterator[Any]:
     elif isinstance(value, list | dict) and len(value) <= _LONGEST_LIST and id(value) not in seen:
         seen.add(id(value))
         yield from _in_value(tuple(value.items() if isinstance(value, dict) else value), home, seen)
+    elif dataclasses.is_dataclass(value) and not inspect.isclass(value) and id(value) not in seen:
+        seen.add(id(value))
+        fields = tuple(getattr(value, field.name, None) for field in dataclasses.fields(value))
+        yield from _in_value(fields, home or _PACKAGE, seen)
     elif (inspect.isclass(value) or inspect.isfunction(value)) and id(value) not in seen:
         seen.add(id(value))
         yield value

@@ -9,7 +9,7 @@ import pandas as pd
 from rescrl_jax.cli.report import Report
 from rescrl_jax.core.solution import MixedSolution, Solution, Status
 from rescrl_jax.model.interface import host_model_of
-from rescrl_jax.sweeps.results import choose_variables
+from rescrl_jax.sweeps.variables import choose_variables
 
 # Version 2 has the criteria other than the discounted one, which is still written as version 1.
 JSON_FORMAT_VERSION = 2

@@ -1,7 +1,6 @@
 """`rescrl run`."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,11 +10,12 @@ import numpy as np
 from typer import Argument, Exit, Option
 
 from rescrl_jax.algorithms.exact.method import Exact
+from rescrl_jax.analysis.comparison import compare
 from rescrl_jax.cli import options
 from rescrl_jax.cli.outputs import require_writable
+from rescrl_jax.cli.summary import show_runs, show_statuses
 from rescrl_jax.cli.terminal import complain, say, show_table
-from rescrl_jax.core.solution import Status
-from rescrl_jax.io.results import run_axes, save_results, summary
+from rescrl_jax.io.results import run_axes, run_columns, save_results, summary
 from rescrl_jax.io.text import write_table
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
     from rescrl_jax.io.config import SweepConfig
 
-_ROWS_SHOWN = 30
 _SMOOTH_STATES, _SMOOTH_POINTS = 200, 150
 
 
@@ -53,25 +52,33 @@ def run(
 
     _join_hosts(distributed, coordinator, num_processes, process_id)
     loaded, checkpoint = load_config(config, overrides or ()), out / "checkpoint"
+    ranking = [out / "comparison.csv"] * bool(loaded.plot.best)
     netcdf, table, picture = out / "results.nc", out / "summary.csv", out / f"{config.stem}.png"
     with claimed(out):
         require_writable([netcdf], overwrite)
         # results.nc is written last, so beside a checkpoint the others are from an unfinished try.
-        require_writable([table, picture], overwrite or checkpoint.exists())
+        require_writable([table, picture, *ranking], overwrite or checkpoint.exists())
         with _resumable(checkpoint):
             results = _sweep(loaded, checkpoint, replace=overwrite and not distributed)
             exact = _exact_curve(loaded, results)
             if jax.process_index() != 0:
                 return
-            from rescrl_jax.plots import overview, style
-
             rows = summary(results)
             write_table(rows, table)
-            style.save(overview.overview(results, exact, loaded.plot), picture)
+            compared = _draw(results, exact, loaded.plot, picture)
+            for path in ranking:
+                write_table(compared, path)
             save_results(results.assign_attrs(config=loaded.text), netcdf)
         delete_checkpoint(checkpoint)
-    _report(results, rows)
-    say(f"Wrote {netcdf}, {table} and {picture}")
+    if compared is None:
+        show_runs(results, rows)
+        show_statuses(results, rows)
+    else:
+        say(f"Steps until the gap stays under {loaded.plot.bound:g}, at each method's best:")
+        show_table(
+            list(compared.columns), compared.replace(np.inf, "never").itertuples(index=False)
+        )
+    say(f"Wrote {', '.join(map(str, [netcdf, table, *ranking]))} and {picture}")
 
 
 @contextlib.contextmanager
@@ -129,11 +136,15 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     from rescrl_jax.plots.overview import shown_part
 
     shown, x, variable = shown_part(results, config.plot)
+    if config.plot.best:
+        return None
     if not config.plot.exact or x != "alpha" and not str(x).startswith(("threshold", "discount")):
         return None
     if Exact.name in results["method"].values or variable not in ("relaxation", "reward_value"):
         return None
     arguments = config.arguments
+    if set(run_columns(results)) - set(run_axes(results)):
+        return None
     over = {
         name: shown[name].values
         for name in arguments["over"]
@@ -149,14 +160,13 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     return exact.squeeze([name for name in over if name not in shown.dims])
 
 
-def _report(results: "xarray.Dataset", rows: Any) -> None:
-    wanted = ("relaxed_thresholds", "reward_value", "gap", "status")
-    columns = run_axes(results) + [c for w in wanted for c in rows if c.partition(".")[0] == w]
-    shown = rows[columns].iloc[:: math.ceil(len(rows) / _ROWS_SHOWN)]
-    header = [name.replace("relaxed_thresholds.", "limit of ") for name in columns]
-    show_table(header, shown.itertuples(index=False))
-    if len(shown) < len(rows):
-        say(f"({len(shown)} of {len(rows):,} runs shown)")
-    say()
-    for name, count in rows["status"].value_counts().items() if "status" in rows else ():
-        say(f"{count:,} {name}. {Status[name].advice}")
+def _draw(results: "xarray.Dataset", exact: Any, options: Any, path: Path) -> Any:
+    """Save the picture. If it compares methods, give their table."""
+    from rescrl_jax.plots import comparison, overview, style
+
+    if not options.best:
+        style.save(overview.overview(results, exact, options), path)
+        return None
+    best, table = compare(results, options.best, options.bound)
+    style.save(comparison.comparison_figure(best, options), path)
+    return table

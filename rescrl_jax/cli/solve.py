@@ -24,8 +24,8 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.costs import LinearCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.solve import solve as solve_one
-from rescrl_jax.sweeps.results import MIXTURE
 from rescrl_jax.sweeps.sweep import sweep
+from rescrl_jax.sweeps.variables import MIXTURE
 
 if TYPE_CHECKING:
     import xarray

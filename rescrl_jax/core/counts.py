@@ -5,7 +5,6 @@ itself, as in a step size of 1/√steps. So it is first traced with stand-ins th
 If that fails, it is traced with the real counts, and each new count then compiles again.
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
@@ -13,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import jax
 
 from rescrl_jax.batching.user_code import code_of
+from rescrl_jax.core.settings import numeric_fields, with_settings
 
 T = TypeVar("T")
 _READS_ITS_COUNTS: set[Hashable] = set()
@@ -39,13 +39,12 @@ _HIDDEN = _Hidden()
 
 def compile_sparingly(build: Callable[[Any], T], algorithm: Any) -> T:
     """`build(algorithm)`, with its counts hidden unless it turns out to read them."""
-    fields = dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ()
-    counts = [f.name for f in fields if f.name in ("steps", "window") and f.metadata.get("static")]
+    counts = [name for name in ("steps", "window") if numeric_fields(algorithm).get(name)]
     key = code_of(algorithm), jax.tree.structure(algorithm)
     if counts and key not in _READS_ITS_COUNTS:
         trial = _ON_TRIAL.set(True)
         try:
-            return build(dataclasses.replace(algorithm, **dict.fromkeys(counts, _HIDDEN)))
+            return build(with_settings(algorithm, dict.fromkeys(counts, _HIDDEN)))
         except Exception:  # if the cause was another, the real attempt raises it again
             _READS_ITS_COUNTS.add(key)
         finally:

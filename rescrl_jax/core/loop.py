@@ -9,7 +9,6 @@ certificate. The *window* is the last `algorithm.window` steps, over which ξ's 
 
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,8 +22,14 @@ from rescrl_jax.batching.lanes import any_run
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core.certificate import certify
-from rescrl_jax.core.protocol import STATIC, hooks_of, steps_of, tolerance_of, window_of
-from rescrl_jax.core.solution import Average, History, Solution, Status
+from rescrl_jax.core.protocol import (
+    STATIC,
+    first_state,
+    hooks_of,
+    tolerance_of,
+)
+from rescrl_jax.core.recording import Recording
+from rescrl_jax.core.solution import Average, History, Point, Solution, Status
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (
@@ -37,44 +42,6 @@ from rescrl_jax.model.interface import (
 )
 from rescrl_jax.model.policies import policy_of, with_reward
 from rescrl_jax.model.scaled_cost import ScaledCost
-
-CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
-
-
-@dataclass(frozen=True)
-class Recording:
-    """What is kept along the way. It fixes the shapes, so it is static."""
-
-    block: int  # steps between certificates, or 0 for none
-    records: int | None  # the history's length, or None for no history
-    policies: bool  # in the history
-    average: bool
-    stop_early: bool
-    # A run that stops early cannot know when its window begins. So it keeps ξ's range in each of
-    # this many recent blocks. Any other run keeps one range.
-    ranges: int
-
-    @classmethod
-    def plan(
-        cls,
-        algorithm: Any,
-        record_every: int | None,
-        average: bool,
-        stop_early: bool,
-        policies: bool = False,
-    ) -> "Recording":
-        steps = steps_of(algorithm)
-        block = record_every or (CHECK_EVERY if stop_early else 0)
-        # Enough blocks to cover the window, and one more if the last block is cut short.
-        ranges = -(-int(window_of(algorithm)) // block) + (steps % block > 0) if stop_early else 1
-        records = steps // record_every if record_every else None
-        return cls(block, records, policies, bool(average), bool(stop_early), ranges)
-
-    def numbers(self, problem: CMDP) -> int:
-        """About how many numbers one run holds for this, with the copies that a loop makes."""
-        count = len(problem.constraint_names)
-        record = 5 + 5 * count + math.prod(policy_shape(problem)) * self.policies
-        return 3 * (self.records or 0) * record + 6 * self.ranges * count
 
 
 @pytree
@@ -117,20 +84,28 @@ class Run(NamedTuple):
     done: Array  # whether it has stopped early
 
 
-def start(setup: Setup, recording: Recording, key: Array | None) -> Run:
+def start(setup: Setup, recording: Recording, key: Array | None, point: Point | None = None) -> Run:
+    if point is not None:
+        policy = point.policy.reshape(setup.problem.reward.shape)
+        point = Point(policy, setup.cost.project(point.relaxation), point.multiplier)
     with jax.default_matmul_precision("highest"):
-        state = setup.algorithm.init(setup.problem, setup.cost, key)
+        state = first_state(setup.algorithm, setup.problem, setup.cost, key, point)
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
     _check_state(setup, state)
     empty = jnp.full((2, len(state.relaxation)), -jnp.inf, float)
-    sums = history = None
+    sums = None
     if recording.average:
         sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(_summands, setup, state))
-    if (records := recording.records) is not None:
-        record = _record(jax.eval_shape(_certify, setup, state), empty, recording)
-        history = jax.tree.map(lambda x: jnp.full((records, *x.shape), jnp.nan, float), record)
     window = jnp.broadcast_to(empty, (recording.ranges, *empty.shape))
-    return Run(state, sums, window, empty, history, jnp.int32(0), jnp.bool_(False))
+    run = Run(state, sums, window, empty, None, jnp.int32(0), jnp.bool_(False))
+    if (records := recording.records) is None:
+        return run
+    record = jax.eval_shape(
+        lambda *at: _record(at[0], recording, at[1], _certify(at[0], at[1].state)), setup, run
+    )
+    return run._replace(
+        history=jax.tree.map(lambda x: jnp.full((records, *x.shape), jnp.nan, float), record)
+    )
 
 
 def advance(setup: Setup, recording: Recording, run: Run, span: tuple[Any, Any, Any]) -> Run:
@@ -185,7 +160,7 @@ def _close_block(setup: Setup, recording: Recording, now: Array, run: Run) -> Ru
         history = jax.tree.map(
             lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0),
             history,
-            _record(solution, run.block_range, recording),
+            _record(setup, recording, run, solution),
         )
     done = recording.stop_early & (solution.status != Status.NOT_CONVERGED.value)
     empty = jnp.full_like(run.block_range, -jnp.inf)
@@ -243,9 +218,20 @@ def _shared_fields(solution: Solution, kind: type) -> dict[str, Any]:
     return {name: getattr(solution, name, None) for name in names}
 
 
-def _record(solution: Solution, seen: Array, recording: Recording) -> History:
+def _record(setup: Setup, recording: Recording, run: Run, solution: Solution) -> History:
     fields = _shared_fields(solution, History)
-    fields |= {"relaxation_min": -seen[0], "relaxation_max": seen[1]}
+    fields |= {"relaxation_min": -run.block_range[0], "relaxation_max": run.block_range[1]}
+    if recording.averages:
+        fields["average"] = dataclasses.replace(_average(setup, run), policy=None)  # type: ignore[arg-type]
+    solution = dataclasses.replace(solution, steps_taken=run.steps)
+    metrics = {name: of(run.state) for name, of in hooks_of(setup.algorithm).metrics.items()}
+    metrics |= {name: of(solution) for name, of in recording.metrics}
+    for name, value in metrics.items():
+        if jnp.shape(value):
+            raise ValueError(
+                f"the metric {name!r} has shape {jnp.shape(value)}, but must be one number"
+            )
+    fields["metrics"] = {name: jnp.asarray(value, float) for name, value in metrics.items()} or None
     return History(**fields if recording.policies else fields | {"policy": None})
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from rescrl_jax.core.loop import Recording
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import (
-    BY_CONSTRAINT,
+    CONSTRAINT_FIELDS,
     Average,
     History,
     MixedSolution,
@@ -51,7 +51,7 @@ def solution_shapes(problem: CMDP, recording: Recording) -> Solution:
     """Of what `run_on_host` gives, in JAX's current precision."""
     count, table = len(problem.constraint_names), policy_shape(problem)
     fields: Any = {field.name: np.zeros(()) for field in dataclasses.fields(Solution)}
-    fields |= {name: np.zeros(count) for name in fields if name.startswith(BY_CONSTRAINT)}
+    fields |= {name: np.zeros(count) for name in fields if name.startswith(CONSTRAINT_FIELDS)}
     fields |= {"status": np.int32(0), "steps_taken": np.int32(0), "history": None, "average": None}
     solution = Solution(**fields | {"policy": np.broadcast_to(0.0, table)})
     if not is_compiled(problem):
@@ -81,7 +81,11 @@ def _as_recorded(solution: Solution, recording: Recording, cost: Any) -> Solutio
 
 
 def _no_records(solution: Solution, recording: Recording) -> History:
-    names = [field.name for field in dataclasses.fields(History) if field.name != "step"]
+    names = [
+        field.name
+        for field in dataclasses.fields(History)
+        if field.name not in ("step", "average", "metrics")
+    ]
     fields: Any = {name: np.zeros((0, *np.shape(getattr(solution, name)))) for name in names}
     fields["policy"] = fields["policy"] if recording.policies else None
     return History(**fields | {"step": np.zeros(0, np.int32)})

@@ -1,7 +1,8 @@
 """Everything that the loop asks of an algorithm. Built-in ones get nothing that is not here."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -27,6 +28,8 @@ class Algorithm(Protocol):
     - `name`: its label in results and plots. The default is the class's name.
     - `tolerance`: for the status.
     - `window`, static: the range of ξ is kept over this many last steps.
+    - `start_from(problem, cost, key, point)`: the first state for `solve(..., start=)`. By default
+      the point's policy, ξ and λ replace those of `init`'s state.
     - `hooks`: an `rc.Hooks`, for all else that the loop can do for it.
 
     The state is any pytree of arrays with the attributes `policy` (state, action), `relaxation`
@@ -77,6 +80,7 @@ class Hooks:
             called as `solver(problem, cost, algorithm, dtype, watch)` for one run after another,
             with NumPy's float64, and gives each one's `Solution`. It calls `watch(gap)` as it goes.
         criteria: those that it serves. "episodic" and "long_run" need a host solver.
+        metrics: a dict of `state -> number`, which the history keeps by those names.
     """
 
     check: Callable[[Any], Any] = lambda algorithm: algorithm
@@ -91,6 +95,9 @@ class Hooks:
     needs: tuple[tuple[str, str], ...] = ()
     host: Callable[[Any, CMDP, int | None], Any] = lambda algorithm, problem, runs: None
     criteria: tuple[str, ...] = ("discounted", "horizon")
+    metrics: Mapping[str, Callable[[Any], Any]] = dataclasses.field(
+        default_factory=dict, hash=False
+    )
 
 
 def hooks_of(algorithm: Any) -> Hooks:
@@ -125,6 +132,23 @@ def tolerance_of(algorithm: Any) -> Any:
         return given
     single, double = hooks_of(algorithm).tolerances
     return double if jnp.result_type(float) == jnp.float64 else single
+
+
+def first_state(algorithm: Any, problem: CMDP, cost: Any, key: Array | None, point: Any) -> Any:
+    """From the algorithm's own start, or from `point` if there is one."""
+    if point is not None and hasattr(algorithm, "start_from"):
+        return algorithm.start_from(problem, cost, key, point)
+    state = algorithm.init(problem, cost, key)
+    if point is None or hooks_of(algorithm).direct:
+        return state
+    try:
+        replace = getattr(state, "_replace", None) or functools.partial(dataclasses.replace, state)
+        return replace(**point._asdict())
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"the state of {name_of(algorithm)} has no plain fields for a start to replace: give "
+            "it a method start_from(problem, cost, key, point)"
+        ) from None
 
 
 def require_served(algorithm: Any, problem: CMDP) -> None:

@@ -39,7 +39,7 @@ _ADVICE = {
     "it. Draw one policy of the mixture at the start, and keep to it.",
 }
 # The fields whose names begin so have a last axis of constraints.
-BY_CONSTRAINT = ("relaxation", "multiplier", "constraint_values", "relaxed_thresholds")
+CONSTRAINT_FIELDS = ("relaxation", "multiplier", "constraint_values", "relaxed_thresholds")
 OPTIMAL = (Status.CONVERGED, Status.NEEDS_MIXTURE)
 
 
@@ -59,6 +59,8 @@ class History:
     relaxation_min: Array  # (record, constraint) over the steps since the record before
     relaxation_max: Array  # (record, constraint)
     policy: Array | None  # (record, state, action), only if a sweep keeps "history_policy"
+    average: "Average | None" = None  # of the steps so far, with `record_average`; it has no policy
+    metrics: dict[str, Array] | None = None  # (record,) each of the user's and the algorithm's
 
 
 @pytree
@@ -75,6 +77,14 @@ class Average:
     gap: Array  # ()
     violation: Array  # ()
     cost: Array  # () the mean of h(ξ), which is at least h of the mean
+
+
+class Point(NamedTuple):
+    """z = (π, ξ, λ), or a gradient with respect to it."""
+
+    policy: Array
+    relaxation: Array
+    multiplier: Array
 
 
 class Mixture(NamedTuple):

@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import pkgutil
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ import numpy as np
 
 from rescrl_jax import problems
 from rescrl_jax.algorithms import registry
+from rescrl_jax.core.schedule import SHAPES, Schedule
 from rescrl_jax.files import require_known_format
 from rescrl_jax.io import config_schema as schema
-from rescrl_jax.io.config_text import read_settings
+from rescrl_jax.io.config_text import is_table, read_settings
 from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.problems import Asked, build_problem, read_model
 from rescrl_jax.io.text import naming
@@ -46,13 +48,23 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
         require_known_format(settings.get("format_version", 1), schema.FORMAT_VERSION)
         config = schema.validated(schema.Config, settings, "")
         over = {name: _values(value, f"over.{name}") for name, value in config.over.items()}
-        if config.plot.x is not None and config.plot.x not in over:
-            raise checks.unknown("axis for plot.x:", config.plot.x, over)
+        swept = _settings_of(over)
+        for key, axis, known in (
+            ("x", config.plot.x, over | swept),
+            ("best", config.plot.best, over),
+        ):
+            if axis is not None and axis not in known:
+                raise checks.unknown(f"axis for plot.{key}:", axis, known)
+        if config.plot.best and (
+            config.record_every is None or "history_gap" not in (config.keep or ["history_gap"])
+        ):
+            raise ValueError("plot.best needs record_every, and history_gap among what is kept")
         arguments = config.model_dump(exclude={"format_version", "plot"}) | {
             "problem": _axis(config.problem, functools.partial(_problem, path.parent)),
-            "cost": _axis(config.cost, functools.partial(_cost, over)),
-            "algorithm": _axis(config.algorithm, functools.partial(_algorithm, over)),
+            "cost": _axis(config.cost, functools.partial(_cost, swept)),
+            "algorithm": _axis(config.algorithm, functools.partial(_algorithm, swept)),
             "over": over,
+            "metrics": {n: _imported(own, f"metrics.{n}") for n, own in config.metrics.items()},
             "devices": _devices(config.devices),
         }
     return SweepConfig(arguments, config.plot, json.dumps(settings, default=str))
@@ -73,19 +85,39 @@ def _axis(tables: Any, build: Callable[[dict[str, Any]], Any]) -> Any:
     return dict(zip(labels, items, strict=True))
 
 
+def _settings_of(over: Mapping[str, Any]) -> dict[str, Any]:
+    """Some values of each swept setting, whether it is an axis or a column of one."""
+    swept: dict[str, Any] = {}
+    for name, values in over.items():
+        first = values[0] if isinstance(values, list) and values else values
+        swept |= first if isinstance(first, dict) else {name: values}
+    return swept
+
+
 def _values(given: Any, place: str) -> Any:
+    if is_table(given):
+        return {name: _values(own, f"{place}.{name}") for name, own in given.items()}
     if not isinstance(given, dict):
         return given
     spacing = schema.validated(schema.Spacing, given, f"{place}.")
     count = checks.whole(spacing.count, f"{place}.count", least=1)
     require_memory(24 * count, place, "Sweep fewer values")
-    if spacing.start is None and spacing.stop is None and not spacing.log:
+    if spacing.start is None and spacing.stop is None and not spacing.log and spacing.seed is None:
         return np.arange(count)
     if spacing.start is None or spacing.stop is None:
         raise ValueError(f"{place} needs both a start and a stop")
     if spacing.log:
         checks.positive([spacing.start, spacing.stop], f"{place}: log spacing's (start, stop)")
     values = (np.geomspace if spacing.log else np.linspace)(spacing.start, spacing.stop, count)
+    if spacing.seed is not None:
+        # Each column has a stream of its own, so one seed serves them all.
+        entropy = checks.whole(spacing.seed, f"{place}.seed"), zlib.crc32(place.encode())
+        start, stop, share = (
+            spacing.start,
+            spacing.stop,
+            np.random.default_rng(entropy).random(count),
+        )
+        values = start * (stop / start) ** share if spacing.log else start + (stop - start) * share
     # So that 0.1 is the 0.1 that a user types in `.sel`.
     return np.array([float(f"{value:.14g}") for value in values])
 
@@ -144,7 +176,9 @@ def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
     if not isinstance(table.get("proximal", False), bool):
         raise ValueError(f"algorithm.proximal is {table['proximal']!r}, but must be true or false")
     if isinstance(table.get("schedule"), dict):
-        table["schedule"] = _call(_schedules(), table["schedule"], "algorithm.schedule", {})
+        table["schedule"] = _schedule(over, table["schedule"])
+    if isinstance(table.get("algorithm"), dict):
+        table["algorithm"] = _algorithm(over, table["algorithm"])
     for key in ("optimizer", "multiplier_optimizer", "policy"):
         if isinstance(name := table.get(key), str):
             table[key] = _imported(name if ":" in name else f"optax:{name}", f"algorithm.{key}")
@@ -154,10 +188,17 @@ def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
     return _call(known, table, "algorithm", over)
 
 
-def _schedules() -> dict[str, Any]:
+def _schedule(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
+    if str(table.get("name")) in SHAPES:
+        swept = (name.partition(".") for name in over)
+        numbers = {
+            own: np.ravel(over[f"{kind}.{own}"])[0] for kind, _, own in swept if kind == "schedule"
+        }
+        return Schedule(table["name"], **numbers | {k: v for k, v in table.items() if k != "name"})
     from optax import schedules
 
-    return {name: getattr(schedules, name) for name in dir(schedules) if name[0] != "_"}
+    known = {name: getattr(schedules, name) for name in dir(schedules) if name[0] != "_"}
+    return _call(known, table, "algorithm.schedule", {})
 
 
 def _call(

@@ -37,12 +37,13 @@ class FileProblem(_Table):
 
 
 class Spacing(_Table):
-    """Evenly spaced values. With only a count they are 0, 1, 2 and so on."""
+    """Evenly spaced values, or with a seed random ones. With only a count they are 0, 1, 2, …"""
 
     count: int
     start: float | None = None
     stop: float | None = None
     log: bool = False
+    seed: int | None = None
 
 
 class Plot(_Table):
@@ -50,6 +51,9 @@ class Plot(_Table):
     x: str | None = None
     log: bool | None = None
     exact: bool = True
+    band: Literal["range", "confidence"] = "range"
+    best: str | None = None  # compare the methods, each at its best value on this axis
+    bound: float = 1e-6  # the gap that they are to reach
 
 
 Tables = dict[str, Any] | list[dict[str, Any]]
@@ -63,6 +67,8 @@ class Config(_Table):
     over: dict[str, Any] = {}
     record_every: int | None = None
     average: bool = False
+    record_average: bool = False
+    metrics: dict[str, str] = {}  # each as module:function
     stop_early: bool = False
     keep: list[str] | None = None
     dtype: Literal["float64", "float32"] = "float64"

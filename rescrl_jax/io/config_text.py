@@ -34,14 +34,35 @@ def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
 
 
 _SPACING = {"count", "start", "stop", "log"}
+_DOTTED = (
+    "alpha",
+    "threshold",
+    "scale",
+    "schedule",
+    "multiplier_step_size",
+    "relaxation_step_size",
+)
+
+
+def is_table(value: Any) -> bool:
+    """Whether it holds settings by name, and is no spacing."""
+    return isinstance(value, dict) and bool(value) and not _SPACING & set(value)
 
 
 def _flat(over: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads `threshold.damage = …` as a table, but it names one axis."""
+    """TOML reads `threshold.damage = …` as a table, but it names one axis.
+
+    A table under any other name is an axis of several settings.
+    """
     axes: dict[str, Any] = {}
     for name, value in over.items():
-        nested = isinstance(value, dict) and value and not _SPACING & set(value)
-        axes |= _flat(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+        if not is_table(value):
+            rows = isinstance(value, list) and all(isinstance(row, dict) for row in value)
+            axes[prefix + name] = [_flat(row) for row in value] if rows else value
+        elif prefix or name.partition(".")[0] in _DOTTED:
+            axes |= _flat(value, f"{prefix}{name}.")
+        else:
+            axes[name] = _flat(value)
     return axes
 
 
@@ -71,8 +92,18 @@ def _set(table: Any, path: list[str], value: Any, key: str) -> None:
         raise ValueError(f"--set {key}: {first!r} is not in a table")
     elif first == "over" and rest:
         over = table.setdefault("over", {})
+        if len(rest) > 1 and is_table(over.get(rest[0])):
+            over, rest = over[rest[0]], rest[1:]
         spaced = len(rest) > 1 and rest[-1] in _SPACING
         _set(over, [".".join(rest[:-1]), rest[-1]] if spaced else [".".join(rest)], value, key)
+    elif table.get("name") == "Sampled" and first not in (
+        "trajectories",
+        "horizon",
+        "algorithm",
+        "label",
+        "name",
+    ):
+        _set(table.setdefault("algorithm", {}), path, value, key)
     elif rest:
         _set(table.setdefault(first, {}), rest, value, key)
     else:

@@ -47,6 +47,16 @@ def run_axes(results: "xarray.Dataset") -> list[str]:
     return [str(name) for name in first.dims if name not in {*_inner(results), "constraint"}]
 
 
+def run_columns(results: "xarray.Dataset") -> list[str]:
+    """Those, each followed by the settings of its table if it is one."""
+
+    def settings(axis: str) -> list[str]:
+        along = (str(name) for name, own in results.coords.items() if own.dims == (axis,))
+        return [name for name in along if name not in (axis, "method")]
+
+    return [name for axis in run_axes(results) for name in (axis, *settings(axis))]
+
+
 def _inner(results: "xarray.Dataset") -> set[str]:
     """In a discounted sweep, the last two can be fields of a user's algorithm."""
     return _INNER | ({"time", "draw"} if "criterion" in results.attrs else set())
@@ -66,4 +76,9 @@ def summary(results: "xarray.Dataset") -> pd.DataFrame:
     if not axes:
         return pd.DataFrame(columns)
     index = pd.MultiIndex.from_product([results[axis].values for axis in axes], names=axes)
-    return pd.DataFrame(columns, index).reset_index()
+    rows = pd.DataFrame(columns, index).reset_index()
+    for place, name in enumerate(run_columns(results)):
+        if name not in axes:
+            along = index.get_level_values(results[name].dims[0])
+            rows.insert(place, name, results[name].to_series()[along].to_numpy())
+    return rows

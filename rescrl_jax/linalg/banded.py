@@ -8,10 +8,12 @@ right-hand sides are further columns of the front. The tables that say which ent
 are made once, on the host.
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -90,6 +92,20 @@ class Banded:
 
     def entries(self) -> tuple[Array, Array, Array]:
         return self.rows.entries()
+
+    def with_chances(self, chances: Array) -> "Banded":
+        band, (pair, successor, _) = jax.tree.map(jnp.asarray, self.band), self.entries()
+        (state, action), size = jnp.divmod(pair, self.shape[1]), band.upper.shape[1]
+        row, column = band.position[state], band.position[successor]
+        flat = jnp.where(
+            column >= row, band.upper[row, column % size], band.lower[column, row % size]
+        )
+        weights = (
+            jnp.zeros_like(band.weights)
+            .at[state, action, flat % band.weights.shape[2]]
+            .add(chances)
+        )
+        return Banded(self.rows.with_chances(chances), dataclasses.replace(band, weights=weights))
 
     def expect(self, values: Array, differentiable: bool = False) -> Array:
         return self.rows.expect(values, differentiable)

@@ -54,6 +54,9 @@ class Dense:
         pair, successor = jnp.divmod(jnp.arange(self.probabilities.size), self._states)
         return pair, successor, self.probabilities.ravel()
 
+    def with_chances(self, chances: Array) -> "Dense":
+        return Dense(chances.reshape(self.probabilities.shape))
+
     def expect(self, values: Array, differentiable: bool = False) -> Array:
         if self._states <= UNROLL_LIMIT and not differentiable:
             return contract("sat,tk->sak", self.probabilities, values)

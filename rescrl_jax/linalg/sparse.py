@@ -1,5 +1,6 @@
 """Sparse transitions, in time and memory that follow the number of transitions."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -100,6 +101,12 @@ class Sparse:
             jnp.append(pairs, self.tail_pairs),
             jnp.append(self.successors, self.tail_successors),
             jnp.append(self.weights, self.tail_weights),
+        )
+
+    def with_chances(self, chances: Array) -> "Sparse":
+        head, tail = jnp.split(chances, [self.weights.size])
+        return dataclasses.replace(
+            self, weights=head.reshape(self.weights.shape), tail_weights=tail
         )
 
     def expect(self, values: Array, differentiable: bool = False) -> Array:

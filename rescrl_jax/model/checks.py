@@ -132,6 +132,27 @@ def unknown(kind: str, name: Any, known: Iterable[Any]) -> ValueError:
     return ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {listed or 'there are none'}")
 
 
+def require_key(key: Any) -> None:
+    if isinstance(key, numbers.Number):
+        raise ValueError(f"key must be a JAX key: pass jax.random.key({key})")
+
+
+def for_each(value: Any, names: Sequence[str], what: str, kind: str = "value") -> Any:
+    """One number for all the constraints or one for each, in order or by name. None is negative."""
+    if isinstance(value, Mapping):
+        given = by_constraint(value, names, what)
+        if missing := [name for name in names if name not in value]:
+            raise ValueError(f"{what} has no {kind} for {missing[0]!r}")
+        value = [given[i] for i in range(len(names))]
+    array = non_negative(value, what)
+    if array.shape not in ((), (len(names),)):
+        raise ValueError(
+            f"{what} has shape {array.shape}, but must be one number, or one for each of the "
+            f"{len(names)} constraints. To try several, use sweep(..., over={{{what!r}: ...}})."
+        )
+    return array
+
+
 def by_constraint(values: Any, names: Sequence[str], what: str) -> dict[int, Any]:
     """Values given by constraint name, or one for each constraint, keyed by position."""
     if isinstance(values, Mapping):

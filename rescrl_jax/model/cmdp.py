@@ -21,7 +21,8 @@ from rescrl_jax.model.criteria.horizon import FiniteHorizon, HorizonByRows
 from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun
 from rescrl_jax.model.gymnasium import read_environment
 from rescrl_jax.model.memory import require_horizon_fits
-from rescrl_jax.model.moves import kernels_for, read_moves, stored
+from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, stored
+from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import SignalReader, Timed
 
 
@@ -47,6 +48,7 @@ class CMDP:
     criterion: choice.Name = field(default="discounted", metadata={"static": True})
     _timed: Timed | None = None  # with a horizon, unless each (step, state) has a row of its own
     _idle: Array | None = None  # see `Episodic.idle`
+    _sampler: Sampler | None = None  # while `Sampled` runs an algorithm on it
 
     @classmethod
     def from_arrays(
@@ -153,16 +155,24 @@ class CMDP:
         final_reward: Any = None,
         horizon: int | None = None,
         long_run: bool | None = None,
+        transitions: Any = None,
     ) -> "CMDP":
         """A copy with other numbers, in the user's signs. They may be traced.
 
         `utilities` and `thresholds` map constraints' names to values, or have one for each.
         `discount`, `horizon` and `long_run` can change the criterion.
+
+        `transitions` has any form that `from_arrays` takes, or is a vector that takes the place of
+        `transition_matrix().data`. Traced ones must keep to the present non-zeros. A signal that
+        was given by transition keeps its present expectation.
         """
         problem = self._with_criterion(discount, horizon, long_run)
         space = arrays.Space(
             self.num_states, self.num_actions, self.action_mask, self.state_names, self.action_names
         )
+        if transitions is not None:
+            moves = replaced_moves(problem._transitions, transitions, space, problem.horizon)
+            problem = dataclasses.replace(problem, _transitions=moves)
         steps = problem.horizon if problem._timed else None
         rows_change = steps is not None and problem._transitions.which is not None
         read = SignalReader(space, steps, problem._step_matrices(), rows_change)

@@ -6,7 +6,7 @@ order, or as a dict by name.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,6 +114,13 @@ Cost = QuadraticCost | LinearCost | CustomCost | NoRelaxation
 
 def checked_cost(cost: Any, names: Sequence[str]) -> Cost:
     """The cost with `alpha` as a checked array, for constraints of these names."""
+    cost = with_checked_alpha(cost, names)
+    if isinstance(cost, CustomCost):
+        _check_function(cost.fn, len(names), cost.alpha.shape)
+    return cost
+
+
+def with_checked_alpha(cost: Any, names: Sequence[str]) -> Cost:
     if not isinstance(cost, Cost):
         raise ValueError(
             f"the cost is {cost!r}, but must be a QuadraticCost, LinearCost, CustomCost or "
@@ -121,20 +128,7 @@ def checked_cost(cost: Any, names: Sequence[str]) -> Cost:
         )
     if isinstance(cost, NoRelaxation):
         return cost
-    alpha = cost.alpha
-    if isinstance(alpha, Mapping):
-        given = checks.by_constraint(alpha, names, "alpha")
-        if missing := [name for name in names if name not in alpha]:
-            raise ValueError(f"alpha has no weight for {missing[0]!r}")
-        alpha = [given[i] for i in range(len(names))]
-    alpha = checks.non_negative(alpha, "alpha")
-    if alpha.shape not in ((), (len(names),)):
-        raise ValueError(
-            f"alpha has shape {alpha.shape}, but must be one number, or one for each of the "
-            f"{len(names)} constraints. To try several, use sweep(..., over={{'alpha': ...}})."
-        )
-    if isinstance(cost, CustomCost):
-        _check_function(cost.fn, len(names), alpha.shape)
+    alpha = checks.for_each(cost.alpha, names, "alpha", "weight")
     return dataclasses.replace(cost, alpha=alpha)
 
 

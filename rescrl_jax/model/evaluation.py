@@ -1,6 +1,7 @@
 """Policy evaluation for users: checked, pure and differentiable."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,13 @@ from jax import Array, lax
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import by_rows, criterion_of, policy_shape, within_precision
+from rescrl_jax.model.interface import (
+    by_rows,
+    criterion_of,
+    is_compiled,
+    policy_shape,
+    within_precision,
+)
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import on_device
 
@@ -33,6 +40,9 @@ class Evaluation:
 
     def lagrangian_action_values(self, multiplier: Array) -> Array:
         """Q of r + λ·u, by (state, action)."""
+        # Straight from `evaluate_policy`, the signals are mixed first, which saves their own Q.
+        if quicker := vars(self).get("_mixed"):
+            return quicker(jnp.asarray(multiplier, float))
         weights = jnp.broadcast_to(with_reward(multiplier), self.action_values.shape)
         return jnp.sum(self.action_values * weights, axis=-1)
 
@@ -49,7 +59,12 @@ def evaluate_policy(problem: CMDP, policy: Any, *, horizon: int | None = None) -
         horizon = checks.whole(horizon, "horizon", least=1)
         if problem.horizon:
             raise ValueError(f"the problem has a horizon of {problem.horizon}: leave horizon= out")
-    return _evaluate(*_prepared(problem, policy), horizon)
+    problem, policy = checked_policy(problem, policy)
+    if horizon is not None and problem._sampler:
+        raise ValueError("Sampled cannot estimate the totals over another horizon")
+    if horizon is None and problem._timed is None and is_compiled(problem):
+        return evaluate_rows(problem, policy)
+    return _evaluate(problem, policy, horizon)
 
 
 def occupancy_measure(problem: CMDP, policy: Any) -> Array:
@@ -57,10 +72,72 @@ def occupancy_measure(problem: CMDP, policy: Any) -> Array:
 
     Times r they sum to Vr(ρ), less any final reward. In the long run they are shares of the time.
     """
-    return _occupancy(*_prepared(problem, policy))
+    return visits_of(*checked_policy(problem, policy))
 
 
-def _prepared(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
+def visits_of(problem: CMDP, policy: Array) -> Array:
+    if problem._sampler:
+        return problem._sampler.occupancy(criterion_of(problem), policy)
+    return _occupancy(problem, policy)
+
+
+def evaluate_rows(problem: CMDP, policy: Array, guess: Array | None = None) -> Evaluation:
+    """As an algorithm's step needs it: by the fastest kernel, or from the problem's sampler."""
+    if sampler := problem._sampler:
+        criterion = criterion_of(problem)
+        totals, by_action = (
+            sampler.totals(criterion, policy),
+            sampler.action_values(criterion, policy),
+        )
+        return _labelled(problem, totals, jnp.sum(policy[..., None] * by_action, axis=1), by_action)
+    found = _evaluate_quickly(problem, policy, guess)
+    vars(found)["_mixed"] = functools.partial(_mix_quickly, problem, found.state_values)
+    return found
+
+
+def _labelled(
+    problem: CMDP, totals: Array, values: Array, by_action: Array, bounds: Any = None
+) -> Evaluation:
+    slack = totals[1:] - (problem._bounds if bounds is None else bounds)
+    return Evaluation(totals[0], problem._signs * totals[1:], slack, values, by_action)
+
+
+def _with_derivatives_of(slow: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """The tuned kernels have no derivatives, so they borrow those of a plain twin."""
+
+    def decorate(fast: Callable[..., Any]) -> Any:
+        both = jax.custom_jvp(fast)
+        both.defjvp(lambda inputs, changes: jax.jvp(slow, inputs, changes))
+        return jax.jit(both)
+
+    return decorate
+
+
+def _evaluate_plainly(problem: CMDP, policy: Array, guess: Array | None) -> Evaluation:
+    return _evaluate(problem, policy, None)
+
+
+@_with_derivatives_of(_evaluate_plainly)
+def _evaluate_quickly(problem: CMDP, policy: Array, guess: Array | None) -> Evaluation:
+    problem = within_precision(problem)
+    criterion = criterion_of(problem)
+    values = criterion.state_values(policy, guess)
+    by_action = criterion.signals + problem.discount * criterion.transitions.expect(values)
+    return _labelled(problem, criterion.start_values(values), values, by_action)
+
+
+def _mix(problem: CMDP, values: Array, multiplier: Array) -> Array:
+    problem, weights = within_precision(problem), with_reward(multiplier)
+    ahead = problem._criterion.transitions.expect(jnp.sum(values * weights[None], 1)[:, None], True)
+    return jnp.sum(problem._signals * weights[None, None], -1) + problem.discount * ahead[..., 0]
+
+
+@_with_derivatives_of(_mix)
+def _mix_quickly(problem: CMDP, values: Array, multiplier: Array) -> Array:
+    return criterion_of(within_precision(problem)).action_values(values, with_reward(multiplier))
+
+
+def checked_policy(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
     shape = policy_shape(problem)
     policy = checks.distribution(policy, "policy", shape if np.ndim(policy) == 3 else shape[-2:])
     xp = checks.array_module(policy, problem.action_mask)
@@ -96,7 +173,7 @@ def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
     start = problem.initial[:, None]
     totals = jnp.sum(start * jnp.where((start != 0) | jnp.isfinite(values), values, 0), axis=0)
     tables = values.reshape(*shape[:-1], -1), by_action.reshape(*shape, -1)
-    return Evaluation(totals[0], problem._signs * totals[1:], totals[1:] - bounds, *tables)
+    return _labelled(problem, totals, tables[0], tables[1], bounds)
 
 
 @jax.jit

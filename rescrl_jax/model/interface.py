@@ -19,6 +19,7 @@ from rescrl_jax.model.criteria.endless import Endless
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.criteria.undiscounted import Episodic
 from rescrl_jax.model.precision import in_float64
+from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
 
 
@@ -186,6 +187,14 @@ def within_precision(problem: CMDP) -> CMDP:
     return dataclasses.replace(problem, discount=jnp.minimum(problem.discount, largest_discount()))
 
 
+def is_sampled(problem: CMDP) -> bool:
+    return problem._sampler is not None
+
+
+def with_sampler(problem: CMDP, sampler: Sampler | None) -> CMDP:
+    return dataclasses.replace(problem, _sampler=sampler)
+
+
 def with_scale(problem: CMDP, name: str, scale: Any) -> CMDP:
     """The problem with one constraint's loosening priced in another unit."""
     rules = tuple(
@@ -199,7 +208,9 @@ def with_scale(problem: CMDP, name: str, scale: Any) -> CMDP:
 def replace_named(problem: CMDP, by_constraint: Any, name: str, value: Any) -> Any:
     """One number for each constraint, or one for all, with the named constraint's replaced."""
     xp = array_module(by_constraint, value)
-    return xp.where(np.array(problem.constraint_names) == name, value, by_constraint)
+    return xp.where(
+        np.array([own == name for own in problem.constraint_names], bool), value, by_constraint
+    )
 
 
 def with_totals(problem: CMDP, totals: Any) -> CMDP:

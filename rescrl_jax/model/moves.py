@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rescrl_jax.linalg.dense import Dense
@@ -51,6 +52,54 @@ def read_moves(
                 matrices[step] = arrays.read_probabilities(rows, own)
     numbers = np.searchsorted(list(matrices), which).astype(np.int32)
     return Moves(list(matrices.values()), numbers if len(matrices) > 1 else None, space)
+
+
+def replaced_moves(old: Any, given: Any, space: arrays.Space, steps: int | None) -> Any:
+    """The stored transitions with other numbers. Traced ones keep the kernel and its structure."""
+    is_vector = not (isinstance(given, ByStep) or arrays.is_sparse(given)) and np.ndim(given) == 1
+    kernel = old if steps is None else old.kernels
+    is_constant = not isinstance(given, ByStep) and (steps is None or old.which is None)
+    if is_vector and not is_constant:
+        raise ValueError("the transitions change by step, so give them by_step, not as a vector")
+    if is_vector and not checks.is_traced(kernel):
+        matrix = kernel.to_scipy()
+        if len(given) != matrix.nnz:
+            raise ValueError(
+                f"transitions has {len(given):,} numbers, but must have {matrix.nnz:,}"
+            )
+        if not checks.is_traced(given):
+            matrix.data, given = checks.as_floats(given, "transitions"), matrix
+    if is_constant and checks.is_traced(given if not is_vector else (given, kernel)):
+        return stored([_refilled(kernel, checks.as_floats(given, "transitions"))], None, steps)
+    moves = read_moves(
+        given, steps, _as_given(space.mask), (space.state_names, space.action_names), False, 0
+    )
+    if (moves.space.states, moves.space.actions) != (space.states, space.actions):
+        raise ValueError(
+            f"transitions must be for {space.states} states and {space.actions} actions"
+        )
+    return stored(kernels_for(moves.matrices, steps), moves.which, steps)
+
+
+def _as_given(mask: Any) -> Any:
+    return ByStep(mask) if np.ndim(mask) == 3 else mask
+
+
+def _refilled(kernel: Any, given: Any) -> Any:
+    (pair, successor, chance), (states, actions) = kernel.entries(), kernel.shape
+    if given.ndim == 1:
+        rank = jnp.argsort(jnp.lexsort((successor, pair, chance == 0)))
+        return kernel.with_chances(jnp.where(chance != 0, jnp.asarray(given)[rank], 0))
+    if given.shape != (states, actions, states):
+        raise ValueError(
+            f"transitions has shape {given.shape}, but must be {(states, actions, states)}"
+        )
+    if isinstance(kernel, Dense):
+        return Dense(given)
+    chances = jnp.where(chance != 0, given.reshape(-1, states)[pair, successor], 0)
+    # A trace cannot raise an error. A chance that has no place here makes the status NONFINITE.
+    fits = jnp.count_nonzero(chances) == jnp.count_nonzero(given)
+    return kernel.with_chances(jnp.where(fits, chances, jnp.nan))
 
 
 def _count(rows: Any) -> int:

@@ -23,12 +23,16 @@ def stack(problems: Sequence[CMDP]) -> CMDP:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *unify(problems))
 
 
-def require_same_constraints(problems: Sequence[CMDP]) -> None:
+def require_problems(problems: Sequence[CMDP]) -> None:
     if not problems:
         raise ValueError("the list of problems is empty")
     for number, problem in enumerate(problems):
         if not isinstance(problem, CMDP):
             raise ValueError(f"problem {number} is a {type(problem).__name__}, not a CMDP")
+
+
+def _require_same_constraints(problems: Sequence[CMDP]) -> None:
+    for number, problem in enumerate(problems):
         if problem.constraint_names != problems[0].constraint_names:
             raise ValueError(
                 f"problem {number} has the constraints {problem.constraint_names}, but problem 0 "
@@ -39,7 +43,8 @@ def require_same_constraints(problems: Sequence[CMDP]) -> None:
 def unify(problems: Sequence[CMDP]) -> list[CMDP]:
     """The problems without labels, with one pytree structure and the same shapes."""
     problems = list(problems)
-    require_same_constraints(problems)
+    require_problems(problems)
+    _require_same_constraints(problems)
     for number, problem in enumerate(problems):
         if problem._rules != problems[0]._rules:
             raise ValueError(

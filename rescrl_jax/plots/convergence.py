@@ -15,6 +15,7 @@ def plot_convergence(
     *,
     variable: str = "gap",
     log: bool | None = None,
+    band: str = "range",
 ) -> Axes:
     """Draw a variable's history, which needs a sweep with `record_every`.
 
@@ -25,25 +26,32 @@ def plot_convergence(
         ax: where to draw. The default is a new figure.
         variable: "gap", "relaxation", "reward_value" or another field of the history.
         log: draw its size on a logarithmic axis. That is the default for the gap and violation.
+        band: "confidence" draws the mean and its 95% interval instead, geometric if `log`.
     """
     variable = variable.removeprefix("history_")
     if "step" not in results.dims:
         raise ValueError("the results have no history: sweep with record_every=")
-    log = variable in ("gap", "violation") if log is None else log
+    log = (
+        variable in ("gap", "violation", "average_gap", "average_violation") if log is None else log
+    )
     history = style.variable_of(results, f"history_{variable}")
-    return draw_history(history, style.axes_or_new(ax), style.title_of(variable, results), log)
+    return draw_history(
+        history, style.axes_or_new(ax), style.title_of(variable, results), log, band
+    )
 
 
-def draw_history(history: xarray.DataArray, ax: Axes, title: str, log: bool) -> Axes:
+def draw_history(
+    history: xarray.DataArray, ax: Axes, title: str, log: bool, band: str = "range"
+) -> Axes:
     if log:
         history = abs(history).clip(min=_FLOOR)
         ax.set_yscale("log")
     for number, (where, label, method) in enumerate(style.split(history, "step")):
-        low, middle, high = style.spread(history.isel(where), "step")
+        low, middle, high = style.spread(history.isel(where), "step", band, log)
         if np.isnan(middle).all():
             continue
         label = label or style.literal(method)
-        colour, dash = style.COLOURS[number % 7], style.DASHES[number % 4]
+        colour, dash = style.colour(number), style.DASHES[number % 4]
         ax.plot(history["step"], middle, color=colour, linestyle=dash, linewidth=1.3, label=label)
         if np.any(high > low):
             ax.fill_between(history["step"], low, high, color=colour, alpha=0.18, linewidth=0)

@@ -9,7 +9,7 @@ from rescrl_jax.io.config_schema import Plot
 from rescrl_jax.io.results import run_axes
 from rescrl_jax.plots import style
 from rescrl_jax.plots.convergence import plot_convergence
-from rescrl_jax.plots.sweeps import default_axis, plot_sweep
+from rescrl_jax.plots.sweeps import along, default_axis, plot_sweep
 
 _MOST_SERIES = 12
 
@@ -27,6 +27,7 @@ def shown_part(results: xarray.Dataset, options: Plot) -> tuple[xarray.Dataset, 
         and not ({"state", "step", "draw"} - {x}) & set(data.dims)
     ]
     ranked = sorted(drawable, key=lambda name: (name != "relaxation", name != "reward_value"))
+    results = along(results, x)[0]
     return _thinned(results, x), x, ranked[0] if ranked else None
 
 
@@ -50,12 +51,16 @@ def overview(results: xarray.Dataset, exact: xarray.Dataset | None, options: Plo
         if exact is not None:
             fixed = [n for n in ("constraint", "cost") if n in exact.dims and n not in shown.dims]
             exact = exact.sel({name: shown[name].item() for name in fixed})
-        plot_sweep(shown, axes[0], variable=variable, x=x, log=options.log, exact=exact)
+        plot_sweep(
+            shown, axes[0], variable=variable, x=x, log=options.log, exact=exact, band=options.band
+        )
         axes[0].set_title(_fixed_values(results, shown), fontsize="small")
     if with_history:
         ends = sorted({0, shown.sizes[x] // 2, shown.sizes[x] - 1})
         some = _thinned(shown.isel({x: ends}), "step")
-        plot_convergence(some, axes[-1]).set_title(_fixed_values(results, some), fontsize="small")
+        plot_convergence(some, axes[-1], band=options.band).set_title(
+            _fixed_values(results, some), fontsize="small"
+        )
     elif not variable:
         axes[0].text(0.5, 0.5, "No variable that can be drawn was kept.", ha="center")
     figure.suptitle(style.literal(options.title))
@@ -63,5 +68,5 @@ def overview(results: xarray.Dataset, exact: xarray.Dataset | None, options: Plo
 
 
 def _fixed_values(whole: xarray.Dataset, part: xarray.Dataset) -> str:
-    fixed = [name for name in whole.dims if name not in part.dims]
+    fixed = [name for name in whole.dims if name not in part.dims and not part[name].ndim]
     return style.literal(", ".join(f"{name} = {part[name].item()}" for name in fixed))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.special
 import xarray
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,8 +16,18 @@ from rescrl_jax.files import atomically
 from rescrl_jax.io.text import printable
 from rescrl_jax.model import checks
 
-# Okabe and Ito's palette, which suits colour-blind readers, less its pale yellow.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+# Okabe and Ito's palette, which suits colour-blind readers, less its pale yellow; then three more.
+COLOURS: tuple[str, ...] = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#000000",
+)
+COLOURS += ("#7B2FBE", "#8C564B", "#999999")
+MARKERS = "osD^v"
 DASHES = ("-", "--", ":", "-.")
 BAND_AXES = ("seed", "instance")
 MOST_SERIES = 28
@@ -54,6 +65,8 @@ def title_of(name: str, results: xarray.Dataset | None = None) -> str:
     title = _TITLES.get(kind, kind.replace("_", " "))
     if kind in ("reward_value", "constraint_values"):
         title = total_of(title, results)
+    if kind == "schedule":
+        return f"schedule's {literal(constraint)}"
     return f"{title} of {literal(constraint)}" if constraint else title
 
 
@@ -103,7 +116,7 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
 
     def part(name: str, position: int) -> str:
         value = data[name].values[position]
-        if name in ("algorithm", "cost", "constraint"):
+        if name in ("algorithm", "cost", "constraint") or isinstance(value, str):
             return literal(value)
         return f"{'α' if name == 'alpha' else literal(name)} = {value:.3g}"
 
@@ -114,9 +127,27 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
         yield Series(where, ", ".join(shown), "" if method is None else str(method.item()))
 
 
-def spread(data: xarray.DataArray, x: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The least, the median and the most of the finite values over seeds and instances."""
+def colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def spread(
+    data: xarray.DataArray, x: str, band: str = "range", log: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A band's low end, middle and high end, from the finite values over seeds and instances.
+
+    It is the range with the median, or the mean with its 95% interval. With `log` it is geometric.
+    """
+    if band not in ("range", "confidence"):
+        raise checks.unknown("band", band, ("range", "confidence"))
     table = data.transpose(x, ...).values.reshape(data.sizes[x], -1).astype(float)
     masked = np.ma.masked_invalid(table)
-    low, middle, high = masked.min(axis=1), np.ma.median(masked, axis=1), masked.max(axis=1)
-    return low.filled(np.nan), middle.filled(np.nan), high.filled(np.nan)
+    if band == "range":
+        found: Any = masked.min(axis=1), np.ma.median(masked, axis=1), masked.max(axis=1)
+    else:
+        masked, count = np.ma.log(masked) if log else masked, np.maximum(masked.count(axis=1), 2)
+        mean, error = masked.mean(axis=1), masked.std(axis=1).filled(0) / np.sqrt(count - 1)
+        half = scipy.special.stdtrit(count - 1, 0.975) * error
+        found = tuple(np.ma.exp(own) if log else own for own in (mean - half, mean, mean + half))
+    low, middle, high = (own.filled(np.nan) for own in found)
+    return low, middle, high

@@ -7,23 +7,27 @@ import xarray
 from matplotlib.axes import Axes
 
 from rescrl_jax.algorithms.registry import mark_of
-from rescrl_jax.io.results import run_axes
+from rescrl_jax.io.results import run_columns
 from rescrl_jax.model import checks
 from rescrl_jax.plots import style
 
 
 def default_axis(results: xarray.Dataset) -> str | None:
     """α if it is swept, or else the first numeric axis."""
-    numeric = [name for name in run_axes(results) if results[name].dtype.kind in "fi"]
-    ranked = sorted(numeric, key=lambda name: (name != "alpha", name in style.BAND_AXES))
+    numeric = [name for name in run_columns(results) if results[name].dtype.kind in "fi"]
+    tables = {results[name].dims[0] for name in numeric if name not in results.dims}
+    ranked = sorted(
+        numeric, key=lambda name: (name != "alpha", name in style.BAND_AXES, name in tables)
+    )
     return ranked[0] if ranked else None
 
 
-def _along(results: xarray.Dataset, x: str | None) -> str:
+def along(results: xarray.Dataset, x: str | None) -> tuple[xarray.Dataset, str]:
+    """The results with `x` as an axis, even if it was a column of a table."""
     x = x or default_axis(results)
-    if x not in run_axes(results):
-        raise checks.unknown("axis to plot along:", x, run_axes(results))
-    return str(x)
+    if x not in run_columns(results):
+        raise checks.unknown("axis to plot along:", x, run_columns(results))
+    return results if x in results.dims else results.swap_dims({results[x].dims[0]: x}), str(x)
 
 
 def plot_sweep(
@@ -34,6 +38,7 @@ def plot_sweep(
     x: str | None = None,
     log: bool | None = None,
     exact: xarray.Dataset | None = None,
+    band: str = "range",
 ) -> Axes:
     """Draw a variable against an axis, in the paper's style.
 
@@ -44,14 +49,15 @@ def plot_sweep(
         results: from `sweep`.
         ax: where to draw. The default is a new figure.
         variable: what to draw.
-        x: the axis. The default is α.
+        x: the axis, or a column of a table. The default is α.
         log: a logarithmic x axis. The default is one if the values span a factor of 30.
         exact: a second sweep, of `Exact`, to draw as the reference.
+        band: "confidence" draws the mean and its 95% interval instead.
     """
-    x, ax = _along(results, x), style.axes_or_new(ax)
+    (results, x), ax = along(results, x), style.axes_or_new(ax)
     for dataset in (results, exact):
         if dataset is not None:
-            _draw(dataset.sortby(x), ax, variable, x, dataset is exact)
+            _draw(along(dataset, x)[0].sortby(x), ax, variable, x, dataset is exact, band)
     values = results[x].values
     if log is None:
         log = values.dtype.kind == "f" and 0 < 30 * values.min() <= values.max()
@@ -60,7 +66,9 @@ def plot_sweep(
     return style.finish(ax, style.title_of(x), style.title_of(variable, results))
 
 
-def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: bool) -> None:
+def _draw(
+    results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: bool, band: str
+) -> None:
     data, places = style.variable_of(results, variable), results[x].values
     if places.dtype.kind not in "fi":
         places = np.array([style.literal(place) for place in places])
@@ -69,13 +77,17 @@ def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: b
     # One colour for each constraint if marks alone can tell the rest apart.
     constraints = data.sizes.get("constraint", 1)
     by_constraint = constraints > 1 and len({s.method for s in series}) * constraints == len(series)
+    dotted = [own for own in dict.fromkeys(s.method for s in series) if mark_of(own) != "cross"]
+    dotted.sort(key=lambda method: mark_of(method) != "dot")
     for number, (where, label, method) in enumerate(series):
-        colour = style.COLOURS[(where["constraint"] if by_constraint else number) % 7]
+        colour = style.colour(where["constraint"] if by_constraint else number)
         if reference and len(series) == 1:
             colour = "#555555"
         if data.sizes.get("algorithm", 1) == 1:
             label = ", ".join(filter(None, [style.literal(method), label]))
-        low, middle, high = style.spread(data.isel(where), x)
+        low, middle, high = style.spread(data.isel(where), x, band)
+        if np.isnan(middle).all():
+            continue
         look: dict[str, Any] = {"color": colour, "label": label}
         if mark_of(method) == "bar" and ranged:
             low = style.spread(results["relaxation_min"].isel(where), x)[0]
@@ -87,9 +99,12 @@ def _draw(results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: b
             ax.plot(places, middle, marker=marker, linewidth=1.1, zorder=1.5, **look)
         else:
             size = 6 if len(places) <= 50 else 2.5
-            ax.plot(
-                places, middle, "x" if mark_of(method) == "cross" else "o", markersize=size, **look
+            shape = (
+                style.MARKERS[dotted.index(method) % len(style.MARKERS)]
+                if method in dotted
+                else "x"
             )
+            ax.plot(places, middle, shape, markersize=size, **look)
         if np.any(high > low):
             ax.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
 
@@ -105,7 +120,7 @@ def plot_tradeoff(
 
     The defaults are the first constraint, and α. Infeasible runs are left out.
     """
-    x, ax = _along(results, x), style.axes_or_new(ax)
+    (results, x), ax = along(results, x), style.axes_or_new(ax)
     results = results.sortby(x)
     totals = style.variable_of(results, "constraint_values")
     names = totals["constraint"].values.tolist()
@@ -118,7 +133,7 @@ def plot_tradeoff(
     for number, (where, label, _) in enumerate(style.split(reward, x)):
         across = style.spread(totals.sel(constraint=constraint).isel(where), x)[1]
         up = style.spread(reward.isel(where), x)[1]
-        ax.plot(across, up, "o-", color=style.COLOURS[number % 7], markersize=4, label=label)
+        ax.plot(across, up, "o-", color=style.colour(number), markersize=4, label=label)
         if number == 0:
             _name_points(ax, across, up, results[x].values, "α" if x == "alpha" else "")
     ax.margins(0.15)

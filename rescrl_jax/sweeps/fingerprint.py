@@ -8,6 +8,7 @@ user's own algorithm or cost, in every setting in which the sweep runs it.
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, get_args
 
@@ -17,7 +18,9 @@ import numpy as np
 
 from rescrl_jax.algorithms import registry
 from rescrl_jax.algorithms.settings import optax_promotion
+from rescrl_jax.core.on_host import solution_shapes
 from rescrl_jax.core.protocol import hooks_of, steps_of, tolerance_of, window_of
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (
@@ -29,15 +32,16 @@ from rescrl_jax.model.interface import (
 )
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
-from rescrl_jax.sweeps.axes import Grid, apply_point, key_of
+from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job, make_jobs
+from rescrl_jax.sweeps.points import apply_point, key_of
 
 _POINT = ("policy", "relaxation", "multiplier")
 
 
-def fingerprint(grid: Grid, options: tuple[Any, ...]) -> str:
+def fingerprint(grid: Grid, options: tuple[Any, ...], metrics: Any = None) -> str:
     digest = hashlib.sha256()
-    for part in _parts(grid, options):
+    for part in itertools.chain(_parts(grid, options), _metrics(grid, metrics or {})):
         if isinstance(part, str):
             digest.update(f"{len(part)}:{part}".encode())
         else:
@@ -52,6 +56,8 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
     yield repr((grid.shape, options))
     for name, values in grid.over.items():
         yield from (name, values)
+    if grid.axes.keys() != grid.over.keys():
+        yield repr(grid.dimension_of)
     for problem in grid.problems:
         matrix = problem.transition_matrix()
         yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
@@ -80,6 +86,13 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
     if not all(map(_is_built_in, (*grid.costs, *grid.algorithms))):
         for job in _distinct_jobs(grid):
             yield from _users_code(job)
+
+
+def _metrics(grid: Grid, metrics: Any) -> Iterator[str]:
+    for problem in {structure_of(problem): problem for problem in grid.problems}.values():
+        for name, metric in metrics.items():
+            shapes = solution_shapes(problem, Recording(0, None, False, False, False, 1))
+            yield from (name, _program(metric, shapes, keep_unused=True))
 
 
 def _is_built_in(owner: Any) -> bool:
@@ -124,7 +137,9 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
         if value is default or np.array_equal(value, default):
             continue
         yield field.name
-        if field.name == "policy":
+        if field.metadata.get("wraps"):
+            yield from _settings(value, problem)
+        elif field.name == "policy":
             yield from jax.tree.leaves(value)
             yield _program(_first_logits, on_device(value))
         elif field.name == "schedule":
@@ -161,7 +176,8 @@ def _first_step(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any)
         second = algorithm.step(problem, price, second)
     # What the loop reads from the state may be a property or a hook, which is code too.
     read = [getattr(view, n, None) for view in (second, hooks.averaged(second)) for n in _POINT]
-    return first, second, read, hooks.work and hooks.work(second), tolerance_of(algorithm)
+    metrics = [metric(second) for metric in hooks.metrics.values()]
+    return first, second, read, hooks.work and hooks.work(second), tolerance_of(algorithm), metrics
 
 
 def _first_logits(policy: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from rescrl_jax.core.loop import Recording
 from rescrl_jax.core.on_host import run_on_host
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.precision import in_float64
-from rescrl_jax.sweeps.axes import apply_point
 from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.points import apply_point
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import footprint_of, is_stack, structure_of
 from rescrl_jax.model.stacking import unify
-from rescrl_jax.sweeps.axes import Grid, affects, numeric_fields
+from rescrl_jax.sweeps.axes import Axis
+from rescrl_jax.sweeps.grid import Grid
+from rescrl_jax.sweeps.points import affects
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Job:
     cost: Cost
     algorithm: Any
     indices: tuple[np.ndarray, ...]  # the positions that it covers on each axis of the grid
-    traced: tuple[str, ...]  # the axes whose values differ between its runs
+    traced: tuple[str, ...]  # the settings whose values differ between its runs
     repeated: tuple[int, ...]  # the axes that do not affect it; it covers position 0 of them
 
     @property
@@ -46,13 +49,10 @@ class Job:
         return np.unravel_index(runs, self.grid.shape)[0]
 
     def points(self, runs: np.ndarray, dtype: Any) -> dict[str, np.ndarray]:
-        """These runs' values on the axes along which the job's runs differ."""
-        where = np.unravel_index(runs, self.grid.shape)[3:]
-        return {
-            name: values[at].astype(np.uint32 if name == "seed" else dtype)
-            for (name, values), at in zip(self.grid.over.items(), where, strict=True)
-            if name in self.traced
-        }
+        """These runs' values of the settings in which the job's runs differ."""
+        where, grid = np.unravel_index(runs, self.grid.shape), self.grid
+        values = {name: grid.over[name][where[grid.dimension_of[name]]] for name in self.traced}
+        return {n: own.astype(np.uint32 if n == "seed" else dtype) for n, own in values.items()}
 
     def inputs(self, runs: np.ndarray, dtype: Any) -> dict[str, Any]:
         """What differs between these runs, with a leading axis over them."""
@@ -82,24 +82,41 @@ def make_jobs(grid: Grid) -> list[Job]:
 def _jobs_of(
     grid: Grid, problems: dict[int, CMDP], cost_index: int, algorithm_index: int
 ) -> Iterator[Job]:
-    cost, algorithm = grid.costs[cost_index], grid.algorithms[algorithm_index]
+    first = next(iter(problems.values()))
+    cost, algorithm = _fitted(grid, first, grid.costs[cost_index], grid.algorithms[algorithm_index])
     used = [name for name in grid.over if affects(name, cost, algorithm)]
     static = [name for name in used if numeric_fields(algorithm).get(name)]
     traced = tuple(name for name in used if name not in static)
-    repeated = tuple(3 + i for i, name in enumerate(grid.over) if name not in used)
-
-    # Runs that share their problem are faster, unless too few do to fill half a batch.
-    footprint = footprint_of(next(iter(problems.values())))
-    shared = footprint.fills_a_batch(math.prod(len(grid.over[name]) for name in traced))
-    groups = [{i: problem} for i, problem in problems.items()] if shared else [problems]
-    for choice in itertools.product(*(range(len(grid.over[name])) for name in static)):
-        fixed = dict(zip(static, choice, strict=True))
-        settings = {name: grid.over[name][at].item() for name, at in fixed.items()}
-        variant = dataclasses.replace(algorithm, **settings) if settings else algorithm
-        along = [
-            np.arange(len(values)) if name in traced else [fixed.get(name, 0)]
-            for name, values in grid.over.items()
-        ]
-        for group in groups:
+    unused = [not axis.columns.keys() & used for axis in grid.axes.values()]
+    repeated = tuple(i for i, is_unused in enumerate(unused, 3) if is_unused)
+    parts: list[Any] = [
+        [(np.zeros(1, int), {})] if is_unused else _by_static_values(axis, static)
+        for axis, is_unused in zip(grid.axes.values(), unused, strict=True)
+    ]
+    for choice in itertools.product(*parts):
+        along = [rows for rows, _ in choice]
+        variant = with_settings(algorithm, {n: x for _, own in choice for n, x in own.items()})
+        # Runs that share their problem are faster, unless too few do to fill half a batch.
+        shared = footprint_of(first).fills_a_batch(math.prod(map(len, along)))
+        for group in [{i: problem} for i, problem in problems.items()] if shared else [problems]:
             indices = tuple(map(np.asarray, (list(group), [cost_index], [algorithm_index], *along)))
             yield Job(grid, group, cost, variant, indices, traced, repeated)
+
+
+def _fitted(grid: Grid, problem: CMDP, cost: Any, algorithm: Any) -> tuple[Cost, Any]:
+    """With their numbers for this problem's own constraints."""
+    places = grid.places_of(problem)
+    if np.ndim(getattr(cost, "alpha", 0)):
+        cost = dataclasses.replace(cost, alpha=cost.alpha[places])
+    return checked_cost(cost, problem.constraint_names), with_constraints_kept(algorithm, places)
+
+
+def _by_static_values(axis: Axis, static: list[str]) -> list[tuple[np.ndarray, dict[str, Any]]]:
+    """The axis's positions, in groups that share the values that are compiled in."""
+    names = [name for name in axis.columns if name in static]
+    if not names:
+        return [(np.arange(len(axis.labels)), {})]
+    groups = defaultdict(list)
+    for row, values in enumerate(zip(*(axis.columns[n].tolist() for n in names), strict=True)):
+        groups[values].append(row)
+    return [(np.array(rows), dict(zip(names, own, strict=True))) for own, rows in groups.items()]

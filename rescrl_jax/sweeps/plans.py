@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from rescrl_jax.batching.widths import cores
-from rescrl_jax.core.loop import Recording
 from rescrl_jax.core.protocol import hooks_of
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.model.interface import structure_of
 from rescrl_jax.model.memory import memory_limit, require_memory
 from rescrl_jax.sweeps import hosts, sizing
@@ -30,7 +30,7 @@ class Work(NamedTuple):
 
 def plan_work(
     jobs: Sequence[Job],
-    options: tuple[int | None, bool, bool, bool],
+    options: tuple[Any, ...],
     dtype: np.dtype,
     devices: tuple[Any, ...],
     devices_named: bool,

@@ -16,9 +16,10 @@ from rescrl_jax.batching.hints import compiler_options, hasty_options
 from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import steps_of
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.model.interface import footprint_of
-from rescrl_jax.sweeps.axes import apply_point, key_of
 from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.points import apply_point, key_of
 
 _FEW_BATCHES = 2
 _FINISHING = threading.Lock()
@@ -32,7 +33,7 @@ def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
     return loop.Setup.of(problem, cost, algorithm)
 
 
-def batched(recording: loop.Recording) -> tuple[Callable[..., Any], ...]:
+def batched(recording: Recording) -> tuple[Callable[..., Any], ...]:
     """`start`, `advance` and `finish` for a batch. The first argument is what its runs share."""
 
     def start(shared: Any, own: Any) -> loop.Run:
@@ -61,7 +62,7 @@ class Signature:
 
     structure: Any  # of (shared inputs, inputs by run)
     shapes: tuple[jax.ShapeDtypeStruct, ...]
-    recording: loop.Recording
+    recording: Recording
     takes_steps: bool
     small: bool  # whether the problem is
     iterates: bool  # whether its kernel does
@@ -74,7 +75,7 @@ class Signature:
         cls,
         job: Job,
         algorithm: Any,
-        recording: loop.Recording,
+        recording: Recording,
         width: int,
         dtype: np.dtype,
         devices: tuple,

@@ -1,104 +1,55 @@
 """Collecting the runs' solutions, and labelling them as a Dataset."""
 
-import dataclasses
 import functools
 import importlib.metadata
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rescrl_jax.core.protocol import name_of
 from rescrl_jax.core.solution import (
-    BY_CONSTRAINT,
-    Average,
-    History,
-    MixedSolution,
     Solution,
     Status,
 )
-from rescrl_jax.model import checks
-from rescrl_jax.sweeps.axes import Grid
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.variables import MIXTURE, dimensions_of, value_of
 
 if TYPE_CHECKING:
     import xarray
 
 # Version 2 has the criteria other than the discounted one. Results without them are version 1.
 FORMAT_VERSION = 2
-MIXTURE = ("mixture_weights", "mixture_actions")
 _STATUS_NAMES = np.array([status.name for status in Status], object)
 
 
-def choose_variables(
-    keep: Iterable[str] | None, history: bool, average: bool, mixture: bool = False
-) -> list[str]:
-    def names(kind: type, prefix: str = "") -> list[str]:
-        skipped = ("history", "average", "step")
-        return [prefix + f.name for f in dataclasses.fields(kind) if f.name not in skipped]
-
-    recorded, averaged = names(History, "history_"), names(Average, "average_")
-    available = names(Solution) + recorded * history + averaged * average + [*MIXTURE] * mixture
-    if keep is None:
-        return [name for name in available if name != "history_policy"]
-    keep = [keep] if isinstance(keep, str) else list(keep)
-    if not keep:
-        raise ValueError("keep is empty, so nothing would be stored")
-    for name in keep:
-        if name not in available and name in recorded + averaged:
-            needs = "record_every" if name in recorded else "average=True"
-            raise ValueError(f"keep has {name!r}, which needs {needs}")
-        if name not in available:
-            raise checks.unknown("variable to keep:", name, available)
-    return [name for name in available if name in keep]
-
-
-def _split(name: str) -> tuple[str, str]:
-    """A variable's part of the Solution (or "" for its top level), and its field."""
-    part, _, field = name.partition("_")
-    return (part, field) if part in ("history", "average", "mixture") else ("", name)
-
-
 def _dimensions(name: str, grid: Grid) -> tuple[str, ...]:
-    part, field = _split(name)
-    if part == "mixture":
-        return ("draw", "state") if field == "actions" else ("draw",)
-    own = ("constraint",) if field.startswith(BY_CONSTRAINT) else ()
-    table = ("time",) * any(problem.horizon for problem in grid.problems) + ("state", "action")
-    return ("step",) * (part == "history") + (table if field == "policy" else own)
-
-
-def pick(solution: Solution, names: Sequence[str], count: int) -> dict[str, np.ndarray]:
-    """The named variables of a batch's first `count` runs."""
-
-    def get(part: str, field: str) -> np.ndarray:
-        return np.asarray(getattr(getattr(solution, part) if part else solution, field))[:count]
-
-    has_mixture = isinstance(solution, MixedSolution)
-    return {name: get(*_split(name)) for name in names if has_mixture or name not in MIXTURE}
+    return dimensions_of(name, any(problem.horizon for problem in grid.problems))
 
 
 def _require_free_names(grid: Grid, names: Sequence[str]) -> None:
     """A swept field of a user's algorithm can have any name, but a Dataset has each only once."""
     inner = (dimension for name in names for dimension in _dimensions(name, grid))
-    if taken := sorted({*names, *inner, *grid.labels, "method"} & set(grid.over)):
+    if taken := sorted({*names, *inner, *grid.labels, "method"} & {*grid.over, *grid.axes}):
         raise ValueError(
             f"over has {taken[0]!r}, a name that the results use for something else. Rename that "
-            "field of the algorithm."
+            "table, or that field of the algorithm."
         )
 
 
 class Results:
-    """A row for each run of the grid. What a run lacks (states, actions or records) stays NaN."""
+    """A row for each run of the grid. What a run lacks, such as states or records, stays NaN."""
 
     def __init__(self, grid: Grid, names: Sequence[str], steps: range, dtype: np.dtype) -> None:
         _require_free_names(grid, names)
         self.grid, self.names, self._steps = grid, names, steps
         sizes = {
             "step": len(steps),
-            "constraint": len(grid.problems[0].constraint_names),
-            "draw": 1 + len(grid.problems[0].constraint_names),
+            "constraint": len(grid.constraints),
+            "draw": 1 + len(grid.constraints),
             "time": max(problem.horizon or 0 for problem in grid.problems),
             "state": max(problem.num_states for problem in grid.problems),
             "action": max(problem.num_actions for problem in grid.problems),
@@ -118,6 +69,19 @@ class Results:
         for name, dtype in self._dtypes.items():
             fill = np.nan if dtype.kind == "f" else -1 if name in MIXTURE else 0
             self._rows[name] = np.full((self.grid.size, *self._shapes[name]), fill, dtype)
+
+    def add(self, runs: np.ndarray, solution: Solution, problem: CMDP) -> None:
+        """Write a batch's solutions, whose extra lanes are padding."""
+        values, places = {}, self.grid.places_of(problem)
+        for name in self.names:
+            if (own := value_of(solution, name)) is None:
+                continue
+            values[name] = own = own[: len(runs)]
+            is_reordered = problem.constraint_names != self.grid.constraints
+            if is_reordered and "constraint" in _dimensions(name, self.grid):
+                values[name] = np.full((*own.shape[:-1], len(self.grid.constraints)), np.nan)
+                values[name][..., places] = own
+        self.write(runs, values)
 
     def write(self, runs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
         for name in self._rows.keys() & values.keys():
@@ -145,7 +109,7 @@ class Results:
         import xarray
 
         grid = self.grid
-        axes: dict[str, Any] = {**grid.labels, **grid.over}
+        axes: dict[str, Any] = grid.labels | {name: axis.labels for name, axis in grid.axes.items()}
         shape = tuple(map(len, axes.values()))
         variables = {
             name: (
@@ -154,6 +118,8 @@ class Results:
             )
             for name, rows in self._rows.items()
         }
+        for name, axis in grid.axes.items():
+            axes |= {own: (name, values) for own, values in axis.columns.items() if own != name}
         methods = [name_of(algorithm) for algorithm in grid.algorithms]
         axes["method"] = ("algorithm", methods) if "algorithm" in axes else methods[0]
         criteria = ", ".join(dict.fromkeys(problem.criterion for problem in grid.problems))
@@ -161,7 +127,7 @@ class Results:
         attributes = {"format_version": version_of(attributes), **attributes}
         dataset = xarray.Dataset(variables, axes, attributes)
         inner = {
-            "constraint": np.array(grid.problems[0].constraint_names, str),
+            "constraint": np.array(grid.constraints, str),
             "step": self._steps,
             "draw": None,
             "time": None,

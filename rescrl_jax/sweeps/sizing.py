@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from rescrl_jax.batching.widths import gpu_width
-from rescrl_jax.core.loop import Recording
 from rescrl_jax.core.protocol import hooks_of, steps_of
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.model.interface import constraints_of, footprint_of, policy_shape
 from rescrl_jax.sweeps.jobs import Job
 

@@ -18,7 +18,7 @@ def warn_if_unstable(jobs: Sequence[Job]) -> None:
         limit = hooks_of(job.algorithm).stable_up_to
         if limit is None or getattr(job.algorithm, "proximal", False):
             continue
-        product = _largest_step(job) * _largest_weight(job)
+        product = _largest_product(job)
         if product > limit:
             warnings.warn(
                 f"step_size × alpha reaches {product:.3g}, and {name_of(job.algorithm)}'s step on "
@@ -29,35 +29,39 @@ def warn_if_unstable(jobs: Sequence[Job]) -> None:
             return
 
 
-def _swept(job: Job, axis: str, otherwise: Any) -> Any:
-    return job.grid.over[axis] if axis in job.traced else otherwise
+def _swept(job: Job, name: str, otherwise: Any) -> Any:
+    """A setting's values in this job, shaped to broadcast with those on other axes."""
+    if name not in job.traced:
+        return otherwise
+    dimension = job.grid.dimension_of[name]
+    shape = [-1 if i == dimension else 1 for i in range(len(job.indices))]
+    return job.grid.over[name][job.indices[dimension]].reshape(shape)
 
 
-def _largest_step(job: Job) -> float:
-    algorithm = job.algorithm
-    own = _swept(job, "relaxation_step_size", getattr(algorithm, "relaxation_step_size", None))
-    step = np.max(_swept(job, "step_size", algorithm.step_size) if own is None else own)
-    # A schedule that decays into the stable range recovers, so its end is what counts.
-    last = np.int32(max(algorithm.steps - 1, 0))
-    schedule = getattr(algorithm, "schedule", None)
-    return float(step) * (1 if schedule is None else float(schedule(last)))
+def _of_constraint(job: Job, name: str, values: Any, index: int, otherwise: Any = None) -> Any:
+    names = job.problem.constraint_names
+    own = otherwise if values is None else np.broadcast_to(values, len(names))[index]
+    return _swept(job, f"{name}.{names[index]}", _swept(job, name, own))
 
 
-def _largest_weight(job: Job) -> float:
-    """Half the largest curvature of h at 0, which is α for the quadratic cost."""
-    cost, rules = job.cost, constraints_of(job.problem).rules
+def _largest_product(job: Job) -> float:
+    """Of ξ's step and half the curvature of h at 0, which is α for the quadratic cost."""
+    cost, algorithm, rules = job.cost, job.algorithm, constraints_of(job.problem).rules
     if not isinstance(cost, QuadraticCost | CustomCost):
         return 0.0
-    shape = np.ones(len(rules))
+    shape, largest = np.ones(len(rules)), 0.0
     if isinstance(cost, CustomCost):
         shape = np.diag(jax.hessian(CustomCost(cost.fn).value)(0 * shape)) / 2
-    largest = 0.0
-    for i, rule in enumerate(rules):
-        if rule.hard:
-            continue
-        alpha = _swept(job, "alpha", np.broadcast_to(cost.alpha, len(rules))[i])
-        alpha = np.max(_swept(job, f"alpha.{rule.name}", alpha))
-        units = [constraints_of(problem).units[i] for problem in job.problems.values()]
-        scale = np.min(_swept(job, f"scale.{rule.name}", units))
-        largest = max(largest, shape[i] * alpha / scale**2)
-    return largest
+    common = _swept(job, "step_size", algorithm.step_size)
+    sizes = getattr(algorithm, "relaxation_step_size", None)
+    for i in np.flatnonzero(~constraints_of(job.problem).hard).tolist():
+        step = _of_constraint(job, "relaxation_step_size", sizes, i, common)
+        alpha = _of_constraint(job, "alpha", cost.alpha, i)
+        unit = min(constraints_of(problem).units[i] for problem in job.problems.values())
+        scale = _swept(job, f"scale.{rules[i].name}", unit)
+        largest = max(largest, float(np.max(step * shape[i] * alpha / scale**2)))
+    # A schedule that decays into the stable range recovers, so its end is what counts.
+    schedule = getattr(algorithm, "schedule", None)
+    return largest * (
+        1 if schedule is None else float(schedule(np.int32(max(algorithm.steps - 1, 0))))
+    )

@@ -13,22 +13,24 @@ import jax
 import numpy as np
 
 from rescrl_jax.core.counts import compile_sparingly
-from rescrl_jax.core.protocol import steps_of
+from rescrl_jax.core.protocol import hooks_of, steps_of
+from rescrl_jax.core.recording import checked_history
 from rescrl_jax.model import checks
 from rescrl_jax.model.interface import is_compiled, require_finite_totals
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.sweeps import hosts
-from rescrl_jax.sweeps.axes import Grid
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
 from rescrl_jax.sweeps.fingerprint import fingerprint
+from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.host_runs import HostRunner
 from rescrl_jax.sweeps.jobs import make_jobs
 from rescrl_jax.sweeps.plans import Work, count_workers, plan_work
 from rescrl_jax.sweeps.programs import Signature, cast, program_for, shared_inputs
 from rescrl_jax.sweeps.progress import Listener, track
-from rescrl_jax.sweeps.results import Results, choose_variables, pick, provenance
+from rescrl_jax.sweeps.results import Results, provenance
 from rescrl_jax.sweeps.stability import warn_if_unstable
+from rescrl_jax.sweeps.variables import MIXTURE, RECORDED_AVERAGES, choose_variables
 
 if TYPE_CHECKING:
     import xarray
@@ -49,6 +51,8 @@ def sweep(
     progress: Listener | bool = False,
     batch_size: int | None = None,
     devices: Sequence[Any] | None = None,
+    record_average: bool = False,
+    metrics: Mapping[str, Callable[..., Any]] | None = None,
 ) -> "xarray.Dataset":
     """Run `solve` at every point of a grid, on every core, device and host.
 
@@ -58,6 +62,7 @@ def sweep(
         algorithm: likewise for the axis `algorithm`. The default is `Exact()`.
         over: values for "seed", "alpha", "discount", "alpha.NAME", "threshold.NAME", "scale.NAME"
             or any numeric field of an algorithm. What lacks a field is repeated along its axis.
+            A table of those (a dict, a DataFrame or a list of dicts) is one axis, under any name.
         record_every: as in `solve`, giving `history_gap` and so on.
         average: as in `solve`, giving `average_relaxation` and so on.
         stop_early: as in `solve`. `steps_taken` says when each run ended.
@@ -68,6 +73,8 @@ def sweep(
         progress: show a bar, or call `progress(runs_done, runs)`.
         batch_size: runs that a device steps together. The default suits the device and problem.
         devices: the default is all of this process's. Naming them keeps `Exact()` off the host.
+        record_average: as in `solve`, giving `history_average_gap` and so on.
+        metrics: as in `solve`, giving `history_NAME` for each.
 
     Returns:
         A Dataset whose variables are the fields of `Solution`.
@@ -75,8 +82,8 @@ def sweep(
     if not any(dtype == kind for kind in ("float64", "float32", np.float64, np.float32)):
         raise ValueError(f"dtype is {dtype!r}, but must be 'float64' or 'float32'")
     dtype = np.dtype(dtype)
-    if record_every is not None:
-        record_every = checks.whole(record_every, "record_every", least=1)
+    record_every = checked_history(record_every, record_average, metrics)
+    average = average or record_average
     if batch_size is not None:
         batch_size = checks.whole(batch_size, "batch_size", least=1)
     if checks.is_traced((problem, cost, algorithm)):
@@ -85,12 +92,19 @@ def sweep(
 
     with jax.enable_x64(dtype == np.float64):
         grid = Grid.of(problem, cost, algorithm, over)
-        mixes = not all(map(is_compiled, grid.problems))
-        names = choose_variables(keep, record_every is not None, average, mixes)
+        others = _other_variables(grid, record_every is not None, record_average, metrics)
+        names = choose_variables(keep, record_every is not None, average, others)
         results = _empty_results(grid, names, record_every, dtype)
         jobs = make_jobs(grid)
         warn_if_unstable(jobs)
-        options = record_every, average, stop_early, "history_policy" in names
+        options = (
+            record_every,
+            average,
+            stop_early,
+            "history_policy" in names,
+            record_average,
+            metrics,
+        )
         work = plan_work(jobs, options, dtype, devices, named, batch_size)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
         for each in grid.problems:
@@ -102,7 +116,7 @@ def sweep(
         identity = ""
         if checkpoint is not None or count > 1:
             settings = (names, record_every, bool(average), bool(stop_early), dtype.name)
-            identity = fingerprint(grid, settings)
+            identity = fingerprint(grid, settings, metrics)
         with _store(checkpoint, identity) as store:
             # This also keeps each process from saving until all have tidied the folder.
             if count > 1:
@@ -114,6 +128,13 @@ def sweep(
         results.repeat(job)
     on_host = all(part.new_solver for part in work)
     return results.to_dataset(provenance(devices, count, dtype, on_host))
+
+
+def _other_variables(grid: Grid, history: bool, averages: bool, metrics: Any) -> list[str]:
+    own = [name for algorithm in grid.algorithms for name in hooks_of(algorithm).metrics]
+    recorded = [f"history_{name}" for name in dict.fromkeys([*own, *(metrics or ())])]
+    mixes = not all(map(is_compiled, grid.problems))
+    return RECORDED_AVERAGES * bool(averages) + recorded * history + [*MIXTURE] * mixes
 
 
 def _store(
@@ -163,7 +184,7 @@ def _compute(
         # The precision is a setting of each thread.
         with jax.enable_x64(runner.dtype == np.float64):
             for batch, solution in runner.solve(runs):
-                results.write(batch, pick(solution, results.names, len(batch)))
+                results.add(batch, solution, runner.job.problem)
         if store:
             store.save(runs, results.read(runs))
 

@@ -58,7 +58,7 @@ class Exact:
 
     If the hard constraints cannot be met, the status is INFEASIBLE, the policy has the least total
     shortfall (each as a share of its threshold), and the constraints that conflict have positive
-    multipliers. `jax.grad` of the objective works, by the envelope theorem.
+    multipliers. Its solution has derivatives, forward and reverse, in the cost and the problem.
 
     Args:
         tolerance: of the certificate. The default is 1e-9, or 1e-4 if JAX computes in float32.

@@ -1,11 +1,13 @@
 """Resilient multipliers for any training loop."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -20,7 +22,14 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 class DualState(NamedTuple):
     relaxation: Array  # (constraint,) ξ
     multiplier: Array  # (constraint,) λ
+    optimizer_state: Any  # with a proportional or an optimistic term, a `_Memory`
+
+
+class _Memory(NamedTuple):
     optimizer_state: Any
+    integral: Array  # λ without its proportional term
+    gradient: Array  # the last one
+    has_gradient: Array  # 1 once there is one
 
 
 @pytree
@@ -40,6 +49,12 @@ class ResilientDuals:
         cost: the price of relaxing. `NoRelaxation()` gives the plain Lagrangian method.
         optimizer: an optax optimiser that needs only gradients, so not `optax.lbfgs()`.
         relaxation_step: the size of ξ's proximal step. From about 1/α up, ξ keeps up with λ.
+        proportional: K. λ is the optimiser's value plus K·(ξ − slack), which damps its swings.
+        optimistic: β. The optimiser sees g + β·(g − the last g), which does too. Try 1 or more.
+        hard: the constraints that are never relaxed, by name or number.
+        max_multiplier: a cap on λ.
+        names: of the constraints. A slack, `alpha` and the numbers above may then be dicts. Each
+            of those numbers is one for all the constraints, or one for each.
 
     >>> import rescrl_jax as rc
     >>> duals = rc.ResilientDuals(rc.QuadraticCost(0.5), optax.sgd(0.5), relaxation_step=5.0)
@@ -53,14 +68,41 @@ class ResilientDuals:
     cost: Any
     optimizer: optax.GradientTransformation = field(metadata=STATIC)
     relaxation_step: Any
+    _: KW_ONLY
+    proportional: Any = None
+    optimistic: Any = None
+    hard: Sequence[str | int] = field(default=(), metadata=STATIC)
+    max_multiplier: Any = None
+    names: Sequence[str] | None = field(default=None, metadata=STATIC)
 
-    def init(self, num_constraints: int) -> DualState:
-        """Start from ξ = λ = 0."""
+    def __post_init__(self) -> None:
+        """Static fields must be hashable."""
+        for name in ("hard", "names"):
+            if (value := getattr(self, name)) is not None:
+                listed = (value,) if isinstance(value, str | int) else tuple(value)
+                object.__setattr__(self, name, listed)
+
+    def init(self, num_constraints: int | None = None) -> DualState:
+        """Start from ξ = λ = 0. The number may be left out if there are `names`."""
+        if num_constraints is None and self.names is not None:
+            num_constraints = len(self.names)
         count = checks.whole(num_constraints, "num_constraints")
-        checks.positive(self.relaxation_step, "relaxation_step")
+        if self.names is not None and len(set(self.names)) != count:
+            raise ValueError(f"names is {self.names}, but must be {count} different names")
+        checks.positive(self._each("relaxation_step", count), "relaxation_step")
+        for name in ("proportional", "optimistic", "max_multiplier"):
+            self._each(name, count)
         self._cost(count)
+        self._is_hard(count)
         zeros = jnp.zeros(count)
-        return DualState(zeros, zeros, first_optimizer_state(self.optimizer, zeros))
+        state = first_optimizer_state(self.optimizer, zeros)
+        return DualState(
+            zeros, zeros, _Memory(state, zeros, zeros, zeros) if self._remembers else state
+        )
+
+    def named(self, values: Any) -> dict[str, float]:
+        """One of the state's arrays as plain numbers by name, as for a log."""
+        return dict(zip(self._names(len(values)), np.asarray(values).tolist(), strict=True))
 
     def step(self, state: DualState, slack: Any) -> DualState:
         """Move on, given the measured Vg: positive where a constraint is met.
@@ -68,6 +110,12 @@ class ResilientDuals:
         A slack that is NaN or infinite is an error. Under `jax.jit` or `jax.vmap`, which cannot
         raise one, that constraint keeps its λ, its ξ and its part of the optimiser's state.
         """
+        count = len(state.multiplier)
+        if isinstance(slack, Mapping):
+            given = checks.by_constraint(slack, names := self._names(count), "slack")
+            if len(given) < count:
+                raise ValueError(f"slack has no value for {min(set(names) - set(slack))!r}")
+            slack = [given[i] for i in range(count)]
         slack = jnp.asarray(slack, state.multiplier.dtype)
         if slack.shape != state.multiplier.shape:
             raise ValueError(f"slack has shape {slack.shape}, but must be {state.multiplier.shape}")
@@ -75,21 +123,61 @@ class ResilientDuals:
         checks.require(measured, slack, "slack", "finite")
         # The optimiser must never see a NaN, which clipping by norm would spread to the others.
         gradient = jnp.where(measured, slack - state.relaxation, 0)
-        with optax_promotion():
-            updates, optimizer_state = self.optimizer.update(
-                gradient, state.optimizer_state, state.multiplier
-            )
-        multiplier = jnp.maximum(optax.apply_updates(state.multiplier, updates), 0)
+        multiplier, memory = self._priced(state, gradient)
         multiplier = jnp.where(measured, multiplier, state.multiplier)
-        size = jnp.asarray(self.relaxation_step, slack.dtype)
-        relaxation = self._cost(len(slack)).prox(state.relaxation - size * multiplier, size)
-        moved = DualState(relaxation.astype(slack.dtype), multiplier, optimizer_state)
+        size = jnp.asarray(self._each("relaxation_step", count), slack.dtype)
+        # A hard constraint's box is a point, which a cost that couples the constraints must know.
+        bound = (np.where(self._is_hard(count), 0, np.inf).astype(slack.dtype),) * bool(self.hard)
+        relaxation = self._cost(count).prox(state.relaxation - size * multiplier, size, *bound)
+        moved = DualState(relaxation.astype(slack.dtype), multiplier, memory)
         return jax.tree.map(functools.partial(_where_measured, measured), moved, state)
+
+    def _priced(self, state: DualState, gradient: Array) -> tuple[Array, Any]:
+        """The next λ, and the next `optimizer_state`."""
+        zeros, memory = jnp.zeros_like(gradient), state.optimizer_state
+        if not self._remembers:
+            memory = _Memory(memory, state.multiplier, zeros, zeros)
+        gain, optimism, cap = (
+            jnp.asarray(
+                default if (own := self._each(name, len(zeros))) is None else own, zeros.dtype
+            )
+            for name, default in (
+                ("proportional", 0),
+                ("optimistic", 0),
+                ("max_multiplier", np.inf),
+            )
+        )
+        seen = gradient + optimism * memory.has_gradient * (gradient - memory.gradient)
+        with optax_promotion():
+            updates, inner = self.optimizer.update(seen, memory.optimizer_state, memory.integral)
+        integral = jnp.clip(optax.apply_updates(memory.integral, updates), 0, cap)
+        if not self._remembers:
+            return integral, inner
+        multiplier = jnp.clip(integral - gain * gradient, 0, cap)
+        return multiplier, _Memory(inner, integral, gradient, zeros + 1)
+
+    @property
+    def _remembers(self) -> bool:
+        return self.proportional is not None or self.optimistic is not None
+
+    def _names(self, count: int) -> Sequence[str]:
+        return self.names or [str(i) for i in range(count)]
+
+    def _each(self, name: str, count: int) -> Any:
+        value = getattr(self, name)
+        return None if value is None else checks.for_each(value, self._names(count), name)
+
+    def _is_hard(self, count: int) -> np.ndarray:
+        names = self._names(count)
+        for own in self.hard:
+            if own not in names and (isinstance(own, bool) or own not in range(count)):
+                raise checks.unknown("constraint in hard:", own, names)
+        return np.array([name in self.hard or i in self.hard for i, name in enumerate(names)], bool)
 
     def _cost(self, count: int) -> Any:
         if isinstance(self.cost, ScaledCost):
             return self.cost
-        return checked_cost(self.cost, [str(i) for i in range(count)])
+        return checked_cost(self.cost, self._names(count))
 
 
 def _where_measured(measured: Array, new: Any, old: Any) -> Array:

@@ -3,23 +3,26 @@
 Both give weights W by (state, action), such that the gradient is Σ W·∇log π, and the slack Vg.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rescrl_jax.linalg.transitions import quantile
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, criterion_of
+from rescrl_jax.model.evaluation import evaluate_rows, visits_of
+from rescrl_jax.model.interface import constraints_of, criterion_of, is_sampled
 from rescrl_jax.model.policies import with_reward
+from rescrl_jax.model.sampling import from_the_start
 
 
 def exact_gradient(problem: CMDP, policy: Array, multiplier: Array) -> tuple[Array, Array]:
-    criterion = criterion_of(problem)
-    by_state = criterion.state_values(policy)
-    q = criterion.action_values(by_state, with_reward(multiplier))
+    values = evaluate_rows(problem, policy)
+    q = values.lagrangian_action_values(multiplier)
     advantage = q - jnp.sum(policy * q, axis=1, keepdims=True)
-    slack = criterion.start_values(by_state)[1:] - constraints_of(problem).bounds
-    return criterion.occupancy(policy) * advantage, slack
+    visits = (
+        visits_of(problem, policy)
+        if is_sampled(problem)
+        else criterion_of(problem).occupancy(policy)
+    )
+    return visits * advantage, values.slack
 
 
 def sampled_gradient(
@@ -32,17 +35,7 @@ def sampled_gradient(
     """
     criterion, bounds = criterion_of(problem), constraints_of(problem).bounds
     horizon = criterion.trajectory_length(horizon)
-    # The draw has a fixed dtype, so that a seed means the same in both precisions.
-    uniforms = jax.random.uniform(key, (1 + 2 * horizon, trajectories), jnp.float32).astype(float)
-    starts = jnp.cumsum(problem.initial)
-    first = jnp.searchsorted(starts[:-1], uniforms[0] * starts[-1], side="right").astype(jnp.int32)
-
-    def move(state: Array, draws: Array) -> tuple[Array, tuple[Array, Array]]:
-        action = quantile(policy[state], draws[0])
-        return criterion.transitions.sample(state, action, draws[1]), (state, action)
-
-    moves = uniforms[1:].reshape(horizon, 2, trajectories)
-    _, visited = lax.scan(jax.vmap(move, (0, 1)), first, moves)
+    visited = from_the_start(criterion, policy, key, trajectories, horizon)
     discounts = criterion.step_weights(horizon)
     earned = discounts[:, None, None] * criterion.signals[visited]
     mixed = jnp.sum(earned * with_reward(multiplier)[None, None], axis=-1)

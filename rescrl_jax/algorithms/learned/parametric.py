@@ -133,6 +133,15 @@ class ParametricPD:
             for_samples,
         )
 
+    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> _State:
+        if self.policy is not None:
+            raise ValueError(
+                "a solution holds no parameters, so a FeaturePolicy cannot start from it"
+            )
+        state, logits = self.init(problem, cost, key), jnp.log(jnp.maximum(point.policy, 1e-12))
+        duals = state.duals._replace(relaxation=point.relaxation, multiplier=point.multiplier)
+        return state._replace(policy=point.policy, parameters=logits, duals=duals)
+
     def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
         key, at = state.key, (problem, state.policy, state.multiplier)

@@ -128,6 +128,10 @@ class Compiled(Differentiable):
         """How many steps to sample, when a user has asked for so many."""
         return wanted
 
+    def still_counting(self, states: Array) -> Any:
+        """1 at the (step, rollout) of sampled `states` that come before the end, and else 0."""
+        return jnp.ones((1, 1))
+
     def start_values(self, by_state: Array) -> Array:
         """V(ρ) of every signal."""
         return contract("s,sk->k", self.initial, by_state)

@@ -86,6 +86,11 @@ class HorizonByRows(_OverSteps, Discounted):
     def trajectory_length(self, wanted: int) -> int:
         return self.transitions.steps
 
+    def still_counting(self, states: Array) -> Array:
+        steps = self.transitions.steps
+        first = states[:1] // (len(self.signals) // steps)
+        return (first + jnp.arange(len(states), dtype=first.dtype)[:, None] < steps).astype(float)
+
     def improve(self, by_state: Array, weights: Array, actions: Array) -> Improvement:
         best = self._induct(weights, 0)
         own = self.start_values(by_state) @ weights

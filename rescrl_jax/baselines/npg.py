@@ -1,0 +1,32 @@
+"""NPG-PD, of Ding, Zhang, Başar and Jovanović (2020)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+import rescrl_jax as rc
+from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class NPGPD(Lagrangian):
+    """The natural policy gradient primal-dual method: π ∝ π·exp(ηQ), and λ ← (λ + ηe)₊.
+
+    The paper's factor 1/(1−γ) on the policy's step is part of `step_size` here.
+    """
+
+    name = "NPG-PD"
+
+    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
+        return State(point.policy, point.relaxation, point.multiplier, logits_of(point.policy))
+
+    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+        values = rc.evaluate_policy(problem, state.policy)
+        q = values.lagrangian_action_values(state.multiplier)
+        policy, logits = softmax(problem, state.memory + self.step_size * q)
+        multiplier = self._raised(state.multiplier, state.relaxation - values.slack)
+        relaxation = self._relaxed(cost, state.relaxation, state.multiplier)
+        return State(policy, relaxation, multiplier, logits)

@@ -1,0 +1,37 @@
+"""RPG-PD, of Ding, Wei, Zhang and Ribeiro (2023)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+import rescrl_jax as rc
+from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class RPGPD(Lagrangian):
+    """NPG-PD with −τ·log π added to the reward, and λ ← ((1 − ητ)λ + ηe)₊.
+
+    Its last iterate converges, but to a point that `regularisation` (τ) moves off the optimum.
+    """
+
+    regularisation: Any = 0.01
+
+    name = "RPG-PD"
+
+    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
+        logits = softmax(problem, logits_of(point.policy))[1]
+        return State(point.policy, point.relaxation, point.multiplier, logits)
+
+    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+        with_entropy = problem.replace(reward=problem.reward - self.regularisation * state.memory)
+        values = rc.evaluate_policy(with_entropy, state.policy)
+        q = values.lagrangian_action_values(state.multiplier)
+        policy, logits = softmax(problem, state.memory + self.step_size * q)
+        miss = state.relaxation - values.slack
+        multiplier = self._raised(state.multiplier, miss - self.regularisation * state.multiplier)
+        relaxation = self._relaxed(cost, state.relaxation, state.multiplier)
+        return State(policy, relaxation, multiplier, logits)

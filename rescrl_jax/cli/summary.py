@@ -1,0 +1,92 @@
+"""What `rescrl run` prints about its runs."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from rescrl_jax.cli.terminal import number, say, show_table
+from rescrl_jax.core.solution import Status
+from rescrl_jax.io.results import run_columns
+
+if TYPE_CHECKING:
+    import xarray
+
+_ROWS_SHOWN = 30
+_LABELLED = ("instance", "cost", "algorithm")
+
+
+def show_runs(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
+    """Every run if they are few, and else a row for each problem, cost and algorithm."""
+    wanted = ("relaxed_thresholds", "reward_value", "gap", "status")
+    shown = [c for w in wanted for c in rows if c.partition(".")[0] == w]
+    rows = rows[run_columns(results) + shown]
+    rows = rows.rename(columns=lambda name: name.replace("relaxed_thresholds.", "limit of "))
+    if len(rows) > _ROWS_SHOWN:
+        say(f"{len(rows):,} runs, summarised. summary.csv has each one.")
+        rows = _summarised(rows, list(rows.columns[-len(shown) :]) if shown else [])
+    show_table(list(rows.columns), rows.itertuples(index=False))
+    say()
+
+
+def _summarised(rows: pd.DataFrame, measured: list[str]) -> pd.DataFrame:
+    keys = [name for name in _LABELLED if name in rows]
+    while keys and len(rows[keys].drop_duplicates()) > _ROWS_SHOWN:
+        keys.pop(0)
+
+    def describe(label: tuple, group: pd.DataFrame) -> dict[str, object]:
+        row = dict(zip(keys, label, strict=False)) | {"runs": len(group)}
+        for name in measured:
+            own = group[name].dropna()
+            if name == "status":
+                row["converged"] = int(own.isin(["CONVERGED", "NEEDS_MIXTURE"]).sum())
+            elif name == "gap":
+                row |= {
+                    "median gap": f"{own.abs().median():.1g}",
+                    "worst": f"{own.abs().max():.1g}",
+                }
+            else:
+                ends = dict.fromkeys(map(number, (own.min(), own.max()))) if len(own) else ()
+                row[name] = " to ".join(ends)
+        return row
+
+    groups = rows.groupby(keys, sort=False) if keys else [((), rows)]
+    return pd.DataFrame([describe(*group) for group in groups])
+
+
+def show_statuses(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
+    for name, count in rows["status"].value_counts().items() if "status" in rows else ():
+        say(f"{count:,} {name}. {Status[name].advice}")
+        if name in ("NOT_CONVERGED", "NONFINITE"):
+            for line in _where(rows, rows["status"] == name, run_columns(results)):
+                say(f"  {line}")
+
+
+def _where(rows: pd.DataFrame, failed: pd.Series, columns: list[str]) -> Iterator[str]:
+    """The settings on which failure most depends, and what to change first."""
+    found = []
+    for name in columns:
+        values = rows[name]
+        if values.nunique() > 12:
+            if values.dtype.kind != "f":
+                continue
+            values = pd.qcut(values, 4, duplicates="drop")
+        shares = failed.groupby(values, observed=True).mean()
+        if name != "seed" and (spread := shares.max() - shares.min()) >= 0.25:
+            ends = (f"{shares[at]:.0%} at {_text(at)}" for at in (shares.idxmax(), shares.idxmin()))
+            found.append((spread, f"By {name}: {', but '.join(ends)}."))
+    yield from (line for _, line in sorted(found, reverse=True)[:3])
+    if (
+        "steps_taken" in rows
+        and "gap" in rows
+        and (steps := rows["steps_taken"][failed].max()) >= 100
+    ):
+        gap = rows["gap"][failed].abs().median()
+        longer = f"--set algorithm.steps={4 * steps} --overwrite"
+        yield f"Their median gap is {gap:.1g}. To run for longer, add {longer}."
+
+
+def _text(value: object) -> str:
+    if isinstance(value, pd.Interval):
+        return f"{max(value.left, 0) if value.right > 0 else value.left:.3g} to {value.right:.3g}"
+    return number(value) if isinstance(value, float) else str(value)

@@ -1,0 +1,79 @@
+"""What a run keeps along the way."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rescrl_jax.batching.user_code import code_in
+from rescrl_jax.core.protocol import steps_of, window_of
+from rescrl_jax.core.solution import History, Solution
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import policy_shape
+
+CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
+
+
+def checked_history(record_every: Any, averages: bool, metrics: Any) -> int | None:
+    """Check what a user asks of the history, and give `record_every`."""
+    if not isinstance(metrics, Mapping | None) or not all(map(callable, (metrics or {}).values())):
+        raise ValueError("metrics must map names to functions of a Solution")
+    taken = {field.name for field in dataclasses.fields(History)}
+    for name in metrics or ():
+        if (
+            not (isinstance(name, str) and name.isidentifier())
+            or name in taken
+            or name.startswith("average_")
+        ):
+            raise ValueError(
+                f"{name!r} cannot name a metric: use a word that the history does not have"
+            )
+    if record_every is None and (averages or metrics):
+        raise ValueError(f"{'metrics' if metrics else 'record_average'} needs record_every")
+    return None if record_every is None else checks.whole(record_every, "record_every", least=1)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What is kept along the way. It fixes the shapes, so it is static."""
+
+    block: int  # steps between certificates, or 0 for none
+    records: int | None  # the history's length, or None for no history
+    policies: bool  # in the history
+    average: bool
+    stop_early: bool
+    # A run that stops early cannot know when its window begins. So it keeps ξ's range in each of
+    # this many recent blocks. Any other run keeps one range.
+    ranges: int
+    averages: bool = False  # in the history
+    metrics: tuple[tuple[str, Callable[[Solution], Any]], ...] = ()
+    code: Hashable = None  # of the metrics
+
+    @classmethod
+    def plan(
+        cls,
+        algorithm: Any,
+        record_every: int | None,
+        average: bool,
+        stop_early: bool,
+        policies: bool = False,
+        averages: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> "Recording":
+        steps = steps_of(algorithm)
+        block = record_every or (CHECK_EVERY if stop_early else 0)
+        # Enough blocks to cover the window, and one more if the last block is cut short.
+        ranges = -(-int(window_of(algorithm)) // block) + (steps % block > 0) if stop_early else 1
+        records = steps // record_every if record_every else None
+        own = tuple((metrics or {}).items())
+        kept = policies, bool(average or averages), bool(stop_early)
+        return cls(block, records, *kept, ranges, bool(averages), own, code_in(own))
+
+    def numbers(self, problem: CMDP) -> int:
+        """About how many numbers one run holds for this, with the copies that a loop makes."""
+        count = len(problem.constraint_names)
+        record = (5 + 5 * count) * (1 + self.averages) + len(self.metrics)
+        record += math.prod(policy_shape(problem)) * self.policies
+        return 3 * (self.records or 0) * record + 6 * self.ranges * count

@@ -1,0 +1,60 @@
+"""What one point of a sweep's settings does to a run."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from rescrl_jax.core.protocol import hooks_of
+from rescrl_jax.core.schedule import Schedule
+from rescrl_jax.core.settings import numeric_fields, setting_of, with_settings
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost, NoRelaxation
+from rescrl_jax.model.interface import replace_named, with_scale
+
+
+def affects(name: str, cost: Cost, algorithm: Any) -> bool:
+    kind = name.partition(".")[0]
+    if kind == "seed":
+        return hooks_of(algorithm).uses_key
+    if kind == "alpha":
+        return not isinstance(cost, NoRelaxation)
+    fields = numeric_fields(algorithm)
+    return kind in ("discount", "threshold", "scale") or name in fields or kind in fields
+
+
+def apply_point(
+    point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Any
+) -> tuple[CMDP, Cost, Any]:
+    """Give each setting its traced value. Only what is swept differs between runs."""
+    # A value for one constraint comes last, as it overrides that for all.
+    for name, value in sorted(point.items(), key=lambda item: ("." in item[0], item[0])):
+        kind, _, part = name.partition(".")
+        if kind == "alpha":
+            alpha = replace_named(problem, cost.alpha, part, value) if part else value
+            cost = dataclasses.replace(cost, alpha=alpha)
+        elif kind == "discount":
+            problem = dataclasses.replace(problem, discount=value)
+        elif kind == "threshold":
+            thresholds = replace_named(problem, problem.thresholds, part, value)
+            problem = dataclasses.replace(problem, thresholds=thresholds)
+        elif kind == "scale":
+            problem = with_scale(problem, part, value)
+        elif kind != "seed":
+            algorithm = with_value(algorithm, problem, name, value)
+    return problem, cost, algorithm
+
+
+def with_value(algorithm: Any, problem: CMDP, name: str, value: Any) -> Any:
+    field, _, part = name.partition(".")
+    if part and isinstance(whole := setting_of(algorithm, field), Schedule):
+        value = whole._with(part, value)
+    elif part:
+        others = setting_of(algorithm, "step_size") if whole is None else whole
+        value = replace_named(problem, others, part, value)
+    return with_settings(algorithm, {field: value})
+
+
+def key_of(point: Mapping[str, Any]) -> jax.Array | None:
+    return jax.random.PRNGKey(point["seed"]) if "seed" in point else None

@@ -1,0 +1,64 @@
+"""The variables of a sweep's Dataset: their names, dimensions and place in a Solution."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rescrl_jax.core.solution import CONSTRAINT_FIELDS, Average, History, MixedSolution, Solution
+from rescrl_jax.model import checks
+
+MIXTURE = ("mixture_weights", "mixture_actions")
+
+
+def _names(kind: type, prefix: str = "") -> list[str]:
+    skipped = ("history", "average", "step", "metrics")
+    return [prefix + field.name for field in dataclasses.fields(kind) if field.name not in skipped]
+
+
+_RECORDED, _AVERAGED = _names(History, "history_"), _names(Average, "average_")
+RECORDED_AVERAGES = [f"history_{name}" for name in _AVERAGED if name != "average_policy"]
+_STANDARD = {*_names(Solution), *_RECORDED, *_AVERAGED, *RECORDED_AVERAGES}
+
+
+def choose_variables(
+    keep: Iterable[str] | None, history: bool, average: bool, others: Sequence[str] = ()
+) -> list[str]:
+    available = _names(Solution) + _RECORDED * history + _AVERAGED * average + list(others)
+    if keep is None:
+        return [name for name in available if name != "history_policy"]
+    keep = [keep] if isinstance(keep, str) else list(keep)
+    if not keep:
+        raise ValueError("keep is empty, so nothing would be stored")
+    for name in keep:
+        if name not in available and name in _STANDARD:
+            needs = "average=True" if name in _AVERAGED else "record_average=True"
+            needs = "record_every" if name in _RECORDED else needs
+            raise ValueError(f"keep has {name!r}, which needs {needs}")
+        if name not in available:
+            raise checks.unknown("variable to keep:", name, available)
+    return [name for name in available if name in keep]
+
+
+def dimensions_of(name: str, has_horizon: bool) -> tuple[str, ...]:
+    """Those that follow the sweep's own axes."""
+    if name in MIXTURE:
+        return ("draw", "state")[: 1 + MIXTURE.index(name)]
+    steps = ("step",) * name.startswith("history_")
+    field = name.removeprefix("history_").removeprefix("average_") if name in _STANDARD else ""
+    if field == "policy":
+        return *steps, *("time",) * has_horizon, "state", "action"
+    return *steps, *("constraint",) * field.startswith(CONSTRAINT_FIELDS)
+
+
+def value_of(solution: Solution, name: str) -> np.ndarray | None:
+    """None if this run has no such variable."""
+    part: Any = solution
+    if name in MIXTURE and not isinstance(solution, MixedSolution):
+        return None
+    for prefix in ("history", "average", "mixture"):
+        if part is not None and name.startswith(f"{prefix}_") and hasattr(part, prefix):
+            part, name = getattr(part, prefix), name.removeprefix(f"{prefix}_")
+    value = (getattr(part, "metrics", None) or {}).get(name, getattr(part, name, None))
+    return None if value is None else np.asarray(value)
