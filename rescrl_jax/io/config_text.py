@@ -94,7 +94,8 @@ def _set(table: Any, path: list[str], value: Any, key: str) -> None:
         over = table.setdefault("over", {})
         if len(rest) > 1 and is_table(over.get(rest[0])):
             over, rest = over[rest[0]], rest[1:]
-        spaced = len(rest) > 1 and rest[-1] in _SPACING
+        is_seed = rest[-1] == "seed" and isinstance(over.get(".".join(rest[:-1])), dict)
+        spaced = len(rest) > 1 and (rest[-1] in _SPACING or is_seed)
         _set(over, [".".join(rest[:-1]), rest[-1]] if spaced else [".".join(rest)], value, key)
     elif table.get("name") == "Sampled" and first not in (
         "trajectories",

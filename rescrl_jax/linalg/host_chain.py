@@ -142,6 +142,12 @@ class Chain:
         """(I − P)⁻¹·rhs, for a chain that is sure to end."""
         return self._corrected(rhs, transpose)
 
+    def visits_in_time(self, states: np.ndarray) -> np.ndarray:
+        """From each state, the visits to these within about as many moves as can be solved for."""
+        marked = np.zeros((self.steps.states, 1))
+        marked[states] = 1
+        return self._roughly(marked, False)[:, 0]
+
     @cached_property
     def classes(self) -> np.ndarray:
         """(state,) the number of its closed class, or −1 if it is transient."""
@@ -158,8 +164,7 @@ class Chain:
     def passing(self) -> "Chain":
         """The chain that ends one step after it enters a closed class."""
         closed = self.classes >= 0
-        moves = _scaled(self.steps.moves, ~closed).copy()
-        moves.eliminate_zeros()
+        moves = self.steps.only_from(~closed).moves
         return Chain(Choices(moves, self.steps.owner, 1.0 * closed), self._systems)
 
     @cached_property

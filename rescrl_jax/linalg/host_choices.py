@@ -37,6 +37,13 @@ class Choices:
     def take(self, pairs: np.ndarray) -> "Choices":
         return Choices(self.moves[pairs], self.owner[pairs], self.ending[pairs])
 
+    def only_from(self, pairs: np.ndarray) -> "Choices":
+        """With the moves of the pairs at which this is true. The others stay where they are."""
+        moves = self.moves.copy()
+        moves.data *= np.repeat(pairs, np.diff(moves.indptr))
+        moves.eliminate_zeros()
+        return Choices(moves, self.owner, self.ending * pairs)
+
     @cached_property
     def leaving(self) -> np.ndarray:
         """(pair,) the chance of not staying."""

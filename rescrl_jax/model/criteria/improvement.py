@@ -14,7 +14,6 @@ class Switches(NamedTuple):
     first: np.ndarray  # (state,) the pairs of one step of policy iteration
     further: np.ndarray  # (state,) those after more backups
     leads: np.ndarray  # (state,) what the best pair gains in one step, or 0 if that is rounding
-    growth: np.ndarray  # (state,) of the values in the last backup
 
 
 def switches(
@@ -40,18 +39,18 @@ def switches(
     if not better.any():
         return None
     first, leads = np.where(better, choices.best(q, most), choice), better * (most - values)
-    further, before, values = first, values, most if floor is None else np.maximum(most, floor)
+    further, values = first, most if floor is None else np.maximum(most, floor)
     budget, stretch = int(work / (1e4 + choices.moves.nnz + 4 * len(signal))), 2
     while budget >= stretch:
         for _ in range(stretch):
             q = ahead(values, signal)
-            before, values = values, choices.most(q)
+            values = choices.most(q)
         changed = values - q[further] > noise + 8 * EPSILON * abs(values)
         if not changed.any():
             break
         further = np.where(changed, choices.best(q, values), further)
         budget, stretch = budget - stretch, 2 * stretch
-    return Switches(first, further, leads, values - before)
+    return Switches(first, further, leads)
 
 
 def reshaped(

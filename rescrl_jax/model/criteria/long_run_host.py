@@ -16,11 +16,9 @@ from rescrl_jax.model.criteria.criterion import BestResponse, Totals
 from rescrl_jax.model.criteria.endless import Endless
 from rescrl_jax.model.criteria.episodic_host import EpisodicOnHost
 from rescrl_jax.model.criteria.host_model import Followed, Restriction, Tried, table_of
-from rescrl_jax.model.criteria.staying import Staying, class_means
+from rescrl_jax.model.criteria.staying import Staying, class_means, too_slow
 from rescrl_jax.model.criteria.stopping import Stopping
 from rescrl_jax.model.criteria.undiscounted_host import UndiscountedOnHost
-
-_UNSOUND = 1e-6  # a residual, as a share of the size, that shows a chain too slow to be solved
 
 
 class LongRunOnHost(UndiscountedOnHost):
@@ -53,10 +51,11 @@ class LongRunOnHost(UndiscountedOnHost):
     def evaluate(self, actions: np.ndarray, guess: Any = None, error: float = 0) -> Tried:
         (stays, moves), stopping = self._split(actions), self._stopping
         stay = self._staying.evaluate(stays, self._signals)
-        at_stops = stopping.on_stopping(np.hstack([stay.gains, stay.sizes, stay.errors]))
+        at_stops = stopping.on_stopping(np.hstack([stay.gains, stay.sizes]))
         route = stopping.evaluate(moves, at_stops)
-        totals, sizes, errors = np.split(stopping.initial @ route.values, 3)
-        is_sound = stopping.is_sound(route) and bool((errors <= _UNSOUND * sizes).all())
+        totals, sizes = np.split(stopping.initial @ route.values, 2)
+        is_solved = stay.is_solved[stopping.is_reached[: stopping.stops]].all()
+        is_sound = stopping.is_sound(route) and bool(is_solved)
         route = route._replace(values=route.values[:, : len(totals)])
         return Tried(totals, sizes, (stay, route), None, is_sound)
 
@@ -76,7 +75,7 @@ class LongRunOnHost(UndiscountedOnHost):
     def best_response(self, weights: np.ndarray, near: Tried, enough: float) -> BestResponse:
         (stay, route), stopping = near.detail, self._stopping
         signal, sizes = self._signals @ weights, abs(self._signals) @ weights
-        inside = self._staying.best_response(signal, sizes, stay)
+        inside = self._staying.best_response(signal, sizes, stay, enough)
         means = stopping.on_stopping(inside.gains + inside.shortfalls)
         best = stopping.best_response(means, stopping.on_stopping(inside.rounding / EPSILON), route)
         return best._replace(actions=np.append(inside.stay.choice, best.actions))
@@ -97,7 +96,9 @@ class LongRunOnHost(UndiscountedOnHost):
         values, sizes, residual = chances @ gains, shares @ earned_sizes, chances @ errors
         # A class that mixes too slowly to be solved could have any mean that its states have.
         widest = np.ptp(earned[shares > 0], axis=0)
-        residual = np.where(residual > _UNSOUND * sizes, np.maximum(widest, residual), residual)
+        residual = np.where(
+            too_slow(residual, sizes, earned[shares > 0]), np.maximum(widest, residual), residual
+        )
         # The chance of each class is itself found to the rounding of the moves that lead there.
         moves, apart = 1 + visits @ chain.steps.leaving, abs(gains - values)
         held = (shares * chain.steps.leaving) @ abs(biases) + moves * (chances @ apart)
@@ -120,6 +121,8 @@ class LongRunOnHost(UndiscountedOnHost):
         (states, actions), closed = self.shape, mixed.staying.any(axis=1)
         fixed = table_of(mixed.staying, np.zeros(self.shape))
         chain, earned, _ = self.chain_of(table_of(mixed.staying, table_of(self._mask, self._mask)))
+        if chain.classes[closed].max() == chain.classes[closed].min():
+            return None
         signals = np.zeros((states + 1, actions, earned.shape[1]))
         signals[:-1][closed] = chain.limit(earned)[closed, None]
         ends = np.repeat(np.append(closed, True), actions)

@@ -16,13 +16,16 @@ from rescrl_jax.linalg.host_choices import Choices
 from rescrl_jax.linalg.host_product import Product
 from rescrl_jax.model.criteria.improvement import MOST_ITERATIONS, reshaped, switches
 
+_EVALUATION = 3  # what finding a policy's gain and bias costs, in factorisations
+_SLOW = 1e9  # steps' worth of bias
+
 
 class Stay(NamedTuple):
     choice: np.ndarray  # (state,)
     chain: Chain
     gains: np.ndarray  # (component, signal)
     sizes: np.ndarray  # (component, signal) the gains of |signal|
-    errors: np.ndarray  # (component, signal) the mean residual
+    is_solved: np.ndarray  # (component,) whether it mixes quickly enough for them to be known
     biases: np.ndarray  # (state, signal)
 
 
@@ -48,9 +51,10 @@ class Staying:
         parts = 1 - self.rows.leaving, owner, np.arange(len(owner) + 1)
         self._ahead = Product(moves + scipy.sparse.csr_array(parts, shape))
         self._systems, self._row_component = Systems(self.rows), self.component[owner]
+        self._split: set[int] = set()
 
     def first_choice(self, signal: np.ndarray) -> np.ndarray:
-        return self._with_one_class(self.rows.best(signal), self.rows.most(signal))
+        return self._with_one_class(self.rows.best(signal), signal)
 
     def evaluate(self, choice: np.ndarray, signals: np.ndarray, near: Stay | None = None) -> Stay:
         """`signals` is (row, signal)."""
@@ -60,43 +64,87 @@ class Staying:
             chain = Chain(self.rows.take(choice), self._systems, self.component)
         biases = chain.deviation(earned := signals[choice])
         gains, sizes, errors = class_means(chain, earned, biases)
-        return Stay(choice, chain, gains, sizes, errors, biases)
+        return Stay(
+            choice, chain, gains, sizes, ~too_slow(errors, sizes, earned).any(axis=1), biases
+        )
 
     def improve(
         self, signal: np.ndarray, weights: np.ndarray, stay: Stay
     ) -> tuple[np.ndarray, np.ndarray]:
         """A better choice, and by component the most that any choice would gain."""
-        signal, choice = signal - (stay.gains @ weights)[self._row_component], stay.choice
+        choice, beyond = stay.choice, signal - (stay.gains @ weights)[self._row_component]
         sizes = abs(stay.biases) @ weights + (stay.sizes @ weights)[self.component]
-        values, work = stay.biases @ weights, stay.chain.system.work
-        if found := switches(self.rows, self._ahead, signal, values, sizes, choice, work):
-            shortfalls = largest_by(self.component, found.leads, self.count)
-            for better, growth in ((found.further, found.growth), (found.first, found.leads)):
-                if ((better := self._with_one_class(better, growth)) != choice).any():
-                    return better, shortfalls
+        values, work = stay.biases @ weights, _EVALUATION * stay.chain.system.work
+        found = switches(self.rows, self._ahead, beyond, values, sizes, choice, work)
+        is_slow = len(weights) > 1 and (abs(stay.biases) > _SLOW * stay.sizes[self.component]).any()
+        is_split = not stay.is_solved.all() or (is_slow and not found)
+        if is_split and ((apart := self._with_one_well(stay, values, signal)) != choice).any():
+            return apart, np.full(self.count, np.inf)
+        if not found:
+            return choice, np.zeros(self.count)
+        for better in (found.further, found.first):
+            if ((better := self._with_one_class(better, signal, stay)) != choice).any():
+                return better, largest_by(self.component, found.leads, self.count)
         return choice, np.zeros(self.count)
 
-    def _with_one_class(self, choice: np.ndarray, growth: np.ndarray) -> np.ndarray:
-        """Keep each component's closed class whose values grow fastest, and lead the rest to it."""
-        moves = self.rows.moves[choice]
-        classes = closed_classes(moves)
+    def _best_by_component(self, scores: np.ndarray) -> np.ndarray:
+        """A state with the highest score in each."""
+        is_best = scores == largest_by(self.component, scores, self.count)[self.component]
+        best = np.zeros(self.count, int)
+        best[self.component[is_best]] = np.flatnonzero(is_best)
+        return best
+
+    def _with_one_well(self, stay: Stay, values: np.ndarray, signal: np.ndarray) -> np.ndarray:
+        """Lead to the best region the states that would take astronomically long to get there.
+
+        Two regions can each hold a policy for ever, in all but name. Its totals then cannot be
+        found, but those of a policy for one region can. This is tried once for each policy and mix.
+        """
+        if (key := hash((stay.choice.tobytes(), signal.tobytes()))) in self._split:
+            return stay.choice
+        self._split.add(key)
+        law = stay.chain.stationary[:, 0]
+        is_common = law >= 1e-6 * largest_by(self.component, law, self.count)[self.component]
+        centres = self._best_by_component(np.where(is_common, values, -np.inf))
+        visits = stay.chain.visits_in_time(centres)
+        routes = self.rows.routes(visits >= 0.999 * visits[centres][self.component])
+        return self._with_one_class(np.where(routes >= 0, routes, stay.choice), signal)
+
+    def _with_one_class(
+        self, choice: np.ndarray, signal: np.ndarray, old: Stay | None = None
+    ) -> np.ndarray:
+        """Keep each component's best closed class, and lead the other states to it.
+
+        A class that only ties with the old one is undone, or the two could take turns for ever.
+        """
+        steps = self.rows.take(choice)
+        classes = closed_classes(steps.moves)
         if classes.max() + 1 == self.count:
             return choice
-        members = np.flatnonzero(classes >= 0)
-        means = np.bincount(classes[members], growth[members]) / np.bincount(classes[members])
-        members = members[np.argsort(means[classes[members]], kind="stable")]
-        kept = np.zeros(self.count, int)
-        kept[self.component[members]] = classes[members]
-        routes = self.rows.routes(reaching(moves, classes == kept[self.component]))
+        closed = Chain(steps.only_from(classes >= 0), self._systems)
+        law, earned = closed.stationary[:, 0], signal[choice]
+        gains, sizes = (closed.by_class(law * own)[closed.classes] for own in (earned, abs(earned)))
+        was_closed = old.chain.classes >= 0 if old else np.zeros(len(choice), bool)
+        margins = 1e-13 * sizes
+        best = self._best_by_component(
+            np.where(classes >= 0, gains + was_closed * margins, -np.inf)
+        )
+        kept = classes == classes[best][self.component]
+        if old:
+            stays = was_closed[best][self.component]
+            choice = np.where(stays & ~reaching(steps.moves, kept), old.choice, choice)
+        routes = self.rows.routes(reaching(self.rows.moves[choice], kept))
         return np.where(routes >= 0, routes, choice)
 
-    def best_response(self, signal: np.ndarray, sizes: np.ndarray, near: Stay) -> BestStay:
-        """For one signal by row, whose terms have these sizes."""
-        stay = self._iterate(signal, near, np.zeros(self.count))
-        gains, enough = stay.gains[:, 0], 1e-13 * stay.sizes[:, 0]
+    def best_response(
+        self, signal: np.ndarray, sizes: np.ndarray, near: Stay, enough: float = 0
+    ) -> BestStay:
+        """For one signal by row, whose terms have these sizes. It is tight to `enough`."""
+        stay = self._iterate(signal, near, np.full(self.count, enough / 2))
+        gains = stay.gains[:, 0]
         shaped, noise = reshaped(self.rows, signal, sizes, stay.biases[:, 0], stay.choice)
         shaped -= gains[self._row_component]
-        stay = self._iterate(shaped, stay, enough)
+        stay = self._iterate(shaped, stay, np.maximum(1e-13 * stay.sizes[:, 0], enough))
         # Whatever the biases are, no policy's mean passes the largest one-step gain over them.
         biases, further = stay.biases[:, 0], stay.gains[self._row_component, 0]
         own_noise = EPSILON * (abs(shaped) + 2 * self.rows.leaving * abs(biases)[self.rows.owner])
@@ -113,6 +161,11 @@ class Staying:
                 break
             stay = self.evaluate(choice, signal[:, None])
         return stay
+
+
+def too_slow(errors: np.ndarray, sizes: np.ndarray, earned: np.ndarray) -> np.ndarray:
+    """Whether a mean residual shows a class that mixes too slowly to be solved."""
+    return errors > 1e-6 * sizes + 1e-18 * abs(earned).max(axis=0)
 
 
 def class_means(chain: Chain, earned: np.ndarray, biases: np.ndarray) -> tuple[np.ndarray, ...]:
