@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from rescrl_jax.batching.widths import cores
+from rescrl_jax.batching.machine import cores
 
 
 def seconds(function):
@@ -58,7 +58,8 @@ def machine():
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     versions = ", ".join(
         f"{name} {importlib.metadata.version(name)}"
-        for name in ("rescrl-jax", "jax", "numpy", "clarabel")
+        for name in ("rescrl-jax", "jax", "numpy", "clarabel", "warp-lang")
+        if any(importlib.metadata.distributions(name=name))
     )
     return (
         f"Device: {jax.device_count()} × {jax.devices()[0].device_kind}. "

@@ -5,6 +5,7 @@ python benchmarks/run.py [NAME ...]
 
 import argparse
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -17,10 +18,13 @@ NAMES += ["research", "learning", "paper"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}, wide")
-    on_gpu = jax.default_backend() != "cpu"
-    names = parser.parse_args().names or NAMES + ["wide"] * on_gpu
-    if unknown := set(names) - {*NAMES, "wide"}:
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}, wide, launches")
+    names = parser.parse_args().names
+    if names == ["launches"]:  # which loads the GPU's compiler, with or without a driver
+        os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+        jax.config.update("jax_platforms", "cpu")
+    names = names or NAMES + ["wide"] * (jax.default_backend() != "cpu")
+    if unknown := set(names) - {*NAMES, "wide", "launches"}:
         parser.error(f"unknown benchmark {unknown.pop()!r}")
     # The outside solver's formulation is the one that the tests check against.
     sys.path.append(str(Path(__file__).parents[1] / "tests"))

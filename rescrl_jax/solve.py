@@ -1,5 +1,6 @@
 """One run, as a pure function."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from rescrl_jax.algorithms.exact.derivatives import tangent_of
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.batching.callback import call_host
+from rescrl_jax.batching.placement import cpu_devices
 from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.counts import compile_sparingly
@@ -36,6 +38,7 @@ from rescrl_jax.model.evaluation import checked_policy
 from rescrl_jax.model.interface import (
     EndlessError,
     constraints_of,
+    gpu_threshold,
     is_stack,
     require_finite_totals,
     unlabelled,
@@ -122,7 +125,18 @@ def solve(
         compiled = _implicit if isinstance(algorithm, Exact) and not steps else _opaque
         return compiled(plan, *on_device((unlabelled(problem), cost, algorithm, point)), key, span)
 
-    return compile_sparingly(run, algorithm)
+    with _placed(problem, (inputs, key, point)):
+        return compile_sparingly(run, algorithm)
+
+
+def _placed(problem: CMDP, inputs: Any) -> contextlib.AbstractContextManager[Any]:
+    """One run of a small problem stays on the CPU, unless the user has chosen a device."""
+    is_chosen = checks.is_traced(inputs) or jax.default_device.value is not None
+    if is_chosen or jax.default_backend() == "cpu" or not (cpus := cpu_devices()):
+        return contextlib.nullcontext()
+    is_committed = any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(inputs))
+    stays = not is_committed and gpu_threshold(problem, 1) > 1
+    return jax.default_device(cpus[0]) if stays else contextlib.nullcontext()
 
 
 def _checked_start(problem: CMDP, start: Any) -> Point:

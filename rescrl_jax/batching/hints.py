@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from rescrl_jax.batching.switch import instead_of, is_tuned
+from rescrl_jax.batching.switch import instead_of, is_tuned, kernel_setting
 
 # XLA cannot put into one function what needs its runtime: sort, scatter, LAPACK or a callback.
 # Users' code can hold anything, so only loops made of these known operations are marked.
@@ -25,9 +25,9 @@ _SELF_CONTAINED = frozenset(
     integer_pow iota is_finite jit le log lt max min mul ne neg not or pad platform_index pow
     reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt scan select_n sign
     slice split sqrt square squeeze stack stop_gradient sub transpose unstack while
-    optimization_barrier xla_metadata_value
+    optimization_barrier xla_metadata_value fused_solve
     """.split()
-)
+)  # `fused_solve` is only in branches for other platforms, unless Warp is asked for by name
 # Past this many numbers in one array the arithmetic outweighs dispatch, and XLA's threads help.
 _LARGEST_ARRAY = 2**21
 # XLA hands reductions of a few thousand numbers to a library, which needs the runtime too.
@@ -49,7 +49,7 @@ def _fits_one_function(jaxpr: Jaxpr) -> bool:
 def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, compiled into one piece of machine code if it can be. For the CPU only."""
     compiled = jax.jit(function)
-    if not _fits_one_function(compiled.trace(*args).jaxpr.jaxpr):
+    if kernel_setting() == "warp" or not _fits_one_function(compiled.trace(*args).jaxpr.jaxpr):
         return compiled(*args)
 
     # XLA aborts the process if it has optimised away an argument of a marked call. So the call also

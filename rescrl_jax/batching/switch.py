@@ -1,4 +1,4 @@
-"""`RESCRL_KERNELS=reference`, which switches off every tuned kernel and every hint to XLA."""
+"""`RESCRL_KERNELS`, whose setting "reference" switches off every tuned kernel and hint to XLA."""
 
 import functools
 import os
@@ -7,15 +7,20 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 _VARIABLE = "RESCRL_KERNELS"
+_SETTINGS = ("tuned", "reference", "xla", "warp")
 
 
 @functools.cache
-def is_tuned() -> bool:
+def kernel_setting() -> str:
     """The variable is read once, because compiled programs outlive any change of it."""
     setting = os.environ.get(_VARIABLE) or "tuned"
-    if setting not in ("tuned", "reference"):
-        raise ValueError(f"{_VARIABLE} is {setting!r}, but must be 'tuned' or 'reference'")
-    return setting == "tuned"
+    if setting not in _SETTINGS:
+        raise ValueError(f"{_VARIABLE} is {setting!r}, but must be one of {_SETTINGS}")
+    return setting
+
+
+def is_tuned() -> bool:
+    return kernel_setting() != "reference"
 
 
 def instead_of(reference: Callable[..., Any]) -> Callable[[F], F]:

@@ -1,15 +1,9 @@
 """How many runs a device should step together."""
 
-import os
 from typing import NamedTuple
 
-_WIDEST_BATCH = 2**16
+WIDEST_BATCH = 2**16
 _WIDTH_WITHOUT_STEPS = 32
-
-
-def cores() -> int:
-    """That this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Footprint(NamedTuple):
@@ -19,6 +13,7 @@ class Footprint(NamedTuple):
     tile: int  # runs whose working data fits a CPU core's cache together
     workspace: int  # about how many numbers one run's solve holds
     iterates: bool  # whether a solve's cost depends on how close its guess is
+    layers: int = 1  # that a solve takes in turn: the steps of a finite horizon
 
     @property
     def is_small(self) -> bool:
@@ -45,4 +40,4 @@ def gpu_width(runs: int) -> int:
 
     Rounding up to a power of two lets sweeps of similar sizes share one compiled program.
     """
-    return min(_WIDEST_BATCH, 1 << (runs - 1).bit_length())
+    return min(WIDEST_BATCH, 1 << (runs - 1).bit_length())

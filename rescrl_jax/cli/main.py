@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from rescrl_jax import __version__
-from rescrl_jax.cli import inspect, paper, run, solve
+from rescrl_jax.cli import doctor, inspect, paper, run, solve
 from rescrl_jax.cli.cache import mend_cache, use_cache
 from rescrl_jax.cli.terminal import complain
 
@@ -64,7 +64,7 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-for _command in (solve.solve, inspect.inspect, run.run, paper.paper):
+for _command in (solve.solve, inspect.inspect, run.run, paper.paper, doctor.doctor):
     app.command()(_with_plain_errors(_command))
 
 

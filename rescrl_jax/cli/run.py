@@ -1,6 +1,7 @@
 """`rescrl run`."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +13,7 @@ from typer import Argument, Exit, Option
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.analysis.comparison import compare
 from rescrl_jax.cli import options
+from rescrl_jax.cli.cluster import Terminated, join_hosts, stopping_on_sigterm
 from rescrl_jax.cli.outputs import require_writable
 from rescrl_jax.cli.summary import show_runs, show_statuses
 from rescrl_jax.cli.terminal import complain, say, show_table
@@ -21,6 +23,7 @@ from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
 from rescrl_jax.sweeps.folders import claimed
 from rescrl_jax.sweeps.sweep import sweep
+from rescrl_jax.sweeps.waiting import wait_for_all
 
 if TYPE_CHECKING:
     import xarray
@@ -50,7 +53,7 @@ def run(
     """Run a sweep. If it is interrupted, the same command resumes it."""
     from rescrl_jax.io.config import load_config  # pydantic is slow to import
 
-    _join_hosts(distributed, coordinator, num_processes, process_id)
+    join_hosts(distributed, coordinator, num_processes, process_id)
     loaded, checkpoint = load_config(config, overrides or ()), out / "checkpoint"
     ranking = [out / "comparison.csv"] * bool(loaded.plot.best)
     netcdf, table, picture = out / "results.nc", out / "summary.csv", out / f"{config.stem}.png"
@@ -62,6 +65,7 @@ def run(
             results = _sweep(loaded, checkpoint, replace=overwrite and not distributed)
             exact = _exact_curve(loaded, results)
             if jax.process_index() != 0:
+                wait_for_all()  # JAX ends every process if one is kept waiting long as it exits
                 return
             rows = summary(results)
             write_table(rows, table)
@@ -70,6 +74,7 @@ def run(
                 write_table(compared, path)
             save_results(results.assign_attrs(config=loaded.text), netcdf)
         delete_checkpoint(checkpoint)
+        wait_for_all()
     if compared is None:
         show_runs(results, rows)
         show_statuses(results, rows)
@@ -83,13 +88,17 @@ def run(
 
 @contextlib.contextmanager
 def _resumable(checkpoint: Path) -> Iterator[None]:
-    """After Ctrl-C or a failed write, say that the work is not lost."""
+    """After Ctrl-C, SIGTERM or a failed write, say that the work is not lost."""
     kept = f"runs are in {checkpoint}. The same command resumes."
     try:
-        yield
-    except KeyboardInterrupt:
+        with stopping_on_sigterm():
+            yield
+    except KeyboardInterrupt as stop:
         complain("interrupted", f"finished {kept}")
-        raise Exit(130) from None
+        code = 143 if isinstance(stop, Terminated) else 130
+        if jax.process_count() > 1:
+            os._exit(code)  # an ordinary exit would wait for the others, which may still be working
+        raise Exit(code) from None
     except OSError as error:
         if not error.filename:
             raise
@@ -105,30 +114,6 @@ def _sweep(config: "SweepConfig", checkpoint: Path, replace: bool) -> "xarray.Da
             raise
     delete_checkpoint(checkpoint)
     return _sweep(config, checkpoint, replace=False)
-
-
-def _join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: Any) -> None:
-    given = [value is not None for value in (coordinator, count, rank)]
-    if any(given) and not (all(given) and distributed):
-        raise ValueError(
-            "--distributed, --coordinator, --num-processes and --process-id go together"
-        )
-    if all(given):
-        jax.distributed.initialize(
-            coordinator,
-            count,
-            rank,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,
-        )
-    elif distributed:
-        try:
-            jax.distributed.initialize()
-        except ValueError:
-            raise ValueError(
-                "--distributed found no cluster, such as Slurm: give --coordinator, "
-                "--num-processes and --process-id"
-            ) from None
 
 
 def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Dataset | None":

@@ -11,7 +11,6 @@ are made once, on the host.
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +21,13 @@ from jax import Array, lax
 from rescrl_jax.batching.hints import as_one_function, computed_once
 from rescrl_jax.batching.lanes import count_lanes, lanewise, product, take, widen
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.linalg.fused.dispatch import fused_or
+from rescrl_jax.linalg.fused.trial import Rival
+from rescrl_jax.linalg.fused.variant import Variant
 from rescrl_jax.linalg.sparse import Sparse
 from rescrl_jax.linalg.transitions import as_table
 
-# A GPU launches kernels for each state in turn, so on longer chains it iterates instead.
+# A GPU takes a run's states in turn, so on longer chains it iterates instead.
 _GPU_STATES = 1024
 
 
@@ -115,15 +117,13 @@ class Banded:
     ) -> Array:
         table = as_table(policy, self.band.weights.shape[1])
 
-        def direct(on_cpu: bool) -> Array:
-            return _SOLVERS[transpose, on_cpu](self.band, table, discount, rhs)
+        def direct() -> Array:
+            return _SOLVERS[transpose](self.band, table, discount, rhs)
 
-        def elsewhere() -> Array:
-            if not self.iterates:
-                return direct(False)
+        def iterate() -> Array:
             return self.rows.solve(policy, discount, rhs, guess, transpose)
 
-        return lax.platform_dependent(cpu=lambda: direct(True), default=elsewhere)
+        return lax.platform_dependent(cpu=direct, default=iterate) if self.iterates else direct()
 
     def sample(self, state: Array, action: Array, uniform: Array) -> Array:
         return self.rows.sample(state, action, uniform)
@@ -172,13 +172,39 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
     return take(solution, band.position)
 
 
-def _solve(transpose: bool, on_cpu: bool, *args: Any) -> Array:
-    eliminate = functools.partial(_eliminate, transpose)
-    return as_one_function(eliminate, *args) if on_cpu else eliminate(*args)
+def _eliminate_arrays(transpose: bool, *arrays: Array) -> Array:
+    return _eliminate(transpose, Band(*arrays[:-3]), *arrays[-3:])
 
 
-_SOLVERS = {
-    (transpose, on_cpu): lanewise(functools.partial(_solve, transpose, on_cpu))
-    for transpose in (False, True)
-    for on_cpu in (False, True)
-}
+def _example(variant: Variant, random: np.random.Generator) -> list[np.ndarray]:
+    """A band of the same sizes, among states in a random order."""
+    states, actions, width = variant.states, variant.actions, variant.width
+    count = min(variant.neighbours - 1, 2 * width + 1)
+    shifts = np.append([width, -width], random.permutation(np.arange(1 - width, width)))[:count]
+    order, reached = (
+        random.permutation(states),
+        np.clip(np.arange(states)[:, None] + shifts, 0, states - 1),
+    )
+    successors = np.repeat(order[reached][np.argsort(order)], actions, axis=0)
+    chances = random.dirichlet(np.ones(count), len(successors))
+    parts = chances.ravel(), successors.ravel(), count * np.arange(len(successors) + 1)
+    matrix = scipy.sparse.csr_array(parts, (len(successors), states))
+    matrix.sum_duplicates()
+    return jax.tree.leaves(Band.from_scipy(matrix, order, width, variant.neighbours - 1))
+
+
+def _solve(transpose: bool, band: Band, policy: Array, discount: Array, rhs: Array) -> Array:
+    def on_cpu() -> Array:
+        return as_one_function(
+            functools.partial(_eliminate, transpose), band, policy, discount, rhs
+        )
+
+    (states, actions, neighbours, _), width = band.weights.shape, band.upper.shape[1] - 1
+    if not width:  # no state leads to another
+        return _eliminate(transpose, band, policy, discount, rhs)
+    variant = Variant(states, actions, rhs.shape[1], width, neighbours, transpose, rhs.dtype.name)
+    arrays = *jax.tree.leaves(band), policy, discount, rhs
+    return fused_or(on_cpu, variant, Rival(_eliminate_arrays, _example), *arrays)
+
+
+_SOLVERS = {flag: lanewise(functools.partial(_solve, flag)) for flag in (False, True)}

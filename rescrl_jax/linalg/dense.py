@@ -14,6 +14,9 @@ from jax import Array, lax
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT, contract, count_lanes, lanewise, product, widen
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.linalg.fused.dispatch import fused_or
+from rescrl_jax.linalg.fused.trial import Rival
+from rescrl_jax.linalg.fused.variant import Variant
 from rescrl_jax.linalg.large_dense import solve_large
 from rescrl_jax.linalg.transitions import as_table, quantile
 
@@ -89,7 +92,19 @@ def _solve(
     return eliminate(widen(matrix, lanes), widen(rhs, lanes))
 
 
-_SOLVERS = {flag: lanewise(functools.partial(_solve, flag)) for flag in (False, True)}
+def _example(variant: Variant, random: np.random.Generator) -> list[np.ndarray]:
+    return [random.dirichlet(np.ones(variant.states), (variant.states, variant.actions))]
+
+
+def _solve_anywhere(transpose: bool, *arrays: Array) -> Array:
+    (states, actions), rhs = arrays[0].shape[:2], arrays[-1]
+    if states <= TINY_LIMIT:  # XLA makes one kernel of this by itself
+        return _solve(transpose, *arrays)
+    variant = Variant(states, actions, rhs.shape[1], 0, 0, transpose, rhs.dtype.name)
+    return fused_or(lambda: _solve(transpose, *arrays), variant, Rival(_solve, _example), *arrays)
+
+
+_SOLVERS = {flag: lanewise(functools.partial(_solve_anywhere, flag)) for flag in (False, True)}
 
 
 def _eliminate_scalars(matrix: Array, rhs: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.batching.widths import cores
+from rescrl_jax.batching.machine import cores
 
 _ENTRIES_FOR_A_THREAD = 200_000
 

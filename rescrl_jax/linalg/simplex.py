@@ -34,7 +34,12 @@ def _threshold(points: Array) -> Array:
         sums = jnp.cumsum(jnp.sort(points, axis=-2, descending=True), axis=-2)
         sizes = lax.broadcasted_iota(points.dtype, points.shape, points.ndim - 2) + 1
         return jnp.max((sums - 1) / sizes, axis=-2)
-    rows = [points[..., a, :] for a in range(count)]
+    return _threshold_of([points[..., a, :] for a in range(count)])
+
+
+def _threshold_of(rows: list[Array]) -> Array:
+    """The same, from a few actions' points."""
+    rows, count = list(rows), len(rows)
     # Odd–even sort: each pass orders pairs of neighbours, so no lane needs a branch of its own.
     for pass_number in range(count):
         for a in range(pass_number % 2, count - 1, 2):
@@ -48,6 +53,23 @@ def _threshold(points: Array) -> Array:
 
 
 def _project(points: Array, mask: Array | None) -> Array:
+    if not 2 < points.shape[-2] <= _NETWORK_LIMIT:
+        return _project_in_parts(points, mask)
+    return lax.platform_dependent(points, mask, cpu=_project_in_parts, default=_project_at_once)
+
+
+def _project_at_once(points: Array, mask: Array | None) -> Array:
+    """A GPU is held up by memory, not arithmetic. So this is one kernel that stores no part."""
+    rows = list(jnp.unstack(points if mask is None else jnp.where(mask, points, -jnp.inf), axis=-2))
+    largest = functools.reduce(_larger, rows)
+    rows = [row - largest for row in rows]
+    threshold = _threshold_of(rows)
+    return lax.optimization_barrier(
+        jnp.stack([jnp.maximum(row - threshold, 0) for row in rows], -2)
+    )
+
+
+def _project_in_parts(points: Array, mask: Array | None) -> Array:
     if mask is not None:
         points = jnp.where(mask, points, -jnp.inf)
     count = points.shape[-2]

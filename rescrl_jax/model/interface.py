@@ -8,7 +8,9 @@ from typing import Any, cast
 import jax.numpy as jnp
 import numpy as np
 
+from rescrl_jax.batching.placement import runs_for_a_gpu
 from rescrl_jax.batching.widths import Footprint
+from rescrl_jax.linalg.fused import trial
 from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.checks import array_module, is_traced
 from rescrl_jax.model.cmdp import CMDP
@@ -144,7 +146,14 @@ class constraints_of:
 def footprint_of(problem: CMDP) -> Footprint:
     """What evaluating a policy costs, for those who plan batches."""
     kernel = meaning_of(problem).transitions
-    return Footprint(kernel.kind, kernel.tile, kernel.workspace, kernel.iterates)
+    return Footprint(
+        kernel.kind, kernel.tile, kernel.workspace, kernel.iterates, problem.horizon or 1
+    )
+
+
+def gpu_threshold(problem: CMDP, cores: int) -> int:
+    """From how many runs a GPU should beat so many cores."""
+    return runs_for_a_gpu(footprint_of(problem), problem.num_states, cores, trial.is_available())
 
 
 def transitions_of(problem: CMDP) -> Any:

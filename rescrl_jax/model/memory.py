@@ -2,16 +2,16 @@
 
 import os
 
-import psutil
+from rescrl_jax.batching import machine
 
 _VARIABLE = "RESCRL_MEMORY_GB"
 
 
 def memory_limit() -> float:
-    """In bytes: 80% of this machine's memory, or RESCRL_MEMORY_GB."""
+    """In bytes: 80% of what this process may use, or RESCRL_MEMORY_GB."""
     setting = os.environ.get(_VARIABLE)
     try:
-        return float(setting) * 1e9 if setting else 0.8 * psutil.virtual_memory().total
+        return float(setting) * 1e9 if setting else 0.8 * machine.memory()
     except ValueError:
         raise ValueError(f"{_VARIABLE} is {setting!r}, but must be a number") from None
 

@@ -1,12 +1,12 @@
 """Finished chunks on disk.
 
-Each is an .npz with `format_version`, the sweep's `fingerprint`, the numbers of its `runs`, and a
-row for each run in every kept variable. As chunks name their runs, other hardware can resume.
+Each is an .npz with `format_version`, the sweep's `fingerprint`, the numbers of its `runs`, the
+`kernels` that ran, and a row for each run in every kept variable.
+As chunks name their runs, other hardware can resume.
 """
 
 import contextlib
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.sweeps.folders import LOCK_PREFIX, claimed
+from rescrl_jax.sweeps.snapshots import UNREADABLE, Snapshot
 
 FORMAT_VERSION = 1
 
@@ -34,8 +35,7 @@ class Checkpoint:
                     chunk = dict(file)
                 version, fingerprint = int(chunk["format_version"]), str(chunk["fingerprint"])
                 whole = set(chunk["variables"]) <= set(chunk)
-            # Checksums catch changed bytes, and a broken header can raise any of these.
-            except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError):
+            except UNREADABLE:
                 continue
             require_known_format(version, FORMAT_VERSION, path)
             if fingerprint != self._fingerprint:
@@ -46,11 +46,15 @@ class Checkpoint:
             if whole:
                 yield chunk
 
-    def save(self, runs: np.ndarray, values: Mapping[str, Any]) -> None:
+    def snapshot(self, first: int, versions: str) -> Snapshot:
+        return Snapshot(self._folder / f"state-{first:012d}.npz", f"{self._fingerprint} {versions}")
+
+    def save(self, runs: np.ndarray, values: Mapping[str, Any], kernels: Iterable[str]) -> None:
         header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "fingerprint": self._fingerprint,
             "variables": [*values, "runs"],
+            "kernels": np.array(sorted(kernels), str),
         }
         with atomically(self._folder / f"chunk-{runs[0]:012d}-{len(runs)}.npz") as scratch:
             np.savez(scratch, runs=runs, **header, **values)
@@ -61,12 +65,13 @@ def open_checkpoint(folder: Path, fingerprint: str) -> Iterator[Checkpoint]:
     """Keep other sweeps out of the folder, and clear what a killed one left half written."""
     with claimed(folder):
         _remove(folder, ".chunk-*")
+        _remove(folder, ".state-*")
         yield Checkpoint(folder, fingerprint)
 
 
 def delete_checkpoint(folder: Path) -> None:
     """Remove the chunks, whole or half written, and the folder unless it holds something else."""
-    for pattern in ("chunk-*.npz", ".chunk-*", f"{LOCK_PREFIX}*"):
+    for pattern in ("chunk-*.npz", ".chunk-*", "state-*.npz", ".state-*", f"{LOCK_PREFIX}*"):
         _remove(folder, pattern)
     if folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()

@@ -1,5 +1,6 @@
 """Taking one chunk of runs from start to finish."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from rescrl_jax.core.protocol import steps_of, window_of
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.programs import Program, cast
+from rescrl_jax.sweeps.saving import Saver
+from rescrl_jax.sweeps.snapshots import restored
 
 # A call of `advance` should take about this long, so that progress and Ctrl-C are prompt.
 _STRETCH_SECONDS = 0.25
@@ -39,15 +42,34 @@ class Runner:
     def dtype(self) -> np.dtype:
         return self.program.signature.dtype
 
-    def solve(self, runs: np.ndarray) -> Iterator[tuple[np.ndarray, Solution]]:
+    @property
+    def kernel(self) -> str:
+        return self.program.kernel
+
+    def solve(self, runs: np.ndarray, saver: Saver) -> Iterator[tuple[np.ndarray, Solution]]:
         """Batches of runs and their solutions, whose extra lanes are padding."""
+        steps, resumed = self._resume(runs, saver)
+        runs = runs[~np.isin(runs, [run for batch in resumed for run in batch.runs])]
         parts = [runs[i : i + self.width] for i in range(0, len(runs), self.width)]
-        if self.program.signature.recording.stop_early:
-            finished = self._advance([self._start(part) for part in parts])
-        else:
-            finished = (done for part in parts for done in self._advance([self._start(part)]))
-        for batch in finished:
-            yield batch.runs, self.program.part("finish")(self.shared, batch.inputs, batch.state)
+        groups = [parts] if self.program.signature.recording.stop_early else [[p] for p in parts]
+        afresh = ((0, [self._start(part) for part in group]) for group in groups)
+        for now, batches in itertools.chain([(steps, resumed)], afresh):
+            for batch in self._advance(batches, now, saver):
+                yield (
+                    batch.runs,
+                    self.program.part("finish")(self.shared, batch.inputs, batch.state),
+                )
+
+    def _resume(self, runs: np.ndarray, saver: Saver) -> tuple[int, list[_Batch]]:
+        """The batches that an earlier try left under way, if all of them can go on."""
+        steps, saved = saver.unfinished()
+        if not all(len(own) <= self.width and np.isin(own, runs).all() for own, _ in saved):
+            return 0, []
+        batches = [self._start(own) for own, _ in saved]
+        states = [restored(b.state, leaves) for b, (_, leaves) in zip(batches, saved, strict=True)]
+        if any(state is None for state in states):
+            return 0, []
+        return steps, [b._replace(state=state) for b, state in zip(batches, states, strict=True)]
 
     def _lanes(self, indices: np.ndarray) -> np.ndarray:
         return indices[np.minimum(np.arange(self.width), len(indices) - 1)]
@@ -62,11 +84,15 @@ class Runner:
         inputs = self._inputs(runs)
         return _Batch(runs, inputs, self.program.part("start")(self.shared, inputs))
 
-    def _advance(self, batches: list[_Batch]) -> Iterator[_Batch]:
+    def _advance(self, batches: list[_Batch], now: int, saver: Saver) -> Iterator[_Batch]:
         """Step the batches together, and give each run up once it has ended."""
         steps, recording = steps_of(self.job.algorithm), self.program.signature.recording
-        now, unreported = 0, float(sum(len(batch.runs) for batch in batches))
+        unreported = float(sum(len(batch.runs) for batch in batches))
         while batches and now < steps:
+            if saver.is_due(stopping := self.cancelled.is_set()) and now:
+                saver.save_unfinished(now, [(batch.runs, batch.state) for batch in batches])
+            if stopping:
+                raise CancelledError
             length = self.program.stretch
             if recording.stop_early:
                 # Try to regroup at least each time the count of steps has grown by a quarter.
@@ -86,8 +112,6 @@ class Runner:
         self.report(unreported)
 
     def _stretch(self, batch: _Batch, span: np.ndarray) -> _Batch:
-        if self.cancelled.is_set():
-            raise CancelledError
         advance, began = self.program.part("advance"), time.perf_counter()
         state = advance((self.shared, span), batch.inputs, batch.state)
         state.steps.block_until_ready()

@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from rescrl_jax.files import locked, require_writable_folder
+from rescrl_jax.sweeps.waiting import wait_for_all
 
 LOCK_PREFIX = ".rescrl-lock-"
 
@@ -55,4 +56,5 @@ def _any_process(refused: bool) -> bool:
     """All must stop together, or the rest would wait for the one that did."""
     if jax.process_count() == 1:
         return refused
+    wait_for_all()
     return bool(multihost_utils.process_allgather(np.array(refused)).any())

@@ -15,6 +15,7 @@ from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point
+from rescrl_jax.sweeps.saving import Saver
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class HostRunner:
     report: Callable[..., None]  # takes the work just done, in runs, and a gap
     cancelled: threading.Event
 
-    def solve(self, runs: np.ndarray) -> Iterator[tuple[np.ndarray, Solution]]:
+    kernel = "host"
+
+    def solve(self, runs: np.ndarray, saver: Saver) -> Iterator[tuple[np.ndarray, Solution]]:
         """Each chunk has a solver of its own, so its answers do not depend on the other chunks."""
         job, solver = self.job, self.new_solver()
         instances, points = job.instances(runs), job.points(runs, np.float64)

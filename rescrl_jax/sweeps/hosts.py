@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.jobs import Chunk
 from rescrl_jax.sweeps.results import Results
-
-Chunk = tuple[Job, int, int]
+from rescrl_jax.sweeps.waiting import wait_for_all
 
 
 def require_agreement(fingerprint: str, chunks: Sequence[Chunk]) -> None:
     plan = repr((fingerprint, [chunk[1:] for chunk in chunks])).encode()
+    wait_for_all()
     plans = multihost_utils.process_allgather(
         np.frombuffer(hashlib.sha256(plan).digest(), np.uint8)
     )
@@ -26,6 +26,7 @@ def require_agreement(fingerprint: str, chunks: Sequence[Chunk]) -> None:
 
 def exchange(results: Results, chunks: Sequence[Chunk]) -> None:
     """Give every process all the results, one round of chunks at a time to bound the memory."""
+    wait_for_all()
     count, rank = jax.process_count(), jax.process_index()
     for first in range(0, len(chunks), count):
         round_ = [job.runs(begin, end) for job, begin, end in chunks[first : first + count]]

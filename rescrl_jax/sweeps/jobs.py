@@ -59,10 +59,14 @@ class Job:
         point = self.points(runs, dtype)
         problems = None
         if len(self.problems) > 1:
-            chosen = [self.problems[instance] for instance in self.instances(runs)]
-            problems = jax.tree.map(lambda *leaves: np.stack(leaves), *chosen)
+            instances, places = np.unique(self.instances(runs), return_inverse=True)
+            chosen = [self.problems[instance] for instance in instances]
+            problems = jax.tree.map(lambda *leaves: np.stack(leaves)[places], *chosen)
         # The lanes give `vmap` an axis even when nothing is swept.
         return {"point": point, "problem": problems, "lanes": np.zeros(len(runs), np.int32)}
+
+
+Chunk = tuple[Job, int, int]  # a range of a job's runs
 
 
 def make_jobs(grid: Grid) -> list[Job]:

@@ -1,20 +1,35 @@
-"""Choosing how each job runs, before anything is traced: its engine, batches and chunks."""
+"""Choosing each job's engine, devices, batches and chunks, before anything is traced."""
 
+import dataclasses
 import functools
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from rescrl_jax.batching.widths import cores
+from rescrl_jax.batching.machine import cores
 from rescrl_jax.core.protocol import hooks_of
 from rescrl_jax.core.recording import Recording
-from rescrl_jax.model.interface import structure_of
+from rescrl_jax.model.interface import gpu_threshold, structure_of
 from rescrl_jax.model.memory import memory_limit, require_memory
-from rescrl_jax.sweeps import hosts, sizing
-from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps import sizing
+from rescrl_jax.sweeps.jobs import Chunk, Job
+
+_CORES_OF_A_HOST = 8  # every process must cut the same chunks, whatever its own number of cores
+GPU_WORKERS = 2  # one prepares a batch while the other's runs
+
+
+class Hardware(NamedTuple):
+    devices: tuple[Any, ...]  # of each process
+    cpus: tuple[Any, ...]  # for runs that are too few for those devices, if they are GPUs
+    is_named: bool  # by the user, so that every run takes `devices`
+    hosts: int
+
+    @property
+    def cores(self) -> int:
+        return cores() if self.hosts == 1 else _CORES_OF_A_HOST * self.hosts
 
 
 class Work(NamedTuple):
@@ -25,53 +40,100 @@ class Work(NamedTuple):
     new_solver: Callable[[], Any] | None  # if it runs on the host
     width: int  # of a batch, over all devices
     run_bytes: int
-    chunks: list[hosts.Chunk]
+    chunks: list[Chunk]
+
+    @property
+    def on_gpu(self) -> bool:
+        return not self.new_solver and self.devices[0].platform != "cpu"
+
+
+def _program_of(job: Job) -> Any:
+    return structure_of(job.problem), job.indices[1][0], job.indices[2][0]
 
 
 def plan_work(
     jobs: Sequence[Job],
     options: tuple[Any, ...],
     dtype: np.dtype,
-    devices: tuple[Any, ...],
-    devices_named: bool,
+    hardware: Hardware,
     batch_size: int | None,
 ) -> list[Work]:
     """`options` are the arguments of `Recording.plan`."""
-
-    def program_of(job: Job) -> Any:
-        return structure_of(job.problem), job.indices[1][0], job.indices[2][0]
-
     # Compiling pays off over all the jobs that would share the program.
     sharing: Counter[Any] = Counter()
     for job in jobs:
-        sharing[program_of(job)] += job.size
-    # Every process must cut the same chunks, whatever its own number of cores.
-    workers = cores() if jax.process_count() == 1 else 8 * jax.process_count()
+        sharing[_program_of(job)] += job.size
 
-    def plan(job: Job) -> Work:
-        recording = Recording.plan(job.algorithm, *options)
+    def solver_of(job: Job) -> Any:
+        runs = None if hardware.is_named else sharing[_program_of(job)]
+        make = functools.partial(hooks_of(job.algorithm).host, job.algorithm, job.problem, runs)
+        return make if make() else None
+
+    def plan(job: Job, devices: tuple[Any, ...]) -> Work:
+        recording, new_solver = Recording.plan(job.algorithm, *options), solver_of(job)
         run_bytes = sizing.bytes_per_run(job, recording, dtype)
-        runs = None if devices_named else sharing[program_of(job)]
-        new_solver: Any = functools.partial(
-            hooks_of(job.algorithm).host, job.algorithm, job.problem, runs
-        )
-        if new_solver():
-            width, size = 1, sizing.host_chunk_size(job, -(-workers // len(jobs)))
+        if new_solver:
+            width, ends = (
+                1,
+                _every(sizing.host_chunk_size(job, -(-hardware.cores // len(jobs))), job),
+            )
+        elif devices[0].platform == "cpu":
+            width = len(devices) * (batch_size or sizing.cpu_width(job, run_bytes))
+            size = sizing.chunk_size(
+                job.size, width, run_bytes, recording.stop_early, hardware.cores
+            )
+            ends = _every(size, job)
         else:
-            new_solver = None
-            width = len(devices) * (batch_size or sizing.batch_width(job, run_bytes, devices))
-            size = sizing.chunk_size(job.size, width, run_bytes, recording.stop_early, workers)
-        chunks = [(job, begin, min(begin + size, job.size)) for begin in range(0, job.size, size)]
+            width, ends = sizing.gpu_batches(
+                job.size, run_bytes, devices, hardware.hosts, batch_size
+            )
+        chunks = [(job, *span) for span in itertools.pairwise(ends)]
         return Work(job, recording, dtype, devices, new_solver, width, run_bytes, chunks)
 
-    return [plan(job) for job in jobs]
+    if hardware.devices[0].platform == "cpu":
+        return [plan(job, hardware.devices) for job in jobs]
+    work = []
+    for group in _differing_in_problem(jobs):
+        if not solver_of(group[0]) and _suits_a_gpu(group, hardware):
+            work += [plan(job, hardware.devices) for job in _merged(group, hardware)]
+        else:
+            work += [plan(job, hardware.cpus or hardware.devices) for job in group]
+    return work
+
+
+def _every(size: int, job: Job) -> list[int]:
+    return [*range(0, job.size, size), job.size]
+
+
+def _differing_in_problem(jobs: Sequence[Job]) -> list[list[Job]]:
+    groups = defaultdict(list)
+    for job in jobs:
+        groups[_program_of(job), *(index.tobytes() for index in job.indices[3:])].append(job)
+    return list(groups.values())
+
+
+def _suits_a_gpu(group: list[Job], hardware: Hardware) -> bool:
+    """Those who start a process for each GPU of a cluster have chosen them."""
+    if hardware.is_named or not hardware.cpus or hardware.hosts > 1:
+        return True
+    return sum(job.size for job in group) >= gpu_threshold(group[0].problem, hardware.cores)
+
+
+def _merged(group: list[Job], hardware: Hardware) -> list[Job]:
+    """One job for all the problems, unless each keeps every device busy by itself."""
+    first = group[0]
+    if len(group) == 1 or first.size >= sizing.BUSY_GPU * len(hardware.devices) * hardware.hosts:
+        return group
+    problems = {i: problem for job in group for i, problem in job.problems.items()}
+    indices = (np.array(list(problems)), *first.indices[1:])
+    return [dataclasses.replace(first, problems=problems, indices=indices)]
 
 
 def count_workers(work: Sequence[Work], stored: int) -> int:
     """One for each core that the devices leave free, as far as memory allows."""
-    devices = work[0].devices[:1] if all(part.new_solver for part in work) else work[0].devices
-    if devices[0].platform != "cpu" and not all(part.new_solver for part in work):
-        return 2  # one prepares a batch while the other's runs
-    batch = max(part.width * part.run_bytes for part in work)
+    if not (on_cpu := [part for part in work if not part.on_gpu]):
+        return GPU_WORKERS
+    devices = max(1 if part.new_solver else len(part.devices) for part in on_cpu)
+    batch = max(part.width * part.run_bytes for part in on_cpu)
     require_memory(stored + batch, "the results and one batch", "Lower batch_size, store less")
-    return max(1, min(cores() // len(devices), int((memory_limit() - stored) // batch)))
+    return max(1, min(cores() // devices, int((memory_limit() - stored) // batch)))

@@ -13,10 +13,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rescrl_jax.batching.hints import compiler_options, hasty_options
+from rescrl_jax.batching.switch import is_tuned
 from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import steps_of
 from rescrl_jax.core.recording import Recording
+from rescrl_jax.linalg.fused.dispatch import noting_kernels
 from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point, key_of
@@ -115,6 +117,7 @@ class Program:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.stretch = 1  # steps in one call of `advance`, learnt as the program runs
+        self._used: set[str] = set()
         start, advance, finish = batched(signature.recording)
         shared, own = signature.inputs
         brief = signature.small
@@ -138,6 +141,11 @@ class Program:
             parts[name] = _in_background(_compile_finish, self._finish, options)
         return self
 
+    @property
+    def kernel(self) -> str:
+        """What evaluates its policies."""
+        return "warp" if self._used else "xla" if is_tuned() else "reference"
+
     def part(self, name: str) -> Any:
         """Wait until it is compiled."""
         return (self._parts.get(name) or self._parts[f"hasty {name}"]).result()
@@ -151,9 +159,13 @@ class Program:
                 function, mesh=by_run.mesh, in_specs=specs, out_specs=_BY_RUN, check_vma=False
             )
         options = compiler_options(devices[0].platform, brief)
-        return jax.jit(
+        jitted = jax.jit(
             function, in_shardings=shardings, out_shardings=by_run, compiler_options=options
-        ).lower(*inputs)
+        )
+        with noting_kernels() as used:
+            lowered = jitted.lower(*inputs)
+        self._used |= used
+        return lowered
 
 
 def _compile_finish(lowered: Any, options: Any) -> Any:

@@ -16,6 +16,7 @@ from rescrl_jax.core.solution import (
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.plans import Work
 from rescrl_jax.sweeps.variables import MIXTURE, dimensions_of, value_of
 
 if TYPE_CHECKING:
@@ -153,18 +154,21 @@ def _common(names: set[Any]) -> np.ndarray | None:
 
 
 @functools.cache
-def _versions() -> str:
+def versions() -> str:
     packages = ("rescrl-jax", "jax", "jaxlib", "numpy")
     return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
 
 
-def provenance(
-    devices: Sequence[Any], hosts: int, dtype: np.dtype, on_host: bool
-) -> dict[str, str]:
+def provenance(work: Sequence[Work], hosts: int, kernels: set[str]) -> dict[str, str]:
+    def device(part: Work) -> str:
+        count, kind = (
+            (1, "cpu") if part.new_solver else (len(part.devices), part.devices[0].device_kind)
+        )
+        return f"{hosts * count} x {kind}"
+
+    compiled = [part for part in work if not part.new_solver]
     return {
-        "versions": _versions(),
-        "device": f"{hosts} x cpu"
-        if on_host
-        else f"{hosts * len(devices)} x {devices[0].device_kind}",
-        "dtype": dtype.name,
-    }
+        "versions": versions(),
+        "device": ", ".join(dict.fromkeys(map(device, compiled or work))),
+        "dtype": work[0].dtype.name,
+    } | ({"kernel": ", ".join(sorted(kernels))} if kernels else {})

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from rescrl_jax.batching.widths import gpu_width
+from rescrl_jax.batching.widths import WIDEST_BATCH, gpu_width
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.model.interface import constraints_of, footprint_of, policy_shape
 from rescrl_jax.sweeps.jobs import Job
 
 _CPU_BATCH_BYTES = 2**28
+BUSY_GPU = 2**14  # runs from which more would gain little
 _CHUNK_BYTES = 2**26
 _LARGEST_HOST_CHUNK, _PAIRS_FOR_THREADS = 128, 20_000
 _LARGEST_CHUNK = 4096  # runs, unless one batch has more
@@ -33,17 +34,32 @@ def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     return int(numbers * dtype.itemsize)
 
 
-def batch_width(job: Job, run_bytes: int, devices: tuple[Any, ...]) -> int:
+def _fitting(width: int, run_bytes: int, room: float) -> int:
+    while width > 1 and width * run_bytes > room:
+        width //= 2
+    return width
+
+
+def cpu_width(job: Job, run_bytes: int) -> int:
     """Runs on one device at a time."""
-    if devices[0].platform == "cpu":
-        wanted = footprint_of(job.problem).cpu_width(job.size, steps_of(job.algorithm) > 0)
-        room = _CPU_BATCH_BYTES
-    else:
-        wanted = gpu_width(-(-job.size // len(devices)))
-        room = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
-    while wanted > 1 and wanted * run_bytes > room:
-        wanted //= 2
-    return wanted
+    wanted = footprint_of(job.problem).cpu_width(job.size, steps_of(job.algorithm) > 0)
+    return _fitting(wanted, run_bytes, _CPU_BATCH_BYTES)
+
+
+def gpu_batches(
+    runs: int, run_bytes: int, devices: tuple[Any, ...], hosts: int, batch_size: int | None
+) -> tuple[int, list[int]]:
+    """The width of a batch over one host's devices, and the runs at which the batches are cut.
+
+    Each batch is a chunk. They are as wide as memory allows, and every host gets equally many.
+    """
+    room = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
+    widest = batch_size or _fitting(WIDEST_BATCH, run_bytes, room)
+    count = min(runs, hosts * math.ceil(runs / (widest * len(devices) * hosts)))
+    needed = math.ceil(math.ceil(runs / count) / len(devices))
+    # Padding lets sweeps of similar sizes share a program, but would leave later devices idle.
+    width = batch_size or (min(widest, gpu_width(needed)) if len(devices) == 1 else needed)
+    return width * len(devices), [runs * i // count for i in range(count + 1)]
 
 
 def host_chunk_size(job: Job, workers: int) -> int:

@@ -5,13 +5,14 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from rescrl_jax.batching.placement import cpu_devices
 from rescrl_jax.core.counts import compile_sparingly
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import checked_history
@@ -25,10 +26,11 @@ from rescrl_jax.sweeps.fingerprint import fingerprint
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.host_runs import HostRunner
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.plans import Work, count_workers, plan_work
+from rescrl_jax.sweeps.plans import GPU_WORKERS, Hardware, Work, count_workers, plan_work
 from rescrl_jax.sweeps.programs import Signature, cast, program_for, shared_inputs
 from rescrl_jax.sweeps.progress import Listener, track
 from rescrl_jax.sweeps.results import Results, provenance
+from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.stability import warn_if_unstable
 from rescrl_jax.sweeps.variables import MIXTURE, RECORDED_AVERAGES, choose_variables
 
@@ -72,7 +74,8 @@ def sweep(
             sweep at a time.
         progress: show a bar, or call `progress(runs_done, runs)`.
         batch_size: runs that a device steps together. The default suits the device and problem.
-        devices: the default is all of this process's. Naming them keeps `Exact()` off the host.
+        devices: the default is all of this process's, but the CPU for runs too few for a GPU.
+            Naming them sends every run there, and keeps `Exact()` off the host.
         record_average: as in `solve`, giving `history_average_gap` and so on.
         metrics: as in `solve`, giving `history_NAME` for each.
 
@@ -88,7 +91,8 @@ def sweep(
         batch_size = checks.whole(batch_size, "batch_size", least=1)
     if checks.is_traced((problem, cost, algorithm)):
         raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
-    named, devices = bool(devices), tuple(devices or jax.local_devices())
+    count, rank = jax.process_count(), jax.process_index()
+    hardware = Hardware(tuple(devices or jax.local_devices()), cpu_devices(), bool(devices), count)
 
     with jax.enable_x64(dtype == np.float64):
         grid = Grid.of(problem, cost, algorithm, over)
@@ -105,14 +109,13 @@ def sweep(
             record_average,
             metrics,
         )
-        work = plan_work(jobs, options, dtype, devices, named, batch_size)
+        work = plan_work(jobs, options, dtype, hardware, batch_size)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
         for each in grid.problems:
             require_finite_totals(each)
         results.allocate()
 
         chunks = [chunk for part in work for chunk in part.chunks]
-        count, rank = jax.process_count(), jax.process_index()
         identity = ""
         if checkpoint is not None or count > 1:
             settings = (names, record_every, bool(average), bool(stop_early), dtype.name)
@@ -121,13 +124,12 @@ def sweep(
             # This also keeps each process from saving until all have tidied the folder.
             if count > 1:
                 hosts.require_agreement(identity, chunks)
-            _compute(work, chunks[rank::count], results, store, workers, progress)
+            kernels = _compute(work, chunks[rank::count], results, store, workers, progress)
         if count > 1:
             hosts.exchange(results, chunks)
     for job in jobs:
         results.repeat(job)
-    on_host = all(part.new_solver for part in work)
-    return results.to_dataset(provenance(devices, count, dtype, on_host))
+    return results.to_dataset(provenance(work, count, kernels))
 
 
 def _other_variables(grid: Grid, history: bool, averages: bool, metrics: Any) -> list[str]:
@@ -167,26 +169,40 @@ def _compute(
     store: Checkpoint | None,
     workers: int,
     progress: Listener | bool,
-) -> None:
-    """Fill in the results of these chunks: from the checkpoint if they are there, or else anew."""
-    done = np.zeros(results.grid.size, bool)
+) -> set[str]:
+    """Fill in these chunks' results, from the checkpoint or anew. Give the kernels that ran."""
+    done, kernels = np.zeros(results.grid.size, bool), set()
     for saved in store.load() if store else ():
         results.write(saved["runs"], saved)
         done[saved["runs"]] = True
+        kernels.update(map(str, saved.get("kernels", ())))
     found = [int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks]
     pending = [chunk for chunk, n in zip(chunks, found, strict=True) if n < chunk[2] - chunk[1]]
     needed = {id(job) for job, _, _ in pending}
     cancelled, total = threading.Event(), sum(end - begin for _, begin, end in chunks)
 
+    on_gpu, gpu_turns = (
+        {id(part.job) for part in work if part.on_gpu},
+        threading.Semaphore(GPU_WORKERS),
+    )
+
     def compute(runner: Runner | HostRunner, begin: int, end: int) -> None:
         runs = runner.job.runs(begin, end)
-        runs = runs[~done[runs]]
+        saver, turn = Saver(store, results, runs[0], {runner.kernel}), id(runner.job) in on_gpu
+        kernels.add(runner.kernel)
         # The precision is a setting of each thread.
-        with jax.enable_x64(runner.dtype == np.float64):
-            for batch, solution in runner.solve(runs):
-                results.add(batch, solution, runner.job.problem)
-        if store:
-            store.save(runs, results.read(runs))
+        with (
+            jax.enable_x64(runner.dtype == np.float64),
+            gpu_turns if turn else contextlib.nullcontext(),
+        ):
+            try:
+                for batch, solution in runner.solve(runs[~done[runs]], saver):
+                    results.add(batch, solution, runner.job.problem)
+                    saver.finished(batch)
+            except CancelledError:
+                saver.save_finished()
+                raise
+        saver.close()
 
     with track(progress, sum(found), max(total, 1)) as report, ThreadPoolExecutor(workers) as pool:
         try:
@@ -200,6 +216,7 @@ def _compute(
         finally:
             cancelled.set()
             pool.shutdown(cancel_futures=True)
+    return kernels
 
 
 def _runner(

@@ -4,7 +4,7 @@ Every state of a component can reach every other. So some best policy has one cl
 and only such policies are tried: their mean, the *gain*, is the same from all its states.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -64,9 +64,8 @@ class Staying:
             chain = Chain(self.rows.take(choice), self._systems, self.component)
         biases = chain.deviation(earned := signals[choice])
         gains, sizes, errors = class_means(chain, earned, biases)
-        return Stay(
-            choice, chain, gains, sizes, ~too_slow(errors, sizes, earned).any(axis=1), biases
-        )
+        is_solved: Any = ~too_slow(errors, sizes, earned).any(axis=1)
+        return Stay(choice, chain, gains, sizes, is_solved, biases)
 
     def improve(
         self, signal: np.ndarray, weights: np.ndarray, stay: Stay

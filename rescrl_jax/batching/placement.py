@@ -1,0 +1,40 @@
+"""Whether some runs are better off on the CPU than on a GPU.
+
+A GPU's step takes at least as long as its kernel launches, however few its runs are. The figures
+are estimates: the CPU's come from the benchmarks, and a launch's is that of a typical card.
+"""
+
+from typing import Any
+
+import jax
+
+from rescrl_jax.batching.widths import Footprint
+
+_LAUNCH_SECONDS = 5e-6
+_CORE_SECONDS = {False: 0.6e-9, True: 3e-9}  # for each number of a workspace, by `iterates`
+_FUSED_LAUNCHES, _ITERATING_LAUNCHES = 20, 300
+_LAUNCHES_FOR_A_STATE = {"tiny": 0, "dense": 7, "banded": 12}  # in XLA's elimination
+
+
+def runs_for_a_gpu(footprint: Footprint, states: int, cores: int, is_fused: bool) -> int:
+    """How many runs a GPU needs to beat so many cores."""
+    if footprint.iterates:
+        launches = _ITERATING_LAUNCHES
+    elif footprint.layers > 1:
+        launches = _FUSED_LAUNCHES + 6 * footprint.layers
+    else:
+        launches = (
+            _FUSED_LAUNCHES + (not is_fused) * _LAUNCHES_FOR_A_STATE.get(footprint.kind, 7) * states
+        )
+    on_a_core = _CORE_SECONDS[footprint.iterates] * footprint.workspace
+    # One run cannot be shared between cores.
+    needed = launches * _LAUNCH_SECONDS / on_a_core
+    return 1 if needed <= 1 else int(cores * needed)
+
+
+def cpu_devices() -> tuple[Any, ...]:
+    """None, if JAX has been told to use a GPU alone."""
+    try:
+        return tuple(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return ()
