@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from rescrl_jax.algorithms.exact.derivatives import tangent_of
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.batching.callback import call_host
-from rescrl_jax.batching.placement import cpu_devices
+from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.core import loop
 from rescrl_jax.core.counts import compile_sparingly
@@ -132,7 +132,7 @@ def solve(
 def _placed(problem: CMDP, inputs: Any) -> contextlib.AbstractContextManager[Any]:
     """One run of a small problem stays on the CPU, unless the user has chosen a device."""
     is_chosen = checks.is_traced(inputs) or jax.default_device.value is not None
-    if is_chosen or jax.default_backend() == "cpu" or not (cpus := cpu_devices()):
+    if is_chosen or jax.default_backend() == "cpu" or not (cpus := devices_of("cpu")):
         return contextlib.nullcontext()
     is_committed = any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(inputs))
     stays = not is_committed and gpu_threshold(problem, 1) > 1

@@ -115,3 +115,36 @@ def test_the_command_resumes_after_ctrl_c_and_kill(tmp_path):
     wanted = run(None, algorithm=rc.ResOPGPD(0.05, 40_000), over={"alpha": resumed.alpha.values})
     xarray.testing.assert_allclose(resumed, wanted[0], rtol=0, atol=1e-9)
     assert not (tmp_path / "out/checkpoint").exists()
+
+
+@pytest.mark.parametrize("stop_early", [False, True])
+def test_runs_under_way_go_on_from_where_they_were_stopped(stop_early, tmp_path, monkeypatch):
+    monkeypatch.setattr("rescrl_jax.sweeps.saving.SECONDS_BETWEEN", 0)
+    monkeypatch.setattr("rescrl_jax.sweeps.chunks._STRETCH_SECONDS", 1e-3)
+    seen = []
+
+    def swept(stop_at=np.inf, **options):
+        def watch(done, runs):
+            seen.append(done / runs)
+            if seen[-1] > stop_at:
+                raise KeyboardInterrupt
+
+        seen.clear()
+        method, over = rc.ResOPGPD(0.002, 20_000), {"alpha": [0.05, 0.1, 0.2], "seed": [0, 1]}
+        problem, cost = rc.problems.three_locations(), rc.QuadraticCost(1)
+        options |= {"record_every": 1000, "average": True, "stop_early": stop_early}
+        return rc.sweep(problem, cost, method, over=over, progress=watch, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        swept(0.6, checkpoint=tmp_path)
+    (snapshot,) = tmp_path.glob("state-*")
+    saved = snapshot.read_bytes()
+    resumed = swept(checkpoint=tmp_path)
+    assert seen[1] > 0.4
+    assert resumed.identical(swept())
+    assert not snapshot.exists()
+    # A damaged one is passed over.
+    for chunk in tmp_path.glob("chunk-*"):
+        chunk.unlink()
+    snapshot.write_bytes(saved[:-200])
+    assert swept(checkpoint=tmp_path).identical(resumed)

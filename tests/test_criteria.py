@@ -324,6 +324,16 @@ def test_data_that_does_not_change_is_stored_once():
     assert_allclose(problem._totals, 0.2 * (1 + 0.9 + 0.81 + 0.729))
 
 
+def test_a_problems_own_tables_and_words_go_back_into_replace():
+    random = np.random.default_rng(0)
+    moves, reward = random_transitions(random, 3, 3), random.random((3, 3, 3))
+    cube = rc.CMDP.from_arrays(moves, rc.by_step(reward), horizon=3)
+    assert_array_equal(cube.replace(reward=2 * cube.reward).reward, 2 * reward)
+    assert small("horizon").replace(horizon=None, discount=0.9).criterion == "discounted"
+    bonus = np.eye(16)[15]
+    assert_array_equal(lake(1, horizon=5, final_reward=bonus).final_reward, bonus)
+
+
 def test_a_signal_by_transition_follows_each_steps_chances():
     stay, swap = scipy.sparse.eye_array(2, format="csr"), scipy.sparse.csr_array(1 - np.eye(2))
     moved = 1 - np.eye(2)[:, None]

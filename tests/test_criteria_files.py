@@ -100,6 +100,12 @@ def test_an_action_or_a_state_may_exist_only_at_some_steps():
         load(rows, horizon=2, terminal="end", start="b")
 
 
+def test_a_tree_starts_at_its_root():
+    assert (
+        rc.solve(load("0,a,go,b,1,1\n1,b,go,c,1,10\n2,c,go,c,1,100\n", horizon=3)).objective == 111
+    )
+
+
 def test_a_signal_called_step_reads_as_before():
     rows = "1,a,go,b,1,1\n7,b,go,a,1,0\n"
     assert_array_equal(load(rows, discount=0.5, constraints=["step<=3"]).utilities, [[[1], [7]]])

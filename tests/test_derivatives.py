@@ -130,6 +130,13 @@ def test_transitions_keep_their_kernel_when_traced(name):
     assert np.isnan(jax.jit(values)(problem, np.full_like(table, 1 / len(table)))).any()
 
 
+def test_second_derivatives():
+    def reward(discount):
+        return solved(POINT | {"discount": discount}).reward_value
+
+    assert_derivatives_match(jax.grad(reward), 0.9, 1.0)
+
+
 def test_at_a_kink_the_derivative_is_finite_and_an_infeasible_runs_is_nan():
     def relaxation(bound, cost):
         limit = {"u": rc.at_least([[0, 1]], bound)}

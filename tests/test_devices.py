@@ -5,6 +5,8 @@ import re
 import socket
 import subprocess
 import sys
+import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,8 +14,10 @@ import pytest
 import xarray
 
 import rescrl_jax as rc
+from rescrl_jax.cli.cluster import join_hosts
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.io.config import load_config
+from rescrl_jax.linalg.fused import trial
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
 from rescrl_jax.sweeps.programs import Signature, batched
@@ -35,9 +39,9 @@ def config(tmp_path):
     return tmp_path / "sweep.toml"
 
 
-def start(config, *options, devices=1):
+def start(config, *options, devices=1, **more):
     command = [sys.executable, "-m", "rescrl_jax", "run", config, "--out", "out", *options]
-    settings = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    settings = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | more
     settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     return subprocess.Popen(command, cwd=config.parent, env=settings, stdout=subprocess.PIPE)
 
@@ -60,16 +64,71 @@ def test_three_devices(config):
     assert_equals_one_device(config, [start(config, devices=3)], "3 x cpu")
 
 
-def test_two_processes_on_loopback(config):
+def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = ("--distributed", "--coordinator", address, "--num-processes", "2", "--process-id")
-    assert_equals_one_device(config, [start(config, *options, rank) for rank in "01"], "2 x cpu")
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def start_two(config, *others):
+    options = ("--distributed", "--coordinator", free_address(), "--num-processes", "2")
+    return [start(config, *others, *options, "--process-id", rank) for rank in "01"]
+
+
+def test_two_processes_on_loopback(config):
+    assert_equals_one_device(config, start_two(config), "2 x cpu")
+
+
+def test_sigterm_stops_a_distributed_sweep_and_keeps_its_work(config):
+    endless = ["algorithm.steps=2000000000", "stop_early=false", "over.alpha.count=5"]
+    processes, folder = start_two(config, *(f"--set={x}" for x in endless)), config.parent / "out"
+    try:
+        while len(list(folder.glob("checkpoint/.rescrl-lock-*"))) < 2:
+            assert [process.poll() for process in processes] == [None, None]
+            time.sleep(0.1)
+        time.sleep(1)
+        for process in processes:
+            process.terminate()
+        assert [process.wait(60) for process in processes] == [143, 143]
+    finally:
+        for process in processes:
+            process.kill()
+    assert (folder / "checkpoint").is_dir()
+
+
+SLOW_HOST = """
+import sys, time, jax, rescrl_jax as rc
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, rank, None, "deactivate", coordinator_bind_address=address)
+pauses = iter([5 * rank])
+problems = [rc.problems.random_cmdp(seed, states=3 + seed) for seed in range(2)]
+results = rc.sweep(problems, rc.QuadraticCost(1), progress=lambda *_: time.sleep(next(pauses, 0)))
+assert (results.status == "CONVERGED").all() and results.gap.notnull().all()
+"""
+
+
+def test_a_host_waits_past_the_collectives_time_limit():
+    flags = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_cpu_collective_timeout_seconds=2"}
+    command = [sys.executable, "-c", SLOW_HOST, free_address()]
+    processes = [subprocess.Popen([*command, rank], env=os.environ | flags) for rank in "01"]
+    try:
+        assert [process.wait(100) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_the_coordinator_binds_where_it_is_told(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    join_hosts(True, "127.0.0.1:7654", 2, 0)
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "127.0.0.2:7654")
+    join_hosts(True, "127.0.0.1:7654", 2, 0)
+    assert [call["coordinator_bind_address"][:9] for call in calls] == ["127.0.0.1", "127.0.0.2"]
 
 
 def lowered_for_cuda(problem, algorithm):
-    """The StableHLO of a float32 sweep's three programs."""
-    with jax.enable_x64(False):
+    """The StableHLO of a float32 sweep's three programs, with XLA's own elimination."""
+    with jax.enable_x64(False), mock.patch.object(trial, "is_available", return_value=False):
         (job,) = make_jobs(Grid.of(problem, rc.QuadraticCost(1), algorithm, {"alpha": [1, 2]}))
         recording = Recording.plan(algorithm, None, False, False)
         shared, own = Signature.of(job, algorithm, recording, 256, np.dtype("float32"), ()).inputs

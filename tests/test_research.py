@@ -57,7 +57,7 @@ def test_a_table_is_one_axis_whose_columns_are_coordinates(tmp_path):
         ({"setting": {"alhpa": [1]}}, "Did you mean 'alpha'"),
         ({"setting": [{"alpha": 1}, {"seed": 1}]}, "row 1"),
         ({"setting": {"step_size": [1, -1]}}, "step_size is -1"),
-        ({"schedule.end": [1]}, "Only an rc.Schedule"),
+        ({"schedule.end": [1]}, "has a schedule=rc.Schedule"),
     ],
 )
 def test_bad_tables_are_refused(over, message):
@@ -101,6 +101,10 @@ def test_problems_with_different_constraints_share_a_sweep(tmp_path):
     assert_allclose(results.constraint_values[1, 1], [np.nan, *alone.constraint_values[::-1]])
     assert_allclose(results.objective[0], rc.solve(PROBLEM, rc.QuadraticCost([1, 2])).objective)
     assert results.multiplier[2].isnull().all()
+    ax = rc.plots.plot_tradeoff(
+        results, Figure().subplots(), constraint="other", x="threshold.other"
+    )
+    assert_allclose(ax.lines[0].get_ydata(), results.reward_value[1])
     assert rc.sweep(problems, cost, over=over, checkpoint=tmp_path).identical(results)
 
 
@@ -166,6 +170,8 @@ def test_the_duals_terms_follow_their_equations():
         xi = (xi - 2 * multiplier) / 3 * [1, 0]
         assert_allclose([state.multiplier, state.relaxation], [multiplier, xi], atol=1e-12)
     assert duals.named(state.multiplier)["fuel"] == pytest.approx(multiplier[0])
+    flagged = rc.ResilientDuals(COST, optax.sgd(0.1), 1.0, hard=np.array([True, False]))
+    assert list(flagged.step(flagged.init(2), [-1, -1]).relaxation < 0) == [False, True]
     with pytest.raises(ValueError, match="slack has no value for 'risk'"):
         duals.step(state, {"fuel": 1.0})
 
@@ -241,7 +247,7 @@ def test_a_config_wraps_an_algorithm_in_sampled(tmp_path):
 
 def test_the_comparison_takes_each_methods_best_step_size(tmp_path):
     config = Path(__file__).parents[1] / "configs/compare.toml"
-    methods = '[{name="ResOPG-PD", steps=1500}, {name="NPG-PD", steps=1500}]'
+    methods = '[{name="ResOPG-PD", steps=1500}, {name="NPG-PD", steps=1500}, {name="Exact"}]'
     changes = ['problem=[{name="three_locations"}]', f"algorithm={methods}", "over.seed=[0,1,2]"]
     output = rescrl(
         f"run {config} --out {tmp_path} --set=plot.bound=1e-3 "
@@ -252,6 +258,7 @@ def test_the_comparison_takes_each_methods_best_step_size(tmp_path):
         rc.load_results(tmp_path / "results.nc"),
     )
     steps = rc.settling_step(results, 1e-3).step.median("seed").squeeze()
-    assert_array_equal(table["median steps"], steps.min("step_size"))
+    assert_array_equal(table["median steps"], steps[:2].min("step_size"))
     assert table.step_size[0] == steps[0].idxmin("step_size")
+    assert len(table) == 2
     assert "never" in output.splitlines()[-2]

@@ -23,6 +23,9 @@ def compare(results: "xarray.Dataset", axis: str, bound: float) -> Comparison:
     """
     import xarray
 
+    if "algorithm" in results.dims and "history_gap" in results:  # a direct method has no history
+        others = set(results["history_gap"].dims) - {"algorithm"}
+        results = results.isel(algorithm=results["history_gap"].notnull().any(others).values)
     if "seed" not in results.dims:
         results = results.expand_dims("seed")
     steps, gaps = settling_step(results, bound).step, abs(results["history_gap"])
@@ -49,4 +52,5 @@ def compare(results: "xarray.Dataset", axis: str, bound: float) -> Comparison:
         if order
         else found.expand_dims("row").to_dataframe()
     )
-    return Comparison(results.isel({axis: chosen}), table[[*order, axis, *columns]])
+    settings = [name for name, own in results.coords.items() if own.dims == (axis,)]
+    return Comparison(results.isel({axis: chosen}), table[[*order, *settings, *columns]])

@@ -32,9 +32,9 @@ def runs_for_a_gpu(footprint: Footprint, states: int, cores: int, is_fused: bool
     return 1 if needed <= 1 else int(cores * needed)
 
 
-def cpu_devices() -> tuple[Any, ...]:
-    """None, if JAX has been told to use a GPU alone."""
+def devices_of(platform: str) -> tuple[Any, ...]:
+    """This process's. There is not even a CPU if JAX has been told to use a GPU alone."""
     try:
-        return tuple(jax.local_devices(backend="cpu"))
+        return tuple(jax.local_devices(backend=platform))
     except RuntimeError:
         return ()

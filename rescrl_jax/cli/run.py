@@ -23,7 +23,7 @@ from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
 from rescrl_jax.sweeps.folders import claimed
 from rescrl_jax.sweeps.sweep import sweep
-from rescrl_jax.sweeps.waiting import wait_for_all
+from rescrl_jax.sweeps.waiting import let_all_stop, wait_for_all
 
 if TYPE_CHECKING:
     import xarray
@@ -81,7 +81,8 @@ def run(
     else:
         say(f"Steps until the gap stays under {loaded.plot.bound:g}, at each method's best:")
         show_table(
-            list(compared.columns), compared.replace(np.inf, "never").itertuples(index=False)
+            list(compared.columns),
+            compared.replace({"median steps": {np.inf: "never"}}).itertuples(index=False),
         )
     say(f"Wrote {', '.join(map(str, [netcdf, table, *ranking]))} and {picture}")
 
@@ -97,6 +98,7 @@ def _resumable(checkpoint: Path) -> Iterator[None]:
         complain("interrupted", f"finished {kept}")
         code = 143 if isinstance(stop, Terminated) else 130
         if jax.process_count() > 1:
+            let_all_stop()
             os._exit(code)  # an ordinary exit would wait for the others, which may still be working
         raise Exit(code) from None
     except OSError as error:

@@ -31,6 +31,12 @@ if TYPE_CHECKING:
     import xarray
 
 
+_NOT_THE_CRITERION = (
+    "--horizon only adds plain totals to a discounted answer. To solve for N steps, use "
+    "--finite-horizon N."
+)
+
+
 class CostKind(enum.Enum):
     quadratic = "quadratic"
     linear = "linear"
@@ -91,6 +97,8 @@ def solve(
         raise ValueError("--plot needs several values of --alpha, or of one threshold")
     if horizon is not None:
         checks.whole(horizon, "--horizon", least=1)
+        if discount is None and model.suffix.lower() != ".npz":
+            raise ValueError(_NOT_THE_CRITERION)
     if axis and not plot and not as_json:
         plot = _unused_name(out)
     _check_outputs(model, out, plot, overwrite)
@@ -101,10 +109,7 @@ def solve(
         problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
     del file, given  # a large sheet would otherwise stay in memory while the solver runs
     if horizon and not problem.criterion == "discounted":
-        raise ValueError(
-            "--horizon only adds plain totals to a discounted answer. "
-            "To solve for N steps, use --finite-horizon N."
-        )
+        raise ValueError(_NOT_THE_CRITERION)
     if axis and not constraints_of(problem).rules:
         raise ValueError("there is no trade-off without a --constraint")
 

@@ -51,7 +51,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
         swept = _settings_of(over)
         for key, axis, known in (
             ("x", config.plot.x, over | swept),
-            ("best", config.plot.best, over),
+            ("best", config.plot.best, over.keys() - {"seed"}),
         ):
             if axis is not None and axis not in known:
                 raise checks.unknown(f"axis for plot.{key}:", axis, known)

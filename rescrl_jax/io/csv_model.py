@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from rescrl_jax.io.csv_steps import Layers, has_steps, read_steps
+from rescrl_jax.io.csv_steps import Layers, has_steps, is_staged, read_steps
 from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.io.sheet import Sheet, column_key
 from rescrl_jax.model import checks
@@ -46,7 +46,9 @@ def read_csv_model(
         raise sheet.error(row, "probability", f"{chance[row]:g} is negative")
     require_horizon_fits(horizon, size := shape[0] * shape[1])
     sums = np.bincount(pair, chance)[pair]
-    steps = read_steps(sheet, horizon, bool((abs(sums - 1) <= checks.ROUNDING).all()))
+    is_whole = bool((abs(sums - 1) <= checks.ROUNDING).all())
+    is_whole = is_whole and not (horizon and is_staged(sheet, state, successor))
+    steps = read_steps(sheet, horizon, is_whole)
     group = pair if steps is None else pd.factorize(steps * size + pair)[0]
     sums = np.bincount(group, chance)[group]
     if (wrong := abs(sums - 1) > checks.ROUNDING).any():

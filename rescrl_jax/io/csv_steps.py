@@ -16,10 +16,21 @@ def has_steps(sheet: Sheet) -> bool:
     return "step" in map(column_key, sheet.headers)
 
 
+def is_staged(sheet: Sheet, state: np.ndarray, successor: np.ndarray) -> bool:
+    """Whether each state has one step, and leads to those of the next, as in a decision tree."""
+    texts = sheet.texts("step") if has_steps(sheet) else np.array([""])
+    if not all(text.isdecimal() and len(text) < 10 for text in set(texts)):
+        return False
+    steps, stage = texts.astype(int), np.full(max(state.max(), successor.max()) + 1, -1)
+    stage[state] = steps
+    follows = (stage[successor] == steps + 1) | (stage[successor] < 0) | (steps == steps.max())
+    return bool(steps.min() == 0 < steps.max() and (follows & (stage[state] == steps)).all())
+
+
 def read_steps(sheet: Sheet, horizon: int | None, is_one_model: bool) -> np.ndarray | None:
     """Each row's step, or None if the file is the same at all.
 
-    A file that is a whole model without the column has it as a signal, whatever the criterion.
+    A file that is a whole model without the column has it as a signal, unless it `is_staged`.
     """
     if horizon is None or not has_steps(sheet):
         return None

@@ -23,7 +23,7 @@ from rescrl_jax.model.gymnasium import read_environment
 from rescrl_jax.model.memory import require_horizon_fits
 from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, stored
 from rescrl_jax.model.sampling import Sampler
-from rescrl_jax.model.steps import SignalReader, Timed
+from rescrl_jax.model.steps import ByStep, SignalReader, Timed
 
 
 @pytree
@@ -153,14 +153,14 @@ class CMDP:
         discount: Any = None,
         initial: Any = None,
         final_reward: Any = None,
-        horizon: int | None = None,
+        horizon: Any = ...,
         long_run: bool | None = None,
         transitions: Any = None,
     ) -> "CMDP":
         """A copy with other numbers, in the user's signs. They may be traced.
 
         `utilities` and `thresholds` map constraints' names to values, or have one for each.
-        `discount`, `horizon` and `long_run` can change the criterion.
+        `discount`, `horizon` and `long_run` can change the criterion, and `horizon=None` drops one.
 
         `transitions` has any form that `from_arrays` takes, or is a vector that takes the place of
         `transition_matrix().data`. Traced ones must keep to the present non-zeros. A signal that
@@ -178,10 +178,11 @@ class CMDP:
         read = SignalReader(space, steps, problem._step_matrices(), rows_change)
         names, changes, signals = self.constraint_names, {}, {}
         if reward is not None:
-            signals[0] = read(reward, "reward")
+            signals[0] = read(_like(reward, self.reward), "reward")
         if utilities is not None:
+            present = self.utilities
             for i, signal in checks.by_constraint(utilities, names, "utilities").items():
-                own = read(signal, f"the signal of {names[i]!r}")
+                own = read(_like(signal, present[i]), f"the signal of {names[i]!r}")
                 signals[1 + i] = _signed(self._rules[i].sign, own)
         changes["_signals"] = _with_columns(self._signals, {k: x[0] for k, x in signals.items()})
         finals = {} if final_reward is None else {0: read.final(final_reward, "final_reward")}
@@ -198,10 +199,13 @@ class CMDP:
 
     def _with_criterion(self, discount: Any, horizon: Any, long_run: Any) -> "CMDP":
         """What is not given is kept, unless it clashes with what is."""
-        if discount is None and horizon is None and long_run is None:
+        if discount is None and horizon is ... and long_run is None:
             return self
+        if horizon is ...:
+            horizon = None if long_run else self.horizon
+        if horizon is None and long_run is None and discount is None:
+            long_run = self.long_run
         if not long_run:
-            horizon = self.horizon if horizon is None else horizon
             discount = self.discount if discount is None and not self.long_run else discount
         name, discount, steps = choice.choose(
             discount, horizon, False if long_run is None else long_run
@@ -354,6 +358,12 @@ def _allowed(rules: tuple[Rule, ...], criterion: str) -> tuple[Rule, ...]:
                 "long_run=True (--long-run)."
             )
     return rules
+
+
+def _like(given: Any, present: Any) -> Any:
+    """A signal that has an axis of steps may be replaced by a bare array of its own shape."""
+    is_same = present.ndim == 3 and getattr(given, "shape", None) == present.shape
+    return ByStep(given) if is_same else given
 
 
 def _signed(sign: int, parts: tuple[Any, Any]) -> tuple[Any, Any]:

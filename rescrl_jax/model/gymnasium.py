@@ -98,11 +98,10 @@ def read_environment(
         return sums.reshape(states, space.actions)
 
     def final(value: Any, what: str) -> Any:
-        """An episode that has ended earns none."""
         if value is None:
             return None
         value = SignalReader(space, criterion.steps, lambda step: None, False).final(value, what)
-        return np.pad(value * ~terminal, (0, states - space.states))
+        return np.pad(value, (0, states - space.states))
 
     def read(name: str, signal: Any) -> Any:
         what = f"the signal of {name!r}"

@@ -106,7 +106,7 @@ class SignalReader:
             if getattr(value, "shape", ())[:2] != (self.steps, self.space.states):
                 raise
             raise ValueError(
-                f"{error} If its first axis is the step, wrap it in by_step."
+                f"{str(error).rstrip('.')}. If its first axis is the step, wrap it in by_step."
             ) from None
         # A signal by transition changes if the chances of its transitions do.
         if asked and self.rows_change:

@@ -116,6 +116,9 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
 
     def part(name: str, position: int) -> str:
         value = data[name].values[position]
+        along = [str(own) for own, x in data.coords.items() if x.dims == (name,)]
+        if 0 < len(columns := [own for own in along if own not in (name, "method")]) <= 3:
+            return ", ".join(part(own, position) for own in columns)
         if name in ("algorithm", "cost", "constraint") or isinstance(value, str):
             return literal(value)
         return f"{'α' if name == 'alpha' else literal(name)} = {value:.3g}"

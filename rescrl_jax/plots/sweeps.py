@@ -66,6 +66,11 @@ def plot_sweep(
     return style.finish(ax, style.title_of(x), style.title_of(variable, results))
 
 
+def _has_other_columns(results: xarray.Dataset, x: str) -> bool:
+    """Whether other settings change along `x` too, so that its points make no curve."""
+    return sum(own.dims == (x,) for own in results.coords.values()) > 2
+
+
 def _draw(
     results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: bool, band: str
 ) -> None:
@@ -94,7 +99,7 @@ def _draw(
             high = style.spread(results["relaxation_max"].isel(where), x)[2]
             ax.errorbar(places, (low + high) / 2, (high - low) / 2, fmt="none", capsize=4, **look)
             continue
-        if mark_of(method) == "curve":
+        if mark_of(method) == "curve" and not _has_other_columns(results, x):
             marker = "." if len(places) < 20 and not reference else ""
             ax.plot(places, middle, marker=marker, linewidth=1.1, zorder=1.5, **look)
         else:
@@ -105,7 +110,9 @@ def _draw(
                 else "x"
             )
             ax.plot(places, middle, shape, markersize=size, **look)
-        if np.any(high > low):
+        if _has_other_columns(results, x):
+            ax.vlines(places, low, high, color=colour, alpha=0.4)
+        elif np.any(high > low):
             ax.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
 
 
@@ -128,6 +135,7 @@ def plot_tradeoff(
     if constraint not in names:
         raise checks.unknown("constraint", constraint, names)
     reward = style.variable_of(results, "reward_value")
+    reward = reward.where(totals.sel(constraint=constraint, drop=True).notnull())
     if "status" in results:
         reward = reward.where(results["status"] != "INFEASIBLE")
     for number, (where, label, _) in enumerate(style.split(reward, x)):
@@ -144,11 +152,12 @@ def plot_tradeoff(
 
 
 def _name_points(ax: Axes, across: Any, up: Any, values: Any, symbol: str) -> None:
-    """Label the points with their axis values, skipping any too near the last label."""
+    """Label the points with their axis values, skipping any too near another label."""
     points = np.ma.masked_invalid(np.stack([across, up], axis=1))
-    spans, last = np.maximum(points.max(0) - points.min(0), 1e-6 * abs(points).max(0)), None
+    spans = np.maximum(points.max(0) - points.min(0), 1e-6 * abs(points).max(0))
+    named: list[Any] = []
     for point, value in zip(points, values, strict=True):
-        if not np.ma.is_masked(point) and (last is None or (abs(point - last) > spans / 12).any()):
+        if not np.ma.is_masked(point) and all((abs(point - at) > spans / 12).any() for at in named):
             text = f"{symbol} = {value:.3g}" if symbol else f"{value:.4g}"
             ax.annotate(text, tuple(point), (5, 5), textcoords="offset points", fontsize="small")
-            last = point
+            named.append(point)

@@ -66,10 +66,12 @@ class AxisReader(NamedTuple):
         if name not in (known := self._settings()):
             # A built-in's field is an axis of every sweep, so that one `over` serves them all.
             known |= {own: static for own, static in _built_in_fields().items() if own not in known}
+        if name not in known and str(name).startswith("schedule."):
+            raise ValueError(
+                f"{what}: no algorithm has a schedule=rc.Schedule(...) with that number"
+            )
         if name not in known:
-            hint = " Only an rc.Schedule has numbers that can be swept."
-            error = checks.unknown("axis", name, known)
-            raise ValueError(f"{error}{hint * str(name).startswith('schedule.')}")
+            raise checks.unknown("axis", name, known)
         if isinstance(given, range):
             require_memory(24 * len(given), what, "Sweep fewer values")
         values = np.atleast_1d(checks.finite(given, what))

@@ -87,6 +87,8 @@ class Grid:
         kind, _, constraint = axis.partition(".")
         if kind in ("alpha", "scale"):
             return self._why_unpriced(constraint)
+        if axis == "horizon" and all(problem.horizon for problem in self.problems):
+            return "it is the length of a rollout. Pass a dict of problem.replace(horizon=...)"
         users = [each for each in self.algorithms if affects(axis, self.costs[0], each)]
         if not users:
             names = ", ".join(dict.fromkeys(map(name_of, self.algorithms)))

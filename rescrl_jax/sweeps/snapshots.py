@@ -30,7 +30,7 @@ def restored(template: Any, leaves: list[np.ndarray]) -> Any:
     if [(x.shape, x.dtype) for x in _plain(template)] != [(x.shape, x.dtype) for x in leaves]:
         return None
 
-    def like(old: Any, new: np.ndarray) -> Any:
+    def like(old: Any, new: Any) -> Any:
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if _is_key(old) else new
 
     old, structure = jax.tree.flatten(template)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from rescrl_jax.batching.placement import cpu_devices
+from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.core.counts import compile_sparingly
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import checked_history
@@ -25,7 +25,7 @@ from rescrl_jax.sweeps.chunks import Runner
 from rescrl_jax.sweeps.fingerprint import fingerprint
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.host_runs import HostRunner
-from rescrl_jax.sweeps.jobs import make_jobs
+from rescrl_jax.sweeps.jobs import Chunk, make_jobs
 from rescrl_jax.sweeps.plans import GPU_WORKERS, Hardware, Work, count_workers, plan_work
 from rescrl_jax.sweeps.programs import Signature, cast, program_for, shared_inputs
 from rescrl_jax.sweeps.progress import Listener, track
@@ -92,7 +92,9 @@ def sweep(
     if checks.is_traced((problem, cost, algorithm)):
         raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
     count, rank = jax.process_count(), jax.process_index()
-    hardware = Hardware(tuple(devices or jax.local_devices()), cpu_devices(), bool(devices), count)
+    hardware = Hardware(
+        tuple(devices or jax.local_devices()), devices_of("cpu"), bool(devices), count
+    )
 
     with jax.enable_x64(dtype == np.float64):
         grid = Grid.of(problem, cost, algorithm, over)
@@ -164,14 +166,15 @@ def _empty_results(
 
 def _compute(
     work: Sequence[Work],
-    chunks: Sequence[hosts.Chunk],
+    chunks: Sequence[Chunk],
     results: Results,
     store: Checkpoint | None,
     workers: int,
     progress: Listener | bool,
 ) -> set[str]:
     """Fill in these chunks' results, from the checkpoint or anew. Give the kernels that ran."""
-    done, kernels = np.zeros(results.grid.size, bool), set()
+    done = np.zeros(results.grid.size, bool)
+    kernels: set[str] = set()
     for saved in store.load() if store else ():
         results.write(saved["runs"], saved)
         done[saved["runs"]] = True

@@ -1,12 +1,14 @@
 """Waiting for the other processes, for however long they take."""
 
 import itertools
+import math
 import time
 
 import jax
 from jax._src.distributed import global_state
 
 _MEETINGS = itertools.count()
+_LONGEST_PAUSE, _SECONDS_TO_STOP = 0.5, 20
 
 
 def wait_for_all() -> None:
@@ -15,9 +17,19 @@ def wait_for_all() -> None:
     JAX has no public barrier without a time limit, so this polls its store of keys. A process that
     dies still ends the others, when its heartbeat stops.
     """
+    _meet(str(next(_MEETINGS)), math.inf)
+
+
+def let_all_stop() -> None:
+    """Give the others a while to save their work, since process 0's exit ends them at once."""
+    _meet("stopped", _SECONDS_TO_STOP)
+    time.sleep(2 * _LONGEST_PAUSE * (jax.process_index() == 0))
+
+
+def _meet(name: str, seconds: float) -> None:
     if jax.process_count() == 1 or (store := global_state.client) is None:
         return
-    folder, pause = f"rescrl/{next(_MEETINGS)}/", 0.002
+    folder, pause, end = f"rescrl/{name}/", 0.002, time.monotonic() + seconds
     store.key_value_set(f"{folder}{jax.process_index()}", "here")
-    while len(store.key_value_dir_get(folder)) < jax.process_count():
-        time.sleep(pause := min(2 * pause, 0.5))
+    while len(store.key_value_dir_get(folder)) < jax.process_count() and time.monotonic() < end:
+        time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))

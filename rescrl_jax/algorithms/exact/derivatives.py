@@ -125,10 +125,10 @@ def _response(
         return ((used * visits)[..., None] * centred).reshape(-1, 1 + count)
 
     effects = advantages(held.alternatives)[:, 1:] / units[None]
-    left, strengths, right = jnp.linalg.svd(effects, full_matrices=False)
-    is_real = strengths > faint
-    inverse = right.T @ (jnp.where(is_real, 1 / strengths, 0)[:, None] * left.T)
-    spanned, eye = right.T @ jnp.where(is_real[:, None], right, 0), jnp.eye(count)
+    # Unlike an SVD, the pseudo-inverse has a derivative, which second derivatives need.
+    strongest = jnp.linalg.norm(jax.lax.stop_gradient(effects), 2)
+    inverse = jnp.linalg.pinv(effects, rtol=faint / jnp.maximum(strongest, faint / 2))
+    spanned, eye = inverse @ effects, jnp.eye(count)
     untied = advantages(moved.alternatives) @ with_reward(solution.multiplier)
 
     scaled, relaxation = ScaledCost.of(*inputs), solution.relaxation

@@ -51,8 +51,8 @@ class ResilientDuals:
         relaxation_step: the size of ξ's proximal step. From about 1/α up, ξ keeps up with λ.
         proportional: K. λ is the optimiser's value plus K·(ξ − slack), which damps its swings.
         optimistic: β. The optimiser sees g + β·(g − the last g), which does too. Try 1 or more.
-        hard: the constraints that are never relaxed, by name or number.
-        max_multiplier: a cap on λ.
+        hard: the constraints that are never relaxed, by name or number, or a flag for each.
+        max_multiplier: a cap on λ. A dict need name only those that have one.
         names: of the constraints. A slack, `alpha` and the numbers above may then be dicts. Each
             of those numbers is one for all the constraints, or one for each.
 
@@ -165,12 +165,16 @@ class ResilientDuals:
 
     def _each(self, name: str, count: int) -> Any:
         value = getattr(self, name)
+        if name == "max_multiplier" and isinstance(value, Mapping):
+            value = dict.fromkeys(self._names(count), np.finfo(np.float32).max) | dict(value)
         return None if value is None else checks.for_each(value, self._names(count), name)
 
     def _is_hard(self, count: int) -> np.ndarray:
         names = self._names(count)
+        if self.hard and all(isinstance(own, bool | np.bool_) for own in self.hard):
+            return np.array(list(checks.by_constraint(self.hard, names, "hard").values()))
         for own in self.hard:
-            if own not in names and (isinstance(own, bool) or own not in range(count)):
+            if own not in names and (isinstance(own, bool | np.bool_) or own not in range(count)):
                 raise checks.unknown("constraint in hard:", own, names)
         return np.array([name in self.hard or i in self.hard for i, name in enumerate(names)], bool)
 

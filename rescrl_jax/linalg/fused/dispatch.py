@@ -36,14 +36,14 @@ def fused_or(
 @contextlib.contextmanager
 def noting_kernels() -> Iterator[set[str]]:
     """Yield a set that gains "warp" if a program that is lowered meanwhile uses the kernel."""
-    token = _CHOSEN.set(chosen := set())
+    chosen: set[str] = set()
+    token = _CHOSEN.set(chosen)
     try:
         yield chosen
     finally:
         _CHOSEN.reset(token)
 
 
-@_solve.def_abstract_eval
 def _result(*arrays: Any, **_: Any) -> Any:
     shape = (*arrays[-1].shape[:-1], max(array.shape[-1] for array in arrays))
     return jax.core.ShapedArray(shape, arrays[-1].dtype)
@@ -62,5 +62,6 @@ def _lower(
     return mlir.lower_fun(solve, multiple_results=False)(context, *arrays)
 
 
+_solve.def_abstract_eval(_result)
 for _platform in (None, "cpu", "cuda"):
     mlir.register_lowering(_solve, functools.partial(_lower, _platform), platform=_platform)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.linalg.fused.variant import Variant
 
@@ -60,9 +61,10 @@ def verdict_on(variant: Variant, lanes: tuple[int, ...], platform: str, rival: R
             return Verdict(False, "not available")
         if not variant.fits:
             return VERDICTS.setdefault(key, Verdict(False, "too large for shared memory"))
+        if not (devices := devices_of(platform)):  # the program is being compiled for elsewhere
+            return Verdict(False, "no device to try it on")
         try:
-            device = jax.local_devices(backend=platform)[0]
-            with jax.core.eval_context(), jax.default_device(device):
+            with jax.core.eval_context(), jax.default_device(devices[0]):
                 VERDICTS[key] = _tried(variant, lanes, rival)
         except Exception as error:  # whatever a compiler or a driver raises, XLA still works
             cause = str(error).strip().partition("\n")[0][:200]

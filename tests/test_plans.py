@@ -1,0 +1,113 @@
+"""Where runs go, on stand-ins for GPUs, clusters and containers."""
+
+import contextlib
+import importlib
+from collections import Counter
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import rescrl_jax as rc
+from rescrl_jax.batching import machine
+from rescrl_jax.model.memory import memory_limit
+from rescrl_jax.sweeps.grid import Grid
+from rescrl_jax.sweeps.jobs import make_jobs
+from rescrl_jax.sweeps.plans import Hardware, plan_work
+
+GRID, METHOD = rc.problems.monitoring_grid(), rc.ResOPGPD(0.05, 100)
+
+
+class Card(NamedTuple):
+    id: int
+    platform: str = "gpu"
+
+    def memory_stats(self):
+        return {"bytes_limit": 60 * 10**9}
+
+
+def planned(problems, runs, hosts=1, cards=1, named=False, algorithm=METHOD):
+    grid = Grid.of(problems, rc.QuadraticCost(1), algorithm, {"alpha": np.arange(runs)})
+    hardware = Hardware(tuple(map(Card, range(cards))), tuple(jax.devices("cpu")), named, hosts)
+    return plan_work(make_jobs(grid), (None, False, False), np.dtype(float), hardware, None)
+
+
+def each_run_once(work, count):
+    runs = [job.runs(*span) for part in work for job, *span in part.chunks]
+    return np.array_equal(np.sort(np.concatenate(runs)), np.arange(count))
+
+
+@pytest.mark.parametrize("cards", [1, 4, 8])
+@pytest.mark.parametrize("runs", [4096, 60_000, 1_000_003])
+def test_every_device_of_every_host_has_its_share(cards, runs):
+    for hosts in (1, 2, 3, 4, 7, 16, 64):
+        (part,) = work = planned(GRID, runs, hosts, cards, named=True)
+        assert each_run_once(work, runs)
+        width, shares = part.width // cards, Counter()
+        assert width * part.run_bytes <= 15 * 10**9
+        for number, (_, begin, end) in enumerate(part.chunks):
+            assert end - begin <= part.width
+            for card in range(cards):
+                shares[number % hosts, card] += np.clip(end - begin - card * width, 0, width)
+        assert len(shares) == hosts * cards
+        assert min(shares.values()) >= 0.85 * runs / (hosts * cards)
+
+
+@pytest.mark.parametrize("alphas", [15, 16, 100])
+def test_many_problems_are_one_wide_batch_on_a_gpu(alphas):
+    (part,) = work = planned([rc.problems.random_cmdp(seed) for seed in range(200)], alphas)
+    assert (part.on_gpu, len(part.chunks), len(part.job.problems)) == (True, 1, 200)
+    assert each_run_once(work, 200 * alphas)
+
+
+def test_a_narrow_sweep_stays_on_the_cpu_unless_the_gpu_is_named(monkeypatch):
+    monkeypatch.setattr("rescrl_jax.sweeps.plans.cores", lambda: 8)
+    tiny = rc.problems.three_locations()
+    cases = [(GRID, 16), (GRID, 4096), (tiny, 4096), (tiny, 10**6)]
+    assert [planned(*case)[0].on_gpu for case in cases] == [False, True, False, True]
+    assert planned(tiny, 2, named=True)[0].on_gpu
+    assert planned(GRID, 500, algorithm=rc.Exact())[0].new_solver
+
+
+def test_a_single_solve_stays_on_the_cpu_unless_it_is_large_or_placed(monkeypatch):
+    solving, cpu = importlib.import_module("rescrl_jax.solve"), jax.devices("cpu")[0]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+    def is_moved(problem, inputs=()):
+        return not isinstance(solving._placed(problem, inputs), contextlib.nullcontext)
+
+    assert is_moved(GRID)
+    assert not is_moved(rc.problems.garnet(20_000))
+    assert not is_moved(GRID, jax.device_put(np.ones(1), cpu))
+    with jax.default_device(cpu):
+        assert not is_moved(GRID)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "cgroup": "0::/job/step",
+            "job/cpu.max": "50000 100000",
+            "job/step/cpu.max": "max 100000",
+            "job/step/memory.max": "1000000000",
+            "memory.max": "max",
+        },
+        {
+            "cgroup": "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a",
+            "memory/memory.limit_in_bytes": "1000000000",
+            "cpu,cpuacct/cpu.cfs_quota_us": "100000",
+            "cpu,cpuacct/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_a_containers_limits_are_obeyed(files, tmp_path, monkeypatch):
+    for name, text in files.items():
+        path = tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.delenv("RESCRL_MEMORY_GB", raising=False)
+    assert (machine.cores(), memory_limit()) == (1, 0.8e9)
