@@ -125,7 +125,7 @@ def test_a_failed_save_is_one_line_and_keeps_the_checkpoint(monkeypatch):
 
     def swept(checkpoint, **_):
         with open_checkpoint(checkpoint, "") as store:
-            store.save(np.arange(4), {})
+            store.save(np.arange(4), {}, [])
         return results.assign(large=("step", ["x" * 10**6] * 2))
 
     def save_on_a_small_disk(*arguments):

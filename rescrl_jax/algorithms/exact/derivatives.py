@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import block_diag
 
 from rescrl_jax.core.solution import Average, MixedSolution, Solution, Status
 from rescrl_jax.model.cmdp import CMDP
@@ -125,9 +126,9 @@ def _response(
         return ((used * visits)[..., None] * centred).reshape(-1, 1 + count)
 
     effects = advantages(held.alternatives)[:, 1:] / units[None]
-    # Unlike an SVD, the pseudo-inverse has a derivative, which second derivatives need.
-    strongest = jnp.linalg.norm(jax.lax.stop_gradient(effects), 2)
-    inverse = jnp.linalg.pinv(effects, rtol=faint / jnp.maximum(strongest, faint / 2))
+    # Unlike an SVD, the pseudo-inverse has a derivative, which second derivatives need. The 1 in
+    # the corner keeps effects that are all mere rounding from counting against one another.
+    inverse = jnp.linalg.pinv(block_diag(effects, 1.0), rtol=faint)[:-1, :-1]
     spanned, eye = inverse @ effects, jnp.eye(count)
     untied = advantages(moved.alternatives) @ with_reward(solution.multiplier)
 
