@@ -148,3 +148,23 @@ def test_a_probability_that_rounding_made_negative_is_zero(load):
 def test_an_infinite_reward_says_how_to_rule_an_action_out(load):
     with pytest.raises(ValueError, match="line 5, column 'reward': '-Inf'.*leave out its rows"):
         load(CLEAN.replace("-2", "-Inf"))
+
+
+@pytest.mark.parametrize(
+    ("row", "said", "shape"),
+    [
+        ("na,fix,", r"'NA' \(line 2\) and 'na' \(line 4\) are read as two states", (3, 2)),
+        ("NA.,fix,", "two states", (3, 2)),
+        ("\uff2e\uff21,fix,", "two states", (3, 2)),
+        ("NA,Fix,", r"'Fix' \(line 4\) and 'fix' \(line 5\) are read as two actions", (2, 3)),
+    ],
+)
+def test_labels_that_look_alike_stay_apart_with_a_warning(load, row, said, shape):
+    with pytest.warns(UserWarning, match=said):
+        problem = load(CLEAN.replace("NA,fix,", row))
+    assert problem.action_mask.shape == shape
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stray_space_makes_no_look_alike(load):
+    assert load(CLEAN.replace("NA,fix,", "NA ,fix ,")).action_mask.shape == (2, 2)

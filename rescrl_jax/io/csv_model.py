@@ -35,6 +35,8 @@ def read_csv_model(
     sheet = Sheet(path, _COLUMNS, decimal)
     state, states = pd.factorize(sheet.labels("state"))
     action, actions = pd.factorize(sheet.labels("action"))
+    sheet.warn_of_look_alikes("state")
+    sheet.warn_of_look_alikes("action")
     live = len(states)
     successor, states = _successors(sheet, pd.Index(states), state, list(dict.fromkeys(terminal)))
     require_problem_fits(len(states), len(actions), len(state), 0)

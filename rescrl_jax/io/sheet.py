@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -82,6 +83,21 @@ class Sheet:
         if (empty := (labels == "")[codes]).any():
             raise self.error(int(empty.argmax()), name, "the cell is empty")
         return labels[codes]
+
+    def warn_of_look_alikes(self, name: str) -> None:
+        """A slip in typing a label makes a new one, which takes that row from the one meant."""
+        codes, labels = self._columns[self._position(name)]
+        seen: dict[str, int] = {}
+        for code, label in enumerate(labels):
+            key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            if key and labels[first := seen.setdefault(key, code)] != label:
+                lines = [self.line(int((codes == own).argmax())) for own in (first, code)]
+                warnings.warn(
+                    f"{labels[first]!r} (line {lines[0]}) and {label!r} (line {lines[1]}) are read "
+                    f"as two {name}s. If they are one, spell them alike.",
+                    stacklevel=2,
+                )
+                return
 
     def texts(self, name: str) -> np.ndarray:
         """Like `labels`, but a cell may be empty."""
