@@ -78,8 +78,14 @@ class Twin:
             [clarabel.ZeroConeT(len(flow)), clarabel.NonnegativeConeT(2 + count)],
             settings,
         ).solve()
-        sure = max(found.r_prim, found.r_dual, abs(found.obj_val - found.obj_val_dual)) < 1e-11
-        return -found.obj_val if sure else None
+        if not max(found.r_prim, found.r_dual, abs(found.obj_val - found.obj_val_dual)) < 1e-11:
+            return None
+        # At the edge of a hard limit Clarabel can overshoot, so HiGHS caps it at Clarabel's prices.
+        prices = np.maximum(found.z[len(flow) :][:2], 0)[soft]
+        priced = np.append(prices @ totals[1:][soft] - totals[0], 0 * prices)
+        ceiling = prices @ (self.limits[soft] + prices / (4 * self.alpha[soft]))
+        ceiling -= self.highs(priced, rows, self.limits)
+        return min(-found.obj_val, ceiling)
 
 
 @dataclass
