@@ -16,10 +16,14 @@ matplotlib.use("Agg")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # which makes lowering quicker
 gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
+# Every core has a worker, so to compile a program in parts only repeats work.
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     # The emitter that compiles faster. It does not reach sweeps, which choose their own.
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_opt_preset=FAST_COMPILE"
 
 
 def pytest_configure(config):

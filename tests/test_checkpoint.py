@@ -119,13 +119,15 @@ def test_the_command_resumes_after_ctrl_c_and_kill(tmp_path):
 
 @pytest.mark.parametrize("stop_early", [False, True])
 def test_runs_under_way_go_on_from_where_they_were_stopped(stop_early, tmp_path, monkeypatch):
-    monkeypatch.setattr("rescrl_jax.sweeps.saving.SECONDS_BETWEEN", 0)
     monkeypatch.setattr("rescrl_jax.sweeps.chunks._STRETCH_SECONDS", 1e-3)
     seen = []
 
     def swept(stop_at=np.inf, **options):
         def watch(done, runs):
             seen.append(done / runs)
+            # A save after every stretch is slow, so it is asked for only shortly before the stop.
+            between = 0 if seen[-1] > stop_at - 0.05 else 120
+            monkeypatch.setattr("rescrl_jax.sweeps.saving.SECONDS_BETWEEN", between)
             if seen[-1] > stop_at:
                 raise KeyboardInterrupt
 

@@ -1,7 +1,7 @@
 """The tuned kernels against `RESCRL_KERNELS=reference`, and whether each hint to XLA still applies.
 
-Each setting runs in a process of its own, with none of the tests' shortcuts, so it is compiled as
-a user's program is. XLA writes out what it made of the hot loop, and the tests read that.
+Each setting runs in a process of its own. The tuned one has none of the tests' shortcuts, so it is
+compiled as a user's program is. XLA writes out what it made of the hot loop, which the tests read.
 """
 
 import os
@@ -27,8 +27,8 @@ def environment(kernels, **more):
     return inherited | {"JAX_PLATFORMS": "cpu", "RESCRL_KERNELS": kernels} | more
 
 
-def run(kernels, folder):
-    flags = f"--xla_dump_to={folder} --xla_dump_hlo_module_re=advance|optimum"
+def run(kernels, folder, shortcuts=""):
+    flags = f"--xla_dump_to={folder} --xla_dump_hlo_module_re=advance|optimum {shortcuts}"
     command = [sys.executable, structures.__file__, folder]
     subprocess.run(command, env=environment(kernels, XLA_FLAGS=flags), check=True)
     return folder
@@ -41,7 +41,8 @@ def tuned(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    return run("reference", tmp_path_factory.mktemp("reference"))
+    shortcuts = os.environ["XLA_FLAGS"] + " --xla_backend_optimization_level=0"
+    return run("reference", tmp_path_factory.mktemp("reference"), shortcuts)
 
 
 def dumped(folder, structure, ending):
