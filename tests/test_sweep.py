@@ -31,7 +31,7 @@ def test_wide_batches_of_a_large_dense_problem_do_not_deadlock():
     base = rc.problems.random_cmdp(states=60, actions=2)
     table = 0.1 * base.transition_matrix().toarray() + 0.9 * np.eye(60).repeat(2, axis=0)
     problem = rc.CMDP.from_arrays(table.reshape(60, 2, 60), base.reward, 0.9)
-    over = {"alpha": np.linspace(0.05, 0.2, 128)}
+    over = {"step_size": np.linspace(0.05, 0.2, 128)}
     results = rc.sweep(problem, COST, rc.ResPGPD(0.2, 100), over=over, batch_size=32)
     values = dense_values(problem, results.policy.values[77])[0]
     assert_allclose(results.reward_value[77], values[:, 0].mean())
@@ -155,6 +155,7 @@ def test_settling_ignores_a_first_crossing():
         ({"over": {"alpha": range(10**6), "seed": range(10**6)}}, "GB of memory.*keep="),
     ],
 )
+@pytest.mark.filterwarnings("ignore:over.'seed'. changes nothing")
 def test_bad_sweeps_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         rc.sweep(THREE, COST, **options)
