@@ -14,7 +14,7 @@ test: lint
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 # What depends most on the version of JAX.
-SOLVER_TESTS := reference kernels primal_dual protocol exact fused derivatives
+SOLVER_TESTS := reference kernels primal_dual protocol exact translation generated derivatives
 
 test-solvers: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import jax; print("JAX", jax.__version__)'

@@ -24,6 +24,8 @@ if jax.__version_info__ < (0, 11):
     # The emitter that compiles faster. It does not reach sweeps, which choose their own.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     os.environ["XLA_FLAGS"] += " --xla_cpu_opt_preset=FAST_COMPILE"
+# Every emulated kernel runs under the sanitisers, since a card cannot catch a bad address.
+os.environ["CXXFLAGS"] = "-O0 -fsanitize=address,bounds -fno-sanitize-recover=all"
 
 
 def pytest_configure(config):
@@ -31,6 +33,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder))
+        os.environ["WARP_CACHE_PATH"] = folder
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,21 +1,24 @@
 """What a GPU would be asked to do, from XLA's and NVIDIA's real compilers. It needs no card.
 
-It does need the `cuda` extra. Nothing is run, so the kernel is taken as having passed its trial.
+It does need the `cuda` extra. Nothing is run, so each kernel is taken as having passed its trial.
 """
 
 import importlib.util
+import itertools
 import math
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import jax
 import numpy as np
+import warp
 from jax.experimental import topologies
 from jax.sharding import SingleDeviceSharding
 
@@ -23,11 +26,13 @@ import baselines
 import rescrl_jax as rc
 from common import table
 from rescrl_jax.batching.hot_loop import GPU_BLOCK
+from rescrl_jax.batching.switch import kernels_as
+from rescrl_jax.codegen import card, evaluation, launch, trial
 from rescrl_jax.core.recording import Recording
-from rescrl_jax.linalg.fused import trial
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.programs import Program, Signature
+from rescrl_jax.sweeps.programs import Program
+from rescrl_jax.sweeps.signature import Signature
 from speed import cases
 
 RUNS = 2**16
@@ -50,6 +55,8 @@ H100 = {  # the SXM card's published figures
     "clock_rate_ghz": 1.98,
     "device_memory_size": 80 * 10**9,
 }
+# What one multiprocessor has, by architecture: registers, shared bytes, blocks and warps.
+CARDS = {80: (2**16, 164 * 1024, 32, 64), 90: (2**16, 228 * 1024, 32, 64)}
 NO_LAUNCH = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 
 
@@ -77,6 +84,12 @@ class Module:
         (loop,) = (line for line in self.text.splitlines() if _turns(line) == length)
         return self.count(_called(loop, "body"))
 
+    def one_block(self):
+        """The counts for one turn of the outermost loop, which goes from record to record."""
+        (entry,) = re.findall(r"^ENTRY %(\S+)", self.text, re.MULTILINE)
+        (loop,) = (line for line in self.bodies[entry] if " while(" in line)
+        return self.count(_called(loop, "body"))
+
     def count(self, name):
         counts = Counter()
         for line in self.bodies[name]:
@@ -91,6 +104,7 @@ class Module:
                 counts["waits"] += 1
             elif operation not in NO_LAUNCH and not operation.endswith("-done"):
                 counts.update(launches=1, bytes=self._written(line, shape))
+                counts["kernels"] += operation == "custom-call"
         return counts
 
     def _written(self, line, shape):
@@ -115,22 +129,30 @@ def _called(line, role):
     return re.search(rf"{role}=%([\w.-]+)", line)[1]
 
 
-def ours(problem, step_size, device, variants):
-    """With `variants`, a set that gains those that are used, the fused kernel is chosen."""
-
-    def verdict(variant, *_):
-        if variants is not None:
-            variants.add(variant)
-        return trial.Verdict(variants is not None and variant.fits, "assumed")
-
-    algorithm = rc.ResOPGPD(step_size, 100)
+def ours(problem, step_size, device, setting, dtype="float64"):
+    """The program that takes the steps, its kernel, and the seconds that generating that took."""
+    algorithm, seconds = rc.ResOPGPD(step_size, 100), []
     (job,) = make_jobs(Grid.of(problem, rc.QuadraticCost(1.0), algorithm, {"alpha": [1, 2]}))
-    recording = Recording.plan(algorithm, None, False, False)
+    recording, sources = Recording.plan(algorithm, None, False, False), []
+
+    def timed(*arguments, translated=launch.translated):
+        began, found = time.perf_counter(), translated(*arguments)
+        seconds.append(time.perf_counter() - began)
+        return found
+
     jax.clear_caches()
-    with mock.patch.object(trial, "verdict_on", verdict):
-        program = Program(Signature.of(job, algorithm, recording, RUNS, np.dtype(float), (device,)))
+    with (
+        jax.enable_x64(dtype == "float64"),
+        kernels_as(setting),
+        mock.patch.object(trial, "passes", lambda _, source, *rest: not sources.append(source)),
+        mock.patch.object(evaluation, "devices_of", return_value=jax.devices("cpu")),
+        mock.patch.object(launch, "translated", timed),
+    ):
+        signature = Signature.of(job, algorithm, recording, RUNS, np.dtype(dtype), (device,))
+        program = Program(signature)
+        program.choose_path(None, None)
     program.prepare(10).part("finish"), program.part("start")
-    return Module(program.part("advance").as_text()).one_turn(GPU_BLOCK)
+    return Module(program.part("advance").as_text()), sources, sum(seconds)
 
 
 def plain(problem, step_size, device):
@@ -139,52 +161,89 @@ def plain(problem, step_size, device):
     return Module(lowered.compile().as_text()).one_turn(GPU_BLOCK)
 
 
-def resources(variant, architecture):
-    """What ptxas says of the kernel."""
-    import warp
-
-    from rescrl_jax.linalg.fused.launch import kernel_of
-
-    folders = importlib.util.find_spec("nvidia").submodule_search_locations
-    ptxas = next((p for f in folders for p in Path(f).glob("*/bin/ptxas")), None) or shutil.which(
-        "ptxas"
-    )
+def compiled(source, architecture, is_ptx):
+    """The kernel as Warp compiles it, with nothing cached, and the seconds that took."""
     with tempfile.TemporaryDirectory() as folder:
-        options = {"arch": architecture, "module_dir": folder, "use_ptx": True}
-        (ptx,) = warp.compile_aot_module(kernel_of(variant).module, **options)
-        command = [ptxas, "-v", f"-arch=sm_{architecture}", ptx, "-o", os.devnull]
+        options = {"arch": architecture, "module_dir": folder, "use_ptx": is_ptx}
+        began = time.perf_counter()
+        (path,) = warp.compile_aot_module(card.kernel_of(source).module, **options)
+        return Path(path).read_bytes(), time.perf_counter() - began
+
+
+def resources(ptx, architecture):
+    """Registers, shared bytes, spilled bytes and stack bytes, as ptxas reports them."""
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    ptxas = next((p for f in folders for p in Path(f).glob("*/bin/ptxas")), shutil.which("ptxas"))
+    with tempfile.NamedTemporaryFile(suffix=".ptx") as file:
+        Path(file.name).write_bytes(ptx)
+        command = [ptxas, "-v", f"-arch=sm_{architecture}", file.name, "-o", os.devnull]
         said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     kinds = ("registers", "bytes smem", "bytes spill stores", "bytes stack frame")
-    return [f"{int(re.search(rf'([0-9]+) {kind}', said)[1]):,}" for kind in kinds]
+    return [max(map(int, re.findall(rf"(\d+) {kind}", said)), default=0) for kind in kinds]
+
+
+def occupancy(registers, shared, architecture):
+    """The share of a multiprocessor's warps that fit. Each quarter of it has its own registers."""
+    all_registers, all_shared, blocks, warps = CARDS[architecture]
+    by_registers = 4 * (all_registers // 4 // (256 * math.ceil(registers / 8)))
+    return min(by_registers, all_shared // (shared + 1024), blocks) / warps
+
+
+def traffic_in_the_loop(ptx):
+    """The loads from and stores to global memory within the widest backward branch."""
+    text = ptx.decode()
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\$\w+):", text, re.MULTILINE)}
+    jumps = [(labels[found[1]], found.start()) for found in re.finditer(r"bra\S*\s+(\$\w+);", text)]
+    begin, end = max(jumps, key=lambda jump: jump[1] - jump[0])
+    # An access that names no space may be global.
+    spaces = re.findall(r"\b(ld|st)\.(?!local|shared|param|const)", text[begin:end])
+    return spaces.count("ld"), spaces.count("st")
+
+
+def kernel_rows(name, dtype, source, generating):
+    for architecture in CARDS:
+        (ptx, _), (_, compiling) = (compiled(source, architecture, own) for own in (True, False))
+        registers, shared, *_ = found = resources(ptx, architecture)
+        threads = re.search(r"THREADS = (\d+)", source)[1]
+        yield [
+            *(name, dtype, f"sm_{architecture}", threads, *(f"{count:,}" for count in found)),
+            f"{occupancy(registers, shared, architecture):.0%}",
+            *traffic_in_the_loop(ptx),
+            f"{generating:.1f} + {compiling:.1f}",
+        ]
 
 
 def main():
-    device, variants, rows = h100(), set(), []
-    for name, (problem, size, _) in cases().items():
-        each = [ours(problem, size, device, own) for own in (variants, None)]
-        each.append(plain(problem, size, device))
+    device, rows, fallbacks, kernels = h100(), [], [], []
+    for (name, (problem, size, _)), dtype in itertools.product(
+        cases().items(), ("float64", "float32")
+    ):
+        module, (source,), seconds = ours(problem, size, device, "generated", dtype)
+        kernels += kernel_rows(name, dtype, source, seconds)
+        if dtype == "float32":
+            continue
+        block = module.one_block()
+        partly, alone = (
+            ours(problem, size, device, own)[0].one_turn(GPU_BLOCK) for own in ("warp", "xla")
+        )
+        each = [block, alone, plain(problem, size, device)]
         cells = [[f"{c['launches']:,}", f"{c['bytes'] / 1e9:.2f}", c["waits"]] for c in each]
+        cells[0][0] = block["kernels"]
         rows.append([name, *(cell for kind in zip(*cells, strict=True) for cell in kind)])
-    measures, programs = (
-        ("launches", "GB written", "host waits"),
-        ("", ", XLA alone", ", plain JAX"),
-    )
+        rows[-1].append(block["launches"] - block["kernels"])
+        fallbacks.append(
+            [name, partly["launches"], f"{partly['bytes'] / 1e9:.2f}", partly["waits"]]
+        )
+    measures = "launches", "GB written", "host waits"
+    programs = "", ", XLA alone", ", plain JAX"
     table(
-        f"One step of ResOPG-PD for {RUNS:,} runs on an H100, in float64",
-        ["problem", *(measure + program for measure in measures for program in programs)],
+        f"ResOPG-PD for {RUNS:,} runs on an H100, in float64: our block of any number of steps, "
+        "and one step of the others",
+        ["problem", *(a + b for a in measures for b in programs), "launches that pack and unpack"],
         rows,
     )
-    both = sorted(v._replace(dtype=dtype) for v in variants for dtype in ("float64", "float32"))
-    table(
-        "The kernel, as ptxas compiles it",
-        [
-            "variant",
-            "card",
-            "threads in a block",
-            "registers",
-            "shared bytes",
-            "spilled bytes",
-            "stack bytes",
-        ],
-        [[str(v), f"sm_{card}", v.threads, *resources(v, card)] for v in both for card in (80, 90)],
-    )
+    table("One step with a kernel for each evaluation", ["problem", *measures], fallbacks)
+    header = "problem, precision, card, threads for a run, registers, shared bytes, spilled bytes, "
+    header += "stack bytes, occupancy, global loads in the loop, global stores in the loop, "
+    header += "seconds to generate + compile"
+    table("The generated kernel, as Warp and ptxas compile it", header.split(", "), kernels)

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import time
-from unittest import mock
 
 import jax
 import numpy as np
@@ -14,13 +13,13 @@ import pytest
 import xarray
 
 import rescrl_jax as rc
+from rescrl_jax.batching.switch import kernels_as
 from rescrl_jax.cli.cluster import join_hosts
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.io.config import load_config
-from rescrl_jax.linalg.fused import trial
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.programs import Signature, batched
+from rescrl_jax.sweeps.signature import Signature, batched
 
 CONFIG = """
 stop_early = true
@@ -128,7 +127,7 @@ def test_the_coordinator_binds_where_it_is_told(monkeypatch):
 
 def lowered_for_cuda(problem, algorithm):
     """The StableHLO of a float32 sweep's three programs, with XLA's own elimination."""
-    with jax.enable_x64(False), mock.patch.object(trial, "is_available", return_value=False):
+    with jax.enable_x64(False), kernels_as("xla"):
         (job,) = make_jobs(Grid.of(problem, rc.QuadraticCost(1), algorithm, {"alpha": [1, 2]}))
         recording = Recording.plan(algorithm, None, False, False)
         shared, own = Signature.of(job, algorithm, recording, 256, np.dtype("float32"), ()).inputs

@@ -128,5 +128,5 @@ def test_a_mistyped_setting_is_one_plain_error():
     )
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 1
-    choices = "('tuned', 'reference', 'xla', 'warp')"
+    choices = "('tuned', 'reference', 'xla', 'warp', 'generated')"
     assert done.stderr == f"error: RESCRL_KERNELS is 'plain', but must be one of {choices}\n"

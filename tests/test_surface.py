@@ -18,8 +18,8 @@ from rescrl_jax.core import solution
 from rescrl_jax.model import evaluation, scaled_cost, trajectories
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "batching linalg model core algorithms solve analysis files sweeps problems io".split()
-LAYERS += ["plots", "paper", "cli", "baselines"]
+LAYERS = "batching codegen linalg model core algorithms solve analysis files sweeps".split()
+LAYERS += ["problems", "io", "plots", "paper", "cli", "baselines"]
 # Users get these from public functions, and read their attributes.
 RETURNED = (
     values.PrimalValue,

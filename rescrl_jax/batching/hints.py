@@ -25,9 +25,9 @@ _SELF_CONTAINED = frozenset(
     integer_pow iota is_finite jit le log lt max min mul ne neg not or pad platform_index pow
     reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt scan select_n sign
     slice split sqrt square squeeze stack stop_gradient sub transpose unstack while
-    optimization_barrier xla_metadata_value fused_solve
+    optimization_barrier xla_metadata_value evaluation
     """.split()
-)  # `fused_solve` is only in branches for other platforms, unless Warp is asked for by name
+)  # `evaluation` is only in branches for other platforms, unless kernels are emulated
 # Past this many numbers in one array the arithmetic outweighs dispatch, and XLA's threads help.
 _LARGEST_ARRAY = 2**21
 # XLA hands reductions of a few thousand numbers to a library, which needs the runtime too.
@@ -49,7 +49,8 @@ def _fits_one_function(jaxpr: Jaxpr) -> bool:
 def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, compiled into one piece of machine code if it can be. For the CPU only."""
     compiled = jax.jit(function)
-    if kernel_setting() == "warp" or not _fits_one_function(compiled.trace(*args).jaxpr.jaxpr):
+    is_emulated = kernel_setting() == "generated"
+    if is_emulated or not _fits_one_function(compiled.trace(*args).jaxpr.jaxpr):
         return compiled(*args)
 
     # XLA aborts the process if it has optimised away an argument of a marked call. So the call also

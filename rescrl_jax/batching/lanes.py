@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from rescrl_jax.batching.switch import instead_of
+from rescrl_jax.batching.switch import instead_of, kernel_setting
 
 # Longer sums are not written out term by term, which would take too long to compile.
 UNROLL_LIMIT = 32
@@ -144,6 +144,8 @@ def _contraction(spec: str) -> Callable[..., Any]:
 @instead_of(functools.partial(jnp.einsum, precision="highest"))
 def contract(spec: str, left: Array, right: Array) -> Array:
     """`product` for one run. It uses no matrix unit, so a GPU keeps all of float32's digits."""
+    if kernel_setting() == "traced":  # a generated kernel must see a sum over states as one
+        return jnp.einsum(spec, left, right)
     return _contraction(spec)(left, right)
 
 

@@ -1,7 +1,8 @@
 """Whether some runs are better off on the CPU than on a GPU.
 
 A GPU's step takes at least as long as its kernel launches, however few its runs are. The figures
-are estimates: the CPU's come from the benchmarks, and a launch's is that of a typical card.
+are estimates: the CPU's come from the benchmarks, and a launch's is that of a typical card. They
+are those of a step that cannot be one kernel, since that is not known until it has been traced.
 """
 
 from typing import Any
@@ -12,19 +13,20 @@ from rescrl_jax.batching.widths import Footprint
 
 _LAUNCH_SECONDS = 5e-6
 _CORE_SECONDS = {False: 0.6e-9, True: 3e-9}  # for each number of a workspace, by `iterates`
-_FUSED_LAUNCHES, _ITERATING_LAUNCHES = 20, 300
+_STEP_LAUNCHES, _ITERATING_LAUNCHES = 20, 300
 _LAUNCHES_FOR_A_STATE = {"tiny": 0, "dense": 7, "banded": 12}  # in XLA's elimination
 
 
-def runs_for_a_gpu(footprint: Footprint, states: int, cores: int, is_fused: bool) -> int:
+def runs_for_a_gpu(footprint: Footprint, states: int, cores: int, has_kernels: bool) -> int:
     """How many runs a GPU needs to beat so many cores."""
     if footprint.iterates:
         launches = _ITERATING_LAUNCHES
     elif footprint.layers > 1:
-        launches = _FUSED_LAUNCHES + 6 * footprint.layers
+        launches = _STEP_LAUNCHES + 6 * footprint.layers
     else:
         launches = (
-            _FUSED_LAUNCHES + (not is_fused) * _LAUNCHES_FOR_A_STATE.get(footprint.kind, 7) * states
+            _STEP_LAUNCHES
+            + (not has_kernels) * _LAUNCHES_FOR_A_STATE.get(footprint.kind, 7) * states
         )
     on_a_core = _CORE_SECONDS[footprint.iterates] * footprint.workspace
     # One run cannot be shared between cores.

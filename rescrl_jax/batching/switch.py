@@ -3,20 +3,33 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
+
+import jax
 
 F = TypeVar("F", bound=Callable[..., Any])
 _VARIABLE = "RESCRL_KERNELS"
-_SETTINGS = ("tuned", "reference", "xla", "warp")
+_SETTINGS = ("tuned", "reference", "xla", "warp", "generated")
+_OVERRIDE = jax.make_user_context(None)  # which JAX's caches tell apart
 
 
 @functools.cache
-def kernel_setting() -> str:
+def _from_environment() -> str:
     """The variable is read once, because compiled programs outlive any change of it."""
     setting = os.environ.get(_VARIABLE) or "tuned"
     if setting not in _SETTINGS:
         raise ValueError(f"{_VARIABLE} is {setting!r}, but must be one of {_SETTINGS}")
     return setting
+
+
+def kernel_setting() -> str:
+    return _OVERRIDE.value or _from_environment()
+
+
+def kernels_as(setting: str) -> AbstractContextManager[Any]:
+    """Trace and lower as under another setting, or as "traced" for a generated kernel."""
+    return _OVERRIDE(setting)
 
 
 def is_tuned() -> bool:

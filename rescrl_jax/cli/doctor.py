@@ -4,23 +4,27 @@ import functools
 import importlib.metadata
 import importlib.util
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from rescrl_jax import problems
+from rescrl_jax.algorithms.resopg import ResOPGPD
 from rescrl_jax.batching.hints import compiler_options
 from rescrl_jax.batching.machine import cores
 from rescrl_jax.batching.switch import is_tuned, kernel_setting
+from rescrl_jax.cli.paths import show_paths
 from rescrl_jax.cli.terminal import say, show_table
-from rescrl_jax.linalg.fused import trial
-from rescrl_jax.linalg.fused.dispatch import noting_kernels
+from rescrl_jax.codegen import trial
+from rescrl_jax.codegen.launch import noting_kernels
 from rescrl_jax.linalg.reference import Reference
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import QuadraticCost
 from rescrl_jax.model.interface import footprint_of, gpu_threshold, transitions_of
 from rescrl_jax.model.memory import memory_limit
 from rescrl_jax.model.precision import on_device
@@ -33,12 +37,29 @@ def doctor(
     runs: Annotated[
         int | None, Option(help="How many to time at once. The default is 4096 on a GPU, or 32.")
     ] = None,
+    config: Annotated[
+        Path | None, Argument(help="A sweep's TOML file, to check that in place of the paper's.")
+    ] = None,
 ) -> None:
     """Show the hardware and kernels that sweeps will use, check them, and time them."""
     device = jax.local_devices()[0]
     on_gpu = device.platform != "cpu"
     runs = checks.whole((4096 if on_gpu else 32) if runs is None else runs, "--runs", 1, 2**16)
+    arguments = None if config is None else _loaded(config)
     _show_machine(device)
+    say()
+    if arguments:
+        show_paths(arguments)
+    is_right = bool(arguments) or _check_the_papers(runs, device)
+    for (name, _), (failure, speed_up) in trial.OUTCOMES.items():
+        timed = f", and {speed_up:.3g} times as fast as XLA" if speed_up > 0 else " (emulated)"
+        say(f"The kernel for {name}: {f'FAILED: {failure}' if failure else f'right{timed}'}")
+    if not is_right:
+        say("A kernel gave wrong numbers. Set RESCRL_KERNELS=reference, and report this output.")
+        raise Exit(1)
+
+
+def _check_the_papers(runs: int, device: Any) -> bool:
     cases = {
         "three locations": problems.three_locations(),
         "random": problems.random_cmdp(),
@@ -49,17 +70,20 @@ def doctor(
         for name, problem in cases.items()
         for dtype in _ALLOWED_ERROR
     ]
-    say()
     say(f"Evaluating {runs:,} policies, against the reference on the same device:")
     show_table(["problem", "precision", "kernel", "error", "ns for one", "speed-up", "check"], rows)
-    for (variant, _, _), verdict in trial.VERDICTS.items():
-        timed = f", and {verdict.speed_up:.2g} times as fast as XLA" * (verdict.reason == "right")
-        say(f"Warp, {variant}: {verdict.reason}{timed}")
-    for name, problem in cases.items() if on_gpu else ():
+    say()
+    sweep = {"problem": cases, "cost": QuadraticCost(1), "algorithm": ResOPGPD(0.05, 1000)}
+    show_paths(sweep | {"over": {"alpha": np.geomspace(0.01, 1, runs)}, "devices": [device]})
+    for name, problem in cases.items() if device.platform != "cpu" else ():
         say(f"A sweep of {name} moves to the GPU from {gpu_threshold(problem, cores()):,} runs.")
-    if any(row[-1] != "passed" for row in rows):
-        say("A kernel gave wrong numbers. Set RESCRL_KERNELS=reference, and report this output.")
-        raise Exit(1)
+    return all(row[-1] == "passed" for row in rows)
+
+
+def _loaded(config: Path) -> dict[str, Any]:
+    from rescrl_jax.io.config import load_config  # pydantic is slow to import
+
+    return load_config(config).arguments
 
 
 def _show_machine(device: Any) -> None:

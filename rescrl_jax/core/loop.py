@@ -21,6 +21,7 @@ from rescrl_jax.batching.hot_loop import repeat
 from rescrl_jax.batching.lanes import any_run
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import code_of
+from rescrl_jax.codegen import launch
 from rescrl_jax.core.certificate import certify
 from rescrl_jax.core.protocol import (
     STATIC,
@@ -30,6 +31,7 @@ from rescrl_jax.core.protocol import (
 )
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Average, History, Point, Solution, Status
+from rescrl_jax.linalg.structure import for_one_kernel
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (
@@ -38,6 +40,8 @@ from rescrl_jax.model.interface import (
     criterion_of,
     footprint_of,
     policy_shape,
+    transitions_of,
+    with_transitions,
     within_precision,
 )
 from rescrl_jax.model.policies import policy_of, with_reward
@@ -108,8 +112,18 @@ def start(setup: Setup, recording: Recording, key: Array | None, point: Point | 
     )
 
 
-def advance(setup: Setup, recording: Recording, run: Run, span: tuple[Any, Any, Any]) -> Run:
-    """Take the steps of `span`: (begin, end, the window's first step). A batch must share it."""
+def advance(
+    setup: Setup,
+    recording: Recording,
+    run: Run,
+    span: tuple[Any, Any, Any],
+    generated: bool = False,
+) -> Run:
+    """Take the steps of `span`: (begin, end, the window's first step). A batch must share it.
+
+    With `generated` the hot loop is one GPU kernel, or else this raises `Untranslatable`.
+    """
+    hot_loop = functools.partial(_in_one_kernel if generated else _by_xla, setup)
     begin, end, window_start = (jnp.asarray(step, jnp.int32) for step in span)
     block = recording.block
 
@@ -119,7 +133,7 @@ def advance(setup: Setup, recording: Recording, run: Run, span: tuple[Any, Any, 
         until = jnp.where(now < window_start, jnp.minimum(end, window_start), end)
         if block:
             until = jnp.minimum(until, now + jnp.minimum(block - now % block, end - now))
-        after = _take_steps(setup, recording, run, now, until, now >= window_start)
+        after = _take_steps(hot_loop, recording, run, now, until, now >= window_start)
         if block:
             close = functools.partial(_close_block, setup, recording, until)
             after = lax.cond(until % block == 0, close, lambda same: same, after)
@@ -134,12 +148,22 @@ def advance(setup: Setup, recording: Recording, run: Run, span: tuple[Any, Any, 
     return lax.while_loop(unfinished, to_next_pause, (begin, run))[1]
 
 
+def _by_xla(setup: Setup, carry: Any, count: Array) -> Any:
+    return repeat(_step, setup, carry, count, footprint_of(setup.problem))
+
+
+def _in_one_kernel(setup: Setup, carry: Any, count: Array) -> Any:
+    moves, layout, order = for_one_kernel(transitions_of(setup.problem))
+    setup = dataclasses.replace(setup, problem=with_transitions(setup.problem, moves))
+    return launch.repeat(_step, layout, order, setup, carry, count)
+
+
 def _take_steps(
-    setup: Setup, recording: Recording, run: Run, now: Array, until: Array, in_window: Array
+    hot_loop: Any, recording: Recording, run: Run, now: Array, until: Array, in_window: Array
 ) -> Run:
     """Run the hot loop from `now` to `until`, and merge the range of ξ that it saw."""
     carry = (run.state, run.sums, *jnp.full_like(run.block_range, -jnp.inf))
-    state, sums, *ends = repeat(_step, setup, carry, until - now, footprint_of(setup.problem))
+    state, sums, *ends = hot_loop(carry, until - now)
     seen = jnp.stack(ends)
     block_range = jnp.maximum(run.block_range, seen)
     if recording.stop_early:

@@ -21,9 +21,8 @@ from jax import Array, lax
 from rescrl_jax.batching.hints import as_one_function, computed_once
 from rescrl_jax.batching.lanes import count_lanes, lanewise, product, take, widen
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.linalg.fused.dispatch import fused_or
-from rescrl_jax.linalg.fused.trial import Rival
-from rescrl_jax.linalg.fused.variant import Variant
+from rescrl_jax.codegen.evaluation import Structure, solve_anywhere
+from rescrl_jax.codegen.neighbours import Neighbours
 from rescrl_jax.linalg.sparse import Sparse
 from rescrl_jax.linalg.transitions import as_table
 
@@ -67,6 +66,26 @@ class Band:
         arrays: list = [weights, order.astype(np.int32), position, upper, lower]
         return cls(*arrays)
 
+    def entry_at(self, row: Array, column: Array) -> Array:
+        """The index into Pπ, for two positions within the band."""
+        size = self.upper.shape[1]
+        return jnp.where(
+            column >= row, self.upper[row, column % size], self.lower[column, row % size]
+        )
+
+    def neighbours(self) -> Neighbours:
+        (states, _, count), width = self.weights.shape, self.upper.shape[1] - 1
+        row, shifts = self.position[:, None], np.arange(-width, width + 1, dtype=np.int32)
+        near = jnp.clip(row + shifts[None], 0, states - 1)
+        entries = np.arange(states * count, dtype=np.int32).reshape(states, 1, count)[..., :-1]
+        is_there = self.entry_at(row, near)[..., None] == entries
+        columns = row + jnp.where(
+            is_there.any(1), jnp.argmax(is_there, 1).astype(np.int32) - width, 0
+        )
+        columns = jnp.clip(columns, 0, states - 1)
+        weights = self.weights[..., :-1]
+        return Neighbours(weights, self.order, columns, self.order[columns], max(1, width))
+
 
 @pytree
 @dataclass(frozen=True)
@@ -97,11 +116,8 @@ class Banded:
 
     def with_chances(self, chances: Array) -> "Banded":
         band, (pair, successor, _) = jax.tree.map(jnp.asarray, self.band), self.entries()
-        (state, action), size = jnp.divmod(pair, self.shape[1]), band.upper.shape[1]
-        row, column = band.position[state], band.position[successor]
-        flat = jnp.where(
-            column >= row, band.upper[row, column % size], band.lower[column, row % size]
-        )
+        state, action = jnp.divmod(pair, self.shape[1])
+        flat = band.entry_at(band.position[state], band.position[successor])
         weights = (
             jnp.zeros_like(band.weights)
             .at[state, action, flat % band.weights.shape[2]]
@@ -176,10 +192,14 @@ def _eliminate_arrays(transpose: bool, *arrays: Array) -> Array:
     return _eliminate(transpose, Band(*arrays[:-3]), *arrays[-3:])
 
 
-def _example(variant: Variant, random: np.random.Generator) -> list[np.ndarray]:
+def _neighbours(*arrays: Array) -> Neighbours:
+    return Band(*arrays).neighbours()
+
+
+def _example(random: np.random.Generator, *shapes: tuple[int, ...]) -> list[np.ndarray]:
     """A band of the same sizes, among states in a random order."""
-    states, actions, width = variant.states, variant.actions, variant.width
-    count = min(variant.neighbours - 1, 2 * width + 1)
+    (states, actions, neighbours), width = shapes[0], shapes[-1][1] - 1
+    count = min(neighbours - 1, 2 * width + 1)
     shifts = np.append([width, -width], random.permutation(np.arange(1 - width, width)))[:count]
     order, reached = (
         random.permutation(states),
@@ -190,7 +210,7 @@ def _example(variant: Variant, random: np.random.Generator) -> list[np.ndarray]:
     parts = chances.ravel(), successors.ravel(), count * np.arange(len(successors) + 1)
     matrix = scipy.sparse.csr_array(parts, (len(successors), states))
     matrix.sum_duplicates()
-    return jax.tree.leaves(Band.from_scipy(matrix, order, width, variant.neighbours - 1))
+    return jax.tree.leaves(Band.from_scipy(matrix, order, width, neighbours - 1))
 
 
 def _solve(transpose: bool, band: Band, policy: Array, discount: Array, rhs: Array) -> Array:
@@ -199,12 +219,12 @@ def _solve(transpose: bool, band: Band, policy: Array, discount: Array, rhs: Arr
             functools.partial(_eliminate, transpose), band, policy, discount, rhs
         )
 
-    (states, actions, neighbours, _), width = band.weights.shape, band.upper.shape[1] - 1
-    if not width:  # no state leads to another
+    if band.upper.shape[1] == 1:  # no state leads to another
         return _eliminate(transpose, band, policy, discount, rhs)
-    variant = Variant(states, actions, rhs.shape[1], width, neighbours, transpose, rhs.dtype.name)
-    arrays = *jax.tree.leaves(band), policy, discount, rhs
-    return fused_or(on_cpu, variant, Rival(_eliminate_arrays, _example), *arrays)
+    structure = Structure(_eliminate_arrays, _neighbours, _example)
+    return solve_anywhere(
+        on_cpu, structure, transpose, *jax.tree.leaves(band), policy, discount, rhs
+    )
 
 
 _SOLVERS = {flag: lanewise(functools.partial(_solve, flag)) for flag in (False, True)}

@@ -14,9 +14,8 @@ from jax import Array, lax
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT, contract, count_lanes, lanewise, product, widen
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.linalg.fused.dispatch import fused_or
-from rescrl_jax.linalg.fused.trial import Rival
-from rescrl_jax.linalg.fused.variant import Variant
+from rescrl_jax.codegen.evaluation import Structure, solve_anywhere
+from rescrl_jax.codegen.neighbours import Neighbours
 from rescrl_jax.linalg.large_dense import solve_large
 from rescrl_jax.linalg.transitions import as_table, quantile
 
@@ -92,16 +91,19 @@ def _solve(
     return eliminate(widen(matrix, lanes), widen(rhs, lanes))
 
 
-def _example(variant: Variant, random: np.random.Generator) -> list[np.ndarray]:
-    return [random.dirichlet(np.ones(variant.states), (variant.states, variant.actions))]
+def neighbours_of(probabilities: Array) -> Neighbours:
+    return Neighbours(probabilities, None, None, None, len(probabilities) - 1)
+
+
+def _example(random: np.random.Generator, shape: tuple[int, ...]) -> list[np.ndarray]:
+    return [random.dirichlet(np.ones(shape[-1]), shape[:-1])]
 
 
 def _solve_anywhere(transpose: bool, *arrays: Array) -> Array:
-    (states, actions), rhs = arrays[0].shape[:2], arrays[-1]
-    if states <= TINY_LIMIT:  # XLA makes one kernel of this by itself
+    if len(arrays[0]) <= TINY_LIMIT:  # XLA makes one kernel of this by itself
         return _solve(transpose, *arrays)
-    variant = Variant(states, actions, rhs.shape[1], 0, 0, transpose, rhs.dtype.name)
-    return fused_or(lambda: _solve(transpose, *arrays), variant, Rival(_solve, _example), *arrays)
+    structure = Structure(_solve, neighbours_of, _example)
+    return solve_anywhere(lambda: _solve(transpose, *arrays), structure, transpose, *arrays)
 
 
 _SOLVERS = {flag: lanewise(functools.partial(_solve_anywhere, flag)) for flag in (False, True)}

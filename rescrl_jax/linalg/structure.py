@@ -1,5 +1,6 @@
 """Choosing a kernel from where the transitions are non-zero. This runs once, on the host."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT
+from rescrl_jax.codegen.graph import Untranslatable
+from rescrl_jax.codegen.neighbours import Layout
 from rescrl_jax.linalg.banded import Band, Banded
-from rescrl_jax.linalg.dense import Dense
+from rescrl_jax.linalg.dense import Dense, neighbours_of
 from rescrl_jax.linalg.sparse import Sparse
 from rescrl_jax.linalg.transitions import Transitions
 
@@ -30,6 +33,21 @@ def pack(matrices: Sequence[scipy.sparse.csr_array], banded: bool = True) -> lis
         arrays: list[Any] = [matrix.toarray().reshape(states, -1, states) for matrix in matrices]
         return [Dense(array) for array in arrays]
     return list(_rows(matrices))
+
+
+def for_one_kernel(transitions: Any) -> tuple[Any, Layout, Any]:
+    """The transitions as a generated kernel holds them, its layout, and its order of states."""
+    if not isinstance(transitions, Dense | Banded | Sparse):
+        raise Untranslatable("a finite horizon")
+    if transitions.iterates:
+        raise Untranslatable(f"{transitions.shape[0]:,} {transitions.kind} states, which iterate")
+    if transitions.kind == "tiny":
+        return transitions, Layout(), None
+    stored: Any = transitions
+    moves = (
+        stored.band.neighbours() if stored.kind == "banded" else neighbours_of(stored.probabilities)
+    )
+    return dataclasses.replace(moves, source=stored), moves.layout, moves.order
 
 
 def _rows(matrices: Sequence[scipy.sparse.csr_array]) -> list[Sparse]:

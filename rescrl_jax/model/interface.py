@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rescrl_jax.batching.placement import runs_for_a_gpu
+from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.batching.widths import Footprint
-from rescrl_jax.linalg.fused import trial
+from rescrl_jax.codegen import trial
 from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.checks import array_module, is_traced
 from rescrl_jax.model.cmdp import CMDP
@@ -153,12 +154,19 @@ def footprint_of(problem: CMDP) -> Footprint:
 
 def gpu_threshold(problem: CMDP, cores: int) -> int:
     """From how many runs a GPU should beat so many cores."""
-    return runs_for_a_gpu(footprint_of(problem), problem.num_states, cores, trial.is_available())
+    if kernel_setting() == "generated":  # which a CPU could only emulate
+        return 1
+    has_kernels = trial.is_available("gpu")
+    return runs_for_a_gpu(footprint_of(problem), problem.num_states, cores, has_kernels)
 
 
 def transitions_of(problem: CMDP) -> Any:
     """The stored transitions, as a pytree."""
     return problem._transitions
+
+
+def with_transitions(problem: CMDP, transitions: Any) -> CMDP:
+    return dataclasses.replace(problem, _transitions=transitions)
 
 
 def matrices_of(problem: CMDP) -> tuple[list[Any], Any]:

@@ -15,8 +15,9 @@ from rescrl_jax.core.loop import Run
 from rescrl_jax.core.protocol import steps_of, window_of
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.sweeps.jobs import Job
-from rescrl_jax.sweeps.programs import Program, cast
+from rescrl_jax.sweeps.programs import Program
 from rescrl_jax.sweeps.saving import Saver
+from rescrl_jax.sweeps.signature import cast
 from rescrl_jax.sweeps.snapshots import restored
 
 # A call of `advance` should take about this long, so that progress and Ctrl-C are prompt.
@@ -74,14 +75,14 @@ class Runner:
     def _lanes(self, indices: np.ndarray) -> np.ndarray:
         return indices[np.minimum(np.arange(self.width), len(indices) - 1)]
 
-    def _inputs(self, runs: np.ndarray) -> Any:
+    def inputs(self, runs: np.ndarray) -> Any:
         if self.cancelled.is_set():
             raise CancelledError
         dtype = self.program.signature.dtype
         return cast(self.job.inputs(self._lanes(runs), dtype), dtype)
 
     def _start(self, runs: np.ndarray) -> _Batch:
-        inputs = self._inputs(runs)
+        inputs = self.inputs(runs)
         return _Batch(runs, inputs, self.program.part("start")(self.shared, inputs))
 
     def _advance(self, batches: list[_Batch], now: int, saver: Saver) -> Iterator[_Batch]:
@@ -137,7 +138,7 @@ class Runner:
         def batch_of(chosen: np.ndarray) -> _Batch:
             lanes = self._lanes(chosen)
             own = jax.tree.map(lambda leaf: leaf[lanes], state)
-            return _Batch(runs[chosen], self._inputs(runs[chosen]), own)
+            return _Batch(runs[chosen], self.inputs(runs[chosen]), own)
 
         def pack(chosen: np.ndarray) -> list[_Batch]:
             return [batch_of(chosen[i : i + self.width]) for i in range(0, len(chosen), self.width)]

@@ -18,6 +18,7 @@ import numpy as np
 
 from rescrl_jax.algorithms import registry
 from rescrl_jax.algorithms.settings import optax_promotion
+from rescrl_jax.batching.switch import is_tuned, kernels_as
 from rescrl_jax.core.on_host import solution_shapes
 from rescrl_jax.core.protocol import hooks_of, steps_of, tolerance_of, window_of
 from rescrl_jax.core.recording import Recording
@@ -156,8 +157,9 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
 
 def _program(function: Callable[..., Any], *inputs: Any, keep_unused: bool = False) -> str:
     """The function's StableHLO, which holds its constants too."""
-    traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
-    return traced.lower(lowering_platforms=("cpu",)).as_text()
+    with kernels_as("tuned" if is_tuned() else "reference"):  # and never with an emulated kernel
+        traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
+        return traced.lower(lowering_platforms=("cpu",)).as_text()
 
 
 def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at: jax.Array) -> Any:

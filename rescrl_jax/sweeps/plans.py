@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from rescrl_jax.batching.machine import cores
+from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.core.protocol import hooks_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.model.interface import gpu_threshold, structure_of
@@ -26,6 +28,12 @@ class Hardware(NamedTuple):
     cpus: tuple[Any, ...]  # for runs that are too few for those devices, if they are GPUs
     is_named: bool  # by the user, so that every run takes `devices`
     hosts: int
+
+    @classmethod
+    def of(cls, devices: Sequence[Any] | None) -> "Hardware":
+        """With the devices that a user has named, if any."""
+        own = tuple(devices or jax.local_devices())
+        return cls(own, devices_of("cpu"), bool(devices), jax.process_count())
 
     @property
     def cores(self) -> int:

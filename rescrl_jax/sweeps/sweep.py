@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.core.counts import compile_sparingly
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import checked_history
@@ -27,10 +26,11 @@ from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.host_runs import HostRunner
 from rescrl_jax.sweeps.jobs import Chunk, make_jobs
 from rescrl_jax.sweeps.plans import GPU_WORKERS, Hardware, Work, count_workers, plan_work
-from rescrl_jax.sweeps.programs import Signature, cast, program_for, shared_inputs
+from rescrl_jax.sweeps.programs import program_for
 from rescrl_jax.sweeps.progress import Listener, track
 from rescrl_jax.sweeps.results import Results, provenance
 from rescrl_jax.sweeps.saving import Saver
+from rescrl_jax.sweeps.signature import Signature, cast, shared_inputs
 from rescrl_jax.sweeps.stability import warn_if_unstable
 from rescrl_jax.sweeps.variables import MIXTURE, RECORDED_AVERAGES, choose_variables
 
@@ -92,9 +92,6 @@ def sweep(
     if checks.is_traced((problem, cost, algorithm)):
         raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
     count, rank = jax.process_count(), jax.process_index()
-    hardware = Hardware(
-        tuple(devices or jax.local_devices()), devices_of("cpu"), bool(devices), count
-    )
 
     with jax.enable_x64(dtype == np.float64):
         grid = Grid.of(problem, cost, algorithm, over)
@@ -111,7 +108,7 @@ def sweep(
             record_average,
             metrics,
         )
-        work = plan_work(jobs, options, dtype, hardware, batch_size)
+        work = plan_work(jobs, options, dtype, Hardware.of(devices), batch_size)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
         for each in grid.problems:
             require_finite_totals(each)
@@ -210,7 +207,7 @@ def _compute(
     with track(progress, sum(found), max(total, 1)) as report, ThreadPoolExecutor(workers) as pool:
         try:
             runners = {
-                id(w.job): _runner(w, report, cancelled) for w in work if id(w.job) in needed
+                id(w.job): runner_for(w, report, cancelled) for w in work if id(w.job) in needed
             }
             futures = [pool.submit(compute, runners[id(job)], *span) for job, *span in pending]
             importlib.import_module("xarray")  # which is slow, so while the runs are under way
@@ -222,7 +219,7 @@ def _compute(
     return kernels
 
 
-def _runner(
+def runner_for(
     work: Work, report: Callable[..., None], cancelled: threading.Event
 ) -> Runner | HostRunner:
     if work.new_solver:
@@ -236,6 +233,8 @@ def _runner(
             cast(shared_inputs(job, algorithm), dtype),
         )
         shared = jax.device_put(shared, signature.sharding(by_run=False))
-        return Runner(job, program, shared, work.width, report, cancelled)
+        runner = Runner(job, program, shared, work.width, report, cancelled)
+        program.choose_path(shared, lambda: runner.inputs(job.runs(0, min(job.size, work.width))))
+        return runner
 
     return compile_sparingly(prepare, work.job.algorithm)

@@ -1,0 +1,56 @@
+"""For `rescrl doctor`: the path that a sweep's steps take, and why they are not one kernel."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from rescrl_jax.batching.switch import is_tuned
+from rescrl_jax.cli.terminal import say, show_table
+from rescrl_jax.codegen import trial
+from rescrl_jax.core.protocol import name_of, steps_of
+from rescrl_jax.model.interface import footprint_of
+from rescrl_jax.sweeps.grid import Grid
+from rescrl_jax.sweeps.jobs import make_jobs
+from rescrl_jax.sweeps.plans import Hardware, Work, plan_work
+from rescrl_jax.sweeps.signature import Signature
+from rescrl_jax.sweeps.sweep import runner_for
+
+
+def show_paths(arguments: Mapping[str, Any]) -> None:
+    """`arguments` are those of `sweep`. Kernels are tried as it would try them."""
+    given, dtype = arguments.get, np.dtype(arguments.get("dtype", "float64"))
+    with jax.enable_x64(dtype == np.float64):
+        jobs = make_jobs(Grid.of(*map(given, ("problem", "cost", "algorithm", "over"))))
+        options = (
+            given("record_every"),
+            given("average") or given("record_average"),
+            given("stop_early"),
+        )
+        work = plan_work(jobs, options, dtype, Hardware.of(given("devices")), given("batch_size"))
+        distinct = {_label(part): part for part in work}
+        rows = [[*label, *_path(part)] for label, part in distinct.items()]
+    say(f"The steps of a sweep in {dtype}:")
+    show_table(
+        ["method", "transitions", "device", "path", "can a GPU take it in one launch?"], rows
+    )
+
+
+def _label(work: Work) -> tuple[str, ...]:
+    job = work.job
+    moves = f"{job.problem.num_states:,} states, {footprint_of(job.problem).kind}"
+    return name_of(job.algorithm), moves, "GPU" if work.on_gpu else "CPU"
+
+
+def _path(work: Work) -> tuple[str, str]:
+    job, path = work.job, "xla" if is_tuned() else "reference"
+    if work.new_solver or trial.is_available(work.devices[0].platform):
+        path = runner_for(work, lambda runs: None, threading.Event()).kernel
+    if not steps_of(job.algorithm):
+        return path, "it takes no steps"
+    obstacle = Signature.of(
+        job, job.algorithm, work.recording, work.width, work.dtype, work.devices
+    ).obstacle()
+    return path, f"no, because of {obstacle}" if obstacle else "yes"

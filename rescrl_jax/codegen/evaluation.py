@@ -1,0 +1,141 @@
+"""A kernel for one evaluation of a batch's policies, wherever a whole step is not one kernel.
+
+It is generated like any other, from a step that only solves. The choice between it and XLA's
+elimination is made as a program is lowered, because only then are its platform and the width of its
+batch known. So it reaches every solve alike: in a sweep, under a user's `jit`, or in a gradient.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from rescrl_jax.batching.lane_map import map_lanes
+from rescrl_jax.batching.lanes import count_lanes, widen
+from rescrl_jax.batching.placement import devices_of
+from rescrl_jax.batching.switch import kernel_setting
+from rescrl_jax.codegen import trial
+from rescrl_jax.codegen.emit import Translation, translated
+from rescrl_jax.codegen.graph import Untranslatable
+from rescrl_jax.codegen.launch import inputs_of, launch, noting_kernels, source_of
+from rescrl_jax.codegen.neighbours import Neighbours
+
+_DISTINCT_RUNS = 37
+_solve = Primitive("evaluation")
+
+
+class Structure(NamedTuple):
+    """One way of storing transitions, as a few arrays."""
+
+    solve: Callable[..., Array]  # XLA's: (transpose, *arrays, policy, discount, rhs), on lanes
+    neighbours: Callable[..., Neighbours]  # from one run's arrays
+    example: Callable[..., list[Any]]  # one run's arrays, from a generator and their shapes
+
+
+def solve_anywhere(
+    on_cpu: Callable[[], Array], structure: Structure, transpose: bool, *arrays: Array
+) -> Array:
+    """`on_cpu()`, or on a GPU the better of the kernel and XLA. The arrays have lanes."""
+    elsewhere = functools.partial(_solve.bind, *arrays, structure=structure, transpose=transpose)
+    if kernel_setting() == "generated":
+        return elsewhere()
+    return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
+
+
+def _arguments(structure: Structure, *arrays: Array) -> tuple[Any, ...]:
+    *stored, policy, discount, rhs = arrays
+    moves = map_lanes(structure.neighbours, *stored)
+    return moves.order, (moves, policy, discount), rhs
+
+
+@functools.cache
+def _translation(structure: Structure, transpose: bool, *shapes: Any) -> Translation:
+    def step(constants: Any, rhs: Array) -> Array:
+        moves, policy, discount = constants
+        return moves.solve(policy, discount, rhs, None, transpose)
+
+    *stored, policy, discount, rhs = (jax.ShapeDtypeStruct(x.shape[:-1], x.dtype) for x in shapes)
+    moves = jax.eval_shape(structure.neighbours, *stored)
+    return translated(step, moves.layout, moves.order, (moves, policy, discount), rhs)
+
+
+def _by_kernel(structure: Structure, translation: Translation, *arrays: Array) -> Array:
+    inputs = inputs_of(translation, _arguments(structure, *arrays))
+    return launch(translation, False, jnp.ones(1, jnp.int32), *inputs)[0]
+
+
+def _lower(
+    platform: str | None, context: Any, *arrays: Any, structure: Structure, transpose: bool
+) -> Any:
+    solve = functools.partial(structure.solve, transpose)
+    # There is no device to try it on if the program is being compiled for elsewhere.
+    if platform and trial.is_available(platform) and (devices := devices_of(platform)):
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in context.avals_in]
+        with jax.core.eval_context(), jax.default_device(devices[0]), noting_kernels():
+            solve = _chosen(structure, transpose, shapes, devices[0])
+    return mlir.lower_fun(solve, multiple_results=False)(context, *arrays)
+
+
+def _chosen(structure: Structure, transpose: bool, shapes: Any, device: Any) -> Any:
+    theirs = functools.partial(structure.solve, transpose)
+    try:
+        translation = _translation(structure, transpose, *shapes)
+    except Untranslatable:
+        return theirs
+    ours = functools.partial(_by_kernel, structure, translation)
+
+    def contenders() -> Any:
+        example = _example(structure, shapes)
+        return [functools.partial(jax.jit(_looped(own)), example) for own in (ours, theirs)]
+
+    arguments = jax.eval_shape(functools.partial(_arguments, structure), *shapes)
+    source, (states, sides, _) = (
+        source_of(translation, inputs_of(translation, arguments)),
+        shapes[-1].shape,
+    )
+    name = f"a {'transposed ' * transpose}solve of {states} states by {sides} ({shapes[-1].dtype})"
+    return ours if trial.passes(name, source, shapes, device, contenders) else theirs
+
+
+def _looped(solve: Callable[..., Array]) -> Callable[..., Array]:
+    """As a sweep runs it. Each solution is the next right-hand side."""
+
+    def loop(arrays: list[Array], times: Any) -> Array:
+        def again(_: Array, last: Array) -> Array:
+            return solve(*arrays[:-1], last[..., : arrays[-1].shape[-1]])
+
+        first = widen(arrays[-1], count_lanes(arrays))
+        return jnp.moveaxis(lax.fori_loop(0, times, again, first), -1, 0)
+
+    return loop
+
+
+def _example(structure: Structure, shapes: Any) -> list[Array]:
+    """Random arguments, which differ between runs wherever the real ones do."""
+    random = np.random.default_rng(0)
+    *stored, (states, actions), _, rhs = (x.shape[:-1] for x in shapes)
+
+    def one_run() -> list[Any]:
+        policy, discount = random.dirichlet(np.ones(actions), states), random.uniform(0.5, 0.95)
+        return [*structure.example(random, *stored), policy, discount, random.normal(size=rhs)]
+
+    runs = [one_run() for _ in range(min(_DISTINCT_RUNS, count_lanes(shapes)))]
+    return [
+        jnp.asarray(np.stack(each, -1), x.dtype)[..., np.arange(x.shape[-1]) % len(runs)]
+        for x, each in zip(shapes, zip(*runs, strict=True), strict=True)
+    ]
+
+
+def _result(*arrays: Any, **_: Any) -> Any:
+    return jax.core.ShapedArray((*arrays[-1].shape[:-1], count_lanes(arrays)), arrays[-1].dtype)
+
+
+_solve.def_abstract_eval(_result)
+for _platform in (None, "cpu", "cuda"):
+    mlir.register_lowering(_solve, functools.partial(_lower, _platform), platform=_platform)

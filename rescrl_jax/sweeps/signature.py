@@ -1,0 +1,138 @@
+"""What a job's programs depend on, and the loop's three parts traced for a batch of its runs."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rescrl_jax.batching.hints import compiler_options
+from rescrl_jax.batching.user_code import code_of
+from rescrl_jax.codegen.graph import Untranslatable
+from rescrl_jax.core import loop
+from rescrl_jax.core.protocol import name_of, steps_of
+from rescrl_jax.core.recording import Recording
+from rescrl_jax.model.interface import footprint_of
+from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.points import apply_point, key_of
+
+SPAN = jax.ShapeDtypeStruct((3,), np.int32)  # see `loop.advance`
+_SHARED, _BY_RUN = PartitionSpec(), PartitionSpec("run")
+
+
+def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
+    problem, cost, algorithm = shared
+    problem = own["problem"] if problem is None else problem
+    problem, cost, algorithm = apply_point(own["point"], problem, cost, algorithm)
+    return loop.Setup.of(problem, cost, algorithm)
+
+
+def batched(recording: Recording, generated: bool = False) -> tuple[Callable[..., Any], ...]:
+    """`start`, `advance` and `finish` for a batch. The first argument is what its runs share."""
+
+    def start(shared: Any, own: Any) -> loop.Run:
+        return loop.start(_setup(shared, own), recording, key_of(own["point"]))
+
+    def advance(shared: Any, own: Any, run: loop.Run) -> loop.Run:
+        return loop.advance(_setup(shared[0], own), recording, run, tuple(shared[1]), generated)
+
+    def finish(shared: Any, own: Any, run: loop.Run) -> Any:
+        return loop.finish(_setup(shared, own), recording, run)
+
+    return jax.vmap(start, (None, 0)), *(jax.vmap(f, (None, 0, 0)) for f in (advance, finish))
+
+
+def shared_inputs(job: Job, algorithm: Any) -> Any:
+    """What the job's runs have in common.
+
+    `algorithm` is the job's, perhaps without its `steps` and `window` (see `core.counts`).
+    """
+    return job.problem if len(job.problems) == 1 else None, job.cost, algorithm
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Everything that a compiled program depends on."""
+
+    structure: Any  # of (shared inputs, inputs by run)
+    shapes: tuple[jax.ShapeDtypeStruct, ...]
+    recording: Recording
+    takes_steps: bool
+    small: bool  # whether the problem is
+    iterates: bool  # whether its kernel does
+    dtype: np.dtype
+    devices: tuple[Any, ...]
+    code: Hashable  # of the cost and the algorithm
+
+    @classmethod
+    def of(
+        cls,
+        job: Job,
+        algorithm: Any,
+        recording: Recording,
+        width: int,
+        dtype: np.dtype,
+        devices: tuple,
+    ) -> "Signature":
+        def describe(leaf: Any, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+            kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+            return jax.ShapeDtypeStruct((*batch, *np.shape(leaf)[len(batch) :]), kind)
+
+        shared = jax.tree.map(describe, cast(shared_inputs(job, algorithm), dtype))
+        own = cast(job.inputs(job.runs(0, 1), dtype), dtype)
+        shapes, structure = jax.tree.flatten(
+            (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
+        )
+        takes_steps, footprint = steps_of(job.algorithm) > 0, footprint_of(job.problem)
+        kind, code = (footprint.is_small, footprint.iterates), code_of(shared[1:])
+        return cls(structure, tuple(shapes), recording, takes_steps, *kind, dtype, devices, code)
+
+    @property
+    def inputs(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.shapes)
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
+    def __str__(self) -> str:
+        (problem, _, algorithm), own = self.inputs
+        states = (problem or own["problem"]).num_states
+        return f"{name_of(algorithm)} on {states:,} states ({self.dtype})"
+
+    def sharding(self, by_run: bool) -> NamedSharding:
+        return NamedSharding(Mesh(np.array(self.devices), ("run",)), _BY_RUN if by_run else _SHARED)
+
+    def trace(self, function: Callable[..., Any], brief: bool, *inputs: Any) -> Any:
+        """One of `batched`, for these devices. `brief` is that of `compiler_options`."""
+        by_run = self.sharding(True)
+        shardings = (self.sharding(False), *[by_run] * (len(inputs) - 1))
+        if len(self.devices) > 1:
+            specs = tuple(sharding.spec for sharding in shardings)
+            function = jax.shard_map(
+                function, mesh=by_run.mesh, in_specs=specs, out_specs=_BY_RUN, check_vma=False
+            )
+        options = compiler_options(self.platform, brief)
+        jitted = jax.jit(
+            function, in_shardings=shardings, out_shardings=by_run, compiler_options=options
+        )
+        return jitted.trace(*inputs)
+
+    def obstacle(self) -> str | None:
+        """What keeps the step from being one kernel, if anything does. This compiles nothing."""
+        (start, advance, _), (shared, own) = batched(self.recording, True), self.inputs
+        try:
+            jax.eval_shape(advance, (shared, SPAN), own, jax.eval_shape(start, shared, own))
+        except Untranslatable as stop:
+            return str(stop)
+        return None
+
+
+def cast(tree: Any, dtype: np.dtype) -> Any:
+    def convert(leaf: Any) -> np.ndarray:
+        leaf = np.asarray(leaf)
+        return leaf.astype(dtype, copy=False) if leaf.dtype.kind == "f" else leaf
+
+    return jax.tree.map(convert, tree)
