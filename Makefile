@@ -1,4 +1,5 @@
-# Needs only Python 3.11+ and make. Choose the interpreter with `make PYTHON=python3.13 ...`.
+# Needs only Python 3.11+ and make, and for the tests a C++ compiler.
+# Choose the interpreter with `make PYTHON=python3.13 ...`.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

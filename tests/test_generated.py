@@ -226,8 +226,8 @@ def test_history_early_stopping_and_several_devices(tmp_path):
 
 
 def swept(method=rc.ResPGPD, size="tiny", **options):
-    over = {"alpha": [0.1, 0.2]}
-    return rc.sweep(masked(size), rc.QuadraticCost(1), method(0.05, 6), over=over, **options)
+    options |= {"over": {"alpha": [0.1, 0.2]}, "devices": jax.devices("cpu")[:1]}
+    return rc.sweep(masked(size), rc.QuadraticCost(1), method(0.05, 6), **options)
 
 
 @pytest.mark.filterwarnings("error:the generated kernel")
@@ -272,10 +272,18 @@ def test_the_faster_path_runs_and_a_later_process_tries_nothing(
         assert (first.kernel, swept().kernel) == (kernel, kernel)
 
 
+@pytest.mark.filterwarnings("error:the generated kernel")
+@pytest.mark.usefixtures("no_verdicts")
+def test_rounding_that_a_discount_near_1_magnifies_is_no_failure(setting):
+    with setting("generated"):
+        results = rc.sweep(rc.problems.queue(), None, rc.ResOPGPD(0.05, 3), batch_size=1)
+    assert results.kernel == "generated"
+
+
 def test_the_timing_is_a_ratio_of_the_best_times(monkeypatch):
     clock = iter(np.cumsum([0, 2, 0, 9, 0, 1, 0, 8, 0, 3, 0, 7]))
     monkeypatch.setattr(trial.time, "perf_counter", lambda: next(clock))
-    assert trial.speed_up(int, int, "gpu") == 7
+    assert trial.speed_up(max, max, 0, "gpu") == 7
 
 
 FAULTS = {

@@ -67,6 +67,7 @@ OPERATIONS = [
     lambda x, u: jnp.cumsum(x, 0) + lax.cummax(x, 1, True) + lax.cummin(u) + jnp.cumprod(x, 1),
     lambda x, u: jnp.argmax(x, 1)[:, None] + jnp.argmin(jnp.log(x), 0) + jnp.argmax(jnp.log(u)),
     lambda x, u: jnp.nan_to_num(jnp.sort(jnp.log(x), 1)) + jnp.argsort(jnp.round(x), 1),
+    lambda x, u: jnp.searchsorted(jnp.sort(u), x) + jnp.digitize(jnp.log(x), np.array([-1.0, 0])),
     lambda x, u: x @ (x.T @ x) + (x @ u)[:, None] + jnp.einsum("sa,sb->sa", x, x),
     lambda x, u: (x @ x.T) @ x + np.arange(len(x))[:, None] * u + jnp.eye(len(x), WIDTH),
     lambda x, u: jnp.roll(x, 1, 0) + x[::-1] + x[0] + x.ravel()[::-1].reshape(WIDTH, -1).T,
@@ -89,14 +90,14 @@ OPERATIONS = [
     lambda x, u: lax.platform_dependent(lax.optimization_barrier(x), tpu=jnp.sin, default=jnp.cos),
 ]
 # No states, then groups that are full, that have idle threads, and whose loop is not unrolled.
-LAYOUTS = [Layout(), Layout(8, 7), Layout(WIDTH, 2), Layout(5, 4), Layout(13, 3), Layout(19, 10)]
+LAYOUTS = [Layout(), Layout(8, 7), Layout(WIDTH, 2), Layout(5, 4), Layout(25, 8), Layout(19, 10)]
 
 
 def random_step(seed):
-    """The seeds share out all the operations, and then again in another order."""
-    turn, part = divmod(seed, 3)
+    """Four seeds share out all the operations, and then again in another order."""
+    turn, part = divmod(seed, 4)
     random = np.random.default_rng(turn)
-    chosen = random.permutation(len(OPERATIONS))[part::3]
+    chosen = random.permutation(len(OPERATIONS))[part::4]
 
     def step(constants, carry):
         (table, weight), (x, u, count, flag, key) = constants, carry
@@ -150,10 +151,12 @@ def test_the_random_steps_use_every_rule():
 
     _, (table, weights), carry = arguments(0, Layout())
     inputs = (table, weights[0]), jax.tree.map(one, carry)
-    text = " ".join(str(jax.make_jaxpr(random_step(seed))(*inputs)) for seed in range(3))
+    text = str([jax.jit(random_step(seed)).trace(*inputs).lojax.jaxpr for seed in range(4)])
     unused = translate.RULES.keys() - set(re.findall(r"= ([\w-]+)", text))
     # The first two come with the algorithms, and JAX's versions differ over the others.
-    assert unused <= {"solve_together", "custom_vmap_call", "closed_call", "checkpoint", "remat2"}
+    assert unused <= {
+        *"solve_together custom_vmap_call closed_call checkpoint remat2 lt_to le_to".split()
+    }
 
 
 @pytest.mark.parametrize(
@@ -163,7 +166,7 @@ def test_the_random_steps_use_every_rule():
         (lambda x: jnp.linalg.cholesky(x), "operation `cholesky`"),
         (lambda x: jax.debug.print("{}", x) or x, "side effect"),
         (lambda x: x.astype(jnp.float16).astype(float), "type float16"),
-        (lambda x: lax.fori_loop(0, 30_000, lambda _, y: y @ y, x), "over 20,000 operations"),
+        (lambda x: lax.fori_loop(0, 30_000, lambda _, y: y @ y, x), "`scan`.* over 20,000"),
         (lambda x: x.astype(int), "types change"),
         (lambda x: x.no_such_method(), "no_such_method"),
     ],

@@ -14,7 +14,7 @@ from rescrl_jax.core.protocol import name_of, steps_of
 from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.plans import Hardware, Work, plan_work
+from rescrl_jax.sweeps.plans import Hardware, Work, plan_work, program_of
 from rescrl_jax.sweeps.signature import Signature
 from rescrl_jax.sweeps.sweep import runner_for
 
@@ -30,8 +30,8 @@ def show_paths(arguments: Mapping[str, Any]) -> None:
             given("stop_early"),
         )
         work = plan_work(jobs, options, dtype, Hardware.of(given("devices")), given("batch_size"))
-        distinct = {_label(part): part for part in work}
-        rows = [[*label, *_path(part)] for label, part in distinct.items()]
+        distinct = {program_of(part.job): part for part in work}.values()
+        rows = dict.fromkeys((*_label(part), *_path(part)) for part in distinct)
     say(f"The steps of a sweep in {dtype}:")
     show_table(
         ["method", "transitions", "device", "path", "can a GPU take it in one launch?"], rows

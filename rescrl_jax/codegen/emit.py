@@ -48,9 +48,11 @@ def translated(
     """`carry = step(constants, carry)` for one run. Only the arrays' shapes and types are read."""
     if layout.reach > WARP:
         raise Untranslatable(f"a band that is wider than {WARP}")
+    leaves, tree = jax.tree.flatten((order, constants, carry))
     try:
         with kernels_as("traced"):
-            closed = jax.make_jaxpr(lambda _, *own: step(*own))(order, constants, carry)
+            flat = jax.jit(lambda *own: step(*jax.tree.unflatten(tree, own)[1:]))
+            closed = flat.trace(*leaves).lojax.jaxpr
     except Exception as error:  # if the step itself is at fault, XLA's path raises that again
         cause = str(error).strip().partition("\n")[0]
         raise Untranslatable(f"an error in tracing it ({cause})") from error
@@ -156,8 +158,9 @@ class _Printer:
         phase.after.append(f"v{n} = g.reduce(v{n}, {function});")
 
     def _share(self, n: int, node: Node, names: list[str], phase: _Phase) -> None:
-        self.shared_bytes += _size(node.type) * WARP * self.layout.rows
-        self.start.before.append(f"__shared__ {node.type} shared{n}[GROUPS][STATES];")
+        type, layout = self.graph.nodes[node.arguments[0]].type, self.layout
+        self.shared_bytes += _size(type) * (WARP // layout.threads) * layout.states
+        self.start.before.append(f"__shared__ {type} shared{n}[GROUPS][STATES];")
         self.start.before.append(f"auto& v{n} = shared{n}[g.number];")
         phase.by_state.append(f"if (g.owns(row)) v{n}[state] = {names[0]};")
         for lines in (phase.before, phase.after):  # first for the last step's readers
@@ -200,4 +203,4 @@ class _Printer:
 
 
 def _size(type: str) -> int:
-    return 8 if type in ("double", "i64", "u64") else 4
+    return 4 if type in ("bool", "int", "unsigned", "float") else 8

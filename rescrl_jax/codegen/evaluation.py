@@ -91,8 +91,7 @@ def _chosen(structure: Structure, transpose: bool, shapes: Any, device: Any) -> 
     ours = functools.partial(_by_kernel, structure, translation)
 
     def contenders() -> Any:
-        example = _example(structure, shapes)
-        return [functools.partial(jax.jit(_looped(own)), example) for own in (ours, theirs)]
+        return jax.jit(_looped(ours)), jax.jit(_looped(theirs)), _example(structure, shapes)
 
     arguments = jax.eval_shape(functools.partial(_arguments, structure), *shapes)
     source, (states, sides, _) = (

@@ -35,6 +35,12 @@ class Untranslatable(Exception):
     """The step cannot be one kernel. The message names what stopped it."""
 
 
+class TooLong(Untranslatable):
+    def __init__(self, operation: str | None = None) -> None:
+        cause = f"the operation `{operation}`, which takes it to " if operation else ""
+        super().__init__(f"{cause}over {_MOST_NODES:,} scalar operations")
+
+
 def c_type(dtype: Any) -> str:
     if str(dtype) not in _C_TYPES:
         raise Untranslatable(f"numbers of type {dtype}")
@@ -81,7 +87,7 @@ class Graph:
     def node(self, *fields: Any) -> int:
         if (node := Node(*fields)) not in self._numbers:
             if len(self.nodes) == _MOST_NODES:
-                raise Untranslatable(f"over {_MOST_NODES:,} operations")
+                raise TooLong
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
         return self._numbers[node]
@@ -174,7 +180,7 @@ class Graph:
         return np.array(nodes, np.int64)[where].reshape(np.shape(x))
 
     def _share(self, node: int) -> int:
-        return self.node("share", "", self.nodes[node].type, (node,))
+        return self.node("share", "", f"Shared<{self.nodes[node].type}>", (node,))
 
     def shared(self, x: Codes) -> Codes:
         """The first axis, which is the state, as arrays that any thread of the run can index."""

@@ -5,6 +5,7 @@
 // A run's threads never read another run's numbers, so a NaN stays in its own run.
 #define EACH_ROW _Pragma("unroll UNROLL") for (int row = 0; row < ROWS; ++row)
 constexpr int GROUPS = 32 / THREADS;
+template <class T> using Shared = T*;  // a value from each state, for all of them to read
 
 struct Group {
     int thread, lane, first;  // the last is the thread in lane 0

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from rescrl_jax.codegen import indexing
-from rescrl_jax.codegen.graph import KEY, Codes, Graph, Untranslatable, c_type
+from rescrl_jax.codegen.graph import KEY, Codes, Graph, TooLong, Untranslatable, c_type
 
 
 class _Result(NamedTuple):
@@ -54,6 +54,8 @@ def _apply(graph: Graph, equation: Any, operands: list[Codes]) -> list[Codes]:
         found = RULES[primitive.name](graph, out, *operands, **equation.params)
         found = found if primitive.multiple_results else [found]
         return [np.broadcast_to(x, kind.shape) for x, kind in zip(found, kinds, strict=True)]
+    except TooLong as stop:  # the outermost loop says the most about why
+        raise stop if primitive.name in _CALLS else TooLong(primitive.name) from None
     except Untranslatable:
         raise
     except Exception as error:  # there is no rule, or it does not know this form of the operation
@@ -94,6 +96,8 @@ _ARITHMETIC = {
     "le": "{0} <= {1}",
     "gt": "{0} > {1}",
     "ge": "{0} >= {1}",
+    "lt_to": "!({1} <= {0}) && {0} == {0}",  # in the total order, where NaN comes last
+    "le_to": "{0} <= {1} || {1} != {1}",
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
@@ -206,7 +210,7 @@ def _sort(graph: Graph, out: _Result, *arrays: Codes, dimension: int, **params: 
     results, count = [x.copy() for x in arrays], out.shape[dimension]
     keys, *_ = views = [np.moveaxis(x, dimension, 0) for x in results]
     for i in (i for turn in range(count) for i in range(turn % 2, count - 1, 2)):
-        swap = graph.compute("!({0} <= {1}) && {1} == {1}", "bool", keys[i], keys[i + 1])
+        swap = graph.compute(_ARITHMETIC["lt_to"], "bool", keys[i + 1], keys[i])
         for x in views:
             pick = functools.partial(graph.compute, "{0} ? {1} : {2}", graph.type_of(x), swap)
             x[i], x[i + 1] = pick(x[i + 1], x[i]), pick(x[i], x[i + 1])
@@ -256,7 +260,9 @@ _MOVES: dict[str, Callable[..., Any]] = {
 
 # Control flow is written out.
 
-_CALLS = "checkpoint closed_call custom_jvp_call custom_vjp_call custom_vmap_call jit remat2"
+_CALLS = (
+    "checkpoint closed_call custom_jvp_call custom_vjp_call custom_vmap_call jit remat2".split()
+)
 
 
 def _call(graph: Graph, out: _Result, *operands: Codes, **params: Any) -> list[Codes]:
@@ -280,9 +286,11 @@ def _cond(graph: Graph, out: _Result, which: Codes, *operands: Codes, **params: 
 
 
 def _scan(graph: Graph, out: _Result, *operands: Codes, **params: Any) -> list[Codes]:
-    body, length, fixed, carried = (
-        params[n] for n in ("jaxpr", "length", "num_consts", "num_carry")
-    )
+    body, length = params["jaxpr"], params["length"]
+    if "ft_in" in params:
+        fixed, carried, _ = map(len, params["ft_in"].unpack())
+    else:  # in JAX 0.10
+        fixed, carried = params["num_consts"], params["num_carry"]
     carry, scanned = operands[fixed : fixed + carried], operands[fixed + carried :]
     rows = [np.zeros((length, *kind.shape), np.int64) for kind in body.out_avals[carried:]]
     for i in range(length)[:: -1 if params["reverse"] else 1]:
@@ -306,20 +314,23 @@ def _wrap(graph: Graph, out: Any, words: Codes, **_: Any) -> Codes:
     return graph.compute("{T}({0}) << 32 | {1}", KEY, *np.moveaxis(words, -1, 0))
 
 
-def _unwrap(graph: Graph, out: _Result, key: Codes) -> Codes:
+def _unwrap(graph: Graph, out: _Result, key: Codes, **_: Any) -> Codes:
     return np.stack([graph.compute(text, "unsigned", key) for text in ("{0} >> 32", "{0}")], -1)
 
 
-def _hashes(graph: Graph, out: Any, key: Codes, shape: tuple[int, ...]) -> Codes:
+def _hashes(graph: Graph, out: Any, key: Codes, shape: tuple[int, ...], **_: Any) -> Codes:
     if not jax.config.values.get("jax_threefry_partitionable", True):
         raise Untranslatable("random draws without jax_threefry_partitionable")
     counts = graph.literal(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
     return graph.compute("threefry({0}, {1})", KEY, key[..., *[None] * len(shape)], counts)
 
 
-def _bits(graph: Graph, out: _Result, key: Codes, bit_width: int, shape: tuple[int, ...]) -> Codes:
-    hashes = _hashes(graph, out, key, shape)
-    return hashes if bit_width == 64 else graph.compute("{0} >> 32 ^ {0}", out.type, hashes)
+def _bits(graph: Graph, out: _Result, key: Codes, bit_width: int, shape: Any, **params: Any) -> Any:
+    if params.get("num_streams", 1) > 1 or params.get("order"):
+        raise Untranslatable("random draws in several streams or in an order of their own")
+    bits = _hashes(graph, out, key, shape)
+    bits = bits if bit_width == 64 else graph.compute("{0} >> 32 ^ {0}", out.type, bits)
+    return [bits] if "num_streams" in params else bits  # which JAX 0.10 lacks
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -348,7 +359,7 @@ RULES: dict[str, Callable[..., Any]] = {
         f"scatter-{name}": functools.partial(indexing.scatter, _ARITHMETIC[name])
         for name in ("add", "sub", "mul", "min", "max")
     },
-    **dict.fromkeys(_CALLS.split(), _call),
+    **dict.fromkeys(_CALLS, _call),
     "platform_index": lambda graph, out, **_: graph.literal(np.int32(0)),
     "cond": _cond,
     "scan": _scan,
@@ -357,7 +368,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "random_wrap": _wrap,
     "random_unwrap": _unwrap,
     "random_split": _hashes,
-    "random_fold_in": lambda graph, out, *both: graph.compute("threefry({0}, {1})", KEY, *both),
+    "random_fold_in": lambda graph, out, *both, **_: graph.compute(
+        "threefry({0}, {1})", KEY, *both
+    ),
     "random_bits": _bits,
     "solve_together": lambda graph, out, *system, transpose: graph.solve(*system, transpose),
 }

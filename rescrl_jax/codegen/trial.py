@@ -23,12 +23,12 @@ from rescrl_jax.codegen.cache import cached
 from rescrl_jax.codegen.launch import launcher
 
 FORMAT_VERSION = 1
-# Both paths round, and a discount near 1 magnifies that.
-_ALLOWED_ERROR = {"float32": 1e-3, "float64": 1e-9}
+_ROUNDING = {"float32": 1e-4, "float64": 1e-11}
+_LARGEST_ERROR = 0.05
 _CHECKED_STEPS, _TIMED_STEPS = 3, 25
 _LOCK = threading.RLock()
 
-Contender = Callable[[int], Any]  # from a count of steps to its results
+Contender = Callable[[Any, int], Any]  # from inputs and a count of steps to results by run
 
 
 class Outcome(NamedTuple):
@@ -57,11 +57,12 @@ def passes(
     source: str,
     sizes: object,
     device: Any,
-    contenders: Callable[[], tuple[Contender, Contender]],
+    contenders: Callable[[], tuple[Contender, Contender, Any]],
 ) -> bool:
     """Whether to use the kernel, which is then loaded.
 
-    `contenders` gives it and XLA's path. `sizes` is whatever else their speeds depend on.
+    `contenders` gives it, XLA's path and their inputs. `sizes` is whatever else their speeds
+    depend on.
     """
     with _LOCK, guarded(name):
         if not is_available(device.platform):
@@ -108,34 +109,46 @@ def _kept(path: Path, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _tried(ours: Contender, theirs: Contender, device: Any) -> Outcome:
-    results = (jax.tree.leaves(own(_CHECKED_STEPS)) for own in (ours, theirs))
-    for found, wanted in zip(*results, strict=True):
-        _require_same(found, wanted)
-    return Outcome(None, speed_up(ours, theirs, device.platform))
+def _tried(ours: Contender, theirs: Contender, inputs: Any, device: Any) -> Outcome:
+    """A discount near 1 magnifies rounding. So XLA shows how much, on inputs that are nudged."""
+    random = np.random.default_rng(0)
+
+    def nudged(x: Any) -> Any:
+        if x.dtype.name not in _ROUNDING:
+            return x
+        return (np.asarray(x) * (1 - np.finfo(x.dtype).eps * random.uniform(1, 8, x.shape))).astype(
+            x.dtype
+        )
+
+    runs = (ours, inputs), (theirs, inputs), (theirs, jax.tree.map(nudged, inputs))
+    results = (jax.tree.leaves(contender(own, _CHECKED_STEPS)) for contender, own in runs)
+    for found, wanted, nearby in zip(*results, strict=True):
+        allowed = _ROUNDING.get(wanted.dtype.name, 0) + 16 * _distance(nearby, wanted)
+        if (error := _distance(found, wanted)) > min(allowed, _LARGEST_ERROR):
+            raise ArithmeticError(f"its answer is off by {error:.1e}")
+    return Outcome(None, speed_up(ours, theirs, inputs, device.platform))
 
 
-def _require_same(found: Any, wanted: Any) -> None:
-    """Each run, on the first axis, is judged by its own size. A NaN must be NaN in both."""
+def _distance(found: Any, wanted: Any) -> float:
+    """The largest, as a share of each run's own size. A NaN is far from any number."""
     if jax.numpy.issubdtype(wanted.dtype, jax.dtypes.prng_key):
         found, wanted = map(jax.random.key_data, (found, wanted))
-    allowed = _ALLOWED_ERROR.get(wanted.dtype.name, 0)
     found, wanted = (np.asarray(x, float).reshape(len(x), -1) for x in (found, wanted))
-    with np.errstate(invalid="ignore"):
-        is_finite = np.isfinite(wanted)
-        sizes = np.max(np.abs(wanted), axis=1, keepdims=True, initial=1, where=is_finite)
-        errors = np.where(is_finite | np.isfinite(found), np.abs(found - wanted) / sizes, 0)
-    if not (error := errors.max(initial=0)) <= allowed:
-        raise ArithmeticError(f"its answer is off by {error:.1e}")
+    is_finite = np.isfinite(wanted)
+    if (is_finite != np.isfinite(found)).any():
+        return math.inf
+    found, wanted = (np.where(is_finite, x, 0) for x in (found, wanted))
+    sizes = np.abs(wanted).max(axis=1, keepdims=True, initial=1)
+    return float((np.abs(found - wanted) / sizes).max(initial=0))
 
 
-def speed_up(ours: Contender, theirs: Contender, platform: str) -> float:
+def speed_up(ours: Contender, theirs: Contender, inputs: Any, platform: str) -> float:
     if platform == "cpu":
         return math.nan
 
     def seconds_of(contender: Contender) -> float:
         began = time.perf_counter()
-        jax.block_until_ready(contender(_TIMED_STEPS))
+        jax.block_until_ready(contender(inputs, _TIMED_STEPS))
         return time.perf_counter() - began
 
     least = np.min([[seconds_of(ours), seconds_of(theirs)] for _ in range(3)], axis=0)

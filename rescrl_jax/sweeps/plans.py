@@ -55,7 +55,7 @@ class Work(NamedTuple):
         return not self.new_solver and self.devices[0].platform != "cpu"
 
 
-def _program_of(job: Job) -> Any:
+def program_of(job: Job) -> Any:
     return structure_of(job.problem), job.indices[1][0], job.indices[2][0]
 
 
@@ -70,10 +70,10 @@ def plan_work(
     # Compiling pays off over all the jobs that would share the program.
     sharing: Counter[Any] = Counter()
     for job in jobs:
-        sharing[_program_of(job)] += job.size
+        sharing[program_of(job)] += job.size
 
     def solver_of(job: Job) -> Any:
-        runs = None if hardware.is_named else sharing[_program_of(job)]
+        runs = None if hardware.is_named else sharing[program_of(job)]
         make = functools.partial(hooks_of(job.algorithm).host, job.algorithm, job.problem, runs)
         return make if make() else None
 
@@ -116,7 +116,7 @@ def _every(size: int, job: Job) -> list[int]:
 def _differing_in_problem(jobs: Sequence[Job]) -> list[list[Job]]:
     groups = defaultdict(list)
     for job in jobs:
-        groups[_program_of(job), *(index.tobytes() for index in job.indices[3:])].append(job)
+        groups[program_of(job), *(index.tobytes() for index in job.indices[3:])].append(job)
     return list(groups.values())
 
 

@@ -61,14 +61,10 @@ class Program:
 
         def contenders() -> Any:
             with kernels_as("xla"):
-                theirs, own = self._advance().lower().compile(), first_batch()
-            run = self.part("start")(shared, own)
-
-            def stepped(advance: Any, steps: int) -> Any:
-                after = advance((shared, np.array([0, steps, 0], np.int32)), own, run)
-                return after.state, after.sums, after.window
-
-            return [functools.partial(stepped, advance) for advance in (ours.result(), theirs)]
+                theirs = self._advance().lower().compile()
+            own = jax.device_put(first_batch(), signature.sharding(by_run=True))
+            both = (functools.partial(_stepped, advance) for advance in (ours.result(), theirs))
+            return *both, (shared, own, self.part("start")(shared, own))
 
         sizes = signature.shapes, signature.recording.block, len(signature.devices)
         if trial.passes(str(signature), kernel.source, sizes, signature.devices[0], contenders):
@@ -103,6 +99,11 @@ class Program:
             compiled = _in_background(traced.lower().compile)
             return compiled, next(kernel for kernel in kernels if kernel.is_whole_step)
         return None
+
+
+def _stepped(advance: Any, inputs: Any, steps: int) -> Any:
+    after = advance((inputs[0], np.array([0, steps, 0], np.int32)), *inputs[1:])
+    return after.state, after.sums, after.window
 
 
 def _compile_finish(lowered: Any, options: Any) -> Any:
