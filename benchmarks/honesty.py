@@ -1,6 +1,6 @@
 """`Exact` on seeded awkward problems, each held against the optimum of its tame twin.
 
-PYTHONPATH=tests python benchmarks/honesty.py [CRITERION ...]
+PYTHONPATH=tests python benchmarks/honesty.py [CRITERION ...] [derivatives]
 """
 
 import itertools
@@ -13,6 +13,7 @@ import awkward
 import awkward_criteria
 import rescrl_jax as rc
 from awkward import KINDS
+from awkward_derivatives import audit_derivatives
 from common import cores, table
 
 # States of the twin, and problems of each kind. The larger ones take the sparse kernel.
@@ -20,6 +21,7 @@ SIZES = {"discounted": {6: 24_000, 44: 1_000}}
 SIZES |= {criterion: {7: 2_400, 70: 100} for criterion in awkward_criteria.CRITERIA}
 ENGINES = (("host", "float64"), ("jax", "float64"), ("jax", "float32"))
 PART = 4_000
+DERIVATIVES = 1_000  # problems of each kind
 FINDINGS = (
     "solved",
     "by a mixture",
@@ -50,24 +52,41 @@ def audit_part(task):
     return counts
 
 
-def main(criteria=tuple(SIZES)):
+def derivatives_part(kind):
+    cases = [awkward.make_case(seed, kind) for seed in range(DERIVATIVES)]
+    counts = {}
+    for engine, dtype in ENGINES:
+        counts[engine, dtype], others = audit_derivatives(
+            cases, kind, dtype, rc.Exact(engine=engine)
+        )
+        for description, finding in others:
+            if dtype == "float64" or finding == "wrong":
+                print(engine, dtype, description, finding, flush=True)
+    return counts
+
+
+def tally(title, keys, findings, function, tasks):
+    totals = defaultdict(Counter)
+    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
+        for part in pool.map(function, tasks):
+            for key, counts in part.items():
+                totals[key] += counts
+    rows = [[*key, *(f"{counts[name]:,}" for name in findings)] for key, counts in totals.items()]
+    table(title, [*keys, *findings], rows)
+
+
+def main(parts=(*SIZES, "derivatives")):
     tasks = [
         (criterion, kind, states, range(first, min(first + PART, count)))
-        for criterion, kind in itertools.product(criteria, KINDS)
+        for criterion, kind in itertools.product(filter(SIZES.get, parts), KINDS)
         for states, count in SIZES[criterion].items()
         for first in range(0, count, PART)
     ]
-    totals = defaultdict(Counter)
-    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
-        for part in pool.map(audit_part, tasks):
-            for key, counts in part.items():
-                totals[key] += counts
-    table(
-        "Awkward problems",
-        ["criterion", "engine", "precision", *FINDINGS],
-        [[*key, *(f"{counts[name]:,}" for name in FINDINGS)] for key, counts in totals.items()],
-    )
+    tally("Awkward problems", ["criterion", "engine", "precision"], FINDINGS, audit_part, tasks)
+    if "derivatives" in parts:
+        findings = "right", "NaN", "wrong", "at a kink or infeasible"
+        tally("Their derivatives", ["engine", "precision"], findings, derivatives_part, KINDS)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or SIZES)
+    main(*filter(None, [sys.argv[1:]]))

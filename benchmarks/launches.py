@@ -32,7 +32,7 @@ from rescrl_jax.core.recording import Recording
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
 from rescrl_jax.sweeps.programs import Program
-from rescrl_jax.sweeps.signature import Signature
+from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from speed import cases
 
 RUNS = 2**16
@@ -148,7 +148,8 @@ def ours(problem, step_size, device, setting, dtype="float64"):
         mock.patch.object(evaluation, "devices_of", return_value=jax.devices("cpu")),
         mock.patch.object(launch, "translated", timed),
     ):
-        signature = Signature.of(job, algorithm, recording, RUNS, np.dtype(dtype), (device,))
+        shared = shared_inputs(job, recording, np.dtype(dtype))
+        signature = Signature.of(job, shared, recording, RUNS, np.dtype(dtype), (device,))
         program = Program(signature)
         program.choose_path(None, None)
     program.prepare(10).part("finish"), program.part("start")

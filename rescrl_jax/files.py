@@ -1,14 +1,19 @@
 """What every stored file shares: it is written whole or not at all, and has a format version."""
 
 import contextlib
+import errno
 import glob
 import os
 import uuid
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rescrl_jax.model import checks
+
+# What `flock` gives on cluster file systems. The last is Linux's own ENOTSUPP.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
 @contextlib.contextmanager
@@ -40,10 +45,21 @@ def _scratch(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool) -> Iterator[None]:
-    """Hold a lock that ends with the process. If it is taken, wait or raise TimeoutError."""
+    """Hold a lock that ends with the process. If it is taken, wait or raise TimeoutError.
+
+    On a file system with no locks there is none, as a marker file would outlive a killed process.
+    """
     import filelock
 
-    with filelock.FileLock(path, blocking=wait):
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(path, blocking=wait, fallback_to_soft=False))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            if not wait:
+                message = f"{path.parent} is on a file system with no locks"
+                warnings.warn(f"{message}, so keep other runs out of it yourself", stacklevel=2)
         try:
             yield
         finally:

@@ -1,7 +1,8 @@
 """One run, as a pure function."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,12 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from rescrl_jax.algorithms.exact.derivatives import tangent_of
 from rescrl_jax.algorithms.exact.method import Exact
+from rescrl_jax.algorithms.recognition import key_of_run, may_sample
+from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.batching.callback import call_host
 from rescrl_jax.batching.placement import devices_of
-from rescrl_jax.batching.user_code import code_of
+from rescrl_jax.batching.user_code import Recognised, compiled_for
 from rescrl_jax.core import loop
-from rescrl_jax.core.counts import compile_sparingly
 from rescrl_jax.core.on_host import not_finite, run_on_host, solution_shapes
 from rescrl_jax.core.progress import watching
 from rescrl_jax.core.protocol import (
@@ -76,7 +78,7 @@ def solve(
         key: for a random first policy, and any other randomness of the algorithm.
         progress: show the gap of a long solve on the host as it closes, or call `progress(gap)`.
         start: an earlier solution, or anything with its `policy`, `relaxation` and `multiplier`,
-            to go on from. Steps, schedules and averages are counted anew. `Exact` ignores it.
+            to go on from. Steps, schedules and averages are counted anew.
         record_average: keep the averages so far in `history.average`.
         metrics: JAX functions from a record's `Solution` to a number, for `history.metrics`.
 
@@ -95,6 +97,8 @@ def solve(
     require_served(algorithm, problem)
     record_every = checked_history(record_every, record_average, metrics)
     checks.require_key(key)
+    given = {"record_every": record_every, "stop_early": stop_early, "start": start, "key": key}
+    Runs([problem], [cost], [algorithm]).warn_of_unused(given)
     point = None if start is None else _checked_start(problem, start)
     recording = Recording.plan(
         algorithm, record_every, average, stop_early, False, record_average, metrics
@@ -115,18 +119,18 @@ def solve(
                 solver, in_float64(inputs), recording, jnp.result_type(float), watch
             )
         return with_mixture(jax.device_put(found), found)
+    if progress:
+        message = "progress has no effect: a compiled run cannot report. `sweep` can show a bar."
+        warnings.warn(message, stacklevel=2)
     require_finite_totals(problem)
     span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
-
-    name = name_of(algorithm)
-
-    def run(algorithm: Any) -> Solution:
-        plan = _Plan(recording, code_of((cost, algorithm)), solver is not None, name)
-        compiled = _implicit if isinstance(algorithm, Exact) and not steps else _opaque
-        return compiled(plan, *on_device((unlabelled(problem), cost, algorithm, point)), key, span)
-
+    plan = _Plan(recording, solver is not None, name_of(algorithm))
+    bare = unlabelled(problem, may_sample(algorithm))
+    code = key_of_run((bare, cost, algorithm), recording, key, point, plan.calls_host)
+    method = Recognised.of((cost, algorithm), code)
+    run = _with_derivatives if isinstance(algorithm, Exact) and not steps else _without_derivatives
     with _placed(problem, (inputs, key, point)):
-        return compile_sparingly(run, algorithm)
+        return compiled_for(method.code, run, plan)(*on_device((bare, method, point)), key, span)
 
 
 def _placed(problem: CMDP, inputs: Any) -> contextlib.AbstractContextManager[Any]:
@@ -154,7 +158,6 @@ class _Plan(NamedTuple):
     """What a compiled run depends on, besides the structure of its arguments."""
 
     recording: Recording
-    code: Hashable
     calls_host: bool
     name: str  # of the algorithm, for messages
 
@@ -162,15 +165,15 @@ class _Plan(NamedTuple):
 def _run(
     plan: _Plan,
     problem: CMDP,
-    cost: Cost,
-    algorithm: Any,
+    method: Recognised,  # the cost and the algorithm
     point: Point | None,
     key: Array | None,
     span: Any,
 ) -> Solution:
     if plan.calls_host:
-        return _call_host(plan, problem, cost, algorithm)
-    setup = loop.Setup.of(problem, cost, algorithm)
+        return _call_host(plan, problem, method)
+    cost, algorithm = method.tree
+    setup = loop.Setup.of(problem, cost, algorithm, method.code)
     run = loop.start(setup, plan.recording, key, point)
     if span is not None:
         run = loop.advance(setup, plan.recording, run, tuple(span))
@@ -181,7 +184,8 @@ def _call_host(plan: _Plan, *inputs: Any) -> Solution:
     """For traced input. Each run of a `vmap` is solved in turn."""
     dtype, shapes = jnp.result_type(float), solution_shapes(inputs[0], plan.recording)
 
-    def run(problem: CMDP, cost: Cost, algorithm: Any) -> Solution:
+    def run(problem: CMDP, method: Recognised) -> Solution:
+        cost, algorithm = method.tree
         solver = hooks_of(algorithm).host(algorithm, problem, None)
         numbers = in_float64((problem, cost, algorithm))
         try:
@@ -194,12 +198,12 @@ def _call_host(plan: _Plan, *inputs: Any) -> Solution:
 
 def _with_tangent(plan: _Plan, inputs: Any, changes: Any) -> tuple[Solution, Solution]:
     solution = _with_derivatives(plan, *inputs)
-    return solution, tangent_of(solution, inputs[:2], changes[:2])
+    at, along = ((own[0], own[1].tree[0]) for own in (inputs, changes))
+    return solution, tangent_of(solution, at, along)
 
 
 _with_derivatives = jax.custom_jvp(_run, nondiff_argnums=(0,))
 _with_derivatives.defjvp(_with_tangent)
-_implicit = jax.jit(_with_derivatives, static_argnums=0)
 
 
 def _forward(plan: _Plan, *inputs: Any) -> tuple[Solution, None]:
@@ -218,9 +222,8 @@ def _refuse(plan: _Plan, _: None, cotangent: Solution) -> tuple[None, ...]:
             f"only Exact can be differentiated, not the {' and '.join(asked)} of {plan.name}. Put "
             "jax.lax.stop_gradient around its solution."
         )
-    return (None,) * 6
+    return (None,) * 5
 
 
 _without_derivatives = jax.custom_vjp(_run, nondiff_argnums=(0,))
 _without_derivatives.defvjp(_forward, _refuse, symbolic_zeros=True)
-_opaque = jax.jit(_without_derivatives, static_argnums=0)

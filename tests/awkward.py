@@ -95,9 +95,13 @@ class Case:
     optimum: float  # −inf if the hard limits cannot be met
     unit: float  # of the reward
     description: str
+    twin: Twin | None = None
+    units: np.ndarray | None = None  # of the reward and each signal
 
 
 def cost_of(kind):
+    if all(KINDS[kind][0]):
+        return rc.NoRelaxation()
     return (rc.LinearCost, rc.QuadraticCost)[KINDS[kind][1] - 1](1.0)
 
 
@@ -110,8 +114,9 @@ def make_case(seed, kind, states=6, disguises=None):
     while optimum is None:
         twin, margin = make_twin(random, states, hard[0], "waiting" in disguises)
         optimum = twin.optimum(hard, power)
-    problem, unit = disguise(random, twin, hard, power, disguises, roomy=margin is None)
-    return Case(problem, power, unit * optimum, unit, f"{seed} {kind} {disguises} {margin}")
+    problem, units = disguise(random, twin, hard, power, disguises, roomy=margin is None)
+    description = f"{seed} {kind} {disguises} {margin}"
+    return Case(problem, power, units[0] * optimum, units[0], description, twin, units)
 
 
 def make_twin(random, states, hard, can_quit):
@@ -136,7 +141,7 @@ def make_twin(random, states, hard, can_quit):
 
 
 def disguise(random, twin, hard, power, disguises, roomy):
-    """The twin with four more states and two more actions, and the unit of its reward."""
+    """The twin with four more states and two more actions, and the units of its signals."""
     live = len(twin.transitions)
     end, accident, pit, island = range(live, live + 4)
     stop, extra = ACTIONS, ACTIONS + 1
@@ -190,11 +195,11 @@ def disguise(random, twin, hard, power, disguises, roomy):
     constraints = {
         name: rc.at_most(units[1 + i] * signals[1 + i], units[1 + i] * limits[i], **options)
         for i, name in enumerate(("risk", "cost"))
-        for options in [{"hard": hard[i], "scale": scales[i]}]
+        for options in [{"hard": True} if hard[i] else {"scale": scales[i]}]
     }
     start = np.eye(live + 4)[0]
     problem = rc.CMDP.from_arrays(moves, units[0] * signals[0], discount, constraints, start, mask)
-    return problem, units[0]
+    return problem, units * [1, rarity, 1]
 
 
 def totals_of(problem, policy):

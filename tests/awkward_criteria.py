@@ -169,9 +169,11 @@ def disguise(random, twin, criterion, pricing, disguises):
     )
     final = [None if own is None else unit * own for unit, own in zip(units, final, strict=True)]
     constraints = {
-        name: rc.at_most(wrap(units[k] * signals[k]), units[k] * twin.limits[k - 1], **options)
+        name: rc.at_most(
+            wrap(units[k] * signals[k]), units[k] * twin.limits[k - 1], final=final[k], **options
+        )
         for k, name in enumerate(("risk", "cost"), 1)
-        for options in [{"hard": hard[k - 1], "scale": scales[k - 1], "final": final[k]}]
+        for options in [{"hard": True} if hard[k - 1] else {"scale": scales[k - 1]}]
     }
     words = {"horizon": HORIZON} if timed else {"long_run": criterion == "long_run"}
     arguments = (

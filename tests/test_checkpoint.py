@@ -150,3 +150,14 @@ def test_runs_under_way_go_on_from_where_they_were_stopped(stop_early, tmp_path,
         chunk.unlink()
     snapshot.write_bytes(saved[:-200])
     assert swept(checkpoint=tmp_path).identical(resumed)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, 524])
+def test_a_file_system_with_no_locks_warns_and_resumes(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.warns(UserWarning, match="file system with no locks"):
+        found = [run(tmp_path)[1] for _ in range(2)]
+    assert found == [0, 128]

@@ -181,3 +181,11 @@ def test_an_error_is_one_line(line, message):
     (error,) = rescrl(line, code=1).stderr.splitlines()
     assert error.startswith("error: ")
     assert message in error
+
+
+def test_the_report_states_the_default_price_and_idle_flags_warn():
+    output = " ".join(rescrl(f"{SOLVE} --constraint 'harm<=1'").stdout.split())
+    assert "α = 1 (the default)" in output
+    assert "after any loosening" in output
+    assert "--alpha has no effect" in rescrl(f"{SOLVE} --hard 'harm<=1' --alpha 2").stderr
+    assert "order of this file is known" in rescrl(f"{SOLVE} --action-first", 1).stderr

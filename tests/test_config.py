@@ -1,6 +1,7 @@
 """Configs, and `--set`."""
 
 import inspect
+import sys
 from pathlib import Path
 
 import optax
@@ -123,3 +124,12 @@ def test_keys_reach_a_saved_problems_own_constraints(tmp_path):
     rules = [(rule.hard, rule.per_step, rule.relative) for rule in constraints_of(problem).rules]
     assert rules == [(True, False, True), (False, True, False)]
     assert constraints_of(problem).units[1] == 4
+
+
+def test_a_module_beside_the_config_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (tmp_path / "beside_it.py").write_text("from rescrl_jax import ResPGPD as Mine")
+    text = 'problem.name = "three_locations"\n'
+    text += 'algorithm = { name = "beside_it:Mine", step_size = 0.1, steps = 3 }'
+    (tmp_path / "sweep.toml").write_text(text)
+    assert load_config(tmp_path / "sweep.toml").arguments["algorithm"] == rc.ResPGPD(0.1, 3)

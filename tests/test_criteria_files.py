@@ -100,10 +100,11 @@ def test_an_action_or_a_state_may_exist_only_at_some_steps():
         load(rows, horizon=2, terminal="end", start="b")
 
 
-def test_a_tree_starts_at_its_root():
-    assert (
-        rc.solve(load("0,a,go,b,1,1\n1,b,go,c,1,10\n2,c,go,c,1,100\n", horizon=3)).objective == 111
-    )
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("ending", ["", ".0"])
+def test_a_tree_starts_at_its_root(ending):
+    rows = f"0{ending},a,go,b,1,1\n1{ending},b,go,c,1,10\n2{ending},c,go,c,1,100\n"
+    assert rc.solve(load(rows, horizon=3)).objective == 111
 
 
 def test_a_signal_called_step_reads_as_before():

@@ -97,7 +97,7 @@ def test_a_terminal_state_must_be_declared_and_earns_nothing(load):
     assert_allclose(problem.initial, [1, 0])
     assert_allclose(problem.transition_matrix().toarray()[2], [0, 1])
     assert not problem.reward[1].any()
-    with pytest.raises(ValueError, match="line 5.*declared terminal, but has this row"):
+    with pytest.raises(ValueError, match="line 5.*declared terminal.*rows that lead to it"):
         load(CLEAN, terminal="007")
 
 
@@ -168,3 +168,10 @@ def test_labels_that_look_alike_stay_apart_with_a_warning(load, row, said, shape
 @pytest.mark.filterwarnings("error")
 def test_a_stray_space_makes_no_look_alike(load):
     assert load(CLEAN.replace("NA,fix,", "NA ,fix ,")).action_mask.shape == (2, 2)
+
+
+def test_too_many_limits_are_refused_with_the_limit(load):
+    names = [f"c{i}" for i in range(5001)]
+    text = f"{HEADER},{','.join(names)}\ns,a,s,1,1,1{',0' * len(names)}\n"
+    with pytest.raises(ValueError, match="5,001 constraints, and the limit is 5,000"):
+        load(text, constraints=[f"{name}<=1" for name in names])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
+from awkward import make_case
+from awkward_derivatives import audit_derivatives
 from oracles import awkward_problem, random_transitions
 from structures import make
 
@@ -157,3 +160,22 @@ def test_an_iterative_run_has_no_derivative_but_can_be_held_constant():
         jax.jit(jax.grad(objective))(POINT)
     found = jax.grad(lambda p: p["discount"] * jax.lax.stop_gradient(objective(p)))(POINT)
     assert_allclose(found["discount"], objective(POINT))
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 5e-4), ("float64", 1e-9)])
+def test_a_tiny_limit_binds_like_any_other(dtype, limit):
+    words = {"discount": 0.9, "start": "shore", "terminal": ["home", "lake"]}
+    path = Path(__file__).parents[1] / "examples/crossing.csv"
+    problem = rc.load_problem(path, constraints=["fall<=1"], **words)
+    with jax.enable_x64(dtype == "float64"):
+        slope = jax.grad(lambda b: rc.solve(problem.replace(thresholds=[b])).reward_value)(limit)
+    assert_allclose(slope, 4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("mixed", "float64"), ("linear", "float32")])
+def test_on_awkward_problems_they_match_the_twins_differences_or_are_nan(kind, dtype):
+    cases = [make_case(seed, kind) for seed in range(40)]
+    counts, others = audit_derivatives(cases, kind, dtype, rc.Exact(engine="host"))
+    assert counts["right"] >= 10
+    assert counts["wrong"] == 0, others
+    assert dtype == "float32" or others == []

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
+import threadpoolctl
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
@@ -247,3 +248,12 @@ def test_conflicts_names_the_limits_and_the_best_of_each():
     looser = problem.replace(thresholds={"spend": 1.01 * least})
     assert rc.conflicts(looser)[:2] == (rc.Status.CONVERGED, ())
     assert_allclose(rc.conflicts(looser).reward_value, clarabel(looser), rtol=1e-8)
+
+
+def test_a_sweep_leaves_blas_as_it_found_it():
+    def threads():
+        return [own["num_threads"] for own in threadpoolctl.threadpool_info()]
+
+    before, problems = threads(), [rc.problems.garnet(1500, seed=seed) for seed in range(4)]
+    rc.sweep(problems, rc.QuadraticCost(1.0))
+    assert threads() == before

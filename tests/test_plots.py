@@ -63,8 +63,17 @@ def test_convergence_shows_the_gap(ax):
     rc.plots.plot_convergence(RESULTS.isel(algorithm=0, alpha=0), ax)
     assert_allclose(ax.lines[0].get_xydata().T, [[5, 10], np.median(VALUES[0, 0], axis=0)])
     assert (ax.get_yscale(), ax.get_ylabel()) == ("log", "certified gap")
-    with pytest.raises(ValueError, match="sweep with record_every"):
-        rc.plots.plot_convergence(RESULTS.drop_dims("step"), ax)
+    for bare in (RESULTS.drop_dims("step"), RESULTS.isel(step=[])):
+        with pytest.raises(ValueError, match="no history.*Exact takes no steps"):
+            rc.plots.plot_convergence(bare, ax)
+
+
+def test_a_legend_names_each_method_beside_its_best_setting(ax):
+    best = RESULTS.isel(alpha=0, drop=True).assign_coords(step_size=("algorithm", [0.1, 0.5]))
+    rc.plots.plot_convergence(best, ax)
+    labels = [text.get_text().strip() for text in ax.get_legend().get_texts()]
+    assert [label.split()[0] for label in labels] == ["a", "b"]
+    assert "0.5" in labels[1]
 
 
 def test_the_tradeoff_sets_the_reward_against_a_constraint(ax):

@@ -91,7 +91,7 @@ def test_soft_limits_are_priced_as_shares_and_hard_ones_can_be_named():
         (queue, {"hard": 3}, "hard is 3"),
         (age_of_information, {"rates": [0.1]}, "rates has 1 entries"),
         (age_of_information, {"ages": 10**6}, "memory"),
-        (pavement, {"districts": 10**6}, "memory"),
+        (pavement, {"districts": 10**6}, "the limit is 5,000"),
         (pavement, {"budget": [1, 2]}, "one number"),
     ],
 )

@@ -90,3 +90,16 @@ def test_what_cannot_be_sampled_is_refused():
         rc.solve(PROBLEM, COST, rc.Sampled(idle(0.1, 5)))
     with pytest.raises(ValueError, match="must be a JAX key"):
         rc.sample_trajectories(PROBLEM, POLICY, 0, 1, 1)
+
+
+def test_the_moves_of_a_steps_own_rollouts_are_counted():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Playing(natural_gradient()):
+        def step(self, problem, cost, state):
+            played = rc.sample_trajectories(problem, state.policy, jax.random.key(0), 100, 10)
+            state = super().step(problem, cost, state)
+            return state._replace(multiplier=state.multiplier + 0 * played.rewards.mean())
+
+    history = rc.solve(PROBLEM, COST, rc.Sampled(Playing(0.1, 2), 1, 10), record_every=2).history
+    assert history.metrics["environment_steps"] == 2 * (100 * 10 + 3 * 10)

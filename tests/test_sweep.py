@@ -1,7 +1,6 @@
 """Axes, batching and early stopping."""
 
 import dataclasses
-import warnings
 
 import jax
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import awkward_problem, clarabel, dense_values, quadratic
-from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.programs import Program
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
@@ -128,13 +126,15 @@ def test_progress_moves_within_a_single_chunk(monkeypatch):
     assert set(seen) == {(quarters / 4, 1) for quarters in range(5)}
 
 
-def test_settling_ignores_a_first_crossing():
+def test_settling_ignores_a_first_crossing_and_a_small_gap_with_a_missed_limit():
     gaps = [[1, 0, 1, 0, 0], [0, 0, 0, 0, 1], [0, 0, 0, 0, 0], [1, 0, np.nan, np.nan, np.nan]]
+    gaps, missed, dims = [*gaps, [0] * 5], np.outer(range(5), np.ones(5)) == 4, ("seed", "step")
     results = xarray.Dataset(
-        {"history_gap": (("seed", "step"), gaps)}, {"step": [5, 10, 15, 20, 25]}
+        {"history_gap": (dims, gaps), "history_violation": (dims, 1.0 * missed)},
+        {"step": [5, 10, 15, 20, 25]},
     )
     step, never = rc.settling_step(results, 0.1)
-    assert (list(step), never) == ([20, np.inf, 5, 10], 1)
+    assert (list(step), never) == ([20, np.inf, 5, 10, np.inf], 2)
 
 
 @pytest.mark.parametrize(
@@ -161,42 +161,6 @@ def test_bad_sweeps_are_refused(options, message):
         rc.sweep(THREE, COST, **options)
 
 
-def with_limits(**hard):
-    limits = {name: rc.at_least([1], 0.5, hard=is_hard) for name, is_hard in hard.items()}
-    return rc.CMDP.from_arrays([[[1.0]]], [1], 0.9, limits)
-
-
-MIXED, PAPERS = with_limits(soft=False, firm=True), rc.ResOPGPD(0.1, 0)
-
-
-@pytest.mark.parametrize(
-    ("problem", "cost", "algorithm", "axis", "reason"),
-    [
-        (MIXED, COST, PAPERS, "trajectories", r"\(ResOPG-PD\) has that field"),
-        (MIXED, COST, [rc.Exact(), rc.ParametricPD(0.1, 0)], "step_size", "has that field"),
-        (MIXED, COST, None, "steps", r"\(Exact\) has that field"),
-        (MIXED, COST, None, "seed", "uses a seed"),
-        (MIXED, COST, rc.ParametricPD(0.1, 0), "horizon", "only if `trajectories` is set"),
-        (MIXED, None, None, "alpha", "NoRelaxation"),
-        (MIXED, None, None, "scale.soft", "NoRelaxation"),
-        (MIXED, COST, None, "alpha.firm", "'firm' is hard"),
-        (with_limits(firm=True), COST, None, "alpha", "no constraint that may be relaxed"),
-    ],
-)
-def test_an_axis_that_changes_no_run_gets_a_warning(problem, cost, algorithm, axis, reason):
-    with pytest.warns(UserWarning, match=f"'{axis}'] changes nothing.*{reason}"):
-        Grid.of(problem, cost, algorithm, {axis: [1, 2]})
-
-
-def test_an_axis_that_changes_some_run_gets_no_warning():
-    axes = ["alpha", "scale.soft", "threshold.firm", "seed", "step_size", "horizon", "trajectories"]
-    algorithms = [rc.Exact(), PAPERS, rc.ParametricPD(0.1, 0)]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Grid.of(MIXED, [rc.NoRelaxation(), COST], algorithms, dict.fromkeys(axes, [1, 2]))
-    assert not caught
-
-
 @pytest.mark.parametrize(
     ("keys", "labels"),
     [
@@ -209,7 +173,7 @@ def test_an_axis_that_changes_some_run_gets_no_warning():
     ids=str,
 )
 def test_any_labels_can_be_selected_saved_and_plotted(keys, labels, tmp_path):
-    axes = (dict.fromkeys(keys, item) for item in (MIXED, COST, PAPERS))
+    axes = (dict.fromkeys(keys, item) for item in (THREE, COST, rc.ResOPGPD(0.1, 0)))
     results = rc.sweep(*axes, over={"alpha": [0.1, 0.2]})
     rc.save_results(results, tmp_path / "results.nc")
     loaded = rc.load_results(tmp_path / "results.nc")

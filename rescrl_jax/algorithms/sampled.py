@@ -15,7 +15,7 @@ from rescrl_jax.core.protocol import STATIC, Hooks, hooks_of
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import with_sampler
-from rescrl_jax.model.sampling import Sampler, Tally
+from rescrl_jax.model.sampling import Sampler, Tally, moves_in
 
 
 class _State(NamedTuple):
@@ -100,26 +100,38 @@ class Sampled:
             metrics=metrics | {"environment_steps": _environment_steps},
         )
 
-    def _sampling(self, problem: CMDP, key: Array, tally: Tally) -> CMDP:
-        return with_sampler(problem, Sampler(key, self.trajectories, self.horizon, tally))
+    def _on_samples(self, function: Any, problem: CMDP, key: Array) -> tuple[Any, float]:
+        """`function(problem)` on a problem that gives estimates, and the moves that it samples."""
+
+        def run() -> Any:
+            sampler = Sampler(key, self.trajectories, self.horizon, Tally())
+            return function(with_sampler(problem, sampler))
+
+        return run(), moves_in(jax.make_jaxpr(run)())
 
     def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
         return self.start_from(problem, cost, key, None)
 
     def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> _State:
-        (problem, cost), tally = fitted(problem, cost), Tally()
+        problem, cost = fitted(problem, cost)
         own = jax.random.fold_in(jax.random.PRNGKey(0) if key is None else key, 1)
-        sampling = self._sampling(problem, jax.random.fold_in(own, 0), tally)
-        inner = protocol.first_state(self.algorithm, sampling, cost, key, point)
-        return _State(inner, own, jnp.int32(0), jnp.array([tally.steps, 0], float))
+        inner, moves = self._on_samples(
+            lambda problem: protocol.first_state(self.algorithm, problem, cost, key, point),
+            problem,
+            jax.random.fold_in(own, 0),
+        )
+        return _State(inner, own, jnp.int32(0), jnp.array([moves, 0], float))
 
     def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
-        (problem, cost), tally, steps = fitted(problem, cost), Tally(), state.steps + 1
-        sampling = self._sampling(problem, jax.random.fold_in(state.key, steps), tally)
-        inner = self.algorithm.step(sampling, cost, state.inner)
-        if not tally.calls:
+        (problem, cost), steps = fitted(problem, cost), state.steps + 1
+        inner, moves = self._on_samples(
+            lambda problem: self.algorithm.step(problem, cost, state.inner),
+            problem,
+            jax.random.fold_in(state.key, steps),
+        )
+        if not moves:
             raise ValueError(
                 f"the step of {protocol.name_of(self.algorithm)} calls neither evaluate_policy nor "
                 "occupancy_measure on its problem, so Sampled has nothing to estimate"
             )
-        return _State(inner, state.key, steps, state.samples.at[1].set(float(tally.steps)))
+        return _State(inner, state.key, steps, state.samples.at[1].set(moves))

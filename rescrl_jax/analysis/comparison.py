@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.analysis.settling import settling_step
+from rescrl_jax.analysis.settling import distance_of, settling_step
 
 if TYPE_CHECKING:
     import pandas
@@ -19,7 +19,8 @@ class Comparison(NamedTuple):
 def compare(results: "xarray.Dataset", axis: str, bound: float) -> Comparison:
     """The best value settles under `bound` soonest, as a median over seeds.
 
-    Where none does, it is the one whose gap is least over the last fifth of the records.
+    Where none does, it is the one whose gap, or violation if that is larger, is least
+    over the last fifth of the records.
     """
     import xarray
 
@@ -28,7 +29,7 @@ def compare(results: "xarray.Dataset", axis: str, bound: float) -> Comparison:
         results = results.isel(algorithm=results["history_gap"].notnull().any(others).values)
     if "seed" not in results.dims:
         results = results.expand_dims("seed")
-    steps, gaps = settling_step(results, bound).step, abs(results["history_gap"])
+    steps, gaps = settling_step(results, bound).step, distance_of(results)
     # A run that stopped early, or that is shorter than others, has no later records.
     place = gaps.notnull().cumsum("step")
     late = gaps.where(place > 0.8 * place.max("step")).fillna(-1).max("step")

@@ -41,9 +41,8 @@ def regrets(
     def both(problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None) -> Any:
         recorded = {"record_every": record_every, "record_average": record_every is not None}
         run: Any = solve(problem, cost, algorithm, average=True, key=key, **recorded)  # type: ignore[arg-type]
-        return solve(
-            problem, cost
-        ), run.history.average if record_every and run.history.average else run.average
+        mean = run.history.average if record_every and run.history.average else run.average
+        return solve(problem, cost), mean
 
     best, mean = precisely(both, problem, cost, algorithm, key)
     limits, lead = constraints_of(problem), (None,) * np.ndim(mean.cost)

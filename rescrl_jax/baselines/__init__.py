@@ -1,7 +1,8 @@
 """Published methods to compare against, written as a user would write them.
 
 Each gets the resilient treatment: its miss is e = ξ − Vg, and ξ takes a proximal step. With
-`NoRelaxation()` it is the published method. Q is the action value of r + λ·u.
+`NoRelaxation()` it is a tabular form of the published method, with exact values. Q is the action
+value of r + λ·u.
 """
 
 from rescrl_jax.baselines.augmented import AugmentedLagrangian

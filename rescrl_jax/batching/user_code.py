@@ -1,115 +1,110 @@
-"""Telling versions of a user's code apart, so that an edited one is compiled again."""
+"""Recognising users' code by what it traces to, constants included.
 
-import contextlib
-import dataclasses
-import dis
+JAX finds a compiled program by the identity of functions and classes. So it would run an old
+program after a variable that a function reads has changed, and compile again for an equal function
+that is a new object. Code is therefore traced at every call, and known by the result alone.
+"""
+
 import functools
-import inspect
-import numbers
-import zlib
-from collections.abc import Hashable, Iterator
-from types import CodeType
-from typing import Any, NamedTuple
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
-_LONGEST_LIST = 1000  # a longer one is more likely a log than a setting
-_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-_PACKAGE = __name__.partition(".")[0]
-
-
-def code_of(tree: Any) -> Hashable:
-    """A key that changes when the user's code in a pytree does.
-
-    It holds the classes of the tree's nodes and the functions in its static fields. It follows
-    them to the helpers, numbers and arrays that they name in their own module, as in a notebook.
-    """
-    return tuple(_in_structure(jax.tree.structure(tree), set()))
+from rescrl_jax.batching.switch import is_tuned, kernels_as
 
 
-def code_in(functions: tuple[Any, ...]) -> Hashable:
-    """Likewise for some functions."""
-    return tuple(_in_value(functions, None, set()))
+def traced_key(function: Callable[..., Any], *inputs: Any) -> Hashable:
+    """What the function computes, for this process. Only the inputs' shapes are read."""
+    return _described(jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs))
 
 
-def _in_structure(structure: Any, seen: set[int]) -> Iterator[Any]:
-    """The parts of the key that come from each node's class and static data."""
-    for part in structure.node_data() or ():
-        yield from _in_value(part, None, seen)
-    for child in structure.children():
-        yield from _in_structure(child, seen)
+def lowered_text(function: Callable[..., Any], *inputs: Any, keep_unused: bool = False) -> str:
+    """The same as StableHLO, which is slower to make but is equal in every process."""
+    with kernels_as("tuned" if is_tuned() else "reference"):  # and never with an emulated kernel
+        traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
+        return traced.lower(lowering_platforms=("cpu",)).as_text()
 
 
-def _in_value(value: Any, home: str | None, seen: set[int]) -> Iterator[Any]:
-    """`home` is the module of the code that named the value. Other modules are not followed."""
-    value = getattr(value, "fget", None) or getattr(value, "__func__", value)
-    if isinstance(value, numbers.Number | str | None):
-        yield type(value), repr(value)
-    elif isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
-        yield _contents(value)
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _in_value(item, home, seen)
-    elif isinstance(value, list | dict) and len(value) <= _LONGEST_LIST and id(value) not in seen:
-        seen.add(id(value))
-        yield from _in_value(tuple(value.items() if isinstance(value, dict) else value), home, seen)
-    elif dataclasses.is_dataclass(value) and not inspect.isclass(value) and id(value) not in seen:
-        seen.add(id(value))
-        fields = tuple(getattr(value, field.name, None) for field in dataclasses.fields(value))
-        yield from _in_value(fields, home or _PACKAGE, seen)
-    elif (inspect.isclass(value) or inspect.isfunction(value)) and id(value) not in seen:
-        seen.add(id(value))
-        yield value
-        module = value.__module__ or ""
-        if home in (None, module) and module.partition(".")[0] not in (_PACKAGE, "builtins"):
-            yield getattr(value, "__code__", None)
-            for part in _parts(value):
-                yield from _in_value(part, module, seen)
+def _described(program: Any) -> Hashable:
+    """A jaxpr with numbers for its variables. Its printed form would leave constants out."""
+    jaxpr, numbers = getattr(program, "jaxpr", program), {}  # type: ignore[var-annotated]
 
+    def named(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return _contents(atom.val), atom.aval
+        return numbers.setdefault(atom, len(numbers)), atom.aval
 
-def _contents(array: Any) -> Any:
-    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-        with jax.core.eval_context():
-            array = jax.random.key_data(array)
-    return array.shape, zlib.crc32(np.asarray(array).tobytes())
+    def operation(equation: Any) -> Hashable:
+        settings, structure = jax.tree.flatten(equation.params)
+        # The rest of these are rules to differentiate or batch by, which are new at every trace.
+        if equation.primitive.name.startswith("custom_"):
+            settings, structure = [own for own in settings if hasattr(own, "eqns")], None
+        settings = [_described(own) if hasattr(own, "eqns") else own for own in settings]
+        atoms = map(named, (*equation.invars, *equation.outvars))
+        return equation.primitive, structure, tuple(settings), tuple(atoms)
 
-
-def _parts(owner: Any) -> list[Any]:
-    """A class's bases and attributes, or the values that a function reads from outside itself.
-
-    What the code itself changes, such as a count of its own calls, is no setting and is left out.
-    """
-    if inspect.isclass(owner):
-        own = {name: value for name, value in vars(owner).items() if not name.startswith("__")}
-        codes = [value.__code__ for value in own.values() if inspect.isfunction(value)]
-        named: dict[Any, Any] = own | dict(enumerate(owner.__bases__))
-    else:
-        codes = [owner.__code__]
-        named = {name: owner.__globals__.get(name) for name in _uses(owner.__code__).read}
-        for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # the variable has no value yet
-                named[name] = cell.cell_contents
-    assigned = {name for code in codes for name in _uses(code).assigned}
-    filled = list | dict | np.ndarray if any(_uses(code).fills for code in codes) else ()
-    return [v for name, v in named.items() if name not in assigned and not isinstance(v, filled)]
-
-
-class _Uses(NamedTuple):
-    read: tuple[str, ...]
-    assigned: frozenset[str]
-    fills: bool  # whether it puts anything into a container
-
-
-@functools.lru_cache(maxsize=1024)
-def _uses(code: CodeType) -> _Uses:
-    """Of the code and of the functions defined within it."""
-    inner = [_uses(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    steps = list(dis.get_instructions(code))
-    assigned = [step.argval for step in steps if step.opname in _ASSIGNMENTS]
-    fills = any(step.opname == "STORE_SUBSCR" or step.argval == "append" for step in steps)
-    return _Uses(
-        sum((each.read for each in inner), code.co_names),
-        frozenset(assigned).union(*(each.assigned for each in inner)),
-        fills or any(each.fills for each in inner),
+    return (
+        tuple(map(_contents, getattr(program, "consts", ()))),
+        tuple(map(named, (*jaxpr.constvars, *jaxpr.invars))),
+        tuple(map(operation, jaxpr.eqns)),
+        tuple(map(named, jaxpr.outvars)),
     )
+
+
+def _contents(constant: Any) -> Hashable:
+    if isinstance(constant, jax.core.Tracer | jax.Ref):
+        return object()  # its value is unknown, so it equals nothing
+    if isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
+        with jax.core.eval_context():
+            constant = jax.random.key_data(constant)
+    return hashlib.sha256(np.asarray(constant).tobytes()).digest()
+
+
+class Code:
+    """The one object for a key. It holds the latest functions that were seen to trace to it."""
+
+    structure: Any
+
+
+_KNOWN: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
+
+
+@jax.tree_util.register_pytree_node_class
+class Recognised:
+    """A pytree that JAX knows by a key, in place of its classes and static fields."""
+
+    def __init__(self, code: Code, leaves: Any) -> None:
+        self.code, self._leaves = code, tuple(leaves)
+
+    @property
+    def tree(self) -> Any:
+        return jax.tree.unflatten(self.code.structure, self._leaves)
+
+    @classmethod
+    def of(cls, tree: Any, key: Any) -> "Recognised":
+        leaves, structure = jax.tree.flatten_with_path(tree)
+        code = _KNOWN.setdefault((key, *(path for path, _ in leaves)), Code())
+        code.structure = structure
+        return cls(code, (leaf for _, leaf in leaves))
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Code]:
+        return self._leaves, self.code
+
+    @classmethod
+    def tree_unflatten(cls, code: Code, leaves: Any) -> "Recognised":
+        return cls(code, leaves)
+
+
+@functools.lru_cache(maxsize=256)
+def compiled_for(code: Code, function: Callable[..., Any], *fixed: Hashable) -> Any:
+    """`function` under `jax.jit`, with its first arguments fixed.
+
+    Each piece of code has its own, so that the programs of old edits are freed.
+    """
+    return jax.jit(functools.partial(function, *fixed))

@@ -15,7 +15,7 @@ from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
 from rescrl_jax.sweeps.plans import Hardware, Work, plan_work, program_of
-from rescrl_jax.sweeps.signature import Signature
+from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from rescrl_jax.sweeps.sweep import runner_for
 
 
@@ -50,7 +50,7 @@ def _path(work: Work) -> tuple[str, str]:
         path = runner_for(work, lambda runs: None, threading.Event()).kernel
     if not steps_of(job.algorithm):
         return path, "it takes no steps"
-    obstacle = Signature.of(
-        job, job.algorithm, work.recording, work.width, work.dtype, work.devices
-    ).obstacle()
+    shared = shared_inputs(job, work.recording, work.dtype)
+    signature = Signature.of(job, shared, work.recording, work.width, work.dtype, work.devices)
+    obstacle = signature.obstacle()
     return path, f"no, because of {obstacle}" if obstacle else "yes"

@@ -30,6 +30,7 @@ class Report:
     goal: str  # the column that is optimised
     sign: int  # −1 if it is minimised
     horizon: int | None
+    pricing: str = ""  # the cost of loosening, in words
 
     @property
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
@@ -124,8 +125,8 @@ class Report:
                 why = " It could have been met, but not together with all the others."
             say(f"{problem.constraint_names[i]} was loosened by {number(amounts[i])}.{why}")
         if np.isfinite(together):
-            gain = number(float(run.reward_value) - together)
-            say(f"Loosening improves {self.goal} by {gain}. A larger --alpha loosens less.")
+            say(f"Loosening improves {self.goal} by {number(float(run.reward_value) - together)}.")
+        say(f"{self.pricing} A larger --alpha loosens less, and --hard forbids it.")
 
     def _show_randomising(self, run: Solution) -> None:
         policy, (states, actions) = np.asarray(run.policy), self.labels
@@ -191,6 +192,8 @@ class Report:
         say(f"What each policy achieves ({total_words(self.problem)}):")
         say()
         show_table([*header, "gap", "status"], rows)
+        if axis != "alpha" and not constraints_of(self.problem).hard.all():
+            say(f"A limit may have been loosened. {self.pricing}")
 
     def plain_totals(self, run: Solution, sign: int) -> list[float]:
         """Of the goal and each constraint, undiscounted, over `horizon` steps."""

@@ -79,7 +79,8 @@ def run(
         show_runs(results, rows)
         show_statuses(results, rows)
     else:
-        say(f"Steps until the gap stays under {loaded.plot.bound:g}, at each method's best:")
+        bound = loaded.plot.bound
+        say(f"Steps until the gap and violation stay under {bound:g}, at each method's best:")
         show_table(
             list(compared.columns),
             compared.replace({"median steps": {np.inf: "never"}}).itertuples(index=False),

@@ -4,6 +4,7 @@ import enum
 import functools
 import itertools
 import sys
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +14,7 @@ from rescrl_jax.analysis.values import precisely
 from rescrl_jax.cli import answers, options
 from rescrl_jax.cli.outputs import require_picture_format, require_writable
 from rescrl_jax.cli.report import Report
-from rescrl_jax.cli.terminal import say
+from rescrl_jax.cli.terminal import number, say
 from rescrl_jax.cli.wording import goal_words
 from rescrl_jax.core.solution import MixedSolution, Mixture, Solution, Status
 from rescrl_jax.io.limits import parse_limits, parse_numbers
@@ -53,7 +54,9 @@ def solve(
             help="The weight of loosening (default 1). Several give the trade-off.",
         ),
     ] = None,
-    cost: Annotated[CostKind, Option(help="How loosening is priced.")] = CostKind.quadratic,
+    cost: Annotated[
+        CostKind | None, Option(help="How loosening is priced (default quadratic).")
+    ] = None,
     hard: options.Hard = None,
     per_step: options.PerStep = None,
     scale: Annotated[
@@ -113,14 +116,23 @@ def solve(
     if axis and not constraints_of(problem).rules:
         raise ValueError("there is no trade-off without a --constraint")
 
-    priced = (QuadraticCost if cost is CostKind.quadratic else LinearCost)(alphas[0])
+    priced: Any = (LinearCost if cost is CostKind.linear else QuadraticCost)(alphas[0])
+    if constraints_of(problem).hard.all():
+        priced, flags = None, {"--alpha": alpha, "--cost": cost, "--relative": relative}
+        for flag in filter(flags.get, flags):
+            warnings.warn(f"{flag} has no effect: no limit may be loosened", stacklevel=1)
+    pricing = (
+        f"Loosening by x was priced at α·x{'²' * (cost is not CostKind.linear)}, with α = "
+        f"{number(alphas[0])}{'' if alpha else ' (the default)'}."
+    )
     if axis:
         results = sweep(problem, priced, over=over, progress=sys.stderr.isatty())
         runs = [_solution(results.isel({axis: i})) for i in range(results.sizes[axis])]
     else:
         runs = [precisely(functools.partial(solve_one, progress=True), problem, priced)]
     goal, sign = minimize or maximize or "reward", -1 if minimize else 1
-    report = Report(problem, runs, axis, over[axis] if axis else [0.0], goal, sign, horizon)
+    places = over[axis] if axis else [0.0]
+    report = Report(problem, runs, axis, places, goal, sign, horizon, pricing)
     if out:
         write_table(
             answers.policy_table(report, [clean_label(name) for name in terminal or ()]), out

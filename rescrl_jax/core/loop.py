@@ -20,7 +20,6 @@ from jax import Array, lax
 from rescrl_jax.batching.hot_loop import repeat
 from rescrl_jax.batching.lanes import any_run
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.batching.user_code import code_of
 from rescrl_jax.codegen import launch
 from rescrl_jax.core.certificate import certify
 from rescrl_jax.core.protocol import (
@@ -60,10 +59,10 @@ class Setup:
     shape: tuple[int, ...] = field(metadata=STATIC)  # of a policy, as the user sees it
 
     @classmethod
-    def of(cls, problem: CMDP, cost: Cost, algorithm: Any) -> "Setup":
+    def of(cls, problem: CMDP, cost: Cost, algorithm: Any, code: Hashable = None) -> "Setup":
         rows = by_rows(within_precision(problem))
         scaled = ScaledCost.of(rows, cost)
-        return cls(rows, scaled, algorithm, code_of(algorithm), policy_shape(problem))
+        return cls(rows, scaled, algorithm, code, policy_shape(problem))
 
 
 class _Sums(NamedTuple):
@@ -95,7 +94,7 @@ def start(setup: Setup, recording: Recording, key: Array | None, point: Point | 
     with jax.default_matmul_precision("highest"):
         state = first_state(setup.algorithm, setup.problem, setup.cost, key, point)
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
-    _check_state(setup, state)
+    check_state(setup.problem, setup.algorithm, state)
     empty = jnp.full((2, len(state.relaxation)), -jnp.inf, float)
     sums = None
     if recording.average:
@@ -218,14 +217,13 @@ def _step(setup: Setup, carry: tuple[Any, ...]) -> tuple[Any, ...]:
     return state, sums, jnp.maximum(negated_min, -relaxation), jnp.maximum(largest, relaxation)
 
 
-def _check_state(setup: Setup, state: Any) -> None:
-    problem = setup.problem
+def check_state(problem: CMDP, algorithm: Any, state: Any) -> None:
     count = (len(constraints_of(problem)),)
     shapes = {"policy": problem.reward.shape, "relaxation": count, "multiplier": count}
     for name, shape in shapes.items():
         if getattr(getattr(state, name, None), "shape", None) != shape:
             raise ValueError(
-                f"the state of {type(setup.algorithm).__name__} must have an array `{name}` "
+                f"the state of {type(algorithm).__name__} must have an array `{name}` "
                 f"of shape {shape}"
             )
 

@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from rescrl_jax.batching.user_code import code_in
 from rescrl_jax.core.protocol import steps_of, window_of
 from rescrl_jax.core.solution import History, Solution
 from rescrl_jax.model import checks
@@ -20,7 +19,7 @@ def checked_history(record_every: Any, averages: bool, metrics: Any) -> int | No
     """Check what a user asks of the history, and give `record_every`."""
     if not isinstance(metrics, Mapping | None) or not all(map(callable, (metrics or {}).values())):
         raise ValueError("metrics must map names to functions of a Solution")
-    taken = {field.name for field in dataclasses.fields(History)}
+    taken = {own.name for own in dataclasses.fields(History)}
     for name in metrics or ():
         if (
             not (isinstance(name, str) and name.isidentifier())
@@ -48,8 +47,8 @@ class Recording:
     # this many recent blocks. Any other run keeps one range.
     ranges: int
     averages: bool = False  # in the history
-    metrics: tuple[tuple[str, Callable[[Solution], Any]], ...] = ()
-    code: Hashable = None  # of the metrics
+    # These are told apart by their traces, with the cost and the algorithm.
+    metrics: tuple[tuple[str, Callable[[Solution], Any]], ...] = field(default=(), compare=False)
 
     @classmethod
     def plan(
@@ -69,7 +68,7 @@ class Recording:
         records = steps // record_every if record_every else None
         own = tuple((metrics or {}).items())
         kept = policies, bool(average or averages), bool(stop_early)
-        return cls(block, records, *kept, ranges, bool(averages), own, code_in(own))
+        return cls(block, records, *kept, ranges, bool(averages), own)
 
     def numbers(self, problem: CMDP) -> int:
         """About how many numbers one run holds for this, with the copies that a loop makes."""

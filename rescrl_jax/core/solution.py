@@ -28,7 +28,8 @@ class Status(enum.IntEnum):
 
 
 _ADVICE = {
-    Status.CONVERGED: "The policy meets its limits and is the best, within the tolerance.",
+    Status.CONVERGED: "The policy meets its limits, after any loosening, and is the best, within "
+    "the tolerance.",
     Status.NOT_CONVERGED: "The policy may miss a limit, or fall short of the best by up to the "
     "gap. In float32, use float64: dtype='float64' in a sweep, or jax_enable_x64. With an "
     "iterative method, try more steps, another step size, or Exact.",

@@ -4,6 +4,8 @@ import functools
 import inspect
 import json
 import pkgutil
+import sys
+import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +45,9 @@ class SweepConfig:
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
+    # As for a script, the modules beside it can be imported, and stay so for its lazy imports.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
     with naming(path):
         settings = read_settings(path, overrides)
         require_known_format(settings.get("format_version", 1), schema.FORMAT_VERSION)
@@ -59,6 +64,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
             config.record_every is None or "history_gap" not in (config.keep or ["history_gap"])
         ):
             raise ValueError("plot.best needs record_every, and history_gap among what is kept")
+        if "bound" in config.plot.model_fields_set and not config.plot.best:
+            warnings.warn("plot.bound has no effect without plot.best", stacklevel=2)
         arguments = config.model_dump(exclude={"format_version", "plot"}) | {
             "problem": _axis(config.problem, functools.partial(_problem, path.parent)),
             "cost": _axis(config.cost, functools.partial(_cost, swept)),

@@ -14,6 +14,7 @@ from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.io.sheet import Sheet, column_key
 from rescrl_jax.model import checks
 from rescrl_jax.model.memory import require_horizon_fits, require_memory, require_problem_fits
+from rescrl_jax.model.outcomes import listed
 
 # Each required column, and CRAAM's name for it.
 _COLUMNS = {
@@ -25,6 +26,10 @@ _COLUMNS = {
 # Columns that say which of several models a row belongs to. The first is CRAAM's.
 _MODEL_COLUMNS = ("idoutcome", "outcome", "idmodel", "model", "scenario")
 _MEMORY_PER_BYTE = 25
+_TERMINAL_WITH_A_ROW = (
+    "is declared terminal, so nothing is done or earned in it, but it has this row. Put what it "
+    "earns on the rows that lead to it and delete its own, or do not declare it terminal."
+)
 
 
 def read_csv_model(
@@ -78,8 +83,8 @@ def read_csv_model(
         return np.bincount(pairs, minlength=size).reshape(shape) > 0
 
     def signal(name: str) -> Any:
-        earned = chance * sheet.numbers(name)
-        return layers.table(lambda rows: np.bincount(pair[rows], earned[rows], size).reshape(shape))
+        columns = pair, successor, chance, sheet.numbers(name)
+        return layers.table(lambda rows: listed(*(own[rows] for own in columns), shape))  # type: ignore[call-arg]
 
     starts = np.bincount(state[layers.rows(0)], minlength=len(states)) > 0
     arguments = {
@@ -147,7 +152,7 @@ def _successors(
     for name in terminal:
         if name in states:
             row = int((state == states.get_loc(name)).argmax())
-            raise sheet.error(row, "state", f"{name!r} is declared terminal, but has this row")
+            raise sheet.error(row, "state", f"{name!r} {_TERMINAL_WITH_A_ROW}")
         if name not in targets:
             raise checks.unknown("terminal state", name, pd.Index(targets).difference(states))
     states = states.append(pd.Index(terminal, dtype=states.dtype))

@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
+import scipy.sparse
 
 from rescrl_jax.io.sheet import Sheet, column_key
 from rescrl_jax.model.steps import ByStep
@@ -18,10 +20,13 @@ def has_steps(sheet: Sheet) -> bool:
 
 def is_staged(sheet: Sheet, state: np.ndarray, successor: np.ndarray) -> bool:
     """Whether each state has one step, and leads to those of the next, as in a decision tree."""
-    texts = sheet.texts("step") if has_steps(sheet) else np.array([""])
-    if not all(text.isdecimal() and len(text) < 10 for text in set(texts)):
+    try:
+        steps = sheet.numbers("step")
+    except ValueError:  # there is no such column, or it holds something else
         return False
-    steps, stage = texts.astype(int), np.full(max(state.max(), successor.max()) + 1, -1)
+    if (steps != np.round(steps)).any():
+        return False
+    stage = np.full(max(state.max(), successor.max()) + 1, -1.0)
     stage[state] = steps
     follows = (stage[successor] == steps + 1) | (stage[successor] < 0) | (steps == steps.max())
     return bool(steps.min() == 0 < steps.max() and (follows & (stage[state] == steps)).all())
@@ -87,5 +92,6 @@ class Layers:
 
 
 def _contents(table: Any) -> bytes:
-    parts = [table] if isinstance(table, np.ndarray) else [table.data, table.indices, table.indptr]
+    is_sparse = scipy.sparse.issparse(table)
+    parts = [table.data, table.indices, table.indptr] if is_sparse else jax.tree.leaves(table)
     return b"".join(part.tobytes() for part in parts)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,9 @@ class Limits(NamedTuple):
             for text, value in values.items():
                 for name in _meant(text, known, option):
                     changes[name][option] = value
+                    if option == "scale" and changes[name].get("hard", known[name].hard):
+                        message = f"the scale of {name!r} has no effect: that limit is hard"
+                        warnings.warn(message, stacklevel=2)
         return {name: dataclasses.replace(known[name], **changes[name]) for name in known}
 
 

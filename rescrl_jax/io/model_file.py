@@ -14,3 +14,4 @@ class ModelFile:
     signal: Callable[[str], Any]  # by name; it raises ValueError for a missing or bad one
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
     absent: Sequence[str] = ()  # the states that have no rows for the first step
+    has_free_order: bool = False  # whether its tables by transition may be (A, S, S)

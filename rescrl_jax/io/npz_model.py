@@ -1,5 +1,6 @@
 """A model, or a whole problem, as NumPy arrays. Nothing is ever unpickled."""
 
+import itertools
 import json
 import zipfile
 import zlib
@@ -14,16 +15,26 @@ from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.model_file import ModelFile
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.constraints import at_least, at_most
-from rescrl_jax.model.interface import constraints_of, final_values, matrices_of, signal_of
+from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.interface import (
+    constraints_of,
+    final_values,
+    matrices_of,
+    outcomes_of,
+    signal_of,
+)
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.model.outcomes import Listed, Outcomes
 from rescrl_jax.model.steps import ByStep
 
-# Version 2 has the criteria other than the discounted one, which is still written as version 1.
-FORMAT_VERSION = 2
+# Version 2 adds the criteria other than the discounted one, and version 3 signals by transition.
+# A problem is written in the lowest version that can hold it.
+FORMAT_VERSION = 3
+_OUTCOMES = ("starts", "successors", "values", "shares", "elsewhere", "which")
 _SPARSE = ("transitions_data", "transitions_indices", "transitions_indptr", "transitions_shape")
 _OPTIONAL = ("discount", "initial", "action_mask", "state_names", "action_names")
-_KINDS = {"at_least": at_least, "at_most": at_most}
+_KINDS = {"at_least": 1, "at_most": -1}
+_DEFAULTS: dict[str, Any] = {"hard": False, "scale": 1.0, "per_step": False}
 
 
 def write_npz_problem(problem: CMDP, path: Path) -> None:
@@ -45,9 +56,12 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
             strict=True,
         )
     ]
-    parts = matrix.data, matrix.indices, matrix.indptr, matrix.shape
+    parts, outcomes = (
+        (matrix.data, matrix.indices, matrix.indptr, matrix.shape),
+        outcomes_of(problem),
+    )
     arrays: dict[str, Any] = {
-        "format_version": 1 if problem.criterion == "discounted" else FORMAT_VERSION,
+        "format_version": 3 if outcomes else 1 if problem.criterion == "discounted" else 2,
         **dict(zip(_SPARSE, parts, strict=True)),
         "constraints": json.dumps(constraints),
         **{name: value for name in _OPTIONAL if (value := getattr(problem, name)) is not None},
@@ -65,8 +79,24 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
         arrays |= {"horizon": problem.horizon, "by_step": np.array([*timed, *changing], str)}
         arrays |= {"final_reward": final[0], "final_utilities": final[1:]}
         arrays |= {"transitions_of_step": which} if len(matrices) > 1 else {}
+    for (k, own), part in itertools.product(outcomes.items(), _OUTCOMES):
+        if getattr(own, part) is not None:
+            arrays[f"outcomes_{k}_{part}"] = getattr(own, part)
     with atomically(path) as scratch:
-        np.savez(scratch, **arrays)
+        np.savez_compressed(scratch, **arrays)
+
+
+def _with_outcomes(signal: Any, index: int, arrays: dict[str, Any]) -> Any:
+    """The reward (0) or a constraint's signal, with what version 3 adds to it."""
+    parts = [arrays.pop(f"outcomes_{index}_{part}", None) for part in _OUTCOMES]
+    if parts[0] is None:
+        return signal
+    own, shape = Outcomes(*parts), np.shape(getattr(signal, "values", signal))[-2:]
+    layout = own.values, own.successors, own.starts
+    scipy.sparse.csr_array(layout, (own.elsewhere.size, 2**31)).check_format(full_check=True)
+    if own.elsewhere.shape[1:] != shape or own.shares.shape != own.values.shape:
+        raise ValueError("a signal's outcomes do not fit it")
+    return Listed(signal, own)
 
 
 def _utility(index: int) -> str:
@@ -105,16 +135,19 @@ def read_npz_model(path: Path) -> ModelFile:
     arguments = _criterion(arrays) if version > 1 else {}
     arguments |= {name: arrays.pop(name) for name in ("transitions", *_OPTIONAL) if name in arrays}
 
-    constraints = {}
-    if "constraints" in arrays:
+    constraints, is_saved = {}, "constraints" in arrays
+    if is_saved:
         try:
             stored = json.loads(str(arrays.pop("constraints")))
+            if version > 2:
+                arrays["reward"] = _with_outcomes(arrays["reward"], 0, arrays)
             finals = arrays.pop("final_utilities", None) if version > 1 else None
             for i, (entry, signal) in enumerate(zip(stored, arrays.pop("utilities"), strict=True)):
                 signal = arrays.pop(_utility(i), signal) if version > 1 else signal
+                signal = _with_outcomes(signal, 1 + i, arrays) if version > 2 else signal
                 entry["final"] = None if finals is None else finals[i]
-                name, make = entry.pop("name"), _KINDS[entry.pop("kind")]
-                constraints[name] = make(signal, **entry)
+                name, sign = entry.pop("name"), _KINDS[entry.pop("kind")]
+                constraints[name] = Constraint(signal, sign=sign, **_DEFAULTS | entry)
                 arrays.setdefault(name, signal)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(
@@ -126,7 +159,7 @@ def read_npz_model(path: Path) -> ModelFile:
             raise checks.unknown("array", name, arrays)
         return arrays[name]
 
-    return ModelFile(arguments, list(arrays), signal_named, constraints)
+    return ModelFile(arguments, list(arrays), signal_named, constraints, (), not is_saved)
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.outcomes import Listed
 from rescrl_jax.model.steps import ByStep
 
 _LARGEST_FILE = {"csv": 1e9, "npz": 16e9}  # bytes
@@ -106,6 +108,8 @@ def read_model(path: Path, terminal: Any, decimal: str | None, horizon: int | No
         return read_csv_model(path, _labels(terminal), decimal, horizon)
     if _labels(terminal):
         raise ValueError("terminal states are for CSV files: in an .npz, give them a self-loop")
+    if decimal:
+        warnings.warn("a decimal mark has no effect: an .npz holds no text numbers", stacklevel=3)
     return read_npz_model(path)
 
 
@@ -119,6 +123,11 @@ def build_problem(
     action_first: bool,
 ) -> CMDP:
     arguments = asked.over(model.arguments)
+    if action_first and not model.has_free_order:
+        raise ValueError(
+            "--action-first (action_first=) is for an .npz of your own (A, S, S) arrays. The order "
+            "of this file is known, so leave it out."
+        )
     by_label = arguments.pop("final_reward") if isinstance(asked.final_reward, Mapping) else None
     if minimize and maximize:
         raise ValueError("give a column to minimize or one to maximize, not both")
@@ -166,7 +175,11 @@ def _numbers_of(problem: CMDP, labels: Any, what: str) -> list[int]:
 
 def _negated(signal: Any, what: str) -> Any:
     if isinstance(signal, ByStep):
-        return ByStep(_negated(signal.values, what))
+        return ByStep([_negated(own, what) for own in signal.values])
+    if isinstance(signal, Listed):
+        return Listed(
+            _negated(signal.expected, what), signal.outcomes and signal.outcomes.times(-1)
+        )
     return 0.0 - checks.as_floats(signal, what)
 
 

@@ -119,10 +119,7 @@ class Chain:
     def _drift(self, point: np.ndarray, transpose: bool) -> np.ndarray:
         if not transpose:
             return self.steps.drift(point)
-        # What enters a state nearly cancels what leaves it, so both need more digits.
-        moves, point = self.steps.moves.astype(np.longdouble), point.astype(np.longdouble)
-        leaving = moves @ np.ones(len(point), np.longdouble) + self.steps.ending
-        return (moves.T @ point - leaving[:, None] * point).astype(float)
+        return np.column_stack([self.steps.net_inflow(mass) for mass in point.T])
 
     def _corrected(self, rhs: np.ndarray, transpose: bool, less: Any = None) -> np.ndarray:
         """Solve (I − P)x = rhs, after taking the part `less(residual)` out of each residual."""

@@ -79,6 +79,20 @@ class Choices:
         moved, lost = self._differences(values)
         return self._entries[1] @ abs(moved) + abs(lost)
 
+    def net_inflow(self, mass: np.ndarray) -> np.ndarray:
+        """By state, what enters less what leaves, when each pair is taken so many times.
+
+        The two nearly cancel. So each flow is cut into a high part, whose sums are exact, and a
+        small rest (Rump, Ogita and Oishi 2008).
+        """
+        flows = self.moves.data * np.repeat(mass, np.diff(self.moves.indptr))
+        terms = np.concatenate([flows, -flows, -self.ending * mass])
+        states = np.concatenate([self.moves.indices, self._entries[0], self.owner])
+        grid = np.ldexp(2.0, np.frexp(np.bincount(states, abs(terms), self.states))[1])[states]
+        high = (terms + grid) - grid
+        exact, rest = (np.bincount(states, own, self.states) for own in (high, terms - high))
+        return exact + rest
+
     def most(self, scores: np.ndarray) -> np.ndarray:
         """Each state's largest score. Every state must have a pair."""
         return np.maximum.reduceat(scores, self.starts[:-1])

@@ -52,12 +52,14 @@ class Layered:
         states, actions = self._sample_kernel.shape
         return self.steps * states, actions
 
+    def kernel_at(self, step: Any) -> Transitions:
+        if self.which is None:
+            return self.kernels
+        index = jnp.asarray(self.which)[step]
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.kernels)
+
     def at(self, step: Any) -> Transitions:
-        kernel = self.kernels
-        if self.which is not None:
-            index = jnp.asarray(self.which)[step]
-            kernel = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], kernel)
-        return kernel if is_tuned() else Reference(kernel)
+        return self.kernel_at(step) if is_tuned() else Reference(self.kernel_at(step))
 
     def by_step(self, rows: Array) -> Array:
         return rows.reshape(self.steps, -1, *rows.shape[1:])

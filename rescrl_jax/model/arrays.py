@@ -9,6 +9,7 @@ import scipy.sparse
 
 from rescrl_jax.model import checks
 from rescrl_jax.model.memory import require_problem_fits
+from rescrl_jax.model.outcomes import Listed, Outcomes
 
 Names = tuple[str, ...] | None
 
@@ -148,6 +149,7 @@ def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
 def read_signal(value: Any, what: str, space: Space, rows: Any, action_first: bool = False) -> Any:
     """A signal's expectation by (state, action). `rows()` gives the (S·A, S) probabilities."""
     shape = (space.states, space.actions)
+    value = value.expected if isinstance(value, Listed) else value
     by_transition = (space.states * space.actions, space.states)
     # These are the shape by transition only with one state and one action, where all agree.
     value = checks.dense_if(value, shape, shape[:1])
@@ -178,6 +180,17 @@ def read_signal(value: Any, what: str, space: Space, rows: Any, action_first: bo
             f"{_finite_rule(value)}"
         )
     return value
+
+
+def read_outcomes(value: Any, space: Space, action_first: bool) -> Outcomes | None:
+    """Of a signal that `read_signal` has passed, if what it earns depends on the successor."""
+    if isinstance(value, Listed):
+        return value.outcomes
+    value = checks.dense_if(value, (space.states, space.actions), (space.states,))
+    if not is_sparse(value) and checks.as_floats(value, "").ndim < 3:
+        return None
+    rows = read_rows(value, "", action_first)
+    return Outcomes.of_table(rows if checks.is_traced(rows) else _available(rows, space))
 
 
 def _expected(table: Any, what: str, space: Space, probabilities: Any) -> Any:

@@ -22,8 +22,9 @@ from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun
 from rescrl_jax.model.gymnasium import read_environment
 from rescrl_jax.model.memory import require_horizon_fits
 from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, stored
+from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
-from rescrl_jax.model.steps import ByStep, SignalReader, Timed
+from rescrl_jax.model.steps import ByStep, Signal, SignalReader, Timed
 
 
 @pytree
@@ -49,6 +50,7 @@ class CMDP:
     _timed: Timed | None = None  # with a horizon, unless each (step, state) has a row of its own
     _idle: Array | None = None  # see `Episodic.idle`
     _sampler: Sampler | None = None  # while `Sampled` runs an algorithm on it
+    _outcomes: tuple[Outcomes | None, ...] | None = None  # by signal, if any is by transition
 
     @classmethod
     def from_arrays(
@@ -94,7 +96,7 @@ class CMDP:
         signals, finals = [read(reward, "reward")], [read.final(final_reward, "final_reward")]
         rules, thresholds, scales = [], [], []
         for label, given in constraints.items():
-            signals.append(_signed(given.sign, read(given.signal, f"the signal of {label!r}")))
+            signals.append(read(given.signal, f"the signal of {label!r}").times(given.sign))
             finals.append(given.sign * read.final(given.final, f"the final value of {label!r}"))
             relative = isinstance(given.scale, str) and given.scale == "threshold"
             rules.append(Rule(label, given.sign, given.hard, given.per_step, relative))
@@ -103,7 +105,7 @@ class CMDP:
             scales.append(
                 checks.single(checks.positive(1 if relative else given.scale, what), what)
             )
-        constant, changing = zip(*signals, strict=True)
+        constant, changing, outcomes = zip(*signals, strict=True)
         return cls(
             stored(kernels_for(moves.matrices, steps), moves.which, steps),
             checks.array_module(constant).stack(constant, axis=-1),
@@ -117,6 +119,7 @@ class CMDP:
             space.action_names,
             name,
             Timed(changing, checks.array_module(finals).stack(finals, axis=-1)) if steps else None,
+            _outcomes=outcomes if any(outcomes) else None,
         )
 
     @classmethod
@@ -164,7 +167,7 @@ class CMDP:
 
         `transitions` has any form that `from_arrays` takes, or is a vector that takes the place of
         `transition_matrix().data`. Traced ones must keep to the present non-zeros. A signal that
-        was given by transition keeps its present expectation.
+        was given by transition keeps its value on each, so its expectation follows the new chances.
         """
         problem = self._with_criterion(discount, horizon, long_run)
         space = arrays.Space(
@@ -176,15 +179,23 @@ class CMDP:
         steps = problem.horizon if problem._timed else None
         rows_change = steps is not None and problem._transitions.which is not None
         read = SignalReader(space, steps, problem._step_matrices(), rows_change)
-        names, changes, signals = self.constraint_names, {}, {}
+        names, outcomes = self.constraint_names, self._outcomes or (None,) * (1 + len(self._rules))
+        changes: dict[str, Any] = {}
+        signals = {
+            k: problem._under_its_transitions(own)
+            for k, own in enumerate(outcomes)
+            if own and transitions is not None
+        }
         if reward is not None:
             signals[0] = read(_like(reward, self.reward), "reward")
         if utilities is not None:
             present = self.utilities
             for i, signal in checks.by_constraint(utilities, names, "utilities").items():
                 own = read(_like(signal, present[i]), f"the signal of {names[i]!r}")
-                signals[1 + i] = _signed(self._rules[i].sign, own)
+                signals[1 + i] = own.times(self._rules[i].sign)
         changes["_signals"] = _with_columns(self._signals, {k: x[0] for k, x in signals.items()})
+        outcomes = tuple(signals[k].outcomes if k in signals else x for k, x in enumerate(outcomes))
+        changes["_outcomes"] = outcomes if any(outcomes) else None
         finals = {} if final_reward is None else {0: read.final(final_reward, "final_reward")}
         if (timed := problem._timed) and (signals or finals):
             changing = [signals[k][1] if k in signals else x for k, x in enumerate(timed.signals)]
@@ -196,6 +207,21 @@ class CMDP:
         if initial is not None:
             changes["initial"] = arrays.read_initial(initial, space)
         return dataclasses.replace(problem, **changes)
+
+    def _under_its_transitions(self, outcomes: Outcomes) -> Signal:
+        def expected(step: int) -> Any:
+            if checks.is_traced(kernel := self._transitions):
+                kernel = kernel.kernel_at(step) if self.horizon else kernel
+                return outcomes.expected(step, *kernel.entries())
+            matrix = self.transition_matrix(step).tocoo()
+            return outcomes.expected(step, matrix.row, matrix.col, matrix.data)
+
+        steps = self.horizon
+        if not steps or (outcomes.which is None and self._transitions.which is None):
+            return Signal(expected(0), None, outcomes)
+        tables = list(map(expected, range(steps)))
+        zeros = np.zeros((self.num_states, self.num_actions))
+        return Signal(zeros, checks.array_module(tables).stack(tables), outcomes)
 
     def _with_criterion(self, discount: Any, horizon: Any, long_run: Any) -> "CMDP":
         """What is not given is kept, unless it clashes with what is."""
@@ -300,13 +326,14 @@ class CMDP:
     def _criterion(self) -> Criterion:
         kernel, data = self._transitions, (self._signals, self.initial, self.action_mask)
         if self.criterion == "discounted":
-            return Discounted(kernel if is_tuned() else Reference(kernel), *data, self.discount)
+            kernel = kernel if is_tuned() else Reference(kernel)
+            return Discounted(kernel, *data, self.discount, outcomes=self._outcomes)
         if self.criterion == "episodic":
-            return Episodic(kernel, *data, self._idle)
+            return Episodic(kernel, *data, self._idle, outcomes=self._outcomes)
         if self.criterion == "long_run":
-            return LongRun(kernel, *data)
+            return LongRun(kernel, *data, outcomes=self._outcomes)
         if self._timed is None:
-            return HorizonByRows(kernel, *data, self.discount)
+            return HorizonByRows(kernel, *data, self.discount, outcomes=self._outcomes)
         return FiniteHorizon(kernel, *data, self.discount, self._timed)
 
     @property
@@ -332,9 +359,10 @@ class CMDP:
         xp = checks.array_module(self._totals, self._scales)
         return xp.where(relative, abs(self._totals), self._scales)
 
-    def _unlabelled(self) -> "CMDP":
-        """Labels are static, so compiled code is shared only by problems without them."""
-        return dataclasses.replace(self, state_names=None, action_names=None)
+    def _unlabelled(self, samples: bool = False) -> "CMDP":
+        """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
+        outcomes = self._outcomes if samples or self._sampler else None
+        return dataclasses.replace(self, state_names=None, action_names=None, _outcomes=outcomes)
 
 
 def _checked(constraints: Mapping[str, Constraint] | None) -> Mapping[str, Constraint]:
@@ -364,10 +392,6 @@ def _like(given: Any, present: Any) -> Any:
     """A signal that has an axis of steps may be replaced by a bare array of its own shape."""
     is_same = present.ndim == 3 and getattr(given, "shape", None) == present.shape
     return ByStep(given) if is_same else given
-
-
-def _signed(sign: int, parts: tuple[Any, Any]) -> tuple[Any, Any]:
-    return sign * parts[0], None if parts[1] is None else sign * parts[1]
 
 
 def _threshold(value: Any, rule: Rule) -> Any:

@@ -1,5 +1,6 @@
 """Constraints as users state them."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,7 +41,7 @@ def at_least(
         per_step: the limit is the total of earning `threshold` at every step.
         final: (S,) what the state after a horizon's last step adds to the total.
     """
-    return Constraint(signal, threshold, 1, bool(hard), scale, bool(per_step), final)
+    return _checked(Constraint(signal, threshold, 1, bool(hard), scale, bool(per_step), final))
 
 
 def at_most(
@@ -53,7 +54,14 @@ def at_most(
     final: Any = None,
 ) -> Constraint:
     """Ask that the total of `signal` be at most `threshold`. See `at_least`."""
-    return Constraint(signal, threshold, -1, bool(hard), scale, bool(per_step), final)
+    return _checked(Constraint(signal, threshold, -1, bool(hard), scale, bool(per_step), final))
+
+
+def _checked(constraint: Constraint) -> Constraint:
+    scale = constraint.scale
+    if constraint.hard and isinstance(scale, int | float | str) and scale != 1:
+        warnings.warn("scale has no effect: a hard limit is never loosened.", stacklevel=3)
+    return constraint
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.batching.user_code import Recognised, compiled_for, traced_key
 from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
+from rescrl_jax.model.precision import on_device
 
 
 @pytree
@@ -112,15 +114,42 @@ class NoRelaxation:
 Cost = QuadraticCost | LinearCost | CustomCost | NoRelaxation
 
 
+def recognised(cost: Cost, count: int) -> Recognised:
+    """For so many constraints. A function or a subclass of the user's is known by its trace."""
+    if type(cost) in (QuadraticCost, LinearCost, NoRelaxation):
+        return Recognised.of(cost, type(cost))
+
+    def uses(cost: Cost, at: Array) -> Any:
+        cost = on_device(cost)
+        # The built-in `prox` reads nothing but `value`.
+        moved = None if type(cost) is CustomCost else cost.prox(*at)
+        return jax.jvp(jax.value_and_grad(cost.value), (at[0],), (at[1],)), moved
+
+    shape = jax.ShapeDtypeStruct((3, count), jnp.result_type(float))
+    return Recognised.of(cost, (type(cost), traced_key(uses, cost, shape)))
+
+
+def applied(function: Callable[..., Any], cost: Recognised, *arrays: Any) -> Any:
+    """`function(cost, *arrays)`. A loop in a `CustomCost` would be compiled at each plain call."""
+    if not isinstance(own := cost.tree, CustomCost) or checks.is_traced((cost, arrays)):
+        return function(own, *arrays)
+    return compiled_for(cost.code, _unwrapped, function)(cost, *arrays)
+
+
+def _unwrapped(function: Callable[..., Any], cost: Recognised, *arrays: Any) -> Any:
+    return function(cost.tree, *arrays)
+
+
 def checked_cost(cost: Any, names: Sequence[str]) -> Cost:
     """The cost with `alpha` as a checked array, for constraints of these names."""
     cost = with_checked_alpha(cost, names)
     if isinstance(cost, CustomCost):
-        _check_function(cost.fn, len(names), cost.alpha.shape)
+        _check_function(cost, len(names))
     return cost
 
 
 def with_checked_alpha(cost: Any, names: Sequence[str]) -> Cost:
+    cost = getattr(cost, "unscaled", cost)  # the one that an algorithm's step is given
     if not isinstance(cost, Cost):
         raise ValueError(
             f"the cost is {cost!r}, but must be a QuadraticCost, LinearCost, CustomCost or "
@@ -132,13 +161,18 @@ def with_checked_alpha(cost: Any, names: Sequence[str]) -> Cost:
     return dataclasses.replace(cost, alpha=alpha)
 
 
-def _check_function(function: Any, count: int, weights: tuple[int, ...]) -> None:
-    if not callable(function):
-        raise ValueError(f"CustomCost takes a function and then alpha, but got {function!r} first")
-    at_zero = jnp.asarray(function(jnp.zeros(count)))
-    if at_zero.shape not in (weights, (count,)):
+def _check_function(cost: CustomCost, count: int) -> None:
+    if not callable(cost.fn):
+        raise ValueError(f"CustomCost takes a function and then alpha, but got {cost.fn!r} first")
+    plain, zeros = CustomCost(cost.fn), np.zeros(count)
+    at_zero = applied(_terms, Recognised.of(plain, traced_key(cost.fn, zeros)), zeros)
+    if at_zero.shape not in (cost.alpha.shape, (count,)):
         raise ValueError(
             f"CustomCost's function gives shape {at_zero.shape}, but must give one term for each "
             "constraint, or one number if alpha is one number"
         )
     checks.require(abs(at_zero) <= 1e-6, at_zero, "CustomCost's fn(0)", "0. Subtract it from fn")
+
+
+def _terms(cost: CustomCost, relaxation: Array) -> Array:
+    return jnp.asarray(cost.fn(relaxation))

@@ -11,6 +11,7 @@ import scipy.sparse
 from rescrl_jax.model import arrays, checks
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import Chosen
+from rescrl_jax.model.outcomes import listed
 from rescrl_jax.model.steps import ByStep, SignalReader, each_step
 
 # Gymnasium's classes whose `step` and `reset` only check, record, convert or end an episode.
@@ -93,9 +94,8 @@ def read_environment(
         shape=(states * space.actions, states),
     )
 
-    def expected(earned: np.ndarray) -> np.ndarray:
-        sums = np.bincount(rows[live], (chance * earned)[live], states * space.actions)
-        return sums.reshape(states, space.actions)
+    def signal_of(earned: np.ndarray) -> Any:
+        return listed(rows[live], target[live], chance[live], earned[live], (states, space.actions))
 
     def final(value: Any, what: str) -> Any:
         if value is None:
@@ -121,11 +121,11 @@ def read_environment(
                 "the transition that enters them: lambda state, action, next_state, reward, "
                 "terminated: ..."
             )
-        return expected(earned)
+        return signal_of(earned)
 
     return {
         "transitions": transitions,
-        "reward": expected(reward),
+        "reward": signal_of(reward),
         "constraints": {
             name: dataclasses.replace(
                 given,

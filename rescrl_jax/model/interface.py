@@ -21,6 +21,7 @@ from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.endless import Endless
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.criteria.undiscounted import Episodic
+from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
@@ -43,7 +44,11 @@ def by_rows(problem: CMDP) -> CMDP:
         return problem
     signals, initial, mask = criterion.rows()
     rows = dataclasses.replace(problem, _signals=signals, initial=initial, action_mask=mask)
-    return dataclasses.replace(rows, _timed=None, state_names=None)
+    outcomes = problem._outcomes and tuple(
+        own and dataclasses.replace(own, final=problem.discount * criterion.timed.final[:, k])
+        for k, own in enumerate(problem._outcomes)
+    )
+    return dataclasses.replace(rows, _timed=None, state_names=None, _outcomes=outcomes)
 
 
 def criterion_of(problem: CMDP) -> Compiled:
@@ -100,6 +105,12 @@ def final_values(problem: CMDP) -> Any:
 def signal_of(problem: CMDP, index: int) -> Any:
     """The reward (0) or a constraint's signal in the user's sign, by step only if it changes."""
     return (problem._rules[index - 1].sign if index else 1) * problem._column(index)
+
+
+def outcomes_of(problem: CMDP) -> dict[int, Outcomes]:
+    """Of the signals that are by transition, numbered and signed as in `signal_of`."""
+    signs = [1, *(rule.sign for rule in problem._rules)]
+    return {k: own.times(signs[k]) for k, own in enumerate(problem._outcomes or ()) if own}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,9 +203,9 @@ def is_stack(problem: CMDP) -> bool:
     return problem._signals.ndim != 3
 
 
-def unlabelled(problem: CMDP) -> CMDP:
-    """Labels are static, so compiled code is shared only by problems without them."""
-    return problem._unlabelled()
+def unlabelled(problem: CMDP, samples: bool = False) -> CMDP:
+    """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
+    return problem._unlabelled(samples)
 
 
 def within_precision(problem: CMDP) -> CMDP:
@@ -260,6 +271,7 @@ def with_only(problem: CMDP, kept: np.ndarray, goal: Any = None) -> CMDP:
         thresholds=problem.thresholds[kept],
         _rules=tuple(itertools.compress(problem._rules, kept)),
         _timed=timed,
+        _outcomes=None,
         # A loop that costs only in a signal that is left out is still no way to end.
         _idle=criterion.resting_pairs() if isinstance(criterion, Episodic) else None,
     )

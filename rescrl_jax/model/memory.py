@@ -5,6 +5,7 @@ import os
 from rescrl_jax.batching import machine
 
 _VARIABLE = "RESCRL_MEMORY_GB"
+MOST_LIMITS = 5000
 
 
 def memory_limit() -> float:
@@ -26,6 +27,11 @@ def require_memory(needed: float, what: str, remedy: str) -> None:
 
 
 def require_problem_fits(states: int, actions: int, transitions: int, constraints: int) -> None:
+    if constraints > MOST_LIMITS:
+        raise ValueError(
+            f"the problem has {constraints:,} constraints, and the limit is {MOST_LIMITS:,}. The "
+            "solvers' work grows as the cube of their number."
+        )
     needed = 80 * transitions + states * actions * (100 + 50 * constraints)
     size = f"{states:,} states, {actions:,} actions and {transitions:,} transitions"
     require_memory(needed, f"a problem with {size}", "Use a smaller model")

@@ -1,7 +1,8 @@
 """Rollouts of a policy, and the estimates of its values that they give."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,18 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.linalg.transitions import quantile
 from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 
+_SCOPE = "rollouts"
+
+
+class Walk(NamedTuple):
+    states: Array  # (step, rollout)
+    actions: Array  # (step, rollout)
+    last: Array  # (rollout,) the state that the last step leads to
+
+    @property
+    def pairs(self) -> tuple[Array, Array]:
+        return self.states, self.actions
+
 
 def uniforms(key: Array, shape: tuple[int, ...]) -> Array:
     """The draw has a fixed dtype, so that a seed means the same in both precisions."""
@@ -19,11 +32,8 @@ def uniforms(key: Array, shape: tuple[int, ...]) -> Array:
 
 def walk(
     model: Criterion, policy: Array, states: Array, draws: Array, actions: Array | None = None
-) -> tuple[Array, Array]:
-    """The states and actions by (step, rollout), from `draws` of shape (step, 2, rollout).
-
-    The first `actions` may be given.
-    """
+) -> Walk:
+    """From `draws` of shape (step, 2, rollout). The first `actions` may be given."""
 
     def choose(states: Array, draws: Array) -> Array:
         return jax.vmap(quantile)(policy[states], draws)
@@ -34,22 +44,58 @@ def walk(
 
     first = states, choose(states, draws[0, 0]) if actions is None else actions
     later = jnp.stack([draws[:, 1], jnp.roll(draws[:, 0], -1, axis=0)], axis=1)
-    return lax.scan(move, first, later)[1]
+    with jax.named_scope(_SCOPE):
+        last, (states, chosen) = lax.scan(move, first, later)
+    return Walk(states, chosen, last[0])
+
+
+def earned_on(model: Criterion, path: Walk, key: Array) -> Array:
+    """(step, rollout, signal). A signal by transition earns what the move that was made does."""
+    earned = model.signals[path.pairs]
+    if not model.outcomes:
+        return earned
+    states, actions = next(filter(None, model.outcomes)).elsewhere.shape[1:]
+    step, state = jnp.divmod(path.states, states)
+    successor = jnp.concatenate([path.states[1:], path.last[None]]) % states
+    # One draw serves every signal, so that those of one row of a file stay together.
+    draws = uniforms(jax.random.fold_in(key, 1), successor.shape)
+    for k, own in enumerate(model.outcomes):
+        if own:
+            value = own.earned(step, state * actions + path.actions, successor, draws)
+            if own.final is not None:
+                value += jnp.where(step == model.transitions.steps - 1, own.final[successor], 0)
+            earned = earned.at[..., k].set(value)
+    return earned
+
+
+def moves_in(program: Any) -> float:
+    """How many moves a jaxpr samples, in its loops and batches too. NaN if that is not fixed."""
+    moves = 0.0
+    for equation in program.eqns:
+        name = equation.primitive.name
+        inner = [moves_in(own) for own in jax.tree.leaves(equation.params) if hasattr(own, "eqns")]
+        if name == "scan" and _SCOPE in str(equation.source_info.name_stack):
+            moves += equation.outvars[-1].aval.size
+        elif any(inner):
+            moves += max(inner) * (
+                math.nan if name == "while" else equation.params.get("length", 1)
+            )
+    return moves
 
 
 def from_the_start(
     model: Criterion, policy: Array, key: Array, trajectories: int, horizon: int
-) -> tuple[Array, Array]:
+) -> Walk:
     draws, sums = uniforms(key, (1 + 2 * horizon, trajectories)), jnp.cumsum(model.initial)
     first = jnp.searchsorted(sums[:-1], draws[0] * sums[-1], side="right").astype(jnp.int32)
     return walk(model, policy, first, draws[1:].reshape(horizon, 2, trajectories))
 
 
 class Tally:
-    """Counts what a trace samples, so that each call has a key of its own."""
+    """Counts a trace's estimates, so that each has a key of its own."""
 
     def __init__(self) -> None:
-        self.calls = self.steps = 0
+        self.calls = 0
 
 
 @pytree
@@ -62,25 +108,24 @@ class Sampler:
     horizon: int = field(metadata={"static": True})
     tally: Tally = field(metadata={"static": True})
 
-    def _next(self, model: Compiled, rollouts: int) -> tuple[Array, int]:
+    def _next(self, model: Compiled) -> tuple[Array, int]:
         length = model.trajectory_length(self.horizon)
         self.tally.calls += 1
-        self.tally.steps += rollouts * length
         return jax.random.fold_in(self.key, self.tally.calls), length
 
-    def _weighed_start(self, model: Compiled, policy: Array) -> tuple[Any, Array]:
-        key, length = self._next(model, self.trajectories)
-        visited = from_the_start(model, policy, key, self.trajectories, length)
-        return visited, model.step_weights(length) / self.trajectories
+    def _weighed_start(self, model: Compiled, policy: Array) -> tuple[Walk, Array, Array]:
+        key, length = self._next(model)
+        path = from_the_start(model, policy, key, self.trajectories, length)
+        return path, model.step_weights(length) / self.trajectories, key
 
     def totals(self, model: Compiled, policy: Array) -> Array:
         """(signal,)"""
-        visited, weights = self._weighed_start(model, policy)
-        return jnp.sum(weights[:, None, None] * model.signals[visited], axis=(0, 1))
+        path, weights, key = self._weighed_start(model, policy)
+        return jnp.sum(weights[:, None, None] * earned_on(model, path, key), axis=(0, 1))
 
     def occupancy(self, model: Compiled, policy: Array) -> Array:
-        visited, weights = self._weighed_start(model, policy)
-        return jnp.zeros_like(policy).at[visited].add(weights[:, None])
+        path, weights, _ = self._weighed_start(model, policy)
+        return jnp.zeros_like(policy).at[path.pairs].add(weights[:, None])
 
     def action_values(self, model: Compiled, policy: Array) -> Array:
         """(state, action, signal), from rollouts that begin with each action in some states.
@@ -90,15 +135,15 @@ class Sampler:
         differences from the overall mean are scaled up, so that every advantage is unbiased.
         """
         (states, actions), count = policy.shape, self.trajectories
-        key, length = self._next(model, count * actions)
+        key, length = self._next(model)
         for_order, for_moves = jax.random.split(key)
         order = jnp.argsort(uniforms(for_order, (states,))).astype(jnp.int32)
         chosen = jnp.resize(order, (count,))
         draws = jnp.repeat(uniforms(for_moves, (length, 2, count)), actions, axis=-1)
         first = jnp.tile(jnp.arange(actions, dtype=jnp.int32), count)
-        visited = walk(model, policy, jnp.repeat(chosen, actions), draws, first)
-        weights = model.step_weights(length)[:, None] * model.still_counting(visited[0])
-        returns = jnp.sum(weights[..., None] * model.signals[visited], axis=0)
+        path = walk(model, policy, jnp.repeat(chosen, actions), draws, first)
+        weights = model.step_weights(length)[:, None] * model.still_counting(path.states)
+        returns = jnp.sum(weights[..., None] * earned_on(model, path, for_moves), axis=0)
         returns = returns.reshape(count, actions, -1)
         mean = jnp.sum(policy[chosen][..., None] * returns, axis=(0, 1), keepdims=True) / count
         sums = jnp.zeros_like(model.signals).at[chosen].add(returns - mean)

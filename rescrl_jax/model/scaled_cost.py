@@ -1,6 +1,5 @@
 """A cost applied to one problem's constraints."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.batching.user_code import code_of
+from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import Cost, NoRelaxation
+from rescrl_jax.model.costs import Cost, NoRelaxation, applied, recognised
 
 
 @pytree
@@ -20,11 +19,10 @@ from rescrl_jax.model.costs import Cost, NoRelaxation
 class ScaledCost:
     """h with the constraints' scales, over the box Ξ. Algorithms receive this as their `cost`."""
 
-    unscaled: Cost
+    known: Recognised  # the user's cost
     scale: Array  # (constraint,)
     bound: Array  # (constraint,) Ξ is |ξ| ≤ bound, which is 0 for a hard constraint
     hard: tuple[bool, ...] = field(metadata={"static": True})
-    code: Hashable = field(metadata={"static": True})  # so that an edited h is compiled again
 
     @classmethod
     def of(cls, problem: CMDP, cost: Cost) -> "ScaledCost":
@@ -33,15 +31,23 @@ class ScaledCost:
         bound = problem._criterion.widest_miss(problem._bounds)
         held = np.array(hard, bool)
         scale = xp.where(held, 1, problem._units)
-        return cls(cost, scale, xp.where(held, 0, bound), hard, code_of(cost))
+        return cls(recognised(cost, len(hard)), scale, xp.where(held, 0, bound), hard)
+
+    @property
+    def unscaled(self) -> Cost:
+        return self.known.tree
 
     def value(self, relaxation: Any) -> Any:
         """h(ξ)."""
-        return self.unscaled.value(relaxation / self.scale)
+        return applied(_value, self.known, relaxation / self.scale)
 
     def gradient(self, relaxation: Array) -> Array:
         """∇h(ξ)."""
         return jax.grad(self.value)(relaxation)
+
+    def derivatives(self, relaxation: Any) -> tuple[Any, Any]:
+        """∇h(ξ) and ∇²h(ξ)."""
+        return applied(_derivatives, self.known, relaxation, self.scale)
 
     def project(self, relaxation: Any) -> Any:
         """The nearest point of Ξ."""
@@ -50,7 +56,8 @@ class ScaledCost:
     def prox(self, point: Array, step_size: Array) -> Array:
         """The ξ in Ξ that minimises h(ξ) + ‖ξ − point‖²/(2·step_size)."""
         scale = self.scale
-        return scale * self.unscaled.prox(point / scale, step_size / scale**2, self.bound / scale)
+        scaled = point / scale, step_size / scale**2, self.bound / scale
+        return scale * applied(_prox, self.known, *scaled)
 
     def dual(self, multiplier: Any, guess: Any) -> tuple[Any, Any]:
         """A λ for the dual bound, and an upper bound on the largest −h(ξ) − λ·ξ over Ξ.
@@ -58,5 +65,25 @@ class ScaledCost:
         A multiplier above h's steepest slope only loosens the bound, so it is cut down to that.
         """
         scale, xp = self.scale, checks.array_module(multiplier, self.scale)
-        held, most = self.unscaled._dual(multiplier * scale, self.bound / scale, guess / scale)
+        scaled = multiplier * scale, self.bound / scale, guess / scale
+        held, most = applied(_dual, self.known, *scaled)
         return xp.where(np.array(self.hard, bool), multiplier, held / scale), most
+
+
+def _value(cost: Cost, *arrays: Any) -> Any:
+    return cost.value(*arrays)
+
+
+def _prox(cost: Cost, *arrays: Any) -> Any:
+    return cost.prox(*arrays)
+
+
+def _dual(cost: Cost, *arrays: Any) -> Any:
+    return cost._dual(*arrays)
+
+
+def _derivatives(cost: Cost, relaxation: Array, scale: Array) -> tuple[Array, Array]:
+    def value(relaxation: Array) -> Array:
+        return cost.value(relaxation / scale)
+
+    return jax.grad(value)(relaxation), jax.hessian(value)(relaxation)

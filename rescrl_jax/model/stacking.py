@@ -11,6 +11,7 @@ import scipy.sparse
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import matrices_of
 from rescrl_jax.model.moves import kernels_for, stored
+from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.steps import Timed
 
 
@@ -20,7 +21,7 @@ def stack(problems: Sequence[CMDP]) -> CMDP:
     The problems need the same constraints, but may differ in size. Added states are never
     reached and added actions are unavailable, so no value changes.
     """
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *unify(problems))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *unify(problems, samples=True))
 
 
 def require_problems(problems: Sequence[CMDP]) -> None:
@@ -40,9 +41,27 @@ def _require_same_constraints(problems: Sequence[CMDP]) -> None:
             )
 
 
-def unify(problems: Sequence[CMDP]) -> list[CMDP]:
+def unify(problems: Sequence[CMDP], samples: bool = False) -> list[CMDP]:
     """The problems without labels, with one pytree structure and the same shapes."""
-    problems = list(problems)
+    alike = _of_one_size(list(problems))
+    if not samples or not any(problem._outcomes for problem in problems):
+        return alike
+    by_signal = [_common_outcomes(problems, k) for k in range(1 + len(alike[0]._rules))]
+    each = zip(alike, zip(*by_signal, strict=True), strict=True)
+    return [dataclasses.replace(problem, _outcomes=own) for problem, own in each]
+
+
+def _common_outcomes(problems: Sequence[CMDP], signal: int) -> list[Any]:
+    given = [problem._outcomes[signal] if problem._outcomes else None for problem in problems]
+    if not any(given):
+        return given
+    each = [o or Outcomes.of_pairs(p._column(signal)) for o, p in zip(given, problems, strict=True)]
+    shape = np.max([own.elsewhere.shape for own in each], axis=0)
+    steps = problems[0].horizon if any(own.which is not None for own in each) else None
+    return [own.padded(shape, max(len(own.values) for own in each), steps) for own in each]
+
+
+def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
     require_problems(problems)
     _require_same_constraints(problems)
     for number, problem in enumerate(problems):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import scipy.sparse
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import arrays, checks
+from rescrl_jax.model.outcomes import Listed, Outcomes
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,16 @@ def during(space: arrays.Space, steps: Any) -> arrays.Space:
     return dataclasses.replace(space, mask=space.mask[steps].any(axis=0))
 
 
+class Signal(NamedTuple):
+    constant: Any  # (state, action) the part of its expectation that is the same at every step
+    changing: Any  # (step, state, action) the rest, or None
+    outcomes: Outcomes | None
+
+    def times(self, sign: int) -> "Signal":
+        changing = None if self.changing is None else sign * self.changing
+        return Signal(sign * self.constant, changing, self.outcomes and self.outcomes.times(sign))
+
+
 @dataclass(frozen=True)
 class SignalReader:
     space: arrays.Space  # whose mask may have a leading axis of steps
@@ -88,8 +99,29 @@ class SignalReader:
     rows_change: bool
     action_first: bool = False
 
-    def __call__(self, value: Any, what: str) -> tuple[Any, Any]:
-        """Its constant part by (state, action), and the rest by (step, state, action) or None."""
+    def __call__(self, value: Any, what: str) -> Signal:
+        parts = self._expected(value.expected if isinstance(value, Listed) else value, what)
+        if isinstance(value, ByStep):
+            return Signal(*parts, self._outcomes_by_step(value.values, parts[1]))
+        always = during(self.space, slice(None))
+        return Signal(*parts, arrays.read_outcomes(value, always, self.action_first))
+
+    def _outcomes_by_step(self, values: Any, expected: Any) -> Outcomes | None:
+        if getattr(values, "dtype", object) != np.dtype(object) and values.ndim < 4:
+            return None
+        values, firsts = list(values), {}  # type: ignore[var-annotated]
+        which = np.array([firsts.setdefault(id(own), step) for step, own in enumerate(values)])
+        layers = [
+            arrays.read_outcomes(values[step], during(self.space, which == step), self.action_first)
+            for step in firsts.values()
+        ]
+        if not any(layers):
+            return None
+        steps = zip(layers, firsts.values(), strict=True)
+        filled = [own or Outcomes.of_pairs(expected[step]) for own, step in steps]
+        return Outcomes.in_layers(filled, np.searchsorted(list(firsts.values()), which))
+
+    def _expected(self, value: Any, what: str) -> tuple[Any, Any]:
         zeros = np.zeros((self.space.states, self.space.actions))
         if isinstance(value, ByStep):
             return zeros, self._by_step(value, what)

@@ -29,8 +29,11 @@ def plot_convergence(
         band: "confidence" draws the mean and its 95% interval instead, geometric if `log`.
     """
     variable = variable.removeprefix("history_")
-    if "step" not in results.dims:
-        raise ValueError("the results have no history: sweep with record_every=")
+    if not results.sizes.get("step"):
+        raise ValueError(
+            "the results have no history: sweep an iterative algorithm, with a record_every that "
+            "is at most its steps. Exact takes no steps."
+        )
     log = (
         variable in ("gap", "violation", "average_gap", "average_violation") if log is None else log
     )

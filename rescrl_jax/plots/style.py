@@ -117,10 +117,12 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
     def part(name: str, position: int) -> str:
         value = data[name].values[position]
         along = [str(own) for own, x in data.coords.items() if x.dims == (name,)]
-        if 0 < len(columns := [own for own in along if own not in (name, "method")]) <= 3:
-            return ", ".join(part(own, position) for own in columns)
+        columns = [own for own in along if own not in (name, "method")]
+        settings = ", ".join(part(own, position) for own in columns if len(columns) <= 3)
         if name in ("algorithm", "cost", "constraint") or isinstance(value, str):
-            return literal(value)
+            return literal(value) + f" ({settings})" * bool(settings)
+        if settings:
+            return settings
         return f"{'α' if name == 'alpha' else literal(name)} = {value:.3g}"
 
     for positions in itertools.product(*(range(data.sizes[name]) for name in names)):

@@ -38,7 +38,7 @@ class Checkpoint:
             except UNREADABLE:
                 continue
             require_known_format(version, FORMAT_VERSION, path)
-            if fingerprint != self._fingerprint:
+            if fingerprint not in (self._fingerprint, self._fingerprint.partition("+")[0]):
                 raise ForeignCheckpointError(
                     f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
                     "algorithms, axes or options differ. Use another folder, or delete that one."

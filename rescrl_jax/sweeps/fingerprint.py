@@ -9,7 +9,7 @@ user's own algorithm or cost, in every setting in which the sweep runs it.
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 import jax
@@ -17,19 +17,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from rescrl_jax.algorithms import registry
+from rescrl_jax.algorithms.recognition import first_step, metric_inputs
 from rescrl_jax.algorithms.settings import optax_promotion
-from rescrl_jax.batching.switch import is_tuned, kernels_as
-from rescrl_jax.core.on_host import solution_shapes
-from rescrl_jax.core.protocol import hooks_of, steps_of, tolerance_of, window_of
-from rescrl_jax.core.recording import Recording
+from rescrl_jax.batching.user_code import lowered_text
+from rescrl_jax.core.protocol import hooks_of, steps_of, window_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (
-    by_rows,
     constraints_of,
     final_values,
     matrices_of,
+    outcomes_of,
     structure_of,
+    unlabelled,
 )
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
@@ -37,12 +37,17 @@ from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job, make_jobs
 from rescrl_jax.sweeps.points import apply_point, key_of
 
-_POINT = ("policy", "relaxation", "multiplier")
-
 
 def fingerprint(grid: Grid, options: tuple[Any, ...], metrics: Any = None) -> str:
+    """Signals by transition have a digest of their own after a "+", which old checkpoints lack."""
+    digest = _digest(itertools.chain(_parts(grid, options), _metrics(grid, metrics or {})))
+    outcomes = jax.tree.leaves(list(map(outcomes_of, grid.problems)))
+    return f"{digest}+{_digest(outcomes)}" if outcomes else digest
+
+
+def _digest(parts: Iterable[Any]) -> str:
     digest = hashlib.sha256()
-    for part in itertools.chain(_parts(grid, options), _metrics(grid, metrics or {})):
+    for part in parts:
         if isinstance(part, str):
             digest.update(f"{len(part)}:{part}".encode())
         else:
@@ -92,8 +97,7 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
 def _metrics(grid: Grid, metrics: Any) -> Iterator[str]:
     for problem in {structure_of(problem): problem for problem in grid.problems}.values():
         for name, metric in metrics.items():
-            shapes = solution_shapes(problem, Recording(0, None, False, False, False, 1))
-            yield from (name, _program(metric, shapes, keep_unused=True))
+            yield from (name, lowered_text(metric, metric_inputs(problem), keep_unused=True))
 
 
 def _is_built_in(owner: Any) -> bool:
@@ -119,15 +123,15 @@ def _distinct_jobs(grid: Grid) -> Iterable[Job]:
 def _users_code(job: Job) -> Iterator[str]:
     """What a user's classes do in this job. Static fields and class attributes show in it."""
     point = {name: values[0] for name, values in job.inputs(job.runs(0, 1), float)["point"].items()}
-    inputs = on_device((point, job.problem, job.cost, job.algorithm))
+    inputs = on_device((point, unlabelled(job.problem), job.cost, job.algorithm))
     # Without the unused inputs, code that reads one field would look like code that reads another.
     if not _is_built_in(job.cost):
-        yield _program(
+        yield lowered_text(
             _prices, *inputs, jnp.zeros((2, len(constraints_of(job.problem)))), keep_unused=True
         )
     if not _is_built_in(job.algorithm):
         yield repr((steps_of(job.algorithm), int(window_of(job.algorithm))))
-        yield _program(_first_step, *inputs, keep_unused=True)
+        yield lowered_text(_first_step, *inputs, keep_unused=True)
 
 
 def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
@@ -142,24 +146,17 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
             yield from _settings(value, problem)
         elif field.name == "policy":
             yield from jax.tree.leaves(value)
-            yield _program(_first_logits, on_device(value))
+            yield lowered_text(_first_logits, on_device(value))
         elif field.name == "schedule":
             with optax_promotion():
-                traced = _program(value, jnp.int32(0))
+                traced = lowered_text(value, jnp.int32(0))
             yield traced
         elif field.name == "fn":
-            yield _program(value, jnp.zeros(len(constraints_of(problem))))
+            yield lowered_text(value, jnp.zeros(len(constraints_of(problem))))
         elif callable(value):
-            yield _program(lambda x, make=value: _first_update(make(x[0]), x), jnp.zeros(2))
+            yield lowered_text(lambda x, make=value: _first_update(make(x[0]), x), jnp.zeros(2))
         else:
             yield "" if value is None else value
-
-
-def _program(function: Callable[..., Any], *inputs: Any, keep_unused: bool = False) -> str:
-    """The function's StableHLO, which holds its constants too."""
-    with kernels_as("tuned" if is_tuned() else "reference"):  # and never with an emulated kernel
-        traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
-        return traced.lower(lowering_platforms=("cpu",)).as_text()
 
 
 def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at: jax.Array) -> Any:
@@ -169,17 +166,8 @@ def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at:
 
 def _first_step(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any) -> Any:
     problem, cost, algorithm = apply_point(point, problem, cost, algorithm)
-    problem = by_rows(problem)
-    price = ScaledCost.of(problem, cost)
-    first = jax.tree.map(jnp.asarray, algorithm.init(problem, price, key_of(point)))
-    # Behind the barrier, fields that start equal, or as a plain 0, can be told apart in the step.
-    hooks, second = hooks_of(algorithm), jax.lax.optimization_barrier(first)
-    if not hooks.direct:
-        second = algorithm.step(problem, price, second)
-    # What the loop reads from the state may be a property or a hook, which is code too.
-    read = [getattr(view, n, None) for view in (second, hooks.averaged(second)) for n in _POINT]
-    metrics = [metric(second) for metric in hooks.metrics.values()]
-    return first, second, read, hooks.work and hooks.work(second), tolerance_of(algorithm), metrics
+    stepping = not hooks_of(algorithm).direct
+    return first_step(problem, cost, algorithm, lambda: key_of(point), None, stepping)
 
 
 def _first_logits(policy: Any) -> Any:

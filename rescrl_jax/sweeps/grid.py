@@ -3,23 +3,20 @@
 import dataclasses
 import functools
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rescrl_jax.algorithms.exact.method import Exact
-from rescrl_jax.core.protocol import checked_algorithm, hooks_of, name_of, require_served
-from rescrl_jax.core.settings import for_constraints, setting_of
+from rescrl_jax.core.protocol import checked_algorithm, name_of, require_served
+from rescrl_jax.core.settings import for_constraints
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
-from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.stacking import require_problems
 from rescrl_jax.sweeps.axes import Axis, AxisReader
 from rescrl_jax.sweeps.labels import listed
-from rescrl_jax.sweeps.points import affects
 
 
 @dataclass(frozen=True)
@@ -53,10 +50,6 @@ class Grid:
         for problem in {problem.criterion: problem for problem in problems}.values():
             for algorithm in algorithms:
                 require_served(algorithm, problem)
-        for name in grid.over:
-            if reason := grid._why_unused(name):
-                message = f"over[{name!r}] changes nothing, so the runs along it are identical"
-                warnings.warn(f"{message}: {reason}.", stacklevel=3)
         return grid
 
     @functools.cached_property
@@ -82,46 +75,16 @@ class Grid:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def _why_unused(self, axis: str) -> str | None:
-        """Why no run depends on the axis, or None if one does."""
-        kind, _, constraint = axis.partition(".")
-        if kind in ("alpha", "scale"):
-            return self._why_unpriced(constraint)
-        if axis == "horizon" and all(problem.horizon for problem in self.problems):
-            return "it is the length of a rollout. Pass a dict of problem.replace(horizon=...)"
-        users = [each for each in self.algorithms if affects(axis, self.costs[0], each)]
-        if not users:
-            names = ", ".join(dict.fromkeys(map(name_of, self.algorithms)))
-            lack = "uses a seed" if axis == "seed" else "has that field"
-            return f"no algorithm of this sweep ({names}) {lack}"
-        needed = [dict(hooks_of(each).needs).get(axis) for each in users]
-        unset = [
-            n and n not in self.over and setting_of(u, n) is None
-            for u, n in zip(users, needed, strict=True)
-        ]
-        if all(unset):
-            return f"{name_of(users[0])} has a {axis} only if `{needed[0]}` is set"
-        return None
-
-    def _why_unpriced(self, constraint: str) -> str | None:
-        """Why relaxing this constraint, or any if it is "", has no price in any run."""
-        if all(isinstance(cost, NoRelaxation) for cost in self.costs):
-            return "under NoRelaxation nothing has a price. Pass a cost, such as QuadraticCost(1.0)"
-        soft = {
-            rule.name
-            for problem in self.problems
-            for rule in constraints_of(problem).rules
-            if not rule.hard
-        }
-        if constraint and constraint not in soft:
-            return f"the constraint {constraint!r} is hard"
-        return None if soft else "there is no constraint that may be relaxed"
-
 
 def _with_swept_discount(problem: CMDP, discounts: np.ndarray) -> CMDP:
-    """Along an axis of `over` only numbers change, and never the criterion."""
+    """An episode's discount of 1 gives way to the swept ones."""
     if problem.horizon:
         return problem
+    if problem.long_run:
+        raise ValueError(
+            "over['discount']: a problem with long_run=True has no discount. To compare criteria, "
+            "pass a dict of problems from problem.replace"
+        )
     rule = "in [0, 1). To compare criteria, pass a dict of problems from problem.replace"
     checks.require(discounts < 1, discounts, "over['discount']", rule)
     return problem if problem.criterion == "discounted" else problem.replace(discount=discounts[0])

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rescrl_jax.algorithms.recognition import may_sample
 from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, checked_cost
@@ -76,8 +77,10 @@ def make_jobs(grid: Grid) -> list[Job]:
             raise ValueError("sweep takes a list of problems, not a stack of them")
         alike[structure_of(problem)].append(instance)
     jobs: list[Job] = []
+    samples = "trajectories" in grid.over or any(map(may_sample, grid.algorithms))
     for instances in alike.values():
-        problems = dict(zip(instances, unify([grid.problems[i] for i in instances]), strict=True))
+        unified = unify([grid.problems[i] for i in instances], samples)
+        problems = dict(zip(instances, unified, strict=True))
         for cost, algorithm in np.ndindex(grid.shape[1:3]):
             jobs += _jobs_of(grid, problems, cost, algorithm)
     return jobs

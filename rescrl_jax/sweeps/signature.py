@@ -1,6 +1,6 @@
 """What a job's programs depend on, and the loop's three parts traced for a batch of its runs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rescrl_jax.algorithms.recognition import key_of_run
 from rescrl_jax.batching.hints import compiler_options
-from rescrl_jax.batching.user_code import code_of
+from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import name_of, steps_of
@@ -23,10 +24,10 @@ _SHARED, _BY_RUN = PartitionSpec(), PartitionSpec("run")
 
 
 def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
-    problem, cost, algorithm = shared
+    problem, method = shared
     problem = own["problem"] if problem is None else problem
-    problem, cost, algorithm = apply_point(own["point"], problem, cost, algorithm)
-    return loop.Setup.of(problem, cost, algorithm)
+    problem, cost, algorithm = apply_point(own["point"], problem, *method.tree)
+    return loop.Setup.of(problem, cost, algorithm, method.code)
 
 
 def batched(recording: Recording, generated: bool = False) -> tuple[Callable[..., Any], ...]:
@@ -44,12 +45,13 @@ def batched(recording: Recording, generated: bool = False) -> tuple[Callable[...
     return jax.vmap(start, (None, 0)), *(jax.vmap(f, (None, 0, 0)) for f in (advance, finish))
 
 
-def shared_inputs(job: Job, algorithm: Any) -> Any:
-    """What the job's runs have in common.
-
-    `algorithm` is the job's, perhaps without its `steps` and `window` (see `core.counts`).
-    """
-    return job.problem if len(job.problems) == 1 else None, job.cost, algorithm
+def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> Any:
+    """What the job's runs have in common: the problem if they share it, the cost and algorithm."""
+    point = {name: values[0] for name, values in job.points(job.runs(0, 1), dtype).items()}
+    key = jax.eval_shape(key_of, point)
+    code = key_of_run(apply_point(point, job.problem, job.cost, job.algorithm), recording, key)
+    method = Recognised.of((job.cost, job.algorithm), code)
+    return cast((job.problem if len(job.problems) == 1 else None, method), dtype)
 
 
 @dataclass(frozen=True)
@@ -64,30 +66,31 @@ class Signature:
     iterates: bool  # whether its kernel does
     dtype: np.dtype
     devices: tuple[Any, ...]
-    code: Hashable  # of the cost and the algorithm
 
     @classmethod
     def of(
         cls,
         job: Job,
-        algorithm: Any,
+        shared: Any,
         recording: Recording,
         width: int,
         dtype: np.dtype,
         devices: tuple,
     ) -> "Signature":
+        """`shared` is from `shared_inputs`."""
+
         def describe(leaf: Any, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
             kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
             return jax.ShapeDtypeStruct((*batch, *np.shape(leaf)[len(batch) :]), kind)
 
-        shared = jax.tree.map(describe, cast(shared_inputs(job, algorithm), dtype))
+        shared = jax.tree.map(describe, shared)
         own = cast(job.inputs(job.runs(0, 1), dtype), dtype)
         shapes, structure = jax.tree.flatten(
             (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
         )
         takes_steps, footprint = steps_of(job.algorithm) > 0, footprint_of(job.problem)
-        kind, code = (footprint.is_small, footprint.iterates), code_of(shared[1:])
-        return cls(structure, tuple(shapes), recording, takes_steps, *kind, dtype, devices, code)
+        kind = footprint.is_small, footprint.iterates
+        return cls(structure, tuple(shapes), recording, takes_steps, *kind, dtype, devices)
 
     @property
     def inputs(self) -> Any:
@@ -98,9 +101,9 @@ class Signature:
         return self.devices[0].platform
 
     def __str__(self) -> str:
-        (problem, _, algorithm), own = self.inputs
+        (problem, method), own = self.inputs
         states = (problem or own["problem"]).num_states
-        return f"{name_of(algorithm)} on {states:,} states ({self.dtype})"
+        return f"{name_of(method.tree[1])} on {states:,} states ({self.dtype})"
 
     def sharding(self, by_run: bool) -> NamedSharding:
         return NamedSharding(Mesh(np.array(self.devices), ("run",)), _BY_RUN if by_run else _SHARED)

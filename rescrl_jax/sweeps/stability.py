@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from rescrl_jax.core.protocol import hooks_of, name_of
 from rescrl_jax.model.costs import CustomCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.sweeps.jobs import Job
 
 
@@ -51,7 +51,8 @@ def _largest_product(job: Job) -> float:
         return 0.0
     shape, largest = np.ones(len(rules)), 0.0
     if isinstance(cost, CustomCost):
-        shape = np.diag(jax.hessian(CustomCost(cost.fn).value)(0 * shape)) / 2
+        shape = np.diag(ScaledCost.of(job.problem, CustomCost(cost.fn)).derivatives(0 * shape)[1])
+        shape = shape * constraints_of(job.problem).units ** 2 / 2
     common = _swept(job, "step_size", algorithm.step_size)
     sizes = getattr(algorithm, "relaxation_step_size", None)
     for i in np.flatnonzero(~constraints_of(job.problem).hard).tolist():

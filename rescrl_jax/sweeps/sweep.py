@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from rescrl_jax.core.counts import compile_sparingly
+from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import checked_history
 from rescrl_jax.model import checks
@@ -30,12 +31,17 @@ from rescrl_jax.sweeps.programs import program_for
 from rescrl_jax.sweeps.progress import Listener, track
 from rescrl_jax.sweeps.results import Results, provenance
 from rescrl_jax.sweeps.saving import Saver
-from rescrl_jax.sweeps.signature import Signature, cast, shared_inputs
+from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from rescrl_jax.sweeps.stability import warn_if_unstable
 from rescrl_jax.sweeps.variables import MIXTURE, RECORDED_AVERAGES, choose_variables
 
 if TYPE_CHECKING:
     import xarray
+
+_SIGTERM_IS_TAKEN = (
+    "SIGTERM will not stop this sweep, because JAX's preemption service takes it. Call "
+    'jax.config.update("jax_enable_preemption_service", False) before jax.distributed.initialize().'
+)
 
 
 def sweep(
@@ -95,6 +101,8 @@ def sweep(
 
     with jax.enable_x64(dtype == np.float64):
         grid = Grid.of(problem, cost, algorithm, over)
+        runs = Runs(grid.problems, grid.costs, grid.algorithms, grid.over)
+        runs.warn_of_unused({"record_every": record_every, "stop_early": stop_early})
         others = _other_variables(grid, record_every is not None, record_average, metrics)
         names = choose_variables(keep, record_every is not None, average, others)
         results = _empty_results(grid, names, record_every, dtype)
@@ -109,6 +117,10 @@ def sweep(
             metrics,
         )
         work = plan_work(jobs, options, dtype, Hardware.of(devices), batch_size)
+        if batch_size and all(part.new_solver for part in work):
+            warnings.warn("batch_size has no effect: the host solves run by run.", stacklevel=2)
+        if count > 1 and jax.config.values["jax_enable_preemption_service"]:
+            warnings.warn(_SIGTERM_IS_TAKEN, stacklevel=2)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
         for each in grid.problems:
             require_finite_totals(each)
@@ -224,17 +236,10 @@ def runner_for(
 ) -> Runner | HostRunner:
     if work.new_solver:
         return HostRunner(work.job, work.new_solver, work.recording, work.dtype, report, cancelled)
-
-    def prepare(algorithm: Any) -> Runner:
-        job, dtype = work.job, work.dtype
-        signature = Signature.of(job, algorithm, work.recording, work.width, dtype, work.devices)
-        program, shared = (
-            program_for(signature).prepare(-(-job.size // work.width)),
-            cast(shared_inputs(job, algorithm), dtype),
-        )
-        shared = jax.device_put(shared, signature.sharding(by_run=False))
-        runner = Runner(job, program, shared, work.width, report, cancelled)
-        program.choose_path(shared, lambda: runner.inputs(job.runs(0, min(job.size, work.width))))
-        return runner
-
-    return compile_sparingly(prepare, work.job.algorithm)
+    job, shared = work.job, shared_inputs(work.job, work.recording, work.dtype)
+    signature = Signature.of(job, shared, work.recording, work.width, work.dtype, work.devices)
+    program = program_for(signature).prepare(-(-job.size // work.width))
+    shared = jax.device_put(shared, signature.sharding(by_run=False))
+    runner = Runner(job, program, shared, work.width, report, cancelled)
+    program.choose_path(shared, lambda: runner.inputs(job.runs(0, min(job.size, work.width))))
+    return runner

@@ -9,6 +9,9 @@ an action of a state that randomises, or a policy of a mixture. So with w = (1, 
 
 These are differentiated, and solved for the changes in λ, in ξ and in the use of the alternatives.
 The objective needs none of that: by the envelope theorem, the saddle point can be held still.
+
+Each test of what is tight or tied is against the size of its own terms. Where the solution is not
+optimal, or the precision cannot settle such a test, the derivative is NaN.
 """
 
 import dataclasses
@@ -18,9 +21,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import block_diag
 
-from rescrl_jax.core.solution import Average, MixedSolution, Solution, Status
+from rescrl_jax.core.solution import OPTIMAL, Average, MixedSolution, Solution
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, LinearCost
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
@@ -70,7 +72,8 @@ def tangent_of(solution: Solution, inputs: tuple[CMDP, Cost], changes: tuple[Any
     """The solution's derivative along `changes` of the problem and the cost."""
     with jax.default_matmul_precision("highest"):
         held, moved = jax.jvp(lambda *at: _held(solution, *at), inputs, changes)
-        shift, multiplier, relaxation, chances = _response(solution, inputs, held, moved)
+        active = _active(solution, inputs[0], held)
+        shift, multiplier, relaxation, chances = _response(solution, inputs, active, moved)
         objective = with_reward(solution.multiplier) @ moved.totals - moved.cost
         objective -= solution.multiplier @ moved.bounds
         paid = moved.cost + held.slopes @ relaxation
@@ -84,8 +87,9 @@ def tangent_of(solution: Solution, inputs: tuple[CMDP, Cost], changes: tuple[Any
         "multiplier": multiplier,
         **dict.fromkeys(("relaxation", "relaxation_min", "relaxation_max"), relaxation),
     }
-    defined = jnp.where(solution.status == Status.INFEASIBLE.value, jnp.nan, 1.0)
-    fields = {name: defined * value for name, value in fields.items()}
+    is_optimal = jnp.isin(solution.status, np.array(OPTIMAL, np.int32))
+    defined = jnp.where(is_optimal & active.is_clear, 1.0, jnp.nan)
+    fields, chances = jax.tree.map(lambda value: defined * value, (fields, chances))
     zero = jax.tree.map(_zero_tangent, solution)
     if isinstance(solution, MixedSolution):
         fields["mixture"] = zero.mixture._replace(weights=chances[0])
@@ -103,57 +107,97 @@ def _zero_tangent(leaf: Array) -> Any:
     return jnp.zeros_like(leaf) if is_float else np.zeros(leaf.shape, jax.dtypes.float0)
 
 
+class _Active(NamedTuple):
+    """Which of the optimality conditions hold with equality."""
+
+    used: Array  # (choice, alternative) tied with the likeliest one, and taken at times
+    likeliest: Array  # (choice, alternative)
+    visits: Array  # (choice, 1)
+    effects: Array  # (choice, alternative, constraint) of each that is used, over the likeliest
+    tight: Array  # (constraint,)
+    loosened: Array  # (constraint,)
+    sizes: Array  # (signal,) of the objective and each total
+    is_clear: Array  # () whether the precision can tell all this
+
+
+def _over(likeliest: Array, values: Array) -> Array:
+    return values - jnp.sum(jnp.where(likeliest[..., None], values, 0), axis=1, keepdims=True)
+
+
+def _active(solution: Solution, problem: CMDP, held: _Held) -> _Active:
+    (chances, visits), eps = _in_use(solution, problem), epsilon()
+    multiplier, weights = solution.multiplier, with_reward(solution.multiplier)
+    sizes = jnp.maximum(abs(held.totals[1:]), abs(held.bounds))
+    size = abs(held.totals[0]) + abs(held.cost) + multiplier @ sizes
+
+    taken = (chances > 0) & (visits > 0)
+    likeliest = jax.nn.one_hot(chances.argmax(axis=1), chances.shape[1], dtype=bool)
+    advantages = jnp.where(taken[..., None], _over(likeliest, held.alternatives), 0)
+    noise = 32 * eps * (abs(held.alternatives) + abs(held.alternatives - advantages))
+    advantages = jnp.where(abs(advantages) > noise, advantages, 0)
+    loss, terms = abs(advantages @ weights), abs(advantages) @ weights
+    used = taken & ~likeliest & (loss <= eps**0.4 * terms + noise @ weights)
+    effects = jnp.where(used[..., None], advantages[..., 1:], 0)
+
+    loosened = abs(solution.relaxation) > 16 * eps * sizes
+    has_room = held.totals[1:] - held.bounds - solution.relaxation > eps**0.4 * sizes
+    tight = loosened | ((multiplier > 0) & ~has_room)
+    # A price on a limit with room to spare is harmless only if it moves no action's value.
+    stray = abs(held.alternatives[..., 1:]) @ jnp.where(has_room, multiplier, 0)
+    is_priced = (stray > eps**0.4 * (abs(held.alternatives) @ weights + size)) & (visits > 0)
+    is_lossy = taken & ~likeliest & ~used & (chances > eps**0.5)
+    is_blurred = used & (terms > 0) & (noise @ weights > terms / 8)
+    is_clear = ~jnp.any(is_priced | is_lossy | is_blurred)
+    sizes = jnp.append(size, sizes)
+    return _Active(used, likeliest, visits, effects, tight, loosened, sizes, is_clear)
+
+
+def _or_one(size: Array) -> Array:
+    return jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
+
+
 def _response(
-    solution: Solution, inputs: tuple[CMDP, Cost], held: _Held, moved: _Held
+    solution: Solution, inputs: tuple[CMDP, Cost], active: _Active, moved: _Held
 ) -> tuple[Array, Array, Array, Array]:
     """The changes in the limits' totals that the alternatives make, in λ, ξ and the chances."""
-    (chances, visits), count = _in_use(solution, inputs[0]), len(held.bounds)
+    count, used = len(moved.bounds), active.used
     if not count:
-        return moved.bounds, moved.bounds, moved.bounds, jnp.zeros_like(chances)
-    # Each total is in units of its own size, and each price in those of the objective's.
-    faint, units = 4 * epsilon() ** 0.5, jnp.maximum(abs(held.totals[1:]), abs(held.bounds))
-    units = jnp.where(units > 0, units, 1)
-    size = abs(held.totals[0]) + abs(held.cost) + solution.multiplier @ units
-    prices = jnp.where(size > 0, size, 1) / units
-
-    used = ((chances > faint / 4) & (visits > 0)).astype(float)
-    share = used / jnp.maximum(used.sum(axis=1, keepdims=True), 1)
-
-    def advantages(values: Array) -> Array:
-        """(alternative, signal) over its choice's mean, weighted so that one never met has none."""
-        values = values * used[..., None]
-        centred = values - jnp.sum(share[..., None] * values, axis=1, keepdims=True)
-        return ((used * visits)[..., None] * centred).reshape(-1, 1 + count)
-
-    effects = advantages(held.alternatives)[:, 1:] / units[None]
-    # Unlike an SVD, the pseudo-inverse has a derivative, which second derivatives need. The 1 in
-    # the corner keeps effects that are all mere rounding from counting against one another.
-    inverse = jnp.linalg.pinv(block_diag(effects, 1.0), rtol=faint)[:-1, :-1]
+        return moved.bounds, moved.bounds, moved.bounds, jnp.zeros(used.shape)
+    # Totals are in units of the most that an alternative moves them, and prices in the objective's.
+    effects = active.effects.reshape(-1, count)
+    most = abs(effects).max(axis=0)
+    units = _or_one(jnp.where(most > 0, most, active.sizes[1:]))
+    prices = _or_one(jnp.maximum(active.sizes[0], solution.multiplier @ units)) / units
+    lengths = _or_one(abs(effects / units[None]).max(axis=1))
+    effects = effects / units[None] / lengths[:, None]
+    # Unlike an SVD, the pseudo-inverse has a derivative, which second derivatives need.
+    inverse = jnp.linalg.pinv(effects, rtol=4 * epsilon() ** 0.5)
     spanned, eye = inverse @ effects, jnp.eye(count)
-    untied = advantages(moved.alternatives) @ with_reward(solution.multiplier)
+    untied = _over(active.likeliest, moved.alternatives) @ with_reward(solution.multiplier)
+    untied = jnp.where(used, untied, 0).ravel() / lengths
 
-    scaled, relaxation = ScaledCost.of(*inputs), solution.relaxation
-    loosened = abs(relaxation) > 16 * epsilon() * units
-    tight = ((solution.multiplier > 16 * epsilon() * prices) | loosened).astype(float)
-    pinned = np.array(scaled.hard) | (isinstance(inputs[1], LinearCost) & ~loosened)
-    gives = 1 - jnp.asarray(pinned, float)
-    bends = jax.hessian(scaled.value)(relaxation) * units[None] / prices[:, None]
+    scaled, tight = ScaledCost.of(*inputs), active.tight.astype(float)
+    pinned = np.array(scaled.hard) | (isinstance(inputs[1], LinearCost) & ~active.loosened)
+    free = 1 - jnp.asarray(pinned, float)
+    bends = jax.hessian(scaled.value)(solution.relaxation) * units[None] / prices[:, None]
     # With no price on loosening, a limit with room to spare leaves ξ free. It then stays at 0.
-    gives *= jnp.maximum(tight, jnp.any(bends != 0, axis=1).astype(float))
+    free *= jnp.maximum(tight, jnp.any(bends != 0, axis=1).astype(float))
     matrix = jnp.block(
         [
             [eye - spanned, spanned, 0 * eye],
             [jnp.diag(tight), jnp.diag(1 - tight), -jnp.diag(tight)],
-            [0 * eye, jnp.diag(gives), gives[:, None] * bends + jnp.diag(1 - gives)],
+            [0 * eye, jnp.diag(free), free[:, None] * bends + jnp.diag(1 - free)],
         ]
     )
     rhs = [
         -(inverse @ untied) / (prices * units),
         tight * (moved.bounds - moved.totals[1:]) / units,
-        -gives * moved.slopes / prices,
+        -free * moved.slopes / prices,
     ]
     rows = jnp.maximum(jnp.max(abs(matrix), axis=1), 1)
     solver = jnp.linalg.pinv(matrix / rows[:, None], rtol=1e3 * epsilon())
     shift, multiplier, relaxation = jnp.split(solver @ (jnp.concatenate(rhs) / rows), 3)
-    chances = used * (shift @ inverse).reshape(used.shape)
+    uses = jnp.where(used, (shift @ inverse / lengths).reshape(used.shape), 0)
+    uses -= jnp.where(active.likeliest, uses.sum(axis=1, keepdims=True), 0)
+    chances = uses / jnp.where(active.visits > 0, active.visits, 1)
     return shift * units, multiplier * prices, relaxation * units, chances

@@ -10,7 +10,7 @@ from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import evaluate_rows, visits_of
 from rescrl_jax.model.interface import constraints_of, criterion_of, is_sampled
 from rescrl_jax.model.policies import with_reward
-from rescrl_jax.model.sampling import from_the_start
+from rescrl_jax.model.sampling import earned_on, from_the_start
 
 
 def exact_gradient(problem: CMDP, policy: Array, multiplier: Array) -> tuple[Array, Array]:
@@ -35,12 +35,12 @@ def sampled_gradient(
     """
     criterion, bounds = criterion_of(problem), constraints_of(problem).bounds
     horizon = criterion.trajectory_length(horizon)
-    visited = from_the_start(criterion, policy, key, trajectories, horizon)
+    path = from_the_start(criterion, policy, key, trajectories, horizon)
     discounts = criterion.step_weights(horizon)
-    earned = discounts[:, None, None] * criterion.signals[visited]
+    earned = discounts[:, None, None] * earned_on(criterion, path, key)
     mixed = jnp.sum(earned * with_reward(multiplier)[None, None], axis=-1)
     _, to_go = lax.scan(lambda rest, now: (rest + now,) * 2, 0 * mixed[0], mixed, reverse=True)
     if trajectories > 1:
         to_go -= (jnp.sum(to_go, axis=1, keepdims=True) - to_go) / (trajectories - 1)
-    weights = jnp.zeros_like(policy).at[visited].add(to_go / trajectories)
+    weights = jnp.zeros_like(policy).at[path.pairs].add(to_go / trajectories)
     return weights, jnp.sum(earned[..., 1:], axis=(0, 1)) / trajectories - bounds

@@ -6,7 +6,7 @@ signals, such as r + λ·u. A policy is a (state, action) table, or one action f
 """
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -53,6 +53,7 @@ class Criterion(abc.ABC):
     signals: Array  # (state, action, signal)
     initial: Array  # (state,)
     mask: Array | None  # (state, action) the available actions, or None for all
+    outcomes: Any = field(default=None, kw_only=True)  # by signal, for samples: see `Outcomes`
 
     @abc.abstractmethod
     def total(self, rate: Any) -> Any:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from rescrl_jax.algorithms.exact.host.active_set import ActiveSet, Terms
@@ -41,7 +40,7 @@ class Goal:
             if isinstance(cost.unscaled, QuadraticCost):
                 bends = 2 * cost.unscaled.alpha / cost.scale**2
             else:
-                bends = np.asarray(_derivatives(cost, give)[1]).diagonal()
+                bends = np.asarray(cost.derivatives(give)[1]).diagonal()
             np.divide(1, bends, out=give, where=soft & (bends > 0))
             caps[soft & (bends <= 0)] = 0
         return give, caps
@@ -161,7 +160,7 @@ class Master:
         within = np.ix_(soft, soft)
         reward, at = self.tableau.values()[1][0], np.minimum(self.relaxation, self._slack()) * soft
         for _ in range(_MOST_NEWTON_STEPS):
-            slope, curvature = (np.asarray(x) for x in _derivatives(cost, at))
+            slope, curvature = (np.asarray(x) for x in cost.derivatives(at))
             units = np.where(self._units() > 0, self._units(), 1)
             scale = (self.tableau.total_sizes()[0] + abs(slope) @ units) or 1.0
             # The ridge does not move the answer. It keeps give·slope, which cancels, within about a
@@ -178,11 +177,11 @@ class Master:
             self.relaxation = target
             # Newton's method only creeps up on a flat minimum, which is usually at 0.
             unpriced = not self._last.multiplier.any() and (self._slack() >= 0)[soft].all()
-            if unpriced and not (np.asarray(_derivatives(cost, 0 * at)[0]) * soft).any():
+            if unpriced and not (np.asarray(cost.derivatives(0 * at)[0]) * soft).any():
                 self.relaxation = 0 * at
                 break
             rise = self.tableau.values()[1][0] - reward
-            error = (np.asarray(_derivatives(cost, target)[0]) + self._last.multiplier) * soft
+            error = (np.asarray(cost.derivatives(target)[0]) + self._last.multiplier) * soft
             if abs(error) @ units <= 1e-12 * scale or (abs(target - at) <= 1e-14 * units).all():
                 break
             length = _step_length(cost, at, target - at, rise)
@@ -194,17 +193,11 @@ def _are_equal(terms: Any, other: Any) -> bool:
     return all(map(np.array_equal, terms, other))
 
 
-@jax.jit
-def _derivatives(cost: ScaledCost, relaxation: Any) -> tuple[Any, Any]:
-    """A cost of the user's own is a JAX function, so this much is compiled."""
-    return cost.gradient(relaxation), jax.hessian(cost.value)(relaxation)
-
-
 def _step_length(cost: ScaledCost, start: np.ndarray, step: np.ndarray, rise: float) -> float:
     """Halve the step until the slope of h − reward at its end is under half that at its start."""
 
     def slope(length: float) -> float:
-        return float(np.asarray(_derivatives(cost, start + length * step)[0]) @ step - rise)
+        return float(np.asarray(cost.derivatives(start + length * step)[0]) @ step - rise)
 
     length, first = 1.0, slope(0.0)
     while first < 0 and length > 1e-9 and not slope(length) <= -first / 2:

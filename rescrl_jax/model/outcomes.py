@@ -1,0 +1,174 @@
+"""A signal by transition. Solvers need only its expectation, but a sample earns one outcome."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array, lax
+
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.model.checks import array_module
+
+
+@pytree
+@dataclass(frozen=True)
+class Outcomes:
+    """Sparse rows, one for each (layer, state, action). Steps that differ have different layers.
+
+    A transition may have several entries, as when two demands both empty a stock.
+    """
+
+    starts: Any  # (row + 1,) where each row's entries begin
+    successors: Any  # (entry,) ascending within a row
+    values: Any  # (entry,)
+    shares: Any  # (entry,) of the transition's chance, summed up to this entry
+    elsewhere: Any  # (layer, state, action) what a transition with no entry earns
+    which: Any = None  # (step,) the layer of each, if there are several
+    final: Any = None  # (state,) what the last step adds, in a problem `by_rows`
+
+    @classmethod
+    def of_table(cls, table: Any) -> "Outcomes | None":
+        """From (S·A, S) values, as a CSR or a traced array. None if no row's values differ."""
+        pairs, states = table.shape
+        elsewhere = np.zeros((1, states, pairs // states))
+        if isinstance(table, Array):
+            starts, successors = np.arange(pairs + 1) * states, np.tile(np.arange(states), pairs)
+            values = table.ravel()
+        else:
+            table.sum_duplicates()
+            if (table.max(axis=1) != table.min(axis=1)).nnz == 0:
+                return None
+            starts, successors, values = table.indptr, table.indices, table.data
+        return cls(_ints(starts), _ints(successors), values, np.ones(len(values)), elsewhere)
+
+    @classmethod
+    def of_pairs(cls, table: Any) -> "Outcomes":
+        """For a signal by (state, action) or (step, state, action), among those that have some."""
+        layers = table.reshape(-1, *table.shape[-2:])
+        which = _ints(np.arange(len(table))) if table.ndim == 3 else None
+        starts = _ints(np.zeros(layers.size + 1))
+        return cls(starts, starts[:1], np.zeros(1), np.ones(1), layers, which)
+
+    @classmethod
+    def in_layers(cls, layers: Sequence["Outcomes"], which: Any) -> "Outcomes":
+        xp, ends = array_module(layers), np.cumsum([0, *(len(own.values) for own in layers)])
+        starts = [own.starts[:-1] + first for own, first in zip(layers, ends, strict=False)]
+        # A layer may end in entries that no row has. They go to its last row, past any successor.
+        successors = [
+            np.where(np.arange(len(own.values)) < own.starts[-1], own.successors, 2**31 - 1)
+            for own in layers
+        ]
+        names = ("values", "shares", "elsewhere")
+        joined = (xp.concatenate([getattr(own, name) for own in layers]) for name in names)
+        places = _ints(np.concatenate([*starts, ends[-1:]])), _ints(np.concatenate(successors))
+        return cls(*places, *joined, _ints(which))  # type: ignore[call-arg]
+
+    def times(self, sign: int) -> "Outcomes":
+        return dataclasses.replace(self, values=sign * self.values, elsewhere=sign * self.elsewhere)
+
+    def earned(self, step: Any, pair: Any, successor: Any, uniform: Any) -> Any:
+        """`pair` is state·A + action. `uniform` chooses among the entries of one transition."""
+        return self._look_up(self.values, step, pair, successor, uniform)
+
+    def expected(self, step: int, pair: Any, successor: Any, chance: Any) -> Any:
+        """By (state, action), under these transitions."""
+        xp, count = array_module(self, chance), len(self.values)
+
+        def sums(groups: Any, terms: Any, size: int) -> Any:
+            return xp.bincount(groups, terms, **{"minlength" if xp is np else "length": size})
+
+        is_first = xp.append(1.0, self.shares[:-1]) == 1
+        weights = self.shares - xp.where(is_first, 0, xp.roll(self.shares, 1))
+        transition = xp.cumsum(is_first.astype(np.int32)) - 1
+        means = sums(transition, weights * self.values, count)[transition]
+        earned = self._look_up(means, step, pair, successor, 0.0)
+        shape = self.elsewhere.shape[1:]
+        terms = xp.where(chance != 0, chance * earned, 0)
+        return sums(pair, terms, shape[0] * shape[1]).reshape(shape)
+
+    def _look_up(self, values: Any, step: Any, pair: Any, successor: Any, uniform: Any) -> Any:
+        """By bisection, for the row's first entry that is not before (successor, uniform)."""
+        xp = array_module(self, values, pair)
+        parts = self.starts, self.successors, self.shares, values, self.elsewhere.ravel()
+        starts, successors, shares, values, elsewhere = map(xp.asarray, parts)
+        if self.which is not None:
+            pair = pair + xp.asarray(self.which)[step] * self.elsewhere[0].size
+
+        def halve(span: Any, _: Any = None) -> Any:
+            low, high = span
+            middle = xp.minimum(low + (high - low) // 2, len(values) - 1)
+            own = successors[middle]
+            is_before = (own < successor) | ((own == successor) & (shares[middle] <= uniform))
+            is_before &= low < high
+            return xp.where(is_before, middle + 1, low), xp.where(is_before, high, middle)
+
+        span = starts[pair], starts[pair + 1]
+        if xp is np:
+            entry = functools.reduce(halve, range(int(np.diff(starts).max()).bit_length()), span)[0]
+        else:
+            entry = lax.fori_loop(0, len(values).bit_length(), lambda _, at: halve(at), span)[0]
+        within = xp.minimum(entry, len(values) - 1)
+        is_listed = (entry < span[1]) & (successors[within] == successor)
+        return xp.where(is_listed, values[within], elsewhere[pair])
+
+    def padded(self, shape: tuple[int, int, int], entries: int, steps: int | None) -> "Outcomes":
+        """With so many (layers, states, actions), and a layer named for each of so many steps."""
+        grow = [(0, new - old) for new, old in zip(shape, self.elsewhere.shape, strict=True)]
+        counts = np.pad(np.diff(self.starts).reshape(self.elsewhere.shape), grow)
+        listed = self.successors, self.values, self.shares
+        which = _ints(np.zeros(steps)) if steps and self.which is None else self.which
+        return Outcomes(
+            _ints(np.append(0, counts.cumsum())),
+            *(np.pad(own, (0, entries - len(own)), "edge") for own in listed),
+            np.pad(self.elsewhere, grow),
+            which,
+        )  # type: ignore[call-arg]
+
+
+class Listed(NamedTuple):
+    """A signal from a list of outcomes, as a file or a table of an environment has them."""
+
+    expected: Any  # by (state, action), or `by_step`
+    outcomes: Outcomes | None
+
+
+def listed(pair: Any, successor: Any, chance: Any, values: Any, shape: tuple[int, int]) -> Any:
+    """The signal of these rows: `Listed`, or by (state, action) if that says it all."""
+    size = shape[0] * shape[1]
+    expected = np.bincount(pair, chance * values, size).reshape(shape)
+    pair, successor, chance, values = (own[chance > 0] for own in (pair, successor, chance, values))
+    common = np.zeros(size)
+    common[pair] = values
+    varies = np.bincount(pair[values != common[pair]], minlength=size) > 0
+    if not varies.any():
+        return expected
+    rows = np.flatnonzero(varies[pair])
+    rows = rows[np.argsort(pair[rows] * shape[0] + successor[rows], kind="stable")]
+    pair, successor, chance = pair[rows], successor[rows], chance[rows]
+    is_last = np.append((np.diff(pair) != 0) | (np.diff(successor) != 0), True)
+    transition = np.cumsum(is_last) - is_last
+    shares = _running_sums(chance / np.bincount(transition, chance)[transition], transition)
+    outcomes = Outcomes(
+        _ints(np.searchsorted(pair, np.arange(size + 1))),
+        _ints(successor),
+        values[rows],
+        np.where(is_last, 1, np.minimum(shares, np.nextafter(1, 0))),
+        np.where(varies, expected.ravel(), common).reshape(1, *shape),
+    )
+    return Listed(expected, outcomes)
+
+
+def _running_sums(terms: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Within each group, so that no group's rounding reaches the next (Hillis and Steele 1986)."""
+    reach = 1
+    while (is_same := groups[reach:] == groups[:-reach]).any():
+        terms[reach:] += is_same * terms[:-reach]
+        reach *= 2
+    return terms
+
+
+def _ints(values: Any) -> np.ndarray:
+    return np.asarray(values).astype(np.int32)
