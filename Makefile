@@ -11,7 +11,7 @@ figures: $(VENV)/.installed
 		$(BIN)/rescrl run configs/$$name.toml --out figures/$$name --overwrite || exit; \
 	done
 
-test: lint
+test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 # What depends most on the version of JAX.

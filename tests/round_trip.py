@@ -11,7 +11,7 @@ import rescrl_jax as rc
 if __name__ == "__main__":
     words = {"discount": 0.9, "start": "shore", "terminal": ["home", "lake"]}
     rc.save_problem(rc.load_problem("crossing.csv", constraints=["fall<=0.05"], **words), "p.npz")
-    methods = [rc.Exact(), rc.ResOPGPD(0.1, 2000), rc.ParametricPD(0.1, 5)]
+    methods = [rc.Exact(), rc.ResOPGPD(0.005, 2000), rc.ParametricPD(0.1, 5)]
     arguments = rc.load_problem("p.npz"), rc.QuadraticCost(1.0), methods
     options = {"over": {"alpha": [20, 40]}, "record_every": 5, "checkpoint": "checkpoint"}
     results = rc.sweep(*arguments, **options)

@@ -34,7 +34,7 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:over.*changes nothing")
+@pytest.mark.filterwarnings("ignore:over.*changes nothing", "ignore:record_every has no effect")
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_contract(name, tmp_path):
     algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True}

@@ -231,8 +231,7 @@ def test_derivatives_under_jit_match_finite_differences(criterion):
         )
 
     above, below = jax.jit(jax.vmap(outcomes))(jnp.array([0.3 + 1e-6, 0.3 - 1e-6]))
-    for i, slope in enumerate((above - below) / 2e-6):
-        assert_allclose(jax.jit(jax.grad(lambda x, i=i: outcomes(x)[i]))(0.3), slope, rtol=1e-5)
+    assert_allclose(jax.jit(jax.jacrev(outcomes))(0.3), (above - below) / 2e-6, rtol=1e-5)
 
 
 def test_a_mixture_survives_jit_and_has_a_gradient():

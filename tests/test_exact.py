@@ -1,6 +1,7 @@
 """`Exact`, against Clarabel and pymdptoolbox."""
 
 import functools
+import operator
 
 import cvxpy as cp
 import jax
@@ -178,27 +179,20 @@ def many_limits(seed, hard, count=40, states=20, actions=5):
 
 
 @pytest.mark.parametrize("hard", [True, False])
-def test_forty_limits(solve, hard):
-    cost = rc.QuadraticCost(1e6)
-    solution = assert_optimal(
-        solve, many_limits(0, hard), cost, quadratic(1e6), lambda x: 1e6 * x @ x
-    )
-    assert np.count_nonzero(solution.multiplier) >= 10
-
-
-@pytest.mark.parametrize("hard", [True, False])
-def test_forty_limits_under_jit_and_vmap(hard):
+def test_forty_limits_on_the_host_and_under_jit_and_vmap(hard):
+    """If they are hard, those of the last problem cannot be met."""
     problems, cost = [many_limits(seed, hard) for seed in range(3)], rc.QuadraticCost(1e6)
+    problems[2] = problems[2].replace(thresholds=problems[2].thresholds + 0.5 * hard)
     batch = jax.jit(jax.vmap(lambda problem: rc.solve(problem, cost)))(rc.stack(problems))
-    assert (np.asarray(batch.status) == rc.Status.CONVERGED).all()
-    assert_allclose(batch.objective, [clarabel(p, quadratic(1e6)) for p in problems], rtol=1e-8)
-
-
-def test_forty_limits_that_cannot_be_met(solve):
-    problem = many_limits(0, hard=True)
-    problem = problem.replace(thresholds=problem.thresholds + 0.5)
-    assert clarabel(problem) == -np.inf
-    assert solve(problem).status == rc.Status.INFEASIBLE
+    for i, problem in enumerate(problems):
+        wanted = clarabel(problem, quadratic(1e6))
+        assert (wanted == -np.inf) == (hard and i == 2)
+        for found in (rc.solve(problem, cost), jax.tree.map(operator.itemgetter(i), batch)):
+            assert_allclose(found.objective, wanted, rtol=1e-8)
+            assert found.status == rc.Status["CONVERGED" if wanted > -np.inf else "INFEASIBLE"]
+            if wanted > -np.inf:
+                assert_allclose(earned(problem, found.policy, lambda x: 1e6 * x @ x), wanted, 1e-6)
+                assert np.count_nonzero(found.multiplier) >= 10
 
 
 @pytest.mark.parametrize("coupling", [False, True])

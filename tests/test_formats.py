@@ -4,12 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rescrl_jax as rc
+from manual import natural_gradient
 from oracles import clarabel, quadratic
 from rescrl_jax.io.config import load_config
 from rescrl_jax.model.interface import constraints_of
@@ -100,3 +102,13 @@ def test_plain_xarray_reads_new_results_as_earlier_releases_do(tmp_path):
     plain = xarray.load_dataset(tmp_path / "again.nc", engine="h5netcdf")
     xarray.testing.assert_equal(plain, results)
     assert plain.attrs == results.attrs
+
+
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="its digest is of that version's program")
+def test_a_users_algorithm_resumes(tmp_path):
+    """The digest covers the library's code that the step calls, so that must trace as it did."""
+    shutil.copytree(FOLDER / "own_algorithm", tmp_path, dirs_exist_ok=True)
+    seen, method = [], natural_gradient()(0.1, 4)
+    options = {"checkpoint": tmp_path, "progress": lambda *at: seen.append(at)}
+    rc.sweep(rc.problems.three_locations(), rc.QuadraticCost(1.0), method, **options)
+    assert seen[0] == (1, 1)

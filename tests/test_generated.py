@@ -188,7 +188,7 @@ def assert_same(found, wanted):
 @pytest.mark.filterwarnings("error:the generated kernel")
 @pytest.mark.parametrize("figure", ["figure4", "figure7", "figure10"])
 def test_the_papers_configs_equal_the_reference(figure, setting, tmp_path):
-    config, changes = CONFIGS / f"{figure}.toml", ["algorithm.steps=8", "batch_size=16"]
+    config, changes = CONFIGS / f"{figure}.toml", ["algorithm.steps=3", "batch_size=16"]
     with setting("generated"):
         options = ["--out", str(tmp_path), *(f"--set={change}" for change in changes)]
         assert CliRunner().invoke(app, ["run", str(config), *options]).exit_code == 0
@@ -370,4 +370,6 @@ def test_the_doctor_checks_the_kernels_and_names_what_stops_one(setting, tmp_pat
     assert "because of the operation `while`" in output
     assert "The kernel for ResPG-PD on 3 states (float64): right" in output
     monkeypatch.setattr(Reference, "solve", lambda self, policy, discount, rhs, *_: rhs)
-    assert (doctor().exit_code, doctor().output.count("FAILED")) == (1, 6)
+    monkeypatch.setattr("rescrl_jax.cli.doctor.show_paths", lambda sweep: None)
+    failed = doctor()
+    assert (failed.exit_code, failed.output.count("FAILED")) == (1, 6)

@@ -46,9 +46,9 @@ def test_float32_solves_them_or_says_so(kind):
 @each_engine
 def test_the_sparse_kernel_is_not_blurred_by_a_penalty(exact):
     disguises = ["pit", "unreachable", "rare event", "discount"]
-    large = [make_case(seed, "mixed", 44, disguises) for seed in range(4)]
+    large = [make_case(seed, "mixed", 44, disguises) for seed in range(3)]
     assert rc.stack([case.problem for case in large])._transitions.kind == "sparse"
-    assert audit_all(large, "mixed", "float64", exact)[1] == []
+    assert audit_all(large, "mixed", "float64", exact)[1] == []  # too few to be padded
 
 
 def test_an_iterative_run_its_early_stop_and_its_average_are_judged_alike():

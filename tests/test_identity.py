@@ -93,13 +93,15 @@ def test_a_changed_weight_moves_an_iterative_answer():
     own, problem = SimpleNamespace(weight=1.0), rc.problems.three_locations()
     cost = rc.CustomCost(lambda x: own.weight * 0.1 * jnp.sum(x**2))
     for own.weight, wanted in ((1.0, [-5, -4.167]), (2.0, [-2.852, -2.377])):
-        assert_allclose(rc.solve(problem, cost, rc.ResOPGPD(0.05, 6000)).relaxation, wanted, 1e-3)
+        assert_allclose(rc.solve(problem, cost, rc.ResOPGPD(0.02, 15000)).relaxation, wanted, 1e-3)
 
 
 def test_equal_code_compiles_once_and_leaves_nothing_behind(compilations):
+    mine = notebook(5)["Mine"]
+
     def solve_anew():
         rc.solve(PROBLEM, rc.CustomCost(lambda x: jnp.cosh(x) - 1))
-        rc.solve(PROBLEM, None, notebook(5)["Mine"](1))
+        rc.solve(PROBLEM, None, mine(1))
         return len(compilations), len(user_code._KNOWN), user_code.compiled_for.cache_info().misses
 
     first = solve_anew()

@@ -69,7 +69,7 @@ def test_rows_that_share_a_successor_keep_their_own_values_together(tmp_path):
 
 
 def test_an_environment_pays_at_its_goal():
-    lake = rc.from_gymnasium(gymnasium.make("FrozenLake-v1"), discount=0.9)
+    lake = rc.CMDP.from_gymnasium(gymnasium.make("FrozenLake-v1"), discount=0.9)
     assert set(np.ravel(played(lake, rc.solve(lake).policy, 30).rewards).tolist()) == {0, 1}
 
 

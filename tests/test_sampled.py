@@ -56,7 +56,9 @@ def test_the_estimates_are_unbiased(problem, count):
 )
 def test_a_sampled_run_nears_the_optimum_and_counts_its_steps(algorithm):
     sampled, over = rc.Sampled(algorithm, 5, 12), {"seed": [0, 1], "step_size": [0.05, 0.1]}
-    results = rc.sweep(PROBLEM, COST, sampled, over=over, average=True, record_every=500)
+    results = rc.sweep(
+        PROBLEM, COST, sampled, over=over, average=True, record_every=500, batch_size=4
+    )
     assert (
         abs(results.average_relaxation - float(rc.solve(PROBLEM, COST).relaxation[0])).max() < 0.05
     )

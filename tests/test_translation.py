@@ -90,7 +90,7 @@ OPERATIONS = [
     lambda x, u: lax.platform_dependent(lax.optimization_barrier(x), tpu=jnp.sin, default=jnp.cos),
 ]
 # No states, then groups that are full, that have idle threads, and whose loop is not unrolled.
-LAYOUTS = [Layout(), Layout(8, 7), Layout(WIDTH, 2), Layout(5, 4), Layout(17, 8), Layout(19, 10)]
+LAYOUTS = [Layout(), Layout(8, 7), Layout(WIDTH, 2), Layout(19, 10), Layout(5, 4), Layout(25, 8)]
 
 
 def random_step(seed):

@@ -218,8 +218,8 @@ def _step(setup: Setup, carry: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def check_state(problem: CMDP, algorithm: Any, state: Any) -> None:
-    count = (len(constraints_of(problem)),)
-    shapes = {"policy": problem.reward.shape, "relaxation": count, "multiplier": count}
+    count, table = (len(constraints_of(problem)),), (problem.num_states, problem.num_actions)
+    shapes = {"policy": table, "relaxation": count, "multiplier": count}
     for name, shape in shapes.items():
         if getattr(getattr(state, name, None), "shape", None) != shape:
             raise ValueError(

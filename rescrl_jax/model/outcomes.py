@@ -94,6 +94,7 @@ class Outcomes:
         xp = array_module(self, values, pair)
         parts = self.starts, self.successors, self.shares, values, self.elsewhere.ravel()
         starts, successors, shares, values, elsewhere = map(xp.asarray, parts)
+        pair, successor = (xp.asarray(own).astype(np.int32) for own in (pair, successor))
         if self.which is not None:
             pair = pair + xp.asarray(self.which)[step] * self.elsewhere[0].size
 
