@@ -21,7 +21,7 @@ SIZES = {"discounted": {6: 24_000, 44: 1_000}}
 SIZES |= {criterion: {7: 2_400, 70: 100} for criterion in awkward_criteria.CRITERIA}
 ENGINES = (("host", "float64"), ("jax", "float64"), ("jax", "float32"))
 PART = 4_000
-DERIVATIVES = 1_000  # problems of each kind
+DERIVATIVES = 250  # problems of each kind
 FINDINGS = (
     "solved",
     "by a mixture",

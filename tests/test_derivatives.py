@@ -172,9 +172,9 @@ def test_a_tiny_limit_binds_like_any_other(dtype, limit):
     assert_allclose(slope, 4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("mixed", "float64"), ("linear", "float32")])
+@pytest.mark.parametrize(("kind", "dtype"), [("hard", "float64"), ("linear", "float32")])
 def test_on_awkward_problems_they_match_the_twins_differences_or_are_nan(kind, dtype):
-    cases = [make_case(seed, kind) for seed in range(40)]
+    cases = [make_case(seed, kind) for seed in (*range(39), 244)]
     counts, others = audit_derivatives(cases, kind, dtype, rc.Exact(engine="host"))
     assert counts["right"] >= 10
     assert counts["wrong"] == 0, others

@@ -111,6 +111,7 @@ class _Active(NamedTuple):
     """Which of the optimality conditions hold with equality."""
 
     used: Array  # (choice, alternative) tied with the likeliest one, and taken at times
+    rare: Array  # (choice, alternative) taken all but never
     likeliest: Array  # (choice, alternative)
     visits: Array  # (choice, 1)
     effects: Array  # (choice, alternative, constraint) of each that is used, over the likeliest
@@ -145,11 +146,12 @@ def _active(solution: Solution, problem: CMDP, held: _Held) -> _Active:
     # A price on a limit with room to spare is harmless only if it moves no action's value.
     stray = abs(held.alternatives[..., 1:]) @ jnp.where(has_room, multiplier, 0)
     is_priced = (stray > eps**0.4 * (abs(held.alternatives) @ weights + size)) & (visits > 0)
-    is_lossy = taken & ~likeliest & ~used & (chances > eps**0.5)
+    rare = chances <= eps**0.5
+    is_lossy = taken & ~likeliest & ~used & ~rare
     is_blurred = used & (terms > 0) & (noise @ weights > terms / 8)
     is_clear = ~jnp.any(is_priced | is_lossy | is_blurred)
     sizes = jnp.append(size, sizes)
-    return _Active(used, likeliest, visits, effects, tight, loosened, sizes, is_clear)
+    return _Active(used, rare, likeliest, visits, effects, tight, loosened, sizes, is_clear)
 
 
 def _or_one(size: Array) -> Array:
@@ -169,6 +171,8 @@ def _response(
     units = _or_one(jnp.where(most > 0, most, active.sizes[1:]))
     prices = _or_one(jnp.maximum(active.sizes[0], solution.multiplier @ units)) / units
     lengths = _or_one(abs(effects / units[None]).max(axis=1))
+    # Where a change cannot keep every tie, those of rare alternatives are the ones to break.
+    lengths /= jnp.where(active.rare.ravel(), epsilon() ** 0.25, 1)
     effects = effects / units[None] / lengths[:, None]
     # Unlike an SVD, the pseudo-inverse has a derivative, which second derivatives need.
     inverse = jnp.linalg.pinv(effects, rtol=4 * epsilon() ** 0.5)
