@@ -13,7 +13,6 @@ from rescrl_jax.core.settings import BY_CONSTRAINT, for_constraints
 from rescrl_jax.core.solution import Point
 from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import LinearCost
 from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.interface import constraints_of, footprint_of
 from rescrl_jax.model.scaled_cost import ScaledCost
@@ -36,7 +35,7 @@ class PrimalDual:
     proximal: bool = field(default=False, metadata=STATIC)
 
     def _is_proximal(self, cost: ScaledCost) -> bool:
-        return self.proximal or isinstance(cost.unscaled, LinearCost)
+        return self.proximal or cost.has_kink
 
     def _first_point(self, problem: CMDP, key: Array | None) -> Point:
         zeros = jnp.zeros(len(constraints_of(problem)))

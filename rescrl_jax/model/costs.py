@@ -22,9 +22,20 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.precision import on_device
 
 
+class _Traits:
+    """What solvers need to know of a cost."""
+
+    _has_kink = False  # at 0, past which it is flat. Its slope before that is α
+    _is_general = False  # it may be any smooth convex function, so it needs Newton's method
+
+    def _curvature(self) -> Any:
+        """The diagonal of ∇²h, unless it is general."""
+        return 0.0
+
+
 @pytree
 @dataclass(frozen=True)
-class QuadraticCost:
+class QuadraticCost(_Traits):
     """h(ξ) = Σ αᵢξᵢ², the paper's cost. Every constraint that binds gives way a little."""
 
     alpha: Any
@@ -35,6 +46,9 @@ class QuadraticCost:
     def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
         return jnp.clip(point / (1 + 2 * step_size * self.alpha), -bound, bound)
 
+    def _curvature(self) -> Any:
+        return 2 * self.alpha
+
     def _dual(self, multiplier: Array, bound: Array, guess: Array) -> tuple[Array, Array]:
         xp = checks.array_module(multiplier, bound, self.alpha)
         held = xp.minimum(multiplier, 2 * self.alpha * bound)
@@ -43,10 +57,11 @@ class QuadraticCost:
 
 @pytree
 @dataclass(frozen=True)
-class LinearCost:
+class LinearCost(_Traits):
     """h(ξ) = Σ αᵢ·max(−ξᵢ, 0). A constraint is met unless that costs more than αᵢ a unit."""
 
     alpha: Any
+    _has_kink = True
 
     def value(self, relaxation: Array) -> Array:
         # Unlike `maximum`, this has the loosening side's slope at the kink.
@@ -64,7 +79,7 @@ class LinearCost:
 
 @pytree
 @dataclass(frozen=True)
-class CustomCost:
+class CustomCost(_Traits):
     """h(ξ) = α·fn(ξ), for a smooth convex JAX function of the whole vector with fn(0) = 0.
 
     If `fn` gives one term for each constraint, they are summed, each with its own α.
@@ -72,6 +87,7 @@ class CustomCost:
 
     fn: Callable[[Array], Array] = field(metadata={"static": True})
     alpha: Any = 1.0
+    _is_general = True
 
     def value(self, relaxation: Array) -> Array:
         return jnp.sum(self.alpha * self.fn(relaxation))
@@ -98,7 +114,7 @@ class CustomCost:
 
 @pytree
 @dataclass(frozen=True)
-class NoRelaxation:
+class NoRelaxation(_Traits):
     """Hold ξ at 0: every constraint is hard, as in an ordinary constrained MDP."""
 
     def value(self, relaxation: Array) -> Array:

@@ -37,6 +37,29 @@ class ScaledCost:
     def unscaled(self) -> Cost:
         return self.known.tree
 
+    @property
+    def has_kink(self) -> bool:
+        return self.unscaled._has_kink
+
+    @property
+    def is_general(self) -> bool:
+        """Whether it is neither quadratic nor linear."""
+        return self.unscaled._is_general
+
+    def responses(self) -> tuple[np.ndarray, np.ndarray]:
+        """How far each limit loosens for a unit of λ, and the λ at which it loosens without end.
+
+        For a general cost this is only how it begins.
+        """
+        cost: Any = self.unscaled
+        soft, zeros = ~np.array(self.hard, bool), np.zeros(len(self.hard))
+        bends = cost._curvature() / self.scale**2
+        if self.is_general and soft.any():
+            bends = np.asarray(self.derivatives(zeros)[1]).diagonal()
+        slopes = cost.alpha / self.scale if self.has_kink else 0
+        compliance = np.divide(1, bends, out=zeros, where=soft & (bends > 0))
+        return compliance, np.where(soft & (bends <= 0), slopes, np.inf)
+
     def value(self, relaxation: Any) -> Any:
         """h(ξ)."""
         return applied(_value, self.known, relaxation / self.scale)

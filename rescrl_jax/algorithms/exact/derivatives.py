@@ -24,7 +24,7 @@ from jax import Array
 
 from rescrl_jax.core.solution import OPTIMAL, Average, MixedSolution, Solution
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import Cost, LinearCost
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.policies import with_reward
@@ -181,7 +181,7 @@ def _response(
     untied = jnp.where(used, untied, 0).ravel() / lengths
 
     scaled, tight = ScaledCost.of(*inputs), active.tight.astype(float)
-    pinned = np.array(scaled.hard) | (isinstance(inputs[1], LinearCost) & ~active.loosened)
+    pinned = np.array(scaled.hard) | (scaled.has_kink & ~active.loosened)
     free = 1 - jnp.asarray(pinned, float)
     bends = jax.hessian(scaled.value)(solution.relaxation) * units[None] / prices[:, None]
     # With no price on loosening, a limit with room to spare leaves ξ free. It then stays at 0.

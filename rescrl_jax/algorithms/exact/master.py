@@ -26,7 +26,6 @@ from jax import Array
 from rescrl_jax.algorithms.exact.lockstep import settle, settle_in_lanes, settle_in_turn
 from rescrl_jax.algorithms.exact.newton import diagonal, solve_move, times
 from rescrl_jax.linalg.convex import line_search, room
-from rescrl_jax.model.costs import CustomCost, LinearCost
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -110,7 +109,7 @@ _Given = tuple[Master, ScaledCost, Array, Array]
 
 def optimise(master: Master, cost: ScaledCost, bounds: Array, shortfall_units: Array) -> Master:
     """Move to the best mixture. While `seeking`, shortfalls are counted in `shortfall_units`."""
-    custom = isinstance(cost.unscaled, CustomCost)
+    custom = cost.is_general
     moves = jnp.int32(30 + 20 * len(bounds) + 200 * custom)
     start = _Progress(master.point, master.free, master.duals, master.solved, master.lost, moves)
     loop: Callable[..., _Progress] = settle_in_lanes
@@ -154,11 +153,11 @@ class _Problem:
 
     def __post_init__(self) -> None:
         seeking = self.first.seeking
-        self.custom = isinstance(self.cost.unscaled, CustomCost)
+        self.custom = self.cost.is_general
         self.hard = np.array(self.cost.hard, bool)
         # The linear cost is smooth only up to 0. A hard constraint stays where seeking left it.
         box, held = self.cost.bound, self.first.relaxation
-        top = 0 if isinstance(self.cost.unscaled, LinearCost) else box
+        top = 0 if self.cost.has_kink else box
         self.lower = self.join(0, jnp.where(seeking, -jnp.inf, jnp.where(self.hard, held, -box)), 0)
         highest = jnp.where(seeking, 0, jnp.where(self.hard, held, top))
         self.upper = self.join(jnp.inf, highest, jnp.inf)

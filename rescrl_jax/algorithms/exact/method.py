@@ -13,7 +13,6 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of, unserved
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import CustomCost
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import constraints_of, footprint_of, is_compiled
 
@@ -86,7 +85,7 @@ class Exact:
         problem, cost = fitted(problem, cost)
         search = generate_columns(problem, cost, tolerance_of(self))
         relaxation = search.master.relaxation
-        if not isinstance(cost.unscaled, CustomCost):
+        if not cost.is_general:
             # Tightening gains nothing, though at α = 0 it also costs nothing.
             relaxation = jnp.minimum(relaxation, 0)
         return _State(

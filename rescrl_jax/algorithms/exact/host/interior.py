@@ -73,7 +73,7 @@ class _Program:
         self.unit = float(abs(signals[:, 0]).mean()) or 1.0
         self.limits = signals[:, 1:] / units
         self.rhs = np.append(model.initial / steps, goal.bounds / units)
-        give, caps = goal.responses()
+        give, caps = goal.cost.responses()
         prices = np.where(give > 0, 0, np.minimum(caps * units / self.unit, _HARD_PRICE))
         bends = np.divide(units**2 / self.unit, give, out=0 * give, where=give > 0)
         self.linear = np.concatenate([-signals[:, 0] / self.unit, prices, 0 * prices])

@@ -8,8 +8,6 @@ import numpy as np
 from rescrl_jax.algorithms.exact.host.active_set import ActiveSet, Terms
 from rescrl_jax.algorithms.exact.host.tableau import Tableau
 from rescrl_jax.core.verdict import RESOLUTION
-from rescrl_jax.model.costs import CustomCost, LinearCost, QuadraticCost
-from rescrl_jax.model.scaled_cost import ScaledCost
 
 _MOST_NEWTON_STEPS = 200
 
@@ -18,7 +16,7 @@ _MOST_NEWTON_STEPS = 200
 class Goal:
     """What one run asks of a model."""
 
-    cost: ScaledCost
+    cost: Any  # a `ScaledCost`
     bounds: np.ndarray  # (m,) b
     shortfall_units: np.ndarray  # (m,)
     tolerance: float
@@ -26,24 +24,6 @@ class Goal:
     @property
     def hard(self) -> np.ndarray:
         return np.array(self.cost.hard, bool)
-
-    def responses(self) -> tuple[np.ndarray, np.ndarray]:
-        """How far each limit gives for a unit of λ, and the λ at which it gives way altogether.
-
-        For a cost of the user's own, this is only how it begins.
-        """
-        cost, soft = self.cost, ~self.hard
-        give, caps = np.zeros(len(soft)), np.full(len(soft), np.inf)
-        if isinstance(cost.unscaled, LinearCost):
-            caps = np.where(soft, cost.unscaled.alpha / cost.scale, caps)
-        elif soft.any():
-            if isinstance(cost.unscaled, QuadraticCost):
-                bends = 2 * cost.unscaled.alpha / cost.scale**2
-            else:
-                bends = np.asarray(cost.derivatives(give)[1]).diagonal()
-            np.divide(1, bends, out=give, where=soft & (bends > 0))
-            caps[soft & (bends <= 0)] = 0
-        return give, caps
 
 
 class Master:
@@ -145,9 +125,9 @@ class Master:
             bounds = np.where(soft, bounds, self._set.terms.bounds)
         else:
             bounds -= self._missed()
-        if isinstance(cost.unscaled, CustomCost) and soft.any():
+        if cost.is_general and soft.any():
             return self._optimise_custom(bounds)
-        give, caps = self.goal.responses()
+        give, caps = cost.responses()
         solved = self._run(Terms(1.0, bounds, np.diag(give), caps))
         multiplier = np.maximum(self._last.multiplier, 0)
         given_way = np.where(multiplier >= caps, np.minimum(self._slack(), 0), 0)
@@ -193,7 +173,7 @@ def _are_equal(terms: Any, other: Any) -> bool:
     return all(map(np.array_equal, terms, other))
 
 
-def _step_length(cost: ScaledCost, start: np.ndarray, step: np.ndarray, rise: float) -> float:
+def _step_length(cost: Any, start: np.ndarray, step: np.ndarray, rise: float) -> float:
     """Halve the step until the slope of h − reward at its end is under half that at its start."""
 
     def slope(length: float) -> float:

@@ -19,7 +19,7 @@ from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
 from rescrl_jax.linalg.host import EPSILON
 from rescrl_jax.linalg.host_threads import one_blas_thread
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import Cost, LinearCost
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (
     constraints_of,
     footprint_of,
@@ -90,7 +90,7 @@ class HostSolver:
         return min(judged, key=lambda each: _badness(goal, each[1], each[2]))
 
     def _candidates(self, goal: Goal, watch: Any) -> Iterator[Candidate]:
-        is_kinked = isinstance(goal.cost.unscaled, LinearCost) and not goal.hard.all()
+        is_kinked = goal.cost.has_kink and not goal.hard.all()
         for answer in self._engine.candidates(goal, watch):
             yield answer
             # A hard limit of 0 is met at any higher price too. That breaks a tie with actions that
