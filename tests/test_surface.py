@@ -18,7 +18,7 @@ from rescrl_jax.core import solution
 from rescrl_jax.model import evaluation, scaled_cost, trajectories
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "batching codegen linalg model core algorithms solve analysis files sweeps".split()
+LAYERS = "batching codegen linalg host model core algorithms solve analysis files sweeps".split()
 LAYERS += ["problems", "io", "plots", "paper", "cli", "baselines"]
 # Users get these from public functions, and read their attributes.
 RETURNED = (

@@ -9,7 +9,8 @@ from rescrl_jax.analysis.conflicts import certified_value, holding, in_conflict
 from rescrl_jax.analysis.values import most_of
 from rescrl_jax.cli.terminal import number, say, show_table
 from rescrl_jax.cli.wording import goal_words, limit_words, rates_of, total_words, with_rate
-from rescrl_jax.core.solution import OPTIMAL, Mixture, Solution, Status
+from rescrl_jax.core.solution import OPTIMAL, Solution, Status
+from rescrl_jax.host.model import Mixture
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of, host_model_of
 

@@ -16,7 +16,8 @@ from rescrl_jax.cli.outputs import require_picture_format, require_writable
 from rescrl_jax.cli.report import Report
 from rescrl_jax.cli.terminal import number, say
 from rescrl_jax.cli.wording import goal_words
-from rescrl_jax.core.solution import MixedSolution, Mixture, Solution, Status
+from rescrl_jax.core.solution import MixedSolution, Solution, Status
+from rescrl_jax.host.model import Mixture
 from rescrl_jax.io.limits import parse_limits, parse_numbers
 from rescrl_jax.io.problems import Asked, build_problem, read_model
 from rescrl_jax.io.sheet import clean_label

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.cli.terminal import number
-from rescrl_jax.linalg.graphs import reaching
-from rescrl_jax.linalg.host_choices import Choices
+from rescrl_jax.host.graphs import reaching
+from rescrl_jax.host.pairs import Choices
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import is_compiled, matrices_of, meaning_of
 

@@ -13,11 +13,11 @@ from rescrl_jax.core.solution import (
     Average,
     History,
     MixedSolution,
-    Mixture,
     Solution,
     Status,
     with_mixture,
 )
+from rescrl_jax.host.model import Mixture
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import is_compiled, policy_shape

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.host.model import Mixture
 
 
 class Status(enum.IntEnum):
@@ -86,13 +87,6 @@ class Point(NamedTuple):
     policy: Array
     relaxation: Array
     multiplier: Array
-
-
-class Mixture(NamedTuple):
-    """Draw one of k policies at the start, and follow it throughout."""
-
-    weights: np.ndarray  # (k,) the chance of each, largest first
-    actions: np.ndarray  # (k, state), or (k, step, state) with a horizon
 
 
 @pytree

@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.host.model import RESOLUTION, Totals
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.criteria.criterion import Totals
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.scaled_cost import ScaledCost
 
-# The share of a constraint's size that float64 data does not pin down.
-RESOLUTION = 256 * float(np.finfo(np.float64).eps)
 # Rounding grows with the length of an episode. It is excused up to this share of a size.
 _MOST_ROUNDING = {4: 3e-4, 8: 1e-6}  # by the bytes in a number
 # Estimates of rounding are rough. float64 can afford a margin on them, and float32 cannot.

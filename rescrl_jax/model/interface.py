@@ -12,13 +12,13 @@ from rescrl_jax.batching.placement import runs_for_a_gpu
 from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.batching.widths import Footprint
 from rescrl_jax.codegen import trial
+from rescrl_jax.host.endless import Endless
 from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.checks import array_module, is_traced
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Rule
 from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 from rescrl_jax.model.criteria.discounted import largest_discount
-from rescrl_jax.model.criteria.endless import Endless
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.criteria.undiscounted import Episodic
 from rescrl_jax.model.outcomes import Outcomes

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.algorithms.exact.columns import generate_columns, mixed_policy
-from rescrl_jax.algorithms.exact.host.solver import HostSolver
+from rescrl_jax.algorithms.exact.on_host import HostSolver
 from rescrl_jax.algorithms.settings import fitted, with_checked_numbers
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of, unserved

@@ -10,39 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.lanes import contract
+from rescrl_jax.host.model import BestResponse, Totals
 from rescrl_jax.model.checks import array_module
-
-
-class Totals(NamedTuple):
-    """What a policy earns from the start distribution, by signal."""
-
-    values: Any
-    sizes: Any  # the totals of |signal|
-    rounding: Any  # how far rounding may have moved `values`
-    unsolved: Any  # how much further an inexact solve may have
-
-    @classmethod
-    def of(cls, values: Any, sizes: Any, held: Any, residual: Any) -> "Totals":
-        """`held` and `residual` are |V| and |Bellman residual| by state, summed over the visits."""
-        noise = float(np.finfo(values.dtype).eps) * (sizes + held)
-        within = array_module(noise).minimum(residual, 4 * noise)
-        return cls(values, sizes, noise + within, residual - within)
 
 
 class Improvement(NamedTuple):
     actions: Array  # (state,)
     changed: Array  # whether any action did
     shortfall: Array  # rounding aside, no policy beats the given values by more than this
-
-
-class BestResponse(NamedTuple):
-    bound: Any  # no policy earns more
-    rounding: Any  # the part of the bound that allows for rounding
-    actions: Any  # (state,) that earn it
 
 
 @dataclass(frozen=True)

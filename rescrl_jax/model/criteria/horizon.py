@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rescrl_jax.host.horizon import HorizonOnHost
+from rescrl_jax.host.model import BestResponse
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.model.checks import array_module
-from rescrl_jax.model.criteria.criterion import BestResponse, Criterion, Improvement
+from rescrl_jax.model.criteria.criterion import Criterion, Improvement
 from rescrl_jax.model.criteria.discounted import Discounted
-from rescrl_jax.model.criteria.horizon_host import HorizonOnHost
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.steps import Timed

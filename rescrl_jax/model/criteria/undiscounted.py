@@ -16,12 +16,12 @@ import numpy as np
 from jax import Array, lax
 
 from rescrl_jax.batching.callback import call_host
-from rescrl_jax.linalg.graphs import reaching
-from rescrl_jax.linalg.host_chain import LONGEST, Chain
+from rescrl_jax.host.chain import LONGEST, Chain
+from rescrl_jax.host.episodes import EpisodicOnHost
+from rescrl_jax.host.graphs import reaching
+from rescrl_jax.host.long_run import LongRunOnHost
+from rescrl_jax.host.undiscounted import UndiscountedOnHost
 from rescrl_jax.model.criteria.criterion import Differentiable
-from rescrl_jax.model.criteria.episodic_host import EpisodicOnHost
-from rescrl_jax.model.criteria.long_run_host import LongRunOnHost
-from rescrl_jax.model.criteria.undiscounted_host import UndiscountedOnHost
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.linalg.graphs import reached, reaching
-from rescrl_jax.linalg.host import EPSILON
-from rescrl_jax.linalg.host_chain import LONGEST, Chain, Systems
-from rescrl_jax.linalg.host_choices import Choices
-from rescrl_jax.linalg.host_product import Product
-from rescrl_jax.model.criteria.criterion import BestResponse
-from rescrl_jax.model.criteria.improvement import MOST_ITERATIONS, reshaped, switches
+from rescrl_jax.host.chain import LONGEST, Chain, Systems
+from rescrl_jax.host.graphs import reached, reaching
+from rescrl_jax.host.improvement import MOST_ITERATIONS, reshaped, switches
+from rescrl_jax.host.model import BestResponse
+from rescrl_jax.host.pairs import Choices
+from rescrl_jax.host.product import Product
+from rescrl_jax.host.systems import EPSILON
 
 
 class Route(NamedTuple):

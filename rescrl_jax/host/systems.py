@@ -9,8 +9,8 @@ import scipy.sparse
 from scipy.linalg.lapack import dgetrf, dgetrs
 from scipy.sparse.linalg import LinearOperator, bicgstab
 
-from rescrl_jax.linalg.host_ordering import OrderedFactors, sparse_order
-from rescrl_jax.linalg.host_product import Product
+from rescrl_jax.host.ordering import OrderedFactors, sparse_order
+from rescrl_jax.host.product import Product
 
 EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states

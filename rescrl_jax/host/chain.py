@@ -13,11 +13,11 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, bicgstab, gcrotmk
 
-from rescrl_jax.linalg import host
-from rescrl_jax.linalg.graphs import closed_classes, rows_of, strong_components
-from rescrl_jax.linalg.host import EPSILON, System
-from rescrl_jax.linalg.host_choices import Choices
-from rescrl_jax.linalg.host_ordering import sparse_order
+from rescrl_jax.host import systems as host
+from rescrl_jax.host.graphs import closed_classes, rows_of, strong_components
+from rescrl_jax.host.ordering import sparse_order
+from rescrl_jax.host.pairs import Choices
+from rescrl_jax.host.systems import EPSILON, System
 
 LONGEST = 1e12  # moves. A chain that lingers for longer is beyond float64
 _LEAK = 64 * EPSILON

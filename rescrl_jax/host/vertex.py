@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.algorithms.exact.host.master import Goal, Master
-from rescrl_jax.algorithms.exact.host.pool import Pool, Watcher
-from rescrl_jax.algorithms.exact.host.rivals import Rivals, Vertex, capacity
-from rescrl_jax.core.solution import Mixture
-from rescrl_jax.model.criteria.criterion import Totals
+from rescrl_jax.host.columns import Pool, Watcher
+from rescrl_jax.host.master import Goal, Master
+from rescrl_jax.host.model import Mixture, Totals
+from rescrl_jax.host.pricing import Rivals, Vertex, capacity
 
 _MOST_STALLS = 4
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rescrl_jax.algorithms.exact.host.master import Master
-from rescrl_jax.algorithms.exact.host.tableau import Tableau
-from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost, Evaluated
+from rescrl_jax.host.discounted import DiscountedOnHost, Evaluated
+from rescrl_jax.host.master import Master
+from rescrl_jax.host.tableau import Tableau
 
 _SMALL_EFFECT = 1e-3  # as a share of the rivals' own, so that the next tableau can correct it
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.linalg.host import EPSILON, System, choose_system
-from rescrl_jax.linalg.host_product import Product
-from rescrl_jax.model.criteria.criterion import BestResponse, Totals
+from rescrl_jax.host.model import BestResponse, Totals
+from rescrl_jax.host.product import Product
+from rescrl_jax.host.systems import EPSILON, System, choose_system
 
 _MOST_POLISHES = 60
 _ROUGHEST = 1e-3

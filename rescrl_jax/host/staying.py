@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.linalg.graphs import closed_classes, largest_by, reaching
-from rescrl_jax.linalg.host import EPSILON
-from rescrl_jax.linalg.host_chain import Chain, Systems
-from rescrl_jax.linalg.host_choices import Choices
-from rescrl_jax.linalg.host_product import Product
-from rescrl_jax.model.criteria.improvement import MOST_ITERATIONS, reshaped, switches
+from rescrl_jax.host.chain import Chain, Systems
+from rescrl_jax.host.graphs import closed_classes, largest_by, reaching
+from rescrl_jax.host.improvement import MOST_ITERATIONS, reshaped, switches
+from rescrl_jax.host.pairs import Choices
+from rescrl_jax.host.product import Product
+from rescrl_jax.host.systems import EPSILON
 
 _EVALUATION = 3  # what finding a policy's gain and bias costs, in factorisations
 _SLOW = 1e9  # steps' worth of bias

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rescrl_jax.algorithms.exact.host.interior import near_optimum
-from rescrl_jax.algorithms.exact.host.master import Goal, Master
-from rescrl_jax.algorithms.exact.host.pool import Generation, Pool, Watcher
-from rescrl_jax.algorithms.exact.host.rivals import Vertex, capacity
-from rescrl_jax.algorithms.exact.host.simplex import Candidate, Simplex
-from rescrl_jax.algorithms.exact.host.tableau import Mixtures
-from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost
+from rescrl_jax.host.columns import Generation, Pool, Watcher
+from rescrl_jax.host.discounted import DiscountedOnHost
+from rescrl_jax.host.interior import near_optimum
+from rescrl_jax.host.master import Goal, Master
+from rescrl_jax.host.pricing import Vertex, capacity
+from rescrl_jax.host.tableau import Mixtures
+from rescrl_jax.host.vertex import Candidate, Simplex
 
 _MANY_LIMITS = 6
 # Column generation hands over once its last policy gained no more than this share,

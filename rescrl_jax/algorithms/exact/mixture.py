@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rescrl_jax.core.solution import Mixture
+from rescrl_jax.host.model import Mixture
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import meaning_of
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dgesv
 
-from rescrl_jax.algorithms.exact.host.tableau import Tableau
-from rescrl_jax.linalg.host import EPSILON
+from rescrl_jax.host.systems import EPSILON
+from rescrl_jax.host.tableau import Tableau
 
 _FAINT = 1e-12  # the share of a number that a few linear solves may leave as rounding
 _MOST_RESTARTS = 8

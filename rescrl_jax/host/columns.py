@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.algorithms.exact.host.master import Goal, Master
-from rescrl_jax.algorithms.exact.host.tableau import Mixtures
-from rescrl_jax.model.criteria.criterion import Totals
-from rescrl_jax.model.criteria.discounted_host import Evaluated
+from rescrl_jax.host.discounted import Evaluated
+from rescrl_jax.host.master import Goal, Master
+from rescrl_jax.host.model import Totals
+from rescrl_jax.host.tableau import Mixtures
 
 _MOST_STALLS = 10
 _STEADIED_LIMITS = 4  # from which prices are steadied

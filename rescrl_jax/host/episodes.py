@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.linalg.graphs import renumbered
-from rescrl_jax.model.criteria.criterion import BestResponse, Totals
-from rescrl_jax.model.criteria.endless import Endless, avoiding_gains, require_an_end
-from rescrl_jax.model.criteria.host_model import Followed, Restriction, Tried
-from rescrl_jax.model.criteria.stopping import Stopping
-from rescrl_jax.model.criteria.undiscounted_host import UndiscountedOnHost
+from rescrl_jax.host.endless import Endless, avoiding_gains, require_an_end
+from rescrl_jax.host.graphs import renumbered
+from rescrl_jax.host.model import BestResponse, Followed, Restriction, Totals, Tried
+from rescrl_jax.host.stopping import Stopping
+from rescrl_jax.host.undiscounted import UndiscountedOnHost
 
 
 class EpisodicOnHost(UndiscountedOnHost):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.algorithms.exact.host.active_set import ActiveSet, Terms
-from rescrl_jax.algorithms.exact.host.tableau import Tableau
-from rescrl_jax.core.verdict import RESOLUTION
+from rescrl_jax.host.active_set import ActiveSet, Terms
+from rescrl_jax.host.model import RESOLUTION
+from rescrl_jax.host.tableau import Tableau
 
 _MOST_NEWTON_STEPS = 200
 

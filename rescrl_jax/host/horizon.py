@@ -5,18 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.linalg.host import EPSILON
-from rescrl_jax.linalg.host_product import Product
-from rescrl_jax.model.criteria.criterion import BestResponse, Totals
-from rescrl_jax.model.criteria.host_model import Followed, Tried
-from rescrl_jax.model.steps import Timed
+from rescrl_jax.host.model import BestResponse, Followed, Totals, Tried
+from rescrl_jax.host.product import Product
+from rescrl_jax.host.systems import EPSILON
 
 
 class HorizonOnHost:
     """Actions are (step, state). A *pair* is numbered state·A + action."""
 
     def __init__(
-        self, layered: Any, signals: Any, timed: Timed, initial: Any, mask: Any, discount: float
+        self, layered: Any, signals: Any, timed: Any, initial: Any, mask: Any, discount: float
     ) -> None:
         matrices, which = layered.matrices()
         for matrix in matrices:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.linalg.graphs import reached
-from rescrl_jax.linalg.host_chain import Chain, Systems
-from rescrl_jax.linalg.host_choices import Choices
+from rescrl_jax.host.chain import Chain, Systems
+from rescrl_jax.host.graphs import reached
+from rescrl_jax.host.pairs import Choices
 
 
 class UndiscountedOnHost:

@@ -9,12 +9,10 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from rescrl_jax.algorithms.exact.host.master import Goal
-from rescrl_jax.algorithms.exact.host.pool import Generation, Pool, Watcher
-from rescrl_jax.algorithms.exact.host.simplex import Candidate
-from rescrl_jax.core.solution import Mixture
-from rescrl_jax.model.criteria.criterion import Totals
-from rescrl_jax.model.criteria.host_model import Followed, MixingModel, table_of
+from rescrl_jax.host.columns import Generation, Pool, Watcher
+from rescrl_jax.host.master import Goal
+from rescrl_jax.host.model import Followed, MixingModel, Mixture, Totals, table_of
+from rescrl_jax.host.vertex import Candidate
 
 _NEAR = 1e-7  # as a share: a table's totals are worth judging if they are this near the mixture's
 

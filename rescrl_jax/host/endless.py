@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rescrl_jax.linalg.graphs import closed_classes, largest_by, reached, reaching
-from rescrl_jax.linalg.host_choices import Choices
-from rescrl_jax.model.criteria.staying import Staying
+from rescrl_jax.host.graphs import closed_classes, largest_by, reached, reaching
+from rescrl_jax.host.pairs import Choices
+from rescrl_jax.host.staying import Staying
 
 
 class Endless(ValueError):

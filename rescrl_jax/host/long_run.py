@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.linalg.host import EPSILON
-from rescrl_jax.model.criteria.criterion import BestResponse, Totals
-from rescrl_jax.model.criteria.endless import Endless
-from rescrl_jax.model.criteria.episodic_host import EpisodicOnHost
-from rescrl_jax.model.criteria.host_model import Followed, Restriction, Tried, table_of
-from rescrl_jax.model.criteria.staying import Staying, class_means, too_slow
-from rescrl_jax.model.criteria.stopping import Stopping
-from rescrl_jax.model.criteria.undiscounted_host import UndiscountedOnHost
+from rescrl_jax.host.endless import Endless
+from rescrl_jax.host.episodes import EpisodicOnHost
+from rescrl_jax.host.model import BestResponse, Followed, Restriction, Totals, Tried, table_of
+from rescrl_jax.host.staying import Staying, class_means, too_slow
+from rescrl_jax.host.stopping import Stopping
+from rescrl_jax.host.systems import EPSILON
+from rescrl_jax.host.undiscounted import UndiscountedOnHost
 
 
 class LongRunOnHost(UndiscountedOnHost):

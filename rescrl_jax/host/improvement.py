@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.linalg.host import EPSILON
-from rescrl_jax.linalg.host_choices import Choices
+from rescrl_jax.host.pairs import Choices
+from rescrl_jax.host.systems import EPSILON
 
 MOST_ITERATIONS = 300
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.algorithms.exact.columns import shortfall_units
-from rescrl_jax.algorithms.exact.host.engine import Engine
-from rescrl_jax.algorithms.exact.host.master import Goal
-from rescrl_jax.algorithms.exact.host.mixing import MixingEngine
-from rescrl_jax.algorithms.exact.host.mixture import mixture_of
-from rescrl_jax.algorithms.exact.host.simplex import Candidate
+from rescrl_jax.algorithms.exact.mixture import mixture_of
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
-from rescrl_jax.linalg.host import EPSILON
-from rescrl_jax.linalg.host_threads import one_blas_thread
+from rescrl_jax.host.master import Goal
+from rescrl_jax.host.mixing import MixingEngine
+from rescrl_jax.host.search import Engine
+from rescrl_jax.host.systems import EPSILON
+from rescrl_jax.host.threads import one_blas_thread
+from rescrl_jax.host.vertex import Candidate
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (

@@ -15,10 +15,10 @@ from collections.abc import Callable
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.algorithms.exact.host.master import Goal
-from rescrl_jax.algorithms.exact.host.pool import Watcher
-from rescrl_jax.linalg.host_ordering import OrderedFactors, sparse_order
-from rescrl_jax.model.criteria.discounted_host import DiscountedOnHost
+from rescrl_jax.host.columns import Watcher
+from rescrl_jax.host.discounted import DiscountedOnHost
+from rescrl_jax.host.master import Goal
+from rescrl_jax.host.ordering import OrderedFactors, sparse_order
 
 _MOST_STEPS = 60
 _GAP = 1e-8

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import dijkstra
 
-from rescrl_jax.linalg.graphs import reaching, renumbered, rows_of, strong_components
+from rescrl_jax.host.graphs import reaching, renumbered, rows_of, strong_components
 
 
 class Choices:
