@@ -25,7 +25,7 @@ class Arrays(NamedTuple):
     def problem(self, hard: bool = False) -> rc.CMDP:
         """Loosening a limit is priced as a share of it."""
         constraints = {
-            f"limit{i}": rc.at_most(cost, limit, hard=hard, scale="threshold")
+            f"limit{i}": rc.at_most(cost, limit, hard=hard, scale=1.0 if hard else "threshold")
             for i, (cost, limit) in enumerate(zip(self.costs, self.limits, strict=True))
         }
         return rc.CMDP.from_arrays(
@@ -149,6 +149,45 @@ def per_step(arrays: Arrays, rates=None, **criterion) -> Arrays:
     return arrays._replace(limits=rates * criterion.get("horizon", 1), discount=1, **criterion)
 
 
+def as_episode(arrays: Arrays) -> Arrays:
+    """One that ends with the chance 1 − γ at each step, so that its optimum is the same."""
+    (pairs, _), actions = arrays.transitions.shape, arrays.reward.shape[1]
+    blocks = [[arrays.discount * arrays.transitions, np.full((pairs, 1), 1 - arrays.discount)]]
+    matrix = scipy.sparse.block_array([*blocks, [None, np.ones((actions, 1))]], format="csr")
+    reward, *costs = (np.pad(own, ((0, 1), (0, 0))) for own in (arrays.reward, *arrays.costs))
+    return Arrays(matrix, reward, np.array(costs), arrays.limits, np.append(arrays.initial, 0), 1)
+
+
+def battery(hours: int = 8760, periods: int = 12, levels: int = 41) -> rc.CMDP:
+    """Buy and sell power by the hour for a year. Each period has a limit on what is discharged."""
+    hour, noise = np.arange(hours), np.random.default_rng(0).normal(0, 8, hours)
+    daily, yearly = np.sin(2 * np.pi * (hour - 9) / 24), np.cos(2 * np.pi * hour / 8760)
+    prices = 50 + 25 * daily + 10 * yearly + noise
+    level = np.arange(levels)[:, None]
+    target = np.clip(level + np.arange(-4, 5), 0, levels - 1)
+    matrix = transitions_of([(target, 0.95), (np.maximum(target - 1, 0), 0.05)], *target.shape)
+    sold, bought = np.maximum(level - target, 0), np.maximum(target - level, 0)
+    limits = {
+        f"period {k}": rc.at_most(rc.by_step(during * sold), 0.8 * hours / periods, hard=True)
+        for k in range(periods)
+        for during in [hour[:, None, None] * periods // hours == k]
+    }
+    reward = rc.by_step(prices[:, None, None] * (0.9 * sold - bought))
+    return rc.CMDP.from_arrays(matrix, reward, None, limits, starting_in(0, levels), horizon=hours)
+
+
+RESTATED: dict[str, Callable[[Arrays], Arrays]] = {
+    "discounted": lambda arrays: arrays,
+    "episode": as_episode,
+    "long run": lambda arrays: per_step(arrays, long_run=True),
+    "24 steps": lambda arrays: per_step(arrays, horizon=24),
+}
+MANY_LIMITS: dict[str, Callable[[], Arrays]] = {
+    "pavement, 60 limits": lambda: arrays_of(rc.problems.pavement(30, budget=45, poor_share=0.2)),
+    "pavement, 60 impossible": lambda: arrays_of(rc.problems.pavement(30)),
+    "ring, 25 limits": lambda: ring(limits=25),
+    "ring, 40 impossible": lambda: (own := ring())._replace(limits=0.9 * own.limits),
+}
 CRITERIA: dict[str, dict[str, Callable[[], Arrays]]] = {
     "a finite horizon": {
         "grid 100, 20 steps": lambda: per_step(slippery_grid(100), [0.87, 0.87], horizon=20),

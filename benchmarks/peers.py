@@ -9,6 +9,7 @@ import clarabel
 import numpy as np
 import scipy.optimize
 import scipy.sparse
+from scipy.sparse.csgraph import connected_components
 
 from models import Arrays
 
@@ -34,9 +35,12 @@ def _program(arrays: Arrays) -> _Program:
         flow = scipy.sparse.kron(layers, leaving) - scipy.sparse.kron(below, entering)
         signals, start = np.tile(signals, steps), np.pad(start, (0, (steps - 1) * states))
     elif arrays.long_run:
-        # Every state can reach every other, so one flow will do. It sums to 1.
-        flow = scipy.sparse.vstack([flow[1:], np.ones((1, states * actions))])
-        start = np.append(np.zeros(states - 1), 1)
+        # Within each part of the model every state can reach every other, so one flow will do.
+        count, part = connected_components(leaving @ arrays.transitions, directed=False)
+        sums = scipy.sparse.csr_array(1.0 * (part == np.arange(count)[:, None]))
+        kept = np.delete(np.arange(states), np.unique(part, return_index=True)[1])
+        flow = scipy.sparse.vstack([flow[kept], sums @ leaving])
+        start = np.append(np.zeros(len(kept)), sums @ start)
     elif arrays.discount == 1:
         live = abs(flow).sum(axis=0).reshape(states, actions).max(axis=1) > 1e-12
         pairs = np.repeat(live, actions)

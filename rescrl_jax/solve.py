@@ -36,15 +36,9 @@ from rescrl_jax.core.solution import Point, Solution, with_mixture
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
+from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.evaluation import checked_policy
-from rescrl_jax.model.interface import (
-    EndlessError,
-    constraints_of,
-    gpu_threshold,
-    is_stack,
-    require_finite_totals,
-    unlabelled,
-)
+from rescrl_jax.model.interface import constraints_of, gpu_threshold, is_stack, unlabelled
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import in_float64, on_device
 
@@ -122,7 +116,7 @@ def solve(
     if progress:
         message = "progress has no effect: a compiled run cannot report. `sweep` can show a bar."
         warnings.warn(message, stacklevel=2)
-    require_finite_totals(problem)
+    require_an_end(problem)
     span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
     plan = _Plan(recording, solver is not None, name_of(algorithm))
     bare = unlabelled(problem, may_sample(algorithm))

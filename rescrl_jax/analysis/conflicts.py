@@ -8,7 +8,8 @@ from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, is_stack, require_finite_totals, with_only
+from rescrl_jax.model.endless import require_an_end
+from rescrl_jax.model.interface import constraints_of, is_stack, with_only
 from rescrl_jax.solve import solve
 
 
@@ -33,7 +34,7 @@ def conflicts(problem: CMDP) -> Conflicts:
     """
     if not isinstance(problem, CMDP) or is_stack(problem) or checks.is_traced(problem):
         raise ValueError("conflicts takes one CMDP, outside jax.jit and jax.vmap")
-    require_finite_totals(problem)
+    require_an_end(problem)
     constraints = constraints_of(problem)
     each = np.arange(len(constraints))
     together = holding(problem, each >= 0)

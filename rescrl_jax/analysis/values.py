@@ -18,14 +18,8 @@ from rescrl_jax.core.recording import Recording
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import NoRelaxation
-from rescrl_jax.model.interface import (
-    EndlessError,
-    constraints_of,
-    footprint_of,
-    require_finite_totals,
-    with_only,
-    with_totals,
-)
+from rescrl_jax.model.endless import EndlessError, require_an_end
+from rescrl_jax.model.interface import constraints_of, footprint_of, with_only, with_totals
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.solve import solve
 
@@ -62,7 +56,7 @@ def most_of(problem: CMDP, sign: int = 1) -> Any:
             return solve(with_only(problem, none, goal)).objective
         except EndlessError:
             if sign > 0:
-                require_finite_totals(with_only(problem, none, 0 * goal))
+                require_an_end(with_only(problem, none, 0 * goal))
             return np.inf
 
     if checks.is_traced(problem):

@@ -8,7 +8,7 @@ import pandas as pd
 
 from rescrl_jax.cli.report import Report
 from rescrl_jax.core.solution import MixedSolution, Solution, Status
-from rescrl_jax.model.interface import host_model_of
+from rescrl_jax.model.interface import meaning_of
 from rescrl_jax.sweeps.variables import choose_variables
 
 # Version 2 has the criteria other than the discounted one, which is still written as version 1.
@@ -59,7 +59,7 @@ def policy_table(report: Report, terminal: list[str]) -> pd.DataFrame:
         if own[0].status != Status.NONFINITE
     ]
     draws = any(run.status == Status.NEEDS_MIXTURE for run, _ in runs)
-    model = host_model_of(report.problem)
+    model = meaning_of(report.problem).on_host()
     for run, place in runs:
         for draw, (weight, policy) in enumerate(_policies(run), 1):
             *step, state, action = taken = np.nonzero(policy)

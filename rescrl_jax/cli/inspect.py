@@ -33,6 +33,7 @@ def inspect(
     action_first: options.ActionFirst = False,
     finite_horizon: options.FiniteHorizon = None,
     long_run: options.LongRun = False,
+    must_reach: options.MustReach = None,
 ) -> None:
     """Show a model's size, and what its constraints can and cannot reach."""
     limits = parse_limits(constraints or (), hard or (), per_step or ())
@@ -40,7 +41,7 @@ def inspect(
         raise ValueError("inspect takes one threshold for each constraint")
     with naming(model):
         file = read_model(model, terminal, decimal, finite_horizon)
-        asked = Asked(discount, finite_horizon, long_run)
+        asked = Asked(discount, finite_horizon, long_run, None, must_reach)
         constrained, signals = bool(limits.constraints or file.constraints), {}
         # With no constraints, the range of every numeric column helps to choose some.
         for name in () if constrained else file.signal_names:

@@ -29,6 +29,9 @@ Start = Annotated[
 Terminal = Annotated[
     list[str] | None, Option(metavar="STATE", help="Nothing follows this state. Repeats.")
 ]
+MustReach = Annotated[
+    list[str] | None, Option(metavar="STATE", help="An episode must end in one of these. Repeats.")
+]
 Minimize = Annotated[str | None, Option(metavar="COLUMN", help="A cost, in place of reward.")]
 Maximize = Annotated[str | None, Option(metavar="COLUMN", help="A gain, in place of reward.")]
 Decimal = Annotated[

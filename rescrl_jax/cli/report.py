@@ -12,7 +12,7 @@ from rescrl_jax.cli.wording import goal_words, limit_words, rates_of, total_word
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.host.model import Mixture
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, host_model_of
+from rescrl_jax.model.interface import constraints_of, meaning_of
 
 _FAR = 0.2  # the share by which a long-run mean must differ from a discounted rate to be shown
 
@@ -165,7 +165,8 @@ class Report:
         ):
             return
         with np.errstate(all="ignore"):
-            totals = host_model_of(problem.replace(long_run=True)).follow(run.policy).totals
+            model = meaning_of(problem.replace(long_run=True)).on_host()
+            totals = model.follow(np.asarray(run.policy)).totals
         means = constraints_of(problem).signs * totals.values[1:] + 0.0
         (rates,) = rates_of(problem, run.constraint_values)
         far = per_step & (abs(means - rates) > _FAR * np.maximum(abs(means), abs(rates)))

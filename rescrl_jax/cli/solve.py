@@ -84,6 +84,7 @@ def solve(
     overwrite: options.Overwrite = False,
     finite_horizon: options.FiniteHorizon = None,
     long_run: options.LongRun = False,
+    must_reach: options.MustReach = None,
 ) -> None:
     """Find which constraints give way, by how much, and what to do in each state.
 
@@ -108,7 +109,7 @@ def solve(
     _check_outputs(model, out, plot, overwrite)
     with naming(model):
         file = read_model(model, terminal, decimal, finite_horizon)
-        asked = Asked(discount, finite_horizon, long_run)
+        asked = Asked(discount, finite_horizon, long_run, None, must_reach)
         given = limits.joined(file.constraints)
         problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
     del file, given  # a large sheet would otherwise stay in memory while the solver runs

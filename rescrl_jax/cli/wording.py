@@ -6,7 +6,7 @@ import numpy as np
 
 from rescrl_jax.cli.terminal import number
 from rescrl_jax.host.graphs import reaching
-from rescrl_jax.host.pairs import Choices
+from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import is_compiled, matrices_of, meaning_of
 
@@ -52,6 +52,6 @@ def _happens_once(problem: CMDP, signal: Any) -> bool:
         return False
     by_pair = signal.reshape(-1, problem.num_states * problem.num_actions).max(axis=0)
     owner = np.arange(len(by_pair)) // problem.num_actions
-    pairs = Choices.of(sum(matrices), owner)
+    pairs = Pairs(sum(matrices), owner)
     past = ~reaching(pairs.graph(), pairs.having(by_pair > 0))
     return bool((by_pair <= np.max([m @ past for m in matrices], axis=0) + 1e-12).all())

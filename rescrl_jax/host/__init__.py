@@ -1,1 +1,1 @@
-"""The exact method in NumPy and SciPy, which compiles nothing. `engine.py` has the outline."""
+"""The exact solver in NumPy and SciPy. It takes plain arrays, and knows nothing of `CMDP`."""

@@ -1,4 +1,4 @@
-"""The best point of a `Tableau`, by an active-set method.
+"""The best point of a `Tableau`, by an active-set method (Nocedal and Wright 2006, 16.5).
 
 A variable is *free* or held where it is. A constraint is *tight* (met exactly, with any λ), *loose*
 (met with room to spare, so λ = 0) or *capped* (missed, with λ at the most that it can be). A move
@@ -15,17 +15,17 @@ from scipy.linalg.lapack import dgesv
 from rescrl_jax.host.systems import EPSILON
 from rescrl_jax.host.tableau import Tableau
 
-_FAINT = 1e-12  # the share of a number that a few linear solves may leave as rounding
+_NOISE = 1e-12  # the share of a number that a few linear solves may leave as rounding
 _MOST_RESTARTS = 8
 _LOOSE, _TIGHT, _CAPPED = 1, 0, -1  # the sign that the constraint's surplus may have
 
 
 class Terms(NamedTuple):
-    """The objective, as how each limit answers its price: it asks for `bounds − give·λ`."""
+    """The objective, as how each limit answers its price: it asks for `bounds − compliance·λ`."""
 
     reward: float  # its weight: 0 while only the hard constraints' shortfall counts
     bounds: np.ndarray  # (m,)
-    give: np.ndarray  # (m, m) the inverse of h's curvature; 0 for a limit that does not bend
+    compliance: np.ndarray  # (m, m) the inverse of h's curvature; 0 for a limit that does not bend
     caps: np.ndarray  # (m,) at this λ a limit gives way by any amount
 
 
@@ -50,8 +50,8 @@ class ActiveSet:
         if last is None or self._at_best:
             self._restart()
             return
-        # The point stays feasible if each limit gives as much as it did.
-        old, new = last.terms.give.diagonal(), terms.give.diagonal()
+        # The point stays feasible if each limit is loosened as much as it was.
+        old, new = last.terms.compliance.diagonal(), terms.compliance.diagonal()
         self.free, self.states = last.free, last.states
         self.multiplier = last.multiplier * np.divide(
             old, new, out=np.ones_like(new), where=new > 0
@@ -59,18 +59,22 @@ class ActiveSet:
 
     def _restart(self) -> None:
         """Keep the point, with every variable held, and class each constraint by its slack."""
-        give, caps = self.terms.give, self.terms.caps
+        compliance, caps = self.terms.compliance, self.terms.caps
         slack = self.tableau.values()[1][1:] - self.terms.bounds
-        bends, noise = give.diagonal() > 0, 16 * EPSILON * self._units()
+        bends, noise = compliance.diagonal() > 0, 16 * EPSILON * self._units()
         self.states = np.where((slack < -noise) & ~bends & (caps > 0), _CAPPED, _LOOSE)
         self.multiplier = np.where(self.states == _CAPPED, caps, 0.0)
         # Where a cost couples the limits, one that gives way can make another be missed.
         while (
-            missed := bends & (self.states == _LOOSE) & (slack + give @ self.multiplier < -noise)
+            missed := bends
+            & (self.states == _LOOSE)
+            & (slack + compliance @ self.multiplier < -noise)
         ).any():
             self.states[missed] = _TIGHT
             tight = self.states == _TIGHT
-            self.multiplier[tight] = np.linalg.solve(give[np.ix_(tight, tight)], -slack[tight])
+            self.multiplier[tight] = np.linalg.solve(
+                compliance[np.ix_(tight, tight)], -slack[tight]
+            )
         self.free = []
 
     def _units(self) -> np.ndarray:
@@ -100,11 +104,11 @@ class ActiveSet:
         self._basics, self.totals = self.tableau.values()
         sizes = self.tableau.total_sizes()
         self.units = np.maximum(sizes[1:], abs(terms.bounds))
-        self._surplus = self.totals[1:] - terms.bounds + terms.give @ self.multiplier
+        self._surplus = self.totals[1:] - terms.bounds + terms.compliance @ self.multiplier
         self._scale = terms.reward * sizes[0] + abs(self.multiplier) @ self.units
         self._tight = (self.states == _TIGHT).nonzero()[0]
         # Only rounding puts a surplus on the side that its state forbids.
-        noise = _FAINT * (self.units + abs(terms.give) @ abs(self.multiplier))
+        noise = _NOISE * (self.units + abs(terms.compliance) @ abs(self.multiplier))
         wrong = (self._surplus * self.states <= 0) & (abs(self._surplus) > noise)
         self._drift = np.where(wrong & (terms.caps > 0), self._surplus, 0)
         self._drifted = bool(self._drift.any())
@@ -114,7 +118,7 @@ class ActiveSet:
         target = np.where(self.states == _CAPPED, terms.caps, 0.0)
         effects = self.tableau.effects[:, free]
         gains = terms.reward * effects[0] + target @ effects[1:]
-        wanted = (terms.give @ (self.multiplier - target) - self._drift)[tight]
+        wanted = (terms.compliance @ (self.multiplier - target) - self._drift)[tight]
         direction, units, target[tight] = self._balance(free, -gains, wanted)
         # A Newton step cannot mend a constraint that is not tight.
         length = np.nan if self._drift[self.states != _TIGHT].any() else 1.0
@@ -161,7 +165,7 @@ class ActiveSet:
         """λ's direction, and the length at which h's curvature has used up the gain."""
         multiplier = np.zeros_like(self.multiplier)
         multiplier[self._tight] = change
-        bend = multiplier @ self.terms.give @ multiplier
+        bend = multiplier @ self.terms.compliance @ multiplier
         return (multiplier, gain / bend) if bend > 0 else (0 * multiplier, np.inf)
 
     def _row_units(self, free: np.ndarray) -> np.ndarray:
@@ -175,7 +179,7 @@ class ActiveSet:
     def _balance(
         self, free: np.ndarray, gains: np.ndarray, wanted: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Solve effectsᵀ·λ = gains and effects·z + give·λ = wanted. Gives z, its units and λ."""
+        """z, its units and λ, where effectsᵀ·λ = gains and effects·z + compliance·λ = wanted."""
         tight, count = self._tight, len(free)
         if not len(tight):
             return np.full(count, np.nan), np.ones(count), np.zeros(0)
@@ -185,14 +189,16 @@ class ActiveSet:
         effects *= units
         matrix = np.zeros((count + len(tight),) * 2, order="F")
         matrix[count:, :count], matrix[:count, count:] = effects, effects.T
-        matrix[count:, count:] = self.terms.give[tight][:, tight] * (scale / rows) / rows[:, None]
+        matrix[count:, count:] = (
+            self.terms.compliance[tight][:, tight] * (scale / rows) / rows[:, None]
+        )
         rhs = np.concatenate([gains * units / scale, wanted / rows])
         _, _, answer, singular = dgesv(matrix, rhs, overwrite_a=True, overwrite_b=True)
         if singular:
             answer[:] = np.nan
         # A limit that must not move, and whose terms do not cancel, shows them to be only rounding.
         terms = effects * answer[:count]
-        fixed = (wanted == 0) & (self.terms.give.diagonal()[tight] == 0)
+        fixed = (wanted == 0) & (self.terms.compliance.diagonal()[tight] == 0)
         answer[:count][terms[fixed & (2 * abs(terms.sum(1)) > abs(terms).sum(1))].any(axis=0)] = 0
         return answer[:count] * units, units, answer[count:] * scale / rows
 
@@ -202,13 +208,13 @@ class ActiveSet:
         rows, count = tableau.rows, len(variables)
         table = tableau.table[:, variables]
         change = table @ direction
-        surplus = change[rows + 1 :] + self.terms.give @ move.multiplier
+        surplus = change[rows + 1 :] + self.terms.compliance @ move.multiplier
         # What only rounding moves must not block, or the next system would be singular.
         pace = abs(direction / units)
         noises = [
-            _FAINT * pace.max(initial=0) * units,
-            _FAINT * (abs(table[:rows]) @ abs(direction) + abs(direction).max(initial=0)),
-            _FAINT / 16 * (abs(direction) @ tableau.sizes[variables, 1:]),
+            _NOISE * pace.max(initial=0) * units,
+            _NOISE * (abs(table[:rows]) @ abs(direction) + abs(direction).max(initial=0)),
+            _NOISE / 16 * (abs(direction) @ tableau.sizes[variables, 1:]),
         ]
         side = self.states * (self.terms.caps > 0)
         fall = -np.concatenate([direction, change[:rows], side * surplus])
@@ -220,7 +226,7 @@ class ActiveSet:
         if not np.isfinite(length + fall.sum() + move.multiplier.sum()):
             return None
 
-        step = np.where((room[:count] == 0) & (pace <= _FAINT * pace.max(initial=0)), 0, direction)
+        step = np.where((room[:count] == 0) & (pace <= _NOISE * pace.max(initial=0)), 0, direction)
         tableau.point[variables] = np.maximum(_moved(room[:count], length * step), 0)
         self.multiplier = _moved(self.multiplier, length * move.multiplier)
         if length == move.length or (self._drifted and length > 0.99):
@@ -229,7 +235,7 @@ class ActiveSet:
             tableau.tidy(self.free)
             return False
         # Of several that block at once, the fastest leaves the best-conditioned system.
-        tied = falling[limits <= length * (1 + _FAINT)]
+        tied = falling[limits <= length * (1 + _NOISE)]
         self._block(int(tied[(fall[tied] / (noise[tied] + 1e-300)).argmax()]), move, table)
         tableau.tidy(self.free)
         return True
@@ -248,9 +254,17 @@ class ActiveSet:
 
 def _only_cost_strengths_differ(terms: Terms, other: Terms) -> bool:
     def outline(terms: Terms) -> tuple[Any, ...]:
-        return terms.reward, terms.bounds, terms.give != 0, terms.caps > 0, terms.caps < np.inf
+        return (
+            terms.reward,
+            terms.bounds,
+            terms.compliance != 0,
+            terms.caps > 0,
+            terms.caps < np.inf,
+        )
 
-    is_diagonal = np.count_nonzero(terms.give) == np.count_nonzero(terms.give.diagonal())
+    is_diagonal = np.count_nonzero(terms.compliance) == np.count_nonzero(
+        terms.compliance.diagonal()
+    )
     return is_diagonal and all(map(np.array_equal, outline(terms), outline(other)))
 
 

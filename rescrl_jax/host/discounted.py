@@ -1,222 +1,115 @@
-"""Discounted totals in NumPy and SciPy, for the host engine.
+"""Discounted totals. A discount is a chance of 1 − γ of ending at each step, so all end."""
 
-A *pair* is numbered action·S + state here, so that the best action is a maximum over whole rows.
-"""
-
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.model import BestResponse, Totals
-from rescrl_jax.host.product import Product
-from rescrl_jax.host.systems import EPSILON, System, choose_system
+from rescrl_jax.host.graphs import reached, with_columns
+from rescrl_jax.host.model import Followed, Model, Totals, available_places
+from rescrl_jax.host.program import BestResponse, Improvement, Policy, Program
+from rescrl_jax.host.systems import EPSILON, Systems
 
 _MOST_POLISHES = 60
 _ROUGHEST = 1e-3
-_BLOCK = 2**22  # numbers in one set of right-hand sides
 
 
-@dataclass
-class Evaluated:
-    """A policy's equations, and their solution."""
-
-    chain: scipy.sparse.csr_array  # γPπ
-    system: System
-    values: np.ndarray  # (state, signal)
-    initial: np.ndarray
-    is_rough: bool  # iteration stopped early, so this serves only to guide the search
-
-    is_sound = True
+class Discounted(Model, Program):
+    def __init__(self, matrix: Any, signals: Any, initial: Any, mask: Any, discount: float) -> None:
+        self._given, self.shape, self.discount = (
+            (matrix, signals, mask),
+            signals.shape[:2],
+            discount,
+        )
+        self._live = np.ones(len(initial), bool)
+        if not initial.all():
+            parts = matrix.data, matrix.indices, matrix.indptr[:: self.shape[1]]
+            live = reached(scipy.sparse.csr_array(parts, (len(initial),) * 2), initial > 0)
+            # The states that are dropped need a search of their own at the end.
+            self._live = live if live.mean() < 0.5 else self._live
+        places, number = available_places(self.shape, mask), np.cumsum(self._live) - 1
+        self.origin = places if self._live.all() else places[self._live[places // self.shape[1]]]
+        self.states, self.owner = int(number[-1]) + 1, number[self.origin // self.shape[1]]
+        self.ahead = matrix[self.origin]
+        self.ahead.data *= discount
+        if not self._live.all():
+            self.ahead = with_columns(self.ahead, number, self.states)
+        self.signals = signals.reshape(-1, signals.shape[2]).take(self.origin, axis=0)
+        self.initial = initial[self._live]
 
     @property
-    def floor(self) -> np.ndarray | None:
-        """A chain that is iterated mixes so quickly that the next would gain nothing from this."""
-        return None if self.system.iterates else self.values
+    def program(self) -> Program:  # type: ignore[override]
+        return self
 
     @cached_property
-    def totals(self) -> np.ndarray:
-        return self.initial @ self.values
+    def _systems(self) -> Systems:
+        return Systems(lambda: self.summing() @ self.ahead, self.discount)
 
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return self.initial @ abs(self.values)
+    def elsewhere(self, weights: np.ndarray) -> tuple[np.ndarray, Program] | None:
+        if self._live.all():
+            return None
+        (matrix, signals, mask), start = self._given, np.ones(len(self._live))
+        return ~self._live, Discounted(
+            matrix, signals @ weights[:, None], start, mask, self.discount
+        )
 
-    @cached_property
-    def visits(self) -> np.ndarray:
-        """(state,)"""
-        return np.maximum(self.system.solve(self.initial[:, None], None, True)[:, 0], 0)
+    def places_of(self, choice: np.ndarray) -> np.ndarray:
+        places = np.arange(self.shape[0]) * self.shape[1]
+        places[self._live] = self.origin[choice]
+        return places
 
-    def visits_within(self, error: float) -> np.ndarray:
-        if not self.system.iterates or "visits" in vars(self):
-            return self.visits
-        return np.maximum(self.system.solve(self.initial[:, None], None, True, error)[:, 0], 0)
-
-
-class DiscountedOnHost:
-    def __init__(self, matrix: Any, signals: Any, initial: Any, mask: Any, discount: float) -> None:
-        self.states, self.actions, self.num_signals = signals.shape
-        order = np.arange(self.states * self.actions).reshape(self.states, -1).T.ravel()
-        self.ahead = matrix[order]  # γP, by (pair, successor)
-        self.ahead.data *= discount
-        self._backup = Product(self.ahead)
-        self.signals = np.ascontiguousarray(signals.swapaxes(0, 1)).reshape(-1, self.num_signals)
-        self.initial, self.discount = initial, discount
-        self._unavailable = None if mask is None else np.flatnonzero(~mask.T)
-        self._every_state = np.arange(self.states)
-        self._make_system: Any = None
-
-    def total(self, rate: Any) -> Any:
-        return rate / (1 - self.discount)
-
-    def pairs(self, actions: np.ndarray) -> np.ndarray:
-        return actions.astype(np.intp) * self.states + self._every_state
-
-    def first_actions(self) -> np.ndarray:
-        reward = self.mixed_signal(np.eye(self.num_signals)[0])
-        return reward.reshape(self.actions, -1).argmax(axis=0)
-
-    def mixed_signal(self, weights: np.ndarray) -> np.ndarray:
-        """By pair, and −∞ where an action is unavailable."""
-        signal = self.signals.dot(weights)
-        if self._unavailable is not None:
-            signal[self._unavailable] = -np.inf
-        return signal
-
-    def bellman_backup(self, signal: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Q by (action, state)."""
-        return self._backup(values, signal).reshape(self.actions, self.states)
-
-    def evaluate(self, actions: np.ndarray, guess: Any = None, error: float = 0) -> Evaluated:
-        """`error` is the share of the totals by which iteration may miss them."""
-        pairs = self.pairs(actions)
+    def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
+        system = self._systems(self.ahead[choice])
+        policy = Policy(choice, system, self.signals_of(choice), self.initial)
         # The states' errors largely cancel in a total over many starts.
-        error = min(error / np.linalg.norm(self.initial), _ROUGHEST)
-        return self._evaluate(self.ahead[pairs], self.signals.take(pairs, axis=0), guess, error)
+        policy.guess, policy.error = guess, min(error / np.linalg.norm(self.initial), _ROUGHEST)
+        policy.is_rough = system.iterates and error > 0
+        return policy
 
-    def evaluate_table(
-        self, policy: np.ndarray, guess: Any = None, known: Evaluated | None = None
-    ) -> tuple[Evaluated, Totals]:
-        """For (state, action) probabilities, with the errors of the totals. It may be `known`."""
-        state, action = np.divmod(np.flatnonzero(policy), self.actions)
-        starts = np.append(0, np.bincount(state, minlength=self.states).cumsum())
-        parts = policy[state, action], action * self.states + state, starts
-        chosen = scipy.sparse.csr_array(parts, shape=(self.states, len(self.signals)))
-        earned = chosen @ self.signals
-        own = known or self._evaluate(chosen @ self.ahead, earned, guess)
-        residual = abs(earned + own.chain @ own.values - own.values)
+    def follow(self, table: np.ndarray, near: Any = None, patient: bool = True) -> Followed:
+        chances = table.ravel()[self.origin]
+        pairs = np.flatnonzero(chances)
+        parts = chances[pairs], (self.owner[pairs], np.arange(len(pairs)))
+        taken, own = scipy.sparse.csr_array(parts, (self.states, len(pairs))), near
+        chain, signals = taken @ self.ahead[pairs], self.signals_of(pairs)
+        if near is None or near.is_rough or not (chances[near.choice] == 1).all():
+            own = Policy(near and near.choice, self._systems(chain), taken @ signals, self.initial)
+            own.guess = near and near.values
+        residual = abs(own.earned + chain @ own.values - own.values)
         # Sizes and errors need only a few digits.
-        visits = own.visits_within(_ROUGHEST / 10)
-        sizes = (visits[state] * parts[0]) @ abs(self.signals.take(parts[1], axis=0))
-        return own, Totals.of(own.totals, sizes, visits @ abs(own.values), visits @ residual)
+        visits = own.flows(self.initial[:, None], _ROUGHEST / 10 * bool(near))[:, 0].clip(0)
+        sizes, everywhere = visits @ taken @ abs(signals), np.zeros(self.shape[0])
+        totals = Totals.of(own.totals, sizes, visits @ abs(own.values), visits @ residual)
+        everywhere[self._live] = visits
+        return Followed(totals, everywhere, policy=own)
 
-    def visits_of(self, table: np.ndarray) -> np.ndarray:
-        return self.evaluate_table(table)[0].visits
+    def improve(self, weights: np.ndarray, policy: Policy, floor: Any = None) -> Improvement:
+        values, sizes = policy.values.dot(weights), abs(policy.values).dot(weights)
+        signal = self.signals.dot(weights)
+        if found := self.switches(signal, values, sizes, policy.choice, policy.system.work, floor):
+            return Improvement(found.choices[0], found.leads.max() / (1 - self.discount))
+        return Improvement(policy.choice, 0)
 
-    def _evaluate(self, chain: Any, earned: np.ndarray, guess: Any, error: float = 0) -> Evaluated:
-        system = self._system(chain)
-        values = system.solve(earned, guess, False, error)
-        return Evaluated(chain, system, values, self.initial, system.iterates and error > 0)
-
-    def _system(self, chain: Any) -> System:
-        if self._make_system is None:
-            self._make_system = choose_system(chain, self._every_move)
-        return self._make_system(chain, self.discount)
-
-    def _every_move(self) -> scipy.sparse.csr_array:
-        return self._leaving() @ self.ahead
-
-    def _leaving(self) -> scipy.sparse.csr_array:
-        """(state, pair): 1 where the pair is the state's."""
-        count = len(self.signals)
-        parts = np.ones(count), np.arange(count) % self.states, np.arange(count + 1)
-        return scipy.sparse.csc_array(parts, shape=(self.states, count)).tocsr()
-
-    def flow_balance(self) -> tuple[np.ndarray, scipy.sparse.csr_array]:
-        """The available pairs, and the matrix that takes their occupancies to `initial`."""
-        pairs = np.flatnonzero(np.isfinite(self.mixed_signal(np.zeros(self.num_signals))))
-        return pairs, (self._leaving() - self.ahead.T).tocsc()[:, pairs].tocsr()
-
-    def visits_and_totals(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of a deterministic policy, from one solve however many signals there are."""
-        pairs = self.pairs(actions)
-        visits = self._system(self.ahead[pairs]).solve(self.initial[:, None], None, True)[:, 0]
-        return np.maximum(visits, 0), visits @ self.signals.take(pairs, axis=0)
-
-    def advantages(self, policy: Evaluated, pairs: np.ndarray) -> np.ndarray:
-        """(pair, signal): what a unit of flow through each pair adds to the policy's totals."""
-        own = policy.values[pairs % self.states]
-        return self.signals[pairs] + self.ahead[pairs] @ policy.values - own
-
-    def diverted(self, policy: Evaluated, pairs: np.ndarray, states: np.ndarray) -> np.ndarray:
-        """(state, pair): what that unit adds to the flow through the policy's own actions."""
-        parts, width = [np.zeros((len(states), 0))], max(1, _BLOCK // self.states)
-        # An error here counts only as much as these states do.
-        error = min(1e-13 * policy.visits.sum() / (policy.visits[states].sum() + 1e-300), 1e-6)
-        for first in range(0, len(pairs), width):
-            some = pairs[first : first + width]
-            inflow = self.ahead[some].toarray().T
-            inflow[some % self.states, np.arange(len(some))] -= 1
-            parts.append(policy.system.solve(inflow, None, True, error)[states])
-        return np.hstack(parts)
-
-    def backups_worth(self, work: float) -> int:
-        """How many Bellman backups take about as long as this much work."""
-        return int(work / (8e3 + self.ahead.nnz + 2 * len(self.signals)))
-
-    def improve(
-        self, weights: np.ndarray, policy: Evaluated, actions: np.ndarray, floor: Any = None
-    ) -> tuple[np.ndarray, float]:
-        """Better actions for a mix, and the most by which any policy beats the present ones.
-
-        Backups between two factorisations carry news across many states, where one step of policy
-        iteration carries it across one. They start from `floor`, values that some policy reaches.
-        """
-        signal, values = self.mixed_signal(weights), policy.values.dot(weights)
-        q, pairs = self.bellman_backup(signal, values), self.pairs(actions)
-        most, current = q.max(axis=0), q.ravel()[pairs]
-        noise = 4 * EPSILON * abs(policy.values).dot(weights) + abs(current - values)
-        better = most - current > noise
-        if not better.any():
-            return actions, 0.0
-        shortfall = self.total((most - values)[better].max())
-        first = actions.copy()
-        first[better] = q[:, better].argmax(axis=0)
-        values = most if floor is None else np.maximum(most, floor)
-        budget, stretch, improved = self.backups_worth(policy.system.work), 2, first
-        while budget >= stretch:
-            for _ in range(stretch):
-                q = self.bellman_backup(signal, values)
-                values = q.max(axis=0)
-            changed = (values - q.ravel()[self.pairs(improved)] > noise).nonzero()[0]
-            if not len(changed):
-                break
-            improved = improved.copy()
-            improved[changed] = q[:, changed].argmax(axis=0)
-            budget, stretch = budget - stretch, 2 * stretch
-        return first if (improved == actions).all() else improved, shortfall
-
-    def best_response(self, weights: np.ndarray, near: Evaluated, enough: float) -> BestResponse:
-        """An upper bound for a mix, from a policy that is nearly best. See `discounted_bound`."""
-        signal, sizes = self.mixed_signal(weights), abs(self.signals).dot(abs(weights))
-        values, system, lift = near.values.dot(weights), near.system, 0.0
+    def best_response(self, weights: np.ndarray, near: Policy, enough: float) -> BestResponse:
+        """As in JAX: see `model/criteria/discounted_bound.py`."""
+        signal, sizes = self.signals.dot(weights), abs(self.signals).dot(abs(weights))
+        values, system, lift, choice = near.values.dot(weights), near.system, 0.0, near.choice
         for polishes in range(_MOST_POLISHES + 1):
-            advantage = self.bellman_backup(signal, values) - values
-            noise = EPSILON * self.bellman_backup(sizes, abs(values))
-            shortfall = self.total((advantage + noise).max(initial=0))
+            advantage = self.backup(values, signal) - values[self.owner]
+            noise = EPSILON * self.backup(abs(values), sizes)
+            shortfall = (advantage + noise).max(initial=0) / (1 - self.discount)
             if not shortfall > enough or polishes == _MOST_POLISHES:
                 break
             margins = (2 + min(polishes, 8) / 2) * noise
-            pairs = self.pairs((advantage + margins).argmax(axis=0))
-            margin, gain = margins.ravel()[pairs], advantage.ravel()[pairs]
+            choice = self.best(advantage + margins)
+            margin, gain = margins[choice], advantage[choice]
             only_rounding = bool((gain <= margin / EPSILON**0.5).all())
             if polishes or not only_rounding:
-                system = self._system(self.ahead[pairs])
+                system = self._systems(self.ahead[choice])
             if only_rounding or polishes > _MOST_POLISHES // 2:
                 change, lifts = system.solve(np.column_stack([gain + margin, margin])).T
                 values, lift = values + change, self.initial @ lifts
             else:
-                values, lift = system.solve(signal[pairs, None], values[:, None])[:, 0], 0.0
-        return BestResponse(self.initial @ values + shortfall, lift, None)
+                values, lift = system.solve(signal[choice, None], values[:, None])[:, 0], 0.0
+        return BestResponse(self.initial @ values + shortfall, lift, choice)

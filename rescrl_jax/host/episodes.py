@@ -1,87 +1,101 @@
-"""Totals over a whole episode, in NumPy and SciPy.
+"""Totals over a whole episode.
 
-An episode has ended once it stays among pairs that earn nothing of any signal. A policy must end
-for certain, since any other loop would make one of its totals infinite.
+An episode has ended once it stays among *idle* pairs, which are those that earn nothing unless the
+user has named others. A policy must end for certain, or one of its totals would be infinite.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from rescrl_jax.host.endless import Endless, avoiding_gains, require_an_end
-from rescrl_jax.host.graphs import renumbered
-from rescrl_jax.host.model import BestResponse, Followed, Restriction, Totals, Tried
+from rescrl_jax.host.graphs import closed_classes, reached, renumbered
+from rescrl_jax.host.model import Endless, Flows, Followed, Model
+from rescrl_jax.host.program import Program
+from rescrl_jax.host.staying import Staying
 from rescrl_jax.host.stopping import Stopping
-from rescrl_jax.host.undiscounted import UndiscountedOnHost
+from rescrl_jax.host.undiscounted import Undiscounted
 
 
-class EpisodicOnHost(UndiscountedOnHost):
-    """`idle` is (state, action): the pairs in which an episode may rest. It raises `Endless`."""
+class Episodes(Undiscounted):
+    """`idle` is (state, action). It raises `Endless` if a start cannot be sure to end."""
 
     def __init__(self, matrix: Any, signals: Any, initial: Any, mask: Any, idle: Any) -> None:
         super().__init__(matrix, signals, initial, mask)
-        pairs, self._idle = self.pairs, idle
-        usable = avoiding_gains(pairs, self.signals, self.initial)
-        component, inner = pairs.end_components(idle.ravel()[self._available] & usable)
-        usable = pairs.surely_reaching(usable, component >= 0)
-        ends = pairs.having(usable | inner)
-        require_an_end(pairs, self.signals, self.initial, ends)
-        # No usable pair leads to the other states, so each can stand as a stop that is never made.
-        alone = pairs.states + np.arange(pairs.states)
-        component = renumbered(np.where(ends, component, alone), (component >= 0) | ~ends)
-        self._stopping = Stopping(pairs, component, inner, usable, self.initial)
-        self._signals = self._stopping.while_moving(self.signals)
-        self._resting = pairs.best(1.0 * inner * (1 + (pairs.leaving == 0)))
+        pairs, self._idle, every = self.pairs, idle, np.ones(len(self.places), bool)
+        self._component, self._inner = pairs.end_components(idle.ravel()[self.places])
+        self._usable = pairs.surely_reaching(every, self._component >= 0)
+        self._ends = pairs.having(self._usable | self._inner)
+        self._usable |= (pairs.leaving == 0) & self._ends[pairs.owner] & (self.signals > 0).any(1)
+        if not self._ends.all():
+            self._refuse_traps()
+        self._live = self._reached(self.initial)
 
-    def first_actions(self) -> np.ndarray:
-        return self._stopping.first_choice()
+    def _reached(self, initial: np.ndarray) -> np.ndarray:
+        return reached(self.pairs.graph(self._usable | self._inner), initial > 0)
 
-    def evaluate(self, actions: np.ndarray, guess: Any = None, error: float = 0) -> Tried:
-        route, start = self._stopping.evaluate(actions, self._signals), self._stopping.initial
-        totals, sizes = start @ route.values, start @ abs(route.values)
-        return Tried(totals, sizes, route, route.values, self._stopping.is_sound(route))
+    def _stopping(self, signals: np.ndarray, initial: np.ndarray, live: np.ndarray) -> Stopping:
+        component, kept = (
+            renumbered(self._component, live & (self._component >= 0)),
+            live[self.pairs.owner],
+        )
+        model = self.pairs, signals, self.places
+        return Stopping(model, component, self._inner & kept, self._usable & kept, initial)
 
-    def improve(
-        self, weights: np.ndarray, policy: Tried, actions: np.ndarray, floor: Any = None
-    ) -> tuple[np.ndarray, float]:
-        route = policy.detail._replace(choice=actions)
-        return self._stopping.improve(self._signals @ weights, weights, route, floor)
+    @cached_property
+    def program(self) -> Stopping:  # type: ignore[override]
+        return self._stopping(self.signals, self.initial, self._live)
 
-    def best_response(self, weights: np.ndarray, near: Tried, enough: float) -> BestResponse:
-        signal, sizes = self._signals @ weights, abs(self._signals) @ weights
-        return self._stopping.best_response(signal, sizes, near.detail)
-
-    def actions_of(self, actions: np.ndarray) -> np.ndarray:
-        return self._actions(self._stopping.pairs_of(actions, self._resting))
-
-    def follow(self, table: np.ndarray) -> Followed:
-        chain, earned, sizes = self.chain_of(table)
-        (visits, shares), passes = self._arrivals(chain), chain.classes[:, None] < 0
-        steps, values = chain.passing.steps, chain.passing.solve(passes * earned)
-        # What the values' own rounding leaves is solved for too, or a long episode would add it up.
-        residual = passes * earned + steps.drift(values)
-        further = chain.passing.solve(residual)
-        residual, held = abs(residual + steps.drift(further)), steps.spread(values) + abs(further)
-        found = self.initial @ (values + further)
-        totals = Totals.of(found, visits @ sizes, visits @ held, visits @ residual)
-        staying = shares[:, None] * table
-        if staying[~self._idle].any():
-            totals = totals._replace(unsolved=np.full(len(totals.values), np.inf))
-        return Followed(totals, visits[:, None] * table, staying)
-
-    def visits_of(self, table: np.ndarray) -> np.ndarray:
-        return self.follow(table).passing.sum(axis=-1)
-
-    def flows_to_try(self, mixed: Followed) -> Iterator[np.ndarray]:
-        rests = mixed.staying.any(axis=1, keepdims=True)
-        yield np.where(rests, mixed.staying, mixed.passing)
-
-    def restricted(self, mixed: Followed) -> Restriction | None:
-        """Rest only where none of the mixture's policies passes through."""
-        idle = self._idle & ~mixed.passing.any(axis=1, keepdims=True)
-        try:
-            model = EpisodicOnHost(self._matrix, self._tables, self.initial, self._mask, idle)
-        except Endless:
+    def elsewhere(self, weights: np.ndarray) -> tuple[np.ndarray, Program] | None:
+        if not (dropped := self._ends & ~self._live).any():
             return None
-        return Restriction(model, np.zeros(self.shape))
+        signal = self.signals @ weights[:, None]
+        return dropped, self._stopping(signal, 1.0 * dropped, self._reached(dropped))
+
+    def _refuse_traps(self) -> None:
+        """A trap that costs is avoided, unless a start cannot. One that gains is never right."""
+        pairs, signals, graph = self.pairs, self.signals, self.pairs.graph()
+        trapped = reached(graph, self.initial > 0) & ~self._ends
+        component, inner = pairs.end_components(trapped[pairs.owner] & (signals[:, 1:] >= 0).all(1))
+        if (signals[inner, 0] > 0).any():
+            staying = Staying(pairs, component, inner)
+            reward = signals[staying.pairs, 0]
+            best = staying.best_response(reward, abs(reward), staying.first_choice(reward))
+            gains = (best.bounds > 64 * best.rounding)[staying.component] & (
+                reward[best.choice] > 0
+            )
+            if gains.any():
+                raise Endless(0, int(np.flatnonzero(staying.is_inside)[gains.argmax()]))
+        if (stuck := (self.initial > 0) & ~self._ends).any():
+            start = int(stuck.argmax())
+            trapped &= reached(graph, np.arange(len(stuck)) == start) & (closed_classes(graph) >= 0)
+            scores = trapped[pairs.owner, None] * (1 + (signals < 0))
+            pair, signal = np.unravel_index(scores.argmax(), signals.shape)
+            raise Endless(int(signal), int(pairs.owner[pair]), start)
+
+    def _earns(self, passing: np.ndarray, staying: np.ndarray) -> np.ndarray:
+        return passing
+
+    def follow(self, table: np.ndarray, near: Any = None, patient: bool = True) -> Followed:
+        found = super().follow(table, near, patient)
+        if table[found.staying > 0][~self._idle[found.staying > 0]].any():  # it never ends
+            return found._replace(
+                totals=found.totals._replace(unsolved=np.inf + found.totals.sizes)
+            )
+        return found
+
+    def could_leave(self, states: np.ndarray) -> np.ndarray:
+        """Of these states of end components, those from which there is a way on."""
+        can_leave = self._component[
+            self.pairs.owner[self._usable & ~self._inner & (self.pairs.leaving > 0)]
+        ]
+        return np.flatnonzero(states & np.isin(self._component, can_leave))
+
+    def flows_to_try(self, members: list[Flows], mixed: Flows, optimum: Any) -> Iterator[Any]:
+        yield np.where(mixed.staying.any(axis=1, keepdims=True), mixed.staying, mixed.passing)
+
+    def restricted(self, mixed: Flows) -> tuple[Model, np.ndarray]:
+        """Rest only where none of the mixture's policies passes through."""
+        idle, (matrix, signals, mask) = self._idle & ~mixed.passing.any(1, keepdims=True), self._given
+        return Episodes(matrix, signals, self.initial, mask, idle), np.zeros(self.shape)

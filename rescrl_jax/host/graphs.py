@@ -12,6 +12,36 @@ def rows_of(matrix: Any) -> np.ndarray:
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
+def entries_in(matrix: Any, rows: np.ndarray) -> np.ndarray:
+    """The columns of these rows' entries. It is far quicker than indexing the matrix."""
+    starts = matrix.indptr[rows]
+    counts = matrix.indptr[rows + 1] - starts
+    ends = counts.cumsum()
+    return matrix.indices[np.arange(counts.sum()) + np.repeat(starts - ends + counts, counts)]
+
+
+def distinct(numbers: np.ndarray) -> np.ndarray:
+    """`np.unique`, which is several times slower on a few numbers."""
+    numbers = np.sort(numbers)
+    return numbers[numbers != np.append(-1, numbers[:-1])]
+
+
+def scaled(matrix: Any, by_row: np.ndarray) -> scipy.sparse.csr_array:
+    data = matrix.data * np.repeat(by_row, np.diff(matrix.indptr))
+    return scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def one_in_each_row(columns: np.ndarray, width: int, values: Any = 1.0) -> scipy.sparse.csr_array:
+    parts = values * np.ones(len(columns)), columns, np.arange(len(columns) + 1)
+    return scipy.sparse.csr_array(parts, (len(columns), width))
+
+
+def with_columns(matrix: Any, numbers: np.ndarray, width: int) -> scipy.sparse.csr_array:
+    """With each column given a new number."""
+    parts = matrix.data, numbers.astype(matrix.indices.dtype)[matrix.indices], matrix.indptr
+    return scipy.sparse.csr_array(parts, (matrix.shape[0], width))
+
+
 def reached(graph: Any, sources: np.ndarray) -> np.ndarray:
     """Whether a path leads to each node from one at which `sources` is true."""
     count = graph.shape[0]
@@ -30,7 +60,10 @@ def reaching(graph: Any, targets: Any) -> np.ndarray:
 
 
 def strong_components(graph: Any) -> np.ndarray:
-    """A label for each node, shared by those that can all reach one another."""
+    """A label for each node, shared by those that can all reach one another.
+
+    SciPy numbers them from the last that is reached to the first (Pearce 2016).
+    """
     return connected_components(graph, connection="strong")[1]
 
 

@@ -1,125 +1,188 @@
-"""Totals over a finite horizon, in NumPy and SciPy: one pass over the steps for each policy."""
+"""Totals over a finite horizon, by backward induction (Bellman 1957).
 
-from collections.abc import Iterator
+The program's states are (step, state), and its pairs (step, action, state). Neither is ever listed:
+each step shares its matrix, and a signal is stored only for the steps in which it changes.
+"""
+
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from rescrl_jax.host.model import BestResponse, Followed, Totals, Tried
-from rescrl_jax.host.product import Product
-from rescrl_jax.host.systems import EPSILON
+from rescrl_jax.host.graphs import one_in_each_row
+from rescrl_jax.host.model import Followed, Model, Totals, available_places
+from rescrl_jax.host.passes import Passes
+from rescrl_jax.host.program import BestResponse, Improvement, Policy, Program
+from rescrl_jax.host.systems import EPSILON, SparseFactors
 
 
-class HorizonOnHost:
-    """Actions are (step, state). A *pair* is numbered state·A + action."""
+class _Plan(Policy):
+    """Its totals need only a pass forwards. The rest is for the simplex method."""
 
-    def __init__(
-        self, layered: Any, signals: Any, timed: Any, initial: Any, mask: Any, discount: float
-    ) -> None:
-        matrices, which = layered.matrices()
-        for matrix in matrices:
-            matrix.data *= discount
-        ahead, onward = [Product(m) for m in matrices], [m.T for m in matrices]
-        self._ahead, self._onward = ([each[i] for i in which] for each in (ahead, onward))
-        self.shape: tuple[int, ...] = (len(which), *signals.shape[:2])
-        steps, states, actions = self.shape
-        self._signals, self._final = signals.reshape(states * actions, -1), np.asarray(timed.final)
-        self._changing = {
-            k: np.asarray(own).reshape(steps, -1)
-            for k, own in enumerate(timed.signals)
-            if own is not None
-        }
-        self._initial, self._first_pairs = initial, np.arange(states) * actions
-        self._barred = (
-            None if mask is None else np.where(mask, 0, -np.inf).reshape(*mask.shape[:-2], -1)
-        )
+    floor = None
 
-    def _mixed(self, weights: np.ndarray, size: Any = np.positive) -> Iterator[np.ndarray]:
-        """A mix by pair, from the last step to the first. `size` is applied to each signal."""
-        barred = self._barred if size is np.positive else None
-        constant = size(self._signals) @ weights
-        if barred is not None and barred.ndim == 1:
-            constant, barred = constant + barred, None
-        for step in reversed(range(self.shape[0])):
-            signal = constant if barred is None else constant + barred[step]
-            for k, own in self._changing.items():
-                signal = signal + weights[k] * size(own[step])
-            yield signal
+    def __init__(self, program: "Horizon", choice: np.ndarray) -> None:
+        self._program, self.choice, self.initial = program, choice, program.initial
+        self.guess, self.error = None, 0.0
+        pairs = choice.reshape(program.shape[:2]) % program.width
+        self.visits = program.passes.forward(pairs).ravel()
+        self.totals, self.sizes = program.totals_of(choice, self.visits)
+
+    @cached_property
+    def earned(self) -> np.ndarray:  # type: ignore[override]
+        return self._program.signals_of(self.choice)
+
+    @cached_property
+    def system(self) -> SparseFactors:  # type: ignore[override]
+        return SparseFactors(np.arange(len(self.choice)), self._program.moves_of(self.choice))
+
+
+class Horizon(Model, Program):
+    """Args:
+    moves: the distinct (S·A, S) matrices times the discount, and which of them each step has.
+    signals: (state, action, signal) the part that is the same at every step.
+    timed: for each signal, the rest by (step, state, action) or None; and (state, signal) finals.
+    initial: (state,)
+    mask: (state, action), (step, state, action) or None.
+    """
+
+    rounds_first = 2
+
+    def __init__(self, moves: Any, signals: Any, timed: Any, initial: Any, mask: Any) -> None:
+        (matrices, which), places = moves, available_places(signals.shape, None)
+        self.shape, self.width = (len(which), *signals.shape[:2]), len(places)
+        steps, self.states = len(which), len(which) * len(initial)
+        self.passes = Passes([matrix[places] for matrix in matrices], which, initial)
+        self.signals = signals.reshape(self.width, -1)[places]
+        # Each span is a signal, its first step, and what it adds by (step, pair) from there on.
+        self._spans = [(k, *_span(own)) for k, own in enumerate(timed[0]) if own is not None]
+        last = (self.passes.ahead[-1] @ timed[1]).T
+        self._spans += [(k, steps - 1, own[None]) for k, own in enumerate(last) if own.any()]
+        barred = np.where(True if mask is None else mask.swapaxes(-1, -2), 0, -np.inf)
+        self._barred = barred.reshape(-1, self.width if barred.ndim else 1)
+        # No total's rounding passes this share of its size. So that much is added to every reward.
+        self._margin = 2 * (steps + 1) * EPSILON
+        self._raised = [own + self._margin * abs(own) for _, _, own in self._spans]
+        self._inducted: Any = None
+
+    @property
+    def program(self) -> Program:  # type: ignore[override]
+        return self
+
+    @cached_property
+    def initial(self) -> np.ndarray:  # type: ignore[override]
+        return np.pad(self.passes.initial, (0, self.states - self.shape[1]))
+
+    def _mixed(self, weights: np.ndarray) -> np.ndarray:
+        """By (step, pair), with the margin."""
+        signal = (self.signals + self._margin * abs(self.signals)) @ weights + self._barred
+        signal = np.broadcast_to(signal, (self.shape[0], self.width))
+        signal = signal.copy() if self._spans else signal
+        for (k, first, _), own in zip(self._spans, self._raised, strict=True):
+            signal[first : first + len(own)] += weights[k] * own
+        return signal
 
     def _induct(self, weights: np.ndarray) -> tuple[np.ndarray, float]:
-        """The best actions for a mix, by backward induction, and what they earn."""
-        values = self._final @ weights
-        actions = np.empty(self.shape[:2], np.min_scalar_type(self.shape[2]))
-        for step, signal in zip(reversed(range(len(actions))), self._mixed(weights), strict=True):
-            q = self._ahead[step](values, signal)
-            actions[step] = best = q.reshape(self.shape[1:]).argmax(axis=1)
-            values = q[self._first_pairs + best]
-        return actions, self._initial @ values
+        if self._inducted is None or not np.array_equal(weights, self._inducted[0]):
+            actions, most = self.passes.backward(self._mixed(weights))
+            self._inducted = weights, self._pairs_of(actions), most
+        return self._inducted[1:]
 
-    def first_actions(self) -> np.ndarray:
-        return self._induct(np.eye(self._signals.shape[1])[0])[0]
+    def _pairs_of(self, actions: np.ndarray) -> np.ndarray:
+        steps, states, _ = self.shape
+        pairs = np.multiply(actions, states, dtype=np.min_scalar_type(-steps * self.width - 1))
+        pairs += np.arange(states, dtype=pairs.dtype)
+        pairs += np.arange(0, steps * self.width, self.width, dtype=pairs.dtype)[:, None]
+        return pairs.ravel()
 
-    def evaluate(self, actions: np.ndarray, guess: Any = None, error: float = 0) -> Tried:
-        pairs, visits = self._first_pairs + actions, np.empty(actions.shape)
-        here, count = self._initial, len(self._signals)
-        for step, onward in enumerate(self._onward):
-            flows = np.zeros(count)
-            flows[pairs[step]] = visits[step] = here
-            here = onward @ flows
-        summed = np.bincount(pairs.ravel(), visits.ravel(), count)
-        totals = summed @ self._signals + here @ self._final
-        sizes = summed @ abs(self._signals) + here @ abs(self._final)
-        for k, own in self._changing.items():
-            earned = visits * np.take_along_axis(own, pairs, axis=1)
+    def first_choice(self) -> np.ndarray:
+        return self._induct(np.eye(self.signals.shape[1])[0])[0]
+
+    def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
+        return _Plan(self, choice)
+
+    def totals_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of the signals and of their sizes. The pairs are in the order of their steps."""
+        summed = np.bincount(pairs % self.width, flows, self.width)
+        totals, sizes = summed @ self.signals, summed @ abs(self.signals)
+        for k, first, own in self._spans:
+            ends = np.array([first, first + len(own)]) * self.width
+            within = slice(*np.searchsorted(pairs, ends.astype(pairs.dtype)))
+            earned = flows[within] * own.ravel()[pairs[within] - first * self.width]
             totals[k], sizes[k] = totals[k] + earned.sum(), sizes[k] + abs(earned).sum()
-        return Tried(totals, sizes, None)
+        return totals, sizes
 
-    def improve(
-        self, weights: np.ndarray, policy: Tried, actions: np.ndarray, floor: Any = None
-    ) -> tuple[np.ndarray, float]:
+    def improve(self, weights: np.ndarray, policy: Policy, floor: Any = None) -> Improvement:
         best, most = self._induct(weights)
-        shortfall = most - policy.totals @ weights
-        if shortfall <= 4 * EPSILON * policy.sizes @ weights or np.array_equal(best, actions):
-            return actions, 0.0
-        return best, shortfall
+        shortfall = most - (policy.totals + 2 * self._margin * policy.sizes) @ weights
+        if not shortfall > 0 or np.array_equal(best, policy.choice):
+            return Improvement(policy.choice, 0)
+        return Improvement(best, shortfall)
 
-    def best_response(self, weights: np.ndarray, near: Tried, enough: float) -> BestResponse:
-        """Each backup is raised by its own rounding, so the bound holds for certain."""
-        values, lifts = self._final @ weights, 2 * EPSILON * abs(self._final) @ weights
-        values, actions = values + lifts, np.empty(self.shape[:2], int)
-        steps = reversed(range(len(actions))), self._mixed(weights), self._mixed(weights, np.abs)
-        for step, signal, sizes in zip(*steps, strict=True):
-            ahead = self._ahead[step]
-            margins = 2 * EPSILON * ahead(abs(values), sizes)
-            q = ahead(values, signal) + margins
-            actions[step] = q.reshape(self.shape[1:]).argmax(axis=1)
-            pairs = self._first_pairs + actions[step]
-            values, lifts = q[pairs], ahead(lifts, margins)[pairs]
-        return BestResponse(self._initial @ values, self._initial @ lifts, actions)
+    def best_response(self, weights: np.ndarray, near: Policy, enough: float) -> BestResponse:
+        best, most = self._induct(weights)
+        near = near if np.array_equal(best, near.choice) else self.evaluate(best)
+        return BestResponse(most, self._margin * near.sizes @ weights, best)
 
-    def actions_of(self, actions: np.ndarray) -> np.ndarray:
-        return actions.astype(np.int32)
-
-    def follow(self, table: np.ndarray) -> Followed:
-        steps, here, flows = len(table), self._initial, np.empty(self.shape)
-        for step, onward in enumerate(self._onward):
-            here = onward @ np.multiply(here[:, None], table[step], out=flows[step]).ravel()
-        by_pair = flows.reshape(steps, -1)
-        earned = np.vstack([by_pair @ self._signals, here @ self._final])
-        sizes = np.vstack([by_pair @ abs(self._signals), here @ abs(self._final)])
-        for k, own in self._changing.items():
-            earned[:-1, k] += (by_pair * own).sum(axis=1)
-            sizes[:-1, k] += (by_pair * abs(own)).sum(axis=1)
+    def follow(self, table: np.ndarray, near: Any = None, patient: bool = True) -> Followed:
+        if near is not None and (table.ravel()[self.places_of(near.choice)] == 1).all():
+            visits, totals, sizes = near.visits.reshape(self.shape[:2]), near.totals, near.sizes
+        else:
+            flows = self.passes.spread(table)
+            pairs, visits = np.flatnonzero(flows), flows.sum(axis=1)
+            totals, sizes = self.totals_of(pairs, flows.ravel()[pairs])
         # Each step adds its rounding to the chances of all that follow.
-        held = np.arange(1, steps + 2) @ sizes
-        totals = Totals.of(earned.sum(axis=0), sizes.sum(axis=0), held, 0 * held)
-        return Followed(totals, flows, np.zeros(()))
+        return Followed(Totals.of(totals, sizes, self.shape[0] * sizes, 0 * sizes), visits)
 
-    def visits_of(self, table: np.ndarray) -> np.ndarray:
-        return self.follow(table).passing.sum(axis=-1)
+    def places_of(self, choice: np.ndarray) -> np.ndarray:
+        actions = choice % self.width // self.shape[1]
+        return np.arange(0, self.states * self.shape[2], self.shape[2]) + actions
 
-    def flows_to_try(self, mixed: Followed) -> Iterator[np.ndarray]:
-        yield mixed.passing
+    def steps_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.owner_of(pairs) * self.shape[2] + pairs % self.width // self.shape[1], flows
 
-    def restricted(self, mixed: Followed) -> None:
-        """With a policy for each step, a table can match any mixture."""
+    def available(self) -> tuple[np.ndarray, Any]:
+        allowed = np.broadcast_to(self._barred == 0, (self.shape[0], self.width))
+        return np.flatnonzero(allowed), slice(None)
+
+    def owner_of(self, pairs: np.ndarray) -> np.ndarray:
+        return pairs.astype(int) // self.width * self.shape[1] + pairs % self.shape[1]
+
+    def best(self, scores: np.ndarray, most: np.ndarray | None = None) -> np.ndarray:
+        return self._pairs_of(scores.reshape(self.shape[0], self.shape[2], -1).argmax(axis=1))
+
+    def signals_of(self, pairs: np.ndarray) -> np.ndarray:
+        signals = self.signals.take(pairs % self.width, axis=0)
+        for k, first, own in self._spans:
+            at = pairs - first * self.width
+            within = np.flatnonzero((at >= 0) & (at < own.size))
+            signals[within, k] += own.ravel()[at[within]]
+        return signals
+
+    def moves_of(self, pairs: np.ndarray) -> scipy.sparse.csr_array:
+        """(pair, state). Nothing follows the last step."""
+        step, pair = np.divmod(pairs.astype(int), self.width)
+        rows = self.passes.stacked[self.passes.which[step] * self.width + pair]
+        after = np.repeat(step + 1, np.diff(rows.indptr))
+        rows.data *= after < self.shape[0]
+        parts = rows.data, rows.indices + after % self.shape[0] * self.shape[1], rows.indptr
+        moves = scipy.sparse.csr_array(parts, (len(pairs), self.states))
+        moves.eliminate_zeros()
+        return moves
+
+    def inflows(self, pairs: np.ndarray) -> scipy.sparse.csr_array:
+        return self.moves_of(pairs) - one_in_each_row(self.owner_of(pairs), self.states)
+
+    def gains(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+        values, gains = values.reshape(self.shape[:2]), np.array(self._mixed(weights))
+        for number, matrix in enumerate(self.passes.matrices):
+            steps = np.flatnonzero(self.passes.which[:-1] == number)
+            gains[steps] += (matrix @ values[steps + 1].T).T
+        return (gains.reshape(len(values), -1, self.shape[1]) - values[:, None]).ravel()
+
+
+def _span(signal: np.ndarray) -> tuple[int, np.ndarray]:
+    steps = np.flatnonzero(signal.reshape(len(signal), -1).any(axis=1))
+    first, end = (int(steps[0]), int(steps[-1]) + 1) if len(steps) else (0, 1)
+    return first, signal[first:end].swapaxes(1, 2).reshape(end - first, -1)

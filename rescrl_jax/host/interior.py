@@ -1,7 +1,7 @@
 """A start near the optimum for problems with many limits, by an interior-point method.
 
 With many limits, column generation and the simplex method both take many small steps. This takes
-about twenty, whatever their number, by Mehrotra's predictor and corrector on the whole program:
+about twenty, whatever their number, by Mehrotra's (1992) predictor and corrector on it all:
 
     minimise  c·z + ½ Σ qᵢzᵢ²   subject to   A·z = b,   z ≥ 0
 
@@ -11,28 +11,35 @@ simplex method makes it exact, and nothing here is trusted.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.columns import Watcher
-from rescrl_jax.host.discounted import DiscountedOnHost
+from rescrl_jax.host.columns import Pool, Watcher
 from rescrl_jax.host.master import Goal
 from rescrl_jax.host.ordering import OrderedFactors, sparse_order
+from rescrl_jax.host.program import Program
+from rescrl_jax.host.vertex import Vertex
 
 _MOST_STEPS = 60
 _GAP = 1e-8
 _HARD_PRICE = 1e4  # of missing a hard limit by its own size, in units of the reward
 _LONGEST_ROWS = 30  # mean successors of a pair; the work grows as their square
+_MOST_NUMBERS = 2e7  # of the signals
 
 
-def near_optimum(
-    model: DiscountedOnHost, goal: Goal, watch: Watcher
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """The occupancy of each pair, and λ. None if the equations would fill in or are singular."""
-    if model.states > 100 and model.ahead.nnz > _LONGEST_ROWS * len(model.signals):
+def near_optimum(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndarray] | None:
+    """With its prices. None if the equations are too many or would fill in."""
+    model, policy = pool.program, pool.last
+    pairs, states = model.available()
+    if policy is None or policy.is_slow or len(pairs) * len(goal.bounds) > _MOST_NUMBERS:
         return None
-    program = _Program(model, goal)
+    inflows = model.inflows(pairs)
+    if model.states > 100 and inflows.nnz > _LONGEST_ROWS * len(pairs):
+        return None
+    steps = float(policy.flows(model.initial[:, None], 1e-2).sum())
+    program = _Program(model, pairs, -inflows.T.tocsr()[states], model.initial[states], steps, goal)
     if program.order is None:
         return None
     point = np.append(
@@ -52,30 +59,35 @@ def near_optimum(
         if not all(np.isfinite(part).all() for part in moved):
             break
         point, duals, slopes = moved
-    flows = np.zeros(len(model.signals))
-    own, reduced = point[: len(program.pairs)], slopes[: len(program.pairs)]
+    own, reduced = point[: len(pairs)], slopes[: len(pairs)]
     # A pair that is in use gets its flow. The others get a tiny score that only ranks a state's
     # actions, for states that are barely visited.
-    flows[program.pairs] = np.where(
-        own > reduced / model.states, own, 1e-30 * (own / reduced) ** 0.5
-    )
-    return flows, np.maximum(duals[model.states :], 0) * program.unit / goal.shortfall_units
+    flows = np.where(own > reduced / model.states, own, 1e-30 * (own / reduced) ** 0.5)
+    owner = model.owner_of(pairs)
+    used = flows > 1e-6 * np.bincount(owner, flows)[owner]
+    vertex = Vertex.of(model, policy.choice, pairs[used], flows[used]).as_basis(pairs[used])
+    multiplier = duals[program.balance.shape[0] :].clip(0) * program.unit / goal.shortfall_units
+    return vertex, np.append(1, multiplier)
 
 
 class _Program:
-    """In units in which the occupancies sum to 1, and the reward and the limits are about 1."""
+    """In units in which the flows sum to about 1, and the reward and the limits are about 1."""
 
-    def __init__(self, model: DiscountedOnHost, goal: Goal) -> None:
-        (self.pairs, self.balance), steps = model.flow_balance(), model.total(1.0)
+    def __init__(
+        self, model: Program, pairs: Any, balance: Any, initial: Any, steps: float, goal: Goal
+    ) -> None:
+        self.pairs, self.balance = pairs, balance
         self.order = sparse_order(self.balance @ self.balance.T)
         self._balance_t = self.balance.T.tocsr()
-        signals, units = steps * model.signals[self.pairs], goal.shortfall_units
+        signals, units = steps * model.signals_of(pairs), goal.shortfall_units
         self.unit = float(abs(signals[:, 0]).mean()) or 1.0
         self.limits = signals[:, 1:] / units
-        self.rhs = np.append(model.initial / steps, goal.bounds / units)
-        give, caps = goal.cost.responses()
-        prices = np.where(give > 0, 0, np.minimum(caps * units / self.unit, _HARD_PRICE))
-        bends = np.divide(units**2 / self.unit, give, out=0 * give, where=give > 0)
+        self.rhs = np.append(initial / steps, goal.bounds / units)
+        compliance, caps = goal.cost.responses()
+        prices = np.where(compliance > 0, 0, np.minimum(caps * units / self.unit, _HARD_PRICE))
+        bends = np.divide(
+            units**2 / self.unit, compliance, out=0 * compliance, where=compliance > 0
+        )
         self.linear = np.concatenate([-signals[:, 0] / self.unit, prices, 0 * prices])
         self.bends = np.concatenate([np.zeros(len(signals)), bends, 0 * bends])
 

@@ -1,4 +1,4 @@
-"""The best point of a `Tableau` under a cost, with the hard constraints met first."""
+"""The restricted master program: the best point of a `Tableau`, with the hard limits met first."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,25 +29,29 @@ class Goal:
 class Master:
     """After `solve`, it has the point's `totals`, `relaxation` and `multiplier`.
 
-    It is `seeking` if the hard constraints cannot be met within the tableau. The point then has
-    their least shortfall, and `prices` covers that shortfall alone.
+    It is in *phase one* if the hard constraints cannot be met within the tableau. The point then
+    has their least shortfall, and `prices` covers that shortfall alone.
     """
 
     def __init__(self, tableau: Tableau, goal: Goal, relaxation: np.ndarray | None = None) -> None:
         self.tableau, self.goal = tableau, goal
         self.relaxation = np.zeros_like(goal.bounds) if relaxation is None else relaxation
-        self._forgiven = np.zeros_like(goal.bounds)
+        self._tolerated = np.zeros_like(goal.bounds)
         self._set: ActiveSet | None = None
 
     @property
     def prices(self) -> np.ndarray:
-        """(1, λ), or (0, λ) while seeking: a better policy earns more of this mix of signals."""
-        return np.concatenate([[float(not self.seeking)], self.multiplier])
+        """(1, λ), or (0, λ) in phase one: a better policy earns more of this mix of signals."""
+        return np.concatenate([[float(not self.is_phase_one)], self.multiplier])
+
+    @property
+    def is_tight(self) -> np.ndarray:
+        return (self.multiplier > 0) | (self._slack() < 1e-7 * self._units())
 
     @property
     def size(self) -> float:
         """Of the objective's terms."""
-        if self.seeking:
+        if self.is_phase_one:
             return -self.objective
         return self.tableau.total_sizes()[0] + abs(self.objective - self.totals[0])
 
@@ -58,24 +62,25 @@ class Master:
             self.goal.tolerance * self.size + RESOLUTION * (self.multiplier @ self._units())
         ) / 4
 
-    def aim_at(self, goal: Goal) -> None:
+    def aimed_at(self, goal: Goal) -> "Master":
         """Go on from the present point to another goal."""
         if not np.array_equal(goal.bounds, self.goal.bounds):
-            self._set, self._forgiven = None, np.zeros_like(goal.bounds)
+            self._set, self._tolerated = None, np.zeros_like(goal.bounds)
         self.goal = goal
+        return self
 
-    def forgive(self) -> bool:
+    def tolerate_misses(self) -> bool:
         """Go on to the reward if the shortfall is well within the tolerance."""
         missed = self._missed()
         near = bool((missed <= self.goal.tolerance / 8 * self._units()).all())
-        self._forgiven += near * missed
+        self._tolerated += near * missed
         return near
 
     def solve(self) -> bool:
         """False if rounding kept it from the best point."""
         for _ in range(3):
-            solved = self._seek()
-            if not self.seeking:
+            solved = self._meet_limits()
+            if not self.is_phase_one:
                 solved = self._optimise()
             if solved:
                 break
@@ -92,10 +97,10 @@ class Master:
         return self.tableau.values()[1][1:] - self.goal.bounds
 
     def _missed(self) -> np.ndarray:
-        return np.maximum(-self._slack() - self._forgiven, 0) * self.goal.hard
+        return np.maximum(-self._slack() - self._tolerated, 0) * self.goal.hard
 
     def _objective(self) -> float:
-        if self.seeking:
+        if self.is_phase_one:
             return -float((self._missed() / self.goal.shortfall_units).sum())
         return self.totals[0] - float(self.goal.cost.value(self.relaxation))
 
@@ -106,19 +111,19 @@ class Master:
         self._last = self._set
         return self._set.solve()
 
-    def _seek(self) -> bool:
+    def _meet_limits(self) -> bool:
         goal, solved = self.goal, True
-        self.seeking = bool((self._missed() > 2e-12 * self._units()).any())
-        if self.seeking:
-            caps, give = goal.hard / goal.shortfall_units, np.zeros((len(goal.bounds),) * 2)
-            solved = self._run(Terms(0.0, goal.bounds - self._forgiven, give, caps))
-            self.seeking = bool((self._missed() > 2e-12 * self._units()).any())
+        self.is_phase_one = bool((self._missed() > 2e-12 * self._units()).any())
+        if self.is_phase_one:
+            caps, compliance = goal.hard / goal.shortfall_units, np.zeros((len(goal.bounds),) * 2)
+            solved = self._run(Terms(0.0, goal.bounds - self._tolerated, compliance, caps))
+            self.is_phase_one = bool((self._missed() > 2e-12 * self._units()).any())
             self.relaxation = np.minimum(self._slack(), 0) * ~goal.hard
         return solved
 
     def _optimise(self) -> bool:
         cost, soft = self.goal.cost, ~self.goal.hard
-        bounds = self.goal.bounds - self._forgiven
+        bounds = self.goal.bounds - self._tolerated
         # The point must start feasible, so a hard limit is lowered by what rounding leaves missed.
         # After that it stays where it is.
         if self._set is not None and self._set.terms.reward:
@@ -127,11 +132,13 @@ class Master:
             bounds -= self._missed()
         if cost.is_general and soft.any():
             return self._optimise_custom(bounds)
-        give, caps = cost.responses()
-        solved = self._run(Terms(1.0, bounds, np.diag(give), caps))
+        compliance, caps = cost.responses()
+        solved = self._run(Terms(1.0, bounds, np.diag(compliance), caps))
         multiplier = np.maximum(self._last.multiplier, 0)
-        given_way = np.where(multiplier >= caps, np.minimum(self._slack(), 0), 0)
-        self.relaxation = np.nan_to_num(soft * given_way - give * np.where(give > 0, multiplier, 0))
+        loosened = np.where(multiplier >= caps, np.minimum(self._slack(), 0), 0)
+        self.relaxation = np.nan_to_num(
+            soft * loosened - compliance * np.where(compliance > 0, multiplier, 0)
+        )
         return solved
 
     def _optimise_custom(self, bounds: np.ndarray) -> bool:
@@ -143,17 +150,21 @@ class Master:
             slope, curvature = (np.asarray(x) for x in cost.derivatives(at))
             units = np.where(self._units() > 0, self._units(), 1)
             scale = (self.tableau.total_sizes()[0] + abs(slope) @ units) or 1.0
-            # The ridge does not move the answer. It keeps give·slope, which cancels, within about a
-            # thousand times the limits' sizes.
+            # The ridge does not move the answer. It keeps compliance·slope, which cancels, within
+            # about a thousand times the limits' sizes.
             ridge = (1e-3 * abs(slope) @ units + 1e-12 * scale) / units**2
             ridge += 1e-12 * curvature.diagonal()
-            give = np.zeros_like(curvature)
-            give[within] = np.linalg.inv((curvature + np.diag(ridge))[within])
-            terms = Terms(1.0, bounds + at - give @ slope, give, np.full(len(soft), np.inf))
+            compliance = np.zeros_like(curvature)
+            compliance[within] = np.linalg.inv((curvature + np.diag(ridge))[within])
+            terms = Terms(
+                1.0, bounds + at - compliance @ slope, compliance, np.full(len(soft), np.inf)
+            )
             solved = self._run(terms)
             if not solved:
                 return False
-            target = np.minimum(at - give @ (slope + self._last.multiplier), self._slack()) * soft
+            target = (
+                np.minimum(at - compliance @ (slope + self._last.multiplier), self._slack()) * soft
+            )
             self.relaxation = target
             # Newton's method only creeps up on a flat minimum, which is usually at 0.
             unpriced = not self._last.multiplier.any() and (self._slack() >= 0)[soft].all()

@@ -1,10 +1,12 @@
-"""What the host engine asks of a criterion, to find the best mixture of deterministic policies."""
+"""A criterion as the user sees it: what a table of probabilities earns."""
 
+import abc
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from rescrl_jax.host.program import Policy, Program
 
 # The share of a constraint's size that float64 data does not pin down.
 RESOLUTION = 256 * float(np.finfo(np.float64).eps)
@@ -26,12 +28,6 @@ class Totals(NamedTuple):
         return cls(values, sizes, noise + within, residual - within)
 
 
-class BestResponse(NamedTuple):
-    bound: Any  # no policy earns more
-    rounding: Any  # the part of the bound that allows for rounding
-    actions: Any  # (state,) that earn it
-
-
 class Mixture(NamedTuple):
     """Draw one of k policies at the start, and follow it throughout."""
 
@@ -39,78 +35,64 @@ class Mixture(NamedTuple):
     actions: np.ndarray  # (k, state), or (k, step, state) with a horizon
 
 
-class HostModel(Protocol):
-    """While it searches, a model may number a policy's `actions` in any way that suits it."""
-
-    def first_actions(self) -> np.ndarray: ...
-
-    def evaluate(self, actions: np.ndarray, guess: Any = None, error: float = 0) -> Any:
-        """Gives at least what a `Tried` has. `error` is the share that its totals may be off."""
-
-    def improve(
-        self, weights: np.ndarray, policy: Any, actions: np.ndarray, floor: Any = None
-    ) -> tuple[np.ndarray, float]:
-        """Better actions for a mix, or the same array, and about how much the best would gain."""
-
-    def best_response(self, weights: np.ndarray, near: Any, enough: float) -> BestResponse:
-        """An upper bound for a mix, from a policy that is nearly best."""
-
-    def visits_of(self, table: np.ndarray) -> np.ndarray:
-        """By state, under a table of probabilities, counted as the criterion counts steps."""
-
-
-@dataclass
-class Tried:
-    """A deterministic policy of the search."""
-
-    totals: np.ndarray  # (signal,)
-    sizes: np.ndarray  # (signal,)
-    detail: Any  # the model's own
-    values: np.ndarray | None = None  # (state, signal), if the next policies can start from them
-    is_sound: bool = True  # whether its totals can be relied on
-
-    is_rough = False
-
-    @property
-    def floor(self) -> np.ndarray | None:
-        return self.values if self.is_sound else None
-
-
 class Followed(NamedTuple):
-    """Where a table of probabilities leads. Flows have its shape."""
+    """Where a table leads, by state."""
 
     totals: Totals
-    passing: np.ndarray  # the expected visits, where they are finite
-    staying: np.ndarray  # the share of all time, in the long run
+    passing: Any  # the expected visits, where they are finite
+    staying: Any = 0.0  # the share of all time, in the long run
+    policy: Policy | None = None  # the table, if a best response can start from it
 
 
-class Restriction(NamedTuple):
-    """A smaller choice of policies, in which a table can match any mixture more often."""
+class Flows(NamedTuple):
+    """The same by (state, action), for a mixture and for each of its members."""
 
-    model: "MixingModel"
-    fixed: np.ndarray  # (state, action) the rows of the table that are settled; 0 for the rest
+    totals: Totals
+    passing: np.ndarray
+    staying: np.ndarray
 
 
-class MixingModel(HostModel, Protocol):
-    """A model whose answers come from column generation alone."""
+class Endless(ValueError):
+    """A signal can be gained for ever at `state`, or from `start` it cannot be kept from paying."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of a table of probabilities."""
+    def __init__(self, signal: int, state: int, start: int | None = None) -> None:
+        super().__init__(signal, state, start)
+        self.signal, self.state, self.start = signal, state, start
 
-    def actions_of(self, actions: np.ndarray) -> np.ndarray:
-        """The user's actions for those of the search."""
 
-    def follow(self, table: np.ndarray) -> Followed: ...
+class Model(abc.ABC):
+    shape: tuple[int, ...]  # of a table
+    program: Program  # of the states that can be reached
+    may_need_mixture = False  # whether there are optima that no table earns
 
-    def flows_to_try(self, mixed: Followed) -> Iterator[np.ndarray]:
+    @abc.abstractmethod
+    def follow(self, table: np.ndarray, near: Any = None, patient: bool = True) -> Followed:
+        """Unless `patient`, a table that lingers for too long to be factorised earns NaN."""
+
+    def visits_of(self, table: np.ndarray) -> np.ndarray:
+        """By state, counted as the criterion counts steps."""
+        return self.follow(table).passing
+
+    def elsewhere(self, weights: np.ndarray) -> tuple[np.ndarray, Program] | None:
+        """The states that `program` has dropped, and one for a mix that starts from them."""
+        return None
+
+    def flows_to_try(self, members: list[Flows], mixed: Flows, optimum: Any) -> Iterator[Any]:
         """Flows whose table may earn what a mixture does, the simplest first."""
+        yield from ()
 
-    def restricted(self, mixed: Followed) -> Restriction | None:
-        """Where to look for a table if none of those does."""
+    def restricted(self, mixed: Flows) -> tuple["Model", np.ndarray] | None:
+        """Where to look if none does: a smaller choice of policies, and the rows that are fixed."""
+        return None
 
 
 def table_of(flows: np.ndarray, elsewhere: np.ndarray) -> np.ndarray:
     """The policy with these flows. Where there are none, it has the rows of `elsewhere`."""
     sums = flows.sum(axis=-1, keepdims=True)
     return np.divide(flows, sums, out=elsewhere.astype(float), where=sums > 0)
+
+
+def available_places(shape: tuple[int, ...], mask: Any) -> np.ndarray:
+    """state·A + action, with all the first actions first. That makes `Choices.most` quick."""
+    places = np.arange(shape[0] * shape[1]).reshape(shape[:2]).T
+    return places.ravel() if mask is None else places[mask.T]

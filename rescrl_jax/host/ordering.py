@@ -7,12 +7,27 @@ import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 from scipy.sparse.linalg import spilu, splu
 
+from rescrl_jax.host.graphs import strong_components
+
+_SMALL_COMPONENT = 64  # states, which fill in little in any order
 # A factorisation holds a dense block about as wide as the graph's widest cut, in states.
 _WIDEST_CUT = 1200
 
 
+def component_order(chain: Any) -> np.ndarray | None:
+    """For a chain with few cycles: its strong components in turn, which is block triangular."""
+    labels = strong_components(chain)
+    large = np.flatnonzero(np.bincount(labels)[labels] > _SMALL_COMPONENT)
+    order = np.arange(len(labels))
+    if len(large):
+        if 2 * len(large) > len(labels) or (own := sparse_order(chain[large][:, large])) is None:
+            return None
+        order[large] = large[own]
+    return order[np.argsort(-labels[order], kind="stable")]
+
+
 def sparse_order(matrix: Any) -> np.ndarray | None:
-    """An order of elimination for matrices with these non-zeros, or None if all would fill in.
+    """A minimum-degree order for matrices with these non-zeros, or None if all would fill in.
 
     States that very many others touch, such as a common end, go last. They cost a row each there,
     and would otherwise make the search for an order slow and the graph look wide.

@@ -1,4 +1,4 @@
-"""An MDP's moves as a list of (state, action) pairs, and where they can and cannot lead."""
+"""An MDP as a list of its available (state, action) *pairs*, and where they can and cannot lead."""
 
 from functools import cached_property
 from typing import Any
@@ -7,52 +7,92 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import dijkstra
 
+from rescrl_jax.host import graphs
 from rescrl_jax.host.graphs import reaching, renumbered, rows_of, strong_components
 
 
 class Choices:
-    """Each pair belongs to a state, which may have any number of them.
+    """Each pair belongs to a state, its `owner`, which may have any number of them."""
 
-    A pair's chance of staying where it is, is not stored: it is whatever the others leave. So each
-    row sums to exactly 1, and a chance of 1e-12 of leaving keeps all its digits.
+    owner: np.ndarray
+    states: int
+
+    @cached_property
+    def _rounds(self) -> int:
+        """How often the list begins by going through all the states, which is quick to search."""
+        rounds = self.owner[: len(self.owner) // self.states * self.states].reshape(-1, self.states)
+        return int(np.append((rounds == np.arange(self.states)).all(axis=1), False).argmin())
+
+    def most(self, scores: np.ndarray) -> np.ndarray:
+        """Each state's largest score."""
+        end = self._rounds * self.states
+        most = scores[:end].reshape(self._rounds, self.states).max(axis=0, initial=-np.inf)
+        np.maximum.at(most, self.owner[end:], scores[end:])
+        return most
+
+    def best(self, scores: np.ndarray, most: np.ndarray | None = None) -> np.ndarray:
+        """Each state's first pair with that score."""
+        most = self.most(scores) if most is None else most
+        pairs, best = np.flatnonzero(~(scores < most[self.owner]))[::-1], np.zeros(len(most), int)
+        best[self.owner[pairs]] = pairs
+        return best
+
+    def having(self, pairs: np.ndarray) -> np.ndarray:
+        """Whether each state has one of these pairs."""
+        return np.bincount(self.owner[pairs], minlength=self.states) > 0
+
+    def marked(self, choice: np.ndarray, more: Any) -> np.ndarray:
+        """Whether each pair is among these."""
+        return np.bincount(np.append(choice, more).astype(int), minlength=len(self.owner)) > 0
+
+    def summing(self, weights: Any = 1.0) -> scipy.sparse.csr_array:
+        """(state, pair): it sums each state's pairs, with these weights."""
+        matrix = graphs.one_in_each_row(self.owner, self.states, weights).T.tocsr()
+        matrix.eliminate_zeros()
+        return matrix
+
+
+class Pairs(Choices):
+    """A pair's chance of staying where it is, is not stored: it is whatever the others leave.
+
+    So each row sums to exactly 1, and a chance of 1e-12 of leaving keeps all its digits.
 
     Args:
         moves: (pair, state) the chances of moving to other states.
-        owner: (pair,) each one's state, in ascending order.
+        owner: (pair,)
         ending: (pair,) the chance of leaving the model altogether.
     """
 
-    def __init__(self, moves: scipy.sparse.csr_array, owner: np.ndarray, ending: np.ndarray):
-        self.moves, self.owner, self.ending = moves, owner, ending
-        self.states: int = moves.shape[1]
+    def __init__(self, moves: scipy.sparse.csr_array, owner: np.ndarray, ending: Any = 0.0):
+        self.moves, self.owner, self.states = moves, owner, moves.shape[1]
+        self.ending = ending + np.zeros(len(owner))
 
     @classmethod
-    def of(cls, matrix: Any, owner: np.ndarray, ending: Any = 0.0) -> "Choices":
-        """From rows that may hold a chance of staying."""
-        moves = scipy.sparse.csr_array(matrix, copy=True)
-        moves.data[moves.indices == owner[rows_of(moves)]] = 0
+    def of(cls, moves: Any, owner: np.ndarray, ending: Any = 0.0) -> "Pairs":
+        """From rows that may hold a chance of staying, which is removed in place."""
+        moves.data[moves.indices == np.repeat(owner, np.diff(moves.indptr))] = 0
         moves.eliminate_zeros()
-        return cls(moves, owner, np.broadcast_to(ending, owner.shape))
+        return cls(moves, owner, ending)
 
-    def take(self, pairs: np.ndarray) -> "Choices":
-        return Choices(self.moves[pairs], self.owner[pairs], self.ending[pairs])
+    def take(self, pairs: np.ndarray) -> "Pairs":
+        return Pairs(self.moves[pairs], self.owner[pairs], self.ending[pairs])
 
-    def only_from(self, pairs: np.ndarray) -> "Choices":
-        """With the moves of the pairs at which this is true. The others stay where they are."""
-        moves = self.moves.copy()
-        moves.data *= np.repeat(pairs, np.diff(moves.indptr))
+    def within(self, states: np.ndarray, pairs: np.ndarray) -> "Pairs":
+        """These pairs, which never leave the states at which `states` is true, numbered anew."""
+        number = np.cumsum(states) - 1
+        moves = graphs.with_columns(self.moves[pairs], number, number[-1] + 1)
+        return Pairs(moves, number[self.owner[pairs]], self.ending[pairs])
+
+    def ended(self, pairs: np.ndarray) -> "Pairs":
+        """The pairs at which this is true leave the model at once."""
+        moves = graphs.scaled(self.moves, ~pairs).copy()
         moves.eliminate_zeros()
-        return Choices(moves, self.owner, self.ending * pairs)
+        return Pairs(moves, self.owner, np.where(pairs, 1, self.ending))
 
     @cached_property
     def leaving(self) -> np.ndarray:
         """(pair,) the chance of not staying."""
         return self.moves @ np.ones(self.states) + self.ending
-
-    @cached_property
-    def starts(self) -> np.ndarray:
-        """(state + 1,) where each state's pairs begin."""
-        return np.searchsorted(self.owner, np.arange(self.states + 1))
 
     @cached_property
     def _entries(self) -> tuple[np.ndarray, scipy.sparse.csr_array]:
@@ -74,10 +114,18 @@ class Choices:
         moved, lost = self._differences(values)
         return self._entries[1] @ moved - lost
 
-    def spread(self, values: np.ndarray) -> np.ndarray:
-        """The size of the terms that `drift` sums."""
+    def reshaped(self, signal: Any, sizes: Any, values: Any, choice: Any) -> tuple[Any, Any]:
+        """Each pair's advantage, as a signal with the same best policy, and its rounding.
+
+        Its own values are tiny, so policy iteration on it finds gains that the rounding of large
+        values would hide, such as a rare exit from a long loop. A gain within its pair's rounding
+        counts as 0.
+        """
         moved, lost = self._differences(values)
-        return self._entries[1] @ abs(moved) + abs(lost)
+        noise = np.finfo(float).eps * (sizes + self._entries[1] @ abs(moved) + abs(lost))
+        margins = 4 * noise
+        margins[choice] = 0
+        return signal + (self._entries[1] @ moved - lost) - margins, noise
 
     def net_inflow(self, mass: np.ndarray) -> np.ndarray:
         """By state, what enters less what leaves, when each pair is taken so many times.
@@ -93,28 +141,14 @@ class Choices:
         exact, rest = (np.bincount(states, own, self.states) for own in (high, terms - high))
         return exact + rest
 
-    def most(self, scores: np.ndarray) -> np.ndarray:
-        """Each state's largest score. Every state must have a pair."""
-        return np.maximum.reduceat(scores, self.starts[:-1])
-
-    def best(self, scores: np.ndarray, most: np.ndarray | None = None) -> np.ndarray:
-        """Each state's first pair with that score."""
-        most = self.most(scores) if most is None else most
-        pairs, best = np.flatnonzero(scores == most[self.owner])[::-1], self.starts[:-1].copy()
-        best[self.owner[pairs]] = pairs
-        return best
-
-    def graph(self, kept: np.ndarray | None = None) -> scipy.sparse.csr_array:
+    def graph(self, kept: Any = 1.0) -> scipy.sparse.csr_array:
         """(state, state): the sum of each state's pairs, or of those that are kept."""
-        pairs = np.arange(len(self.owner)) if kept is None else np.flatnonzero(kept)
-        starts = np.searchsorted(self.owner[pairs], np.arange(self.states + 1))
-        shape = self.states, len(self.owner)
-        return scipy.sparse.csr_array((np.ones(len(pairs)), pairs, starts), shape) @ self.moves
+        return self.summing(kept) @ self.moves
 
     def end_components(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The largest sets of states that a policy can roam for ever, using only kept pairs.
 
-        Gives each state's component, or −1, and whether each pair stays inside one.
+        Gives each state's component or −1, and whether each pair stays inside (de Alfaro 1997).
         """
         waits = kept & (self.leaving == 0)
         moving, nowhere = kept & ~waits & (self.ending == 0), np.zeros(self.states, bool)
@@ -127,10 +161,6 @@ class Choices:
             moving[leaks], labels = False, np.arange(self.states)
         inner = moving | waits
         return renumbered(labels, self.having(inner)), inner
-
-    def having(self, pairs: np.ndarray) -> np.ndarray:
-        """Whether each state has one of these pairs."""
-        return np.bincount(self.owner[pairs], minlength=self.states) > 0
 
     def surely_reaching(self, kept: np.ndarray, goals: np.ndarray) -> np.ndarray:
         """The kept pairs after which some policy still reaches a goal for certain."""
@@ -151,14 +181,11 @@ class Choices:
         kept, left = kept.copy(), np.bincount(self.owner[kept], minlength=self.states) + safe
         dead = np.flatnonzero(left == 0)
         while len(dead) and kept.any():
-            starts = self._entering.indptr[dead]
-            counts = self._entering.indptr[dead + 1] - starts
-            entries = np.arange(counts.sum()) + np.repeat(starts - counts.cumsum() + counts, counts)
-            pairs = self._entering.indices[entries]
-            pairs = _distinct(pairs[kept[pairs]])
+            pairs = graphs.entries_in(self._entering, dead)
+            pairs = graphs.distinct(pairs[kept[pairs]])
             kept[pairs], states = False, self.owner[pairs]
             np.subtract.at(left, states, 1)
-            dead = _distinct(states[left[states] == 0])
+            dead = graphs.distinct(states[left[states] == 0])
         return kept
 
     def routes(self, targets: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
@@ -179,9 +206,3 @@ class Choices:
         via = dijkstra(graph, indices=np.flatnonzero(targets), **options)[1][: self.states]
         routes[via >= 0] = pairs[via[via >= 0] - self.states]
         return routes
-
-
-def _distinct(numbers: np.ndarray) -> np.ndarray:
-    """`np.unique`, which is several times slower on a few numbers."""
-    numbers = np.sort(numbers)
-    return numbers[numbers != np.append(-1, numbers[:-1])]

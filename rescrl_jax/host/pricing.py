@@ -1,156 +1,118 @@
-"""Choosing the actions that a round of the simplex method may switch to."""
-
-from dataclasses import dataclass
+"""Choosing the pairs that a round of the simplex method may switch to."""
 
 import numpy as np
 
-from rescrl_jax.host.discounted import DiscountedOnHost, Evaluated
-from rescrl_jax.host.master import Master
+from rescrl_jax.host.program import Policy
 from rescrl_jax.host.tableau import Tableau
+from rescrl_jax.host.vertex import Vertex
 
-_SMALL_EFFECT = 1e-3  # as a share of the rivals' own, so that the next tableau can correct it
-
-
-@dataclass
-class Vertex:
-    """A policy that takes `actions`, but for the chances of a few other pairs."""
-
-    actions: np.ndarray  # (state,)
-    pairs: np.ndarray
-    chances: np.ndarray
-    prices: np.ndarray  # (1, λ), at which it is about the best
-    relaxation: np.ndarray
-
-    @classmethod
-    def of(cls, flows: np.ndarray, prices: np.ndarray, relaxation: np.ndarray) -> "Vertex":
-        """From (action, state) flows, which are not all 0 in any state."""
-        actions, chances = flows.argmax(axis=0), flows / flows.sum(axis=0)
-        chances[actions, np.arange(len(actions))] = 0
-        pairs = np.flatnonzero(chances > 1e-6)
-        return cls(actions, pairs, chances.ravel()[pairs], prices, relaxation)
-
-    def moved_to(self, master: Master) -> "Vertex":
-        """With the flows of the master's tableau in the states that it covers."""
-        tableau, used = master.tableau, master.tableau.point > 0
-        pairs = np.concatenate([tableau.basic_names, tableau.names[used]])
-        flows = np.concatenate([tableau.values()[0], tableau.point[used]])
-        # A state with no flow takes its basic action, which is the best there at these prices.
-        order = np.argsort(-flows, kind="stable")
-        pairs, flows, actions = pairs[order], flows[order], self.actions.copy()
-        action, state = np.divmod(pairs, len(actions))
-        _, main, group = np.unique(state, return_index=True, return_inverse=True)
-        actions[state[main]] = action[main]
-        others = flows > 0
-        others[main] = False
-        chances = flows[others] / np.bincount(group, flows)[group[others]]
-        return Vertex(actions, pairs[others], chances, master.prices, master.relaxation)
-
-    def table(self, actions: int) -> np.ndarray:
-        table = np.zeros((len(self.actions), actions))
-        action, state = np.divmod(self.pairs, len(self.actions))
-        table[np.arange(len(table)), self.actions] = 1
-        table[state, action] = self.chances
-        np.subtract.at(table, (state, self.actions[state]), self.chances)
-        return table
+_SMALL_EFFECT = 1e-3  # as a share of the candidates' own, so that the next tableau can correct it
+_BLOCK = 2**22  # numbers in one set of right-hand sides
 
 
-def capacity(model: DiscountedOnHost, policy: Evaluated) -> int:
-    """How many new rivals a round takes: what can be solved for in a factorisation's time."""
-    if policy.system.iterates:
-        return 5 * model.num_signals
-    return model.num_signals + min(int(policy.system.work / policy.system.solve_work), 64)
+def capacity(policy: Policy) -> int:
+    """How many new candidates a round takes: what can be solved for in a factorisation's time."""
+    signals, system = len(policy.totals), policy.system
+    return (
+        5 * signals if system.iterates else signals + min(int(system.work / system.solve_work), 64)
+    )
 
 
-class Rivals:
-    """The actions that a vertex does not take, seen from a policy at or near it."""
+class Pricing:
+    """The pairs that a vertex does not take. `policy` is its choice, and `visits` about its own."""
 
-    def __init__(self, model: DiscountedOnHost, policy: Evaluated, vertex: Vertex) -> None:
-        self._model, self._policy, self._vertex = model, policy, vertex
-        # An action in a state that is not visited now may yet be needed.
-        self._visits = policy.visits + 1e-9 * policy.visits.mean()
+    def __init__(self, vertex: Vertex, policy: Policy, prices: np.ndarray, visits: np.ndarray):
+        self._program, self._vertex, self._policy = vertex.program, vertex, policy
+        # A pair of a state that is not visited now may yet be needed.
+        self._prices, self.visits, self._reach = prices, visits, visits + 1e-9 * visits.mean()
         # A limit with no price now may yet bind.
-        prices, sizes = vertex.prices, policy.sizes
-        self._limit_prices = (
-            prices[1:] + 1e-3 * (prices @ sizes) / np.where(sizes > 0, sizes, np.inf)[1:]
-        )
+        sizes = np.where(policy.sizes > 0, policy.sizes, np.inf)
+        self._limit_prices = prices[1:] + 1e-3 * (prices @ policy.sizes) / sizes[1:]
+
+    def _advantages(self, pairs: np.ndarray) -> np.ndarray:
+        """(pair, signal): what a unit of flow through each adds to the totals."""
+        return self._program.signals_of(pairs) + self._program.inflows(pairs) @ self._policy.values
 
     def _effects(self, pairs: np.ndarray) -> np.ndarray:
-        """How much a unit of flow through each pair moves the constraints, at their prices."""
-        return abs(self._model.advantages(self._policy, pairs)[:, 1:]) @ self._limit_prices
-
-    def _total_effects(self, pairs: np.ndarray) -> np.ndarray:
-        return self._visits[pairs % self._model.states] * self._effects(pairs)
+        """How much a state's flow through each pair would move the limits, at their prices."""
+        own = abs(self._advantages(pairs)[:, 1:]) @ self._limit_prices
+        return own * self._reach[self._program.owner_of(pairs)]
 
     def _promising(self, count: int) -> np.ndarray:
-        """Of each state's next best action, those that would matter most if prices moved a bit."""
-        model, vertex = self._model, self._vertex
-        own = self._policy.values @ vertex.prices
-        gains = (model.bellman_backup(model.mixed_signal(vertex.prices), own) - own).ravel()
-        gains[model.pairs(vertex.actions)] = gains[vertex.pairs] = -np.inf
-        pairs = model.pairs(gains.reshape(model.actions, -1).argmax(axis=0))
+        """Of each state's next best pair, those that would matter most if prices moved a bit."""
+        program, vertex = self._program, self._vertex
+        gains = program.gains(self._prices, self._policy.values @ self._prices)
+        gains[vertex.choice] = gains[vertex.pairs] = -np.inf
+        pairs = program.best(gains)
         pairs = pairs[np.isfinite(gains[pairs])]
-        if not len(pairs):
-            return pairs
-        gain, effect = gains[pairs], self._effects(pairs)
-        visits = self._visits[pairs % model.states]
-        better = np.argsort(-visits * gain)[: min(count, np.count_nonzero(gain > 0))]
+        visits = self._reach[program.owner_of(pairs)]
+        gain, effect = visits * gains[pairs], self._effects(pairs)
+        better = np.argsort(-gain)[: min(count, np.count_nonzero(gain > 0))]
         # Rank the rest by their effect, discounted by how far prices must move to make them best.
         distance = np.maximum(-gain, 0) / np.maximum(effect, 1e-300)
-        nearest = np.sort(distance[(visits > 1e-3 * visits.mean()) & (gain < 0)])[:count]
-        near = np.clip(nearest.max(initial=0) / 10, 1e-12, 1)
-        score = visits * effect / (1 + distance / near) ** 2
+        nearest = np.sort(distance[(visits > 1e-3 * self._reach.mean()) & (gain < 0)])[:count]
+        score = effect / (1 + distance / np.clip(nearest.max(initial=0) / 10, 1e-12, 1)) ** 2
         score[better] = np.inf
         return pairs[np.argsort(-score)[: count + len(better) // 2]]
 
-    def tableau(self, count: int) -> Tableau:
-        """For the pairs in use and `count` more, at the vertex."""
-        model, policy, vertex = self._model, self._policy, self._vertex
-        used = np.argsort(-vertex.chances * self._total_effects(vertex.pairs))
-        used = used[: 2 * (count + model.num_signals)]
-        pairs, chances = np.append(vertex.pairs[used], self._promising(count)), vertex.chances[used]
-        states, row_of = np.unique(pairs % model.states, return_inverse=True)
-        diverted, visits = model.diverted(policy, pairs, states), policy.visits[states]
+    def _diverted(self, pairs: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """(state, pair): what that unit adds to the flow through the choice's own pairs."""
+        policy, inflows = self._policy, self._program.inflows(pairs)
+        parts, width = [np.zeros((len(states), 0))], max(1, _BLOCK // inflows.shape[1])
+        # An error here counts only as much as these states do.
+        error = min(1e-13 * policy.visits.sum() / (policy.visits[states].sum() + 1e-300), 1e-6)
+        for first in range(0, len(pairs), width):
+            parts.append(policy.flows(inflows[first : first + width].toarray().T, error)[states])
+        return np.hstack(parts)
+
+    def tableau(self) -> Tableau | None:
+        """For the pairs in use and some more, at the vertex."""
+        program, policy, count = self._program, self._policy, capacity(self._policy)
+        pairs, _, shares = self._vertex.departures()
+        used = np.argsort(-shares * self._effects(pairs))[: 2 * (count + len(policy.totals))]
+        # The choice keeps a trace, or a closed class of departures would have no set flow.
+        pairs, shares = np.append(pairs[used], self._promising(count)), shares[used] * (1 - 1e-9)
+        owner = program.owner_of(pairs)
+        states, row_of = np.unique(owner, return_inverse=True)
+        diverted, visits = self._diverted(pairs, states), policy.visits[states]
+        changes = np.vstack([diverted, self._advantages(pairs).T])
         tableau = Tableau(
-            np.column_stack(
-                [
-                    np.vstack([diverted, model.advantages(policy, pairs).T]),
-                    np.append(visits, policy.totals),
-                ]
-            ),
-            sizes=abs(model.signals[pairs]) + 2 * abs(policy.values[pairs % model.states]),
+            np.column_stack([changes, np.append(visits, policy.totals)]),
+            sizes=abs(program.signals_of(pairs)) + 2 * abs(policy.values[owner]),
             start_sizes=policy.sizes,
-            reach=self._visits[pairs % model.states],
+            reach=self._reach[owner],
             names=pairs,
-            basic_names=model.pairs(vertex.actions)[states],
+            basic_names=self._vertex.choice[states].astype(pairs.dtype),
         )
-        # A pair's flow is its chance times all the flow through its state.
-        rows = row_of[: len(chances)]
-        through = chances[:, None] * (diverted[rows, : len(rows)] + (rows[:, None] == rows))
-        flows = np.linalg.solve(np.eye(len(rows)) - through, chances * visits[rows])
+        # A pair's flow is its share of all the flow through its state.
+        rows = row_of[: len(shares)]
+        through = shares[:, None] * (diverted[rows, : len(rows)] + (rows[:, None] == rows))
+        try:
+            flows = np.linalg.solve(np.eye(len(rows)) - through, shares * visits[rows])
+        except np.linalg.LinAlgError:
+            return None
         tableau.point[: len(rows)] = np.maximum(flows, 0)
         return tableau
 
-    def _changes(self, better: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The states that would switch, and the pairs that they would switch to."""
-        differs = better != self._vertex.actions
-        differs[self._vertex.pairs % self._model.states] = False
-        return differs.nonzero()[0], self._model.pairs(better)[differs]
+    def take_small(self, better: np.ndarray, candidates: np.ndarray) -> bool:
+        """Switch to the better pairs of least effect, as far as the next tableau can correct.
 
-    def take_unnoticed(self, better: np.ndarray) -> bool:
-        """Switch to all the better actions if no total would notice, as in unvisited states."""
-        states, pairs = self._changes(better)
-        shifts = self._policy.visits[states] @ abs(self._model.advantages(self._policy, pairs))
-        unnoticed = len(states) > 0 and bool((shifts <= 1e-14 * self._policy.sizes).all())
-        if unnoticed:
-            self._vertex.actions[states] = better[states]
-        return unnoticed
-
-    def take_small(self, better: np.ndarray, master: Master) -> None:
-        """Switch to the better actions of least effect, as far as the next tableau can correct."""
-        states, pairs = self._changes(better)
-        effects, room = self._total_effects(pairs), self._total_effects(master.tableau.names).sum()
-        order = np.argsort(effects)
-        small = states[
-            order[np.cumsum(effects[order]) <= _SMALL_EFFECT * room / self._model.num_signals**2]
-        ]
-        self._vertex.actions[small] = better[small]
+        Tells whether that was all of them, and no total noticed, as in states that are not visited.
+        """
+        program, vertex = self._program, self._vertex
+        differs = better != vertex.choice
+        differs[program.owner_of(vertex.departures()[0])] = False
+        states, pairs = differs.nonzero()[0], better[differs]
+        shifts = self.visits[states] @ abs(self._advantages(pairs))
+        if not (unnoticed := len(states) > 0 and (shifts <= 1e-14 * self._policy.sizes).all()):
+            effects, room = self._effects(pairs), self._effects(candidates).sum()
+            order = np.argsort(effects)
+            states = states[
+                order[effects[order].cumsum() <= _SMALL_EFFECT * room / len(shifts) ** 2]
+            ]
+        old, vertex.choice = vertex.choice, vertex.choice.copy()
+        vertex.choice[states] = better[states]
+        kept = ~np.isin(program.owner_of(vertex.pairs), states)
+        vertex.choice = program.repaired(vertex.choice, old[states])
+        vertex.pairs, vertex.flows = vertex.pairs[kept], vertex.flows[kept]
+        return bool(unnoticed)

@@ -1,6 +1,6 @@
-"""The search under a discount. It offers answers, best guess first, until one is certified.
+"""The search, for every criterion. It offers answers, best guess first, until one is certified.
 
-1. Column generation (`pool.py`) gets near the optimum. With many limits an interior-point method
+1. Column generation (`columns.py`) gets near the optimum. With many limits an interior-point method
    (`interior.py`) does instead, and in a sweep the last run's answer may be near already.
 2. The simplex method (`simplex.py`) finishes, at a policy that randomises in few states.
 3. Where that fails, as it can when numbers differ by many orders of magnitude, column generation
@@ -8,16 +8,19 @@
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from rescrl_jax.host.answers import Answer, Answers
 from rescrl_jax.host.columns import Generation, Pool, Watcher
-from rescrl_jax.host.discounted import DiscountedOnHost
 from rescrl_jax.host.interior import near_optimum
 from rescrl_jax.host.master import Goal, Master
-from rescrl_jax.host.pricing import Vertex, capacity
+from rescrl_jax.host.model import Endless, Model
+from rescrl_jax.host.pricing import capacity
+from rescrl_jax.host.simplex import Simplex
 from rescrl_jax.host.tableau import Mixtures
-from rescrl_jax.host.vertex import Candidate, Simplex
+from rescrl_jax.host.vertex import Optimum, Vertex
 
 _MANY_LIMITS = 6
 # Column generation hands over once its last policy gained no more than this share,
@@ -30,109 +33,118 @@ _WORK_FOR_A_PIVOT = 1e6
 _FIRST_TRY = 3
 
 
-class Engine:
+class Search:
     """For one model. What it finds for one goal speeds up the next."""
 
-    def __init__(self, model: DiscountedOnHost) -> None:
-        self.pool = Pool(model)
+    def __init__(self, model: Model) -> None:
+        self.model, self.program, self.pool = model, model.program, Pool(model.program)
         self._simplex: Simplex | None = None
-        self._warm_rounds, self._roughly = _FIRST_TRY, True
+        self._warm_rounds, self._care = _FIRST_TRY, 0
 
-    def candidates(self, goal: Goal, watch: Watcher) -> Iterator[Candidate]:
-        many = len(goal.bounds) >= _MANY_LIMITS
+    def answers(self, goal: Goal, watch: Watcher, nested: bool = False) -> Iterator[Answer]:
+        def best_table(model: Model) -> np.ndarray:
+            return next(Search(model).answers(goal, watch, True)).table
+
+        for optimum in self._optima(goal, watch):
+            yield from Answers(self.model, optimum).each(None if nested else best_table)
+
+    def _optima(self, goal: Goal, watch: Watcher) -> Iterator[Optimum]:
         if self._simplex:
+            many = len(goal.bounds) >= _MANY_LIMITS
             found = self._simplex.solve(goal, watch, self._warm_rounds * (1 + many))
             # Where it failed last time, only the tableau that is already there is tried.
             self._warm_rounds = _FIRST_TRY if found else 1
             yield from filter(None, [found])
-        if many and (near := near_optimum(self.pool.model, goal, watch)):
-            flows, prices = near[0].reshape(self.pool.model.actions, -1), np.append(1, near[1])
-            yield from self._finish(Vertex.of(flows, prices, 0 * goal.bounds), goal, watch)
-        yield from self._generate(goal, watch)
+        yield from self._generate(goal, watch, self._care)
         if self.pool.is_rough:
-            self.pool.forget_all()
-            self._roughly = False
-            yield from self._generate(goal, watch)
+            self.pool.columns, self.pool.is_rough, self._care = [], False, 1
+            yield from self._generate(goal, watch, 1)
+        yield from self._generate(goal, watch, 2)
 
-    def shift_when_rounded(self, answer: Candidate, dtype: np.dtype) -> np.ndarray:
-        """How far the totals move when the answer is held in a shorter float."""
-        model, rounded = self.pool.model, answer.table.astype(dtype).astype(float)
-        error = rounded / rounded.sum(axis=1, keepdims=True) - answer.table
-        state, action = error.nonzero()
-        advantages = model.advantages(answer.policy, action * model.states + state)
-        visits = answer.policy.visits_within(1e-3)[state] if len(state) else 0
-        return abs(visits * error[state, action]) @ abs(advantages)
+    def _finish(self, start: tuple[Any, ...], *aim: Any) -> Iterator[Optimum]:
+        self._simplex = Simplex(self.pool, *start)
+        yield from filter(None, [self._simplex.solve(*aim)])
 
-    def _finish(
-        self, start: Vertex, goal: Goal, watch: Watcher, rounds: float = np.inf
-    ) -> Iterator[Candidate]:
-        self._simplex = Simplex(self.pool, start)
-        if found := self._simplex.solve(goal, watch, rounds):
-            yield found
-
-    def _generate(self, goal: Goal, watch: Watcher) -> Iterator[Candidate]:
-        model, search = self.pool.model, Generation(self.pool, goal, watch, self._roughly)
-        count, next_try, patience = len(goal.bounds), 2, _FIRST_TRY
-        for rounds in range(1, 200 * (2 + count) + model.states):
+    def _generate(self, goal: Goal, watch: Watcher, care: int) -> Iterator[Optimum]:
+        search, count = Generation(self.pool, goal, watch, care), len(goal.bounds)
+        next_try, patience, pivots = 2, _FIRST_TRY, count > 0 and care < 2
+        for rounds in range(300 * (2 + count) + self.program.states):
+            if count >= _MANY_LIMITS and pivots and rounds == count * self.program.rounds_first:
+                start = near_optimum(self.pool, goal, watch)
+                yield from self._finish((*start, 0 * goal.bounds), goal, watch) if start else ()
             search.one_round()
+            self._refuse_unbounded(search)
             if search.done:
                 break
             # If it is still not near after this long, the simplex method takes over for good.
             is_late = rounds >= 10 * patience * (1 + count)
-            if count and rounds >= next_try and (self._is_near(search) or is_late):
+            if pivots and rounds + 1 >= next_try and (is_late or self._is_near(search)):
                 allowed = np.inf if is_late else patience
-                yield from self._finish(self._vertex(search), goal, watch, allowed)
-                next_try, patience = rounds + max(rounds // 2, patience), 2 * patience
-        table, master = self._mixed_table(search)
-        is_vertex = np.count_nonzero(table) <= model.states + count
-        if not is_vertex:
-            yield from self._finish(self._vertex(search), goal, watch)
-        evaluated = self.pool.evaluate_table(table, table.argmax(axis=1))
-        yield Candidate(table, *evaluated, master.multiplier, master.relaxation)
+                yield from self._finish(self._start(search), goal, watch, allowed)
+                next_try, patience = rounds + 1 + max(rounds // 2, patience), 2 * patience
+        mixed = self._mixed(search)
+        if pivots and len(mixed.vertex.departures()[0]) > count:
+            yield from self._finish(self._start(search), goal, watch)
+        yield mixed
+
+    def _refuse_unbounded(self, search: Generation) -> None:
+        for weight, column in search.mixture():
+            if column.flows is not None and weight > 1e-3 and column.totals[0] > 0:
+                pair = (column.flows * self.program.signals[:, 0]).argmax()
+                raise Endless(0, int(self.program.origin[pair]) // self.model.shape[-1])
+
+    def _in_doubt(self, search: Generation, choice: np.ndarray) -> np.ndarray:
+        return np.any(
+            [(own.choice != choice) | (own.flows is not None) for _, own in search.mixture()], 0
+        )
 
     def _is_near(self, search: Generation) -> bool:
         """Whether a few pivots would settle nearly all that is still in doubt."""
-        if search.lead > _SMALL_LEAD:
+        if search.lead > _SMALL_LEAD or search.last.is_slow:
             return False
-        doubted = np.any([column.actions != search.actions for column in search.mixture()[1]], 0)
-        if search.last.system.iterates:
-            # Each rival then costs a long solve, which pays only once column generation crawls.
-            count = capacity(self.pool.model, search.last)
-            return len(search.goal.bounds) >= _MANY_LIMITS and bool(doubted.sum() <= count)
-        count = self.pool.model.num_signals + int(search.last.system.work / _WORK_FOR_A_PIVOT)
-        count = min(count, capacity(self.pool.model, search.last))
+        doubted, last = self._in_doubt(search, search.choice), search.last
+        if last.system.iterates:
+            # Each candidate then costs a long solve, which pays only once column generation crawls.
+            return len(search.goal.bounds) >= _MANY_LIMITS and bool(doubted.sum() <= capacity(last))
+        count = min(len(last.totals) + int(last.system.work / _WORK_FOR_A_PIVOT), capacity(last))
         if doubted.sum() <= count:
             return True
-        visits = np.sort(search.last.visits[doubted])
+        visits = np.sort(last.visits[doubted])
         return bool(visits[:-count].sum() <= _UNCOVERED * visits.sum())
 
-    def _vertex(self, search: Generation) -> Vertex:
+    def _start(self, search: Generation) -> tuple[Vertex, np.ndarray, np.ndarray]:
         """The mixture, roughly: each state draws among its policies by their weights."""
-        model = self.pool.model
-        flows = np.zeros(len(model.signals))
-        for weight, column in zip(*search.mixture(), strict=True):
-            flows[model.pairs(column.actions)] += weight
-        master = search.master
-        return Vertex.of(flows.reshape(model.actions, -1), master.prices, master.relaxation)
+        states, mixture = self._in_doubt(search, search.choice), search.mixture()
+        pairs = np.concatenate([column.choice[states] for _, column in mixture])
+        flows = np.repeat([weight for weight, _ in mixture], states.sum())
+        vertex = Vertex.of(self.program, search.choice, pairs, flows).as_basis(search.choice)
+        return vertex, search.master.prices, search.master.relaxation
 
-    def _mixed_table(self, search: Generation) -> tuple[np.ndarray, Master]:
-        """The one policy with the mixture's occupancy measure, which is greedy where that is 0."""
-        model, master, (weights, columns) = self.pool.model, search.master, search.mixture()
-        table, states = np.zeros((model.states, model.actions)), np.arange(model.states)
-        # With no limits this has been policy iteration, whose last policy is the answer.
-        is_last = len(columns) == 1 and np.array_equal(columns[0].actions, search.actions)
-        if len(search.goal.bounds) and not is_last:
-            visits, totals = zip(
-                *(model.visits_and_totals(c.actions) for c in columns), strict=True
+    def _mixed(self, search: Generation) -> Optimum:
+        """The mixture with its own flows. Where it has none, it acts greedily."""
+        master, last, (weights, columns) = (
+            search.master,
+            search.last,
+            zip(*search.mixture(), strict=True),
+        )
+        states, pairs, flows, totals = self._in_doubt(search, last.choice), [], [], []
+        for column in columns if states.any() else ():
+            if column.flows is None:
+                is_last = np.array_equal(column.choice, last.choice)
+                own = last if is_last else self.program.evaluate(column.choice)
+                totals.append(own.visits @ own.earned if self.pool.is_rough else column.totals)
+            pairs.append(
+                column.choice[states] if column.flows is None else column.flows.nonzero()[0]
             )
-            if self.pool.is_rough:
-                # The policies have been chosen, but their weights need exact totals.
-                mixtures = Mixtures(np.array(totals), np.array([c.sizes for c in columns]), 0)
-                master = Master(mixtures, search.goal, master.relaxation)
-                master.solve()
-                weights = mixtures.weights()
-            for weight, own, column in zip(weights, visits, columns, strict=True):
-                table[states, column.actions] += weight * own
-        unvisited = ~table.any(axis=1)
-        table[unvisited, search.actions[unvisited]] = 1
-        return table / table.sum(axis=1, keepdims=True), master
+            flows.append(own.visits[states] if column.flows is None else column.flows[pairs[-1]])
+        if self.pool.is_rough and totals:
+            # The policies have been chosen, but their weights need exact totals.
+            mixtures = Mixtures(np.array(totals), np.array([own.sizes for own in columns]), 0)
+            (master := Master(mixtures, search.goal, master.relaxation)).solve()
+            weights = tuple(mixtures.weights())
+        mixed = np.concatenate([[], *map(np.multiply, weights, flows)])
+        used = np.concatenate([np.zeros(0, int), *pairs])[mixed > 0]
+        vertex = Vertex.of(self.program, last.choice, used, mixed[mixed > 0])
+        has_loop = any(column.flows is not None for column in columns)
+        members = [(w, own.choice) for w, own in zip(weights, columns, strict=True) if w > 0]
+        return Optimum.of(vertex, last, master, lambda: None if has_loop else members)

@@ -1,177 +1,176 @@
-"""The best mean per step inside each end component, by policy iteration.
+"""The best mean per step inside each end component, by policy iteration (Puterman 1994, 8.6).
 
 Every state of a component can reach every other. So some best policy has one closed class in it,
 and only such policies are tried: their mean, the *gain*, is the same from all its states.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
-from rescrl_jax.host.chain import Chain, Systems
-from rescrl_jax.host.graphs import closed_classes, largest_by, reaching
-from rescrl_jax.host.improvement import MOST_ITERATIONS, reshaped, switches
-from rescrl_jax.host.pairs import Choices
-from rescrl_jax.host.product import Product
-from rescrl_jax.host.systems import EPSILON
-
-_EVALUATION = 3  # what finding a policy's gain and bias costs, in factorisations
-_SLOW = 1e9  # steps' worth of bias
+from rescrl_jax.host.chain import Recurrence, best_by
+from rescrl_jax.host.graphs import closed_classes, largest_by, one_in_each_row, reaching
+from rescrl_jax.host.iteration import MOST_ITERATIONS, Iteration
+from rescrl_jax.host.pairs import Pairs
+from rescrl_jax.host.systems import EPSILON, Systems
 
 
-class Stay(NamedTuple):
-    choice: np.ndarray  # (state,)
-    chain: Chain
-    gains: np.ndarray  # (component, signal)
-    sizes: np.ndarray  # (component, signal) the gains of |signal|
-    is_solved: np.ndarray  # (component,) whether it mixes quickly enough for them to be known
-    biases: np.ndarray  # (state, signal)
+class Stay:
+    """A choice, and what it earns of some signals."""
+
+    def __init__(self, choice: np.ndarray, chain: Recurrence, earned: np.ndarray) -> None:
+        self.choice, self.chain, self.earned = choice, chain, earned
+
+    @cached_property
+    def gains(self) -> np.ndarray:
+        """(component, signal)"""
+        return self.chain.by_class(self.chain.stationary * self.earned)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The gains of |signal|."""
+        return self.chain.by_class(self.chain.stationary * abs(self.earned))
+
+    @cached_property
+    def biases(self) -> np.ndarray:
+        """(state, signal)"""
+        return self.chain.in_a_cycle(self.earned - self.chain.limit(self.earned))
 
 
 class BestStay(NamedTuple):
     """By component."""
 
-    gains: np.ndarray  # that the policy earns
-    shortfalls: np.ndarray  # rounding aside, no policy earns more than this beyond them
+    bounds: np.ndarray  # rounding aside, no policy earns more
     rounding: np.ndarray
-    stay: Stay
+    choice: np.ndarray
 
 
-class Staying:
+class Staying(Iteration):
     """Its states and rows are those of the components, numbered anew."""
 
-    def __init__(self, model: Choices, component: np.ndarray, inner: np.ndarray) -> None:
-        self.states, self.pairs = np.flatnonzero(component >= 0), np.flatnonzero(inner)
-        self.component, self.count = component[self.states], int(component.max()) + 1
-        number, moves = np.cumsum(component >= 0) - 1, model.moves[self.pairs]
-        shape, owner = (len(self.pairs), len(self.states)), number[model.owner[self.pairs]]
-        moves = scipy.sparse.csr_array((moves.data, number[moves.indices], moves.indptr), shape)
-        self.rows = Choices(moves, owner, np.zeros(len(owner)))
-        parts = 1 - self.rows.leaving, owner, np.arange(len(owner) + 1)
-        self._ahead = Product(moves + scipy.sparse.csr_array(parts, shape))
-        self._systems, self._row_component = Systems(self.rows), self.component[owner]
-        self._split: set[int] = set()
+    backward_pass = None
+
+    def __init__(self, model: Pairs, component: np.ndarray, inner: np.ndarray) -> None:
+        self.is_inside, self.pairs = component >= 0, np.flatnonzero(inner)
+        self.component, self.count = component[self.is_inside], int(component.max()) + 1
+        self.rows = model.within(self.is_inside, self.pairs)
+        self.owner, self.states = self.rows.owner, self.rows.states
+        self.ahead = self.rows.moves + one_in_each_row(
+            self.owner, self.states, 1 - self.rows.leaving
+        )
+        self._systems, self.row_component = Systems(self.rows.graph), self.component[self.owner]
+        self._last: Any = None
+        self._guess: Any = None
 
     def first_choice(self, signal: np.ndarray) -> np.ndarray:
-        return self._with_one_class(self.rows.best(signal), signal)
+        return self._settled(self.best(signal), signal)
 
-    def evaluate(self, choice: np.ndarray, signals: np.ndarray, near: Stay | None = None) -> Stay:
+    def chain(self, choice: np.ndarray) -> Recurrence:
+        if self._last is None or not np.array_equal(choice, self._last[0]):
+            steps = self.rows.take(choice)
+            self._last = choice, Recurrence(steps, self._systems, self.component, self._guess)
+        return self._last[1]
+
+    def evaluate(self, choice: np.ndarray, signals: np.ndarray) -> Stay:
         """`signals` is (row, signal)."""
-        if near is not None and np.array_equal(choice, near.choice):
-            chain = near.chain
-        else:
-            chain = Chain(self.rows.take(choice), self._systems, self.component)
-        biases = chain.deviation(earned := signals[choice])
-        gains, sizes, errors = class_means(chain, earned, biases)
-        is_solved: Any = ~too_slow(errors, sizes, earned).any(axis=1)
-        return Stay(choice, chain, gains, sizes, is_solved, biases)
+        return Stay(choice, self.chain(choice), signals[choice])
 
-    def improve(
-        self, signal: np.ndarray, weights: np.ndarray, stay: Stay
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def improve(self, signal: Any, weights: np.ndarray, stay: Stay) -> tuple[np.ndarray, Any]:
         """A better choice, and by component the most that any choice would gain."""
-        choice, beyond = stay.choice, signal - (stay.gains @ weights)[self._row_component]
-        sizes = abs(stay.biases) @ weights + (stay.sizes @ weights)[self.component]
-        values, work = stay.biases @ weights, _EVALUATION * stay.chain.system.work
-        found = switches(self.rows, self._ahead, beyond, values, sizes, choice, work)
-        is_slow = len(weights) > 1 and (abs(stay.biases) > _SLOW * stay.sizes[self.component]).any()
-        is_split = not stay.is_solved.all() or (is_slow and not found)
-        if is_split and ((apart := self._with_one_well(stay, values, signal)) != choice).any():
-            return apart, np.full(self.count, np.inf)
-        if not found:
-            return choice, np.zeros(self.count)
-        for better in (found.further, found.first):
-            if ((better := self._with_one_class(better, signal, stay)) != choice).any():
+        choice, beyond = stay.choice, signal - (stay.gains @ weights)[self.row_component]
+        sizes = 2 * (abs(stay.biases) @ weights + (stay.sizes @ weights)[self.component])
+        work, self._guess = 3 * stay.chain.cycle.work, stay.chain.stationary[:, 0]
+        found = self.switches(beyond, stay.biases @ weights, sizes, choice, work)
+        for better in found.choices if found else ():
+            if found and ((better := self._settled(better, signal, stay)) != choice).any():
                 return better, largest_by(self.component, found.leads, self.count)
         return choice, np.zeros(self.count)
 
-    def _best_by_component(self, scores: np.ndarray) -> np.ndarray:
-        """A state with the highest score in each."""
-        is_best = scores == largest_by(self.component, scores, self.count)[self.component]
-        best = np.zeros(self.count, int)
-        best[self.component[is_best]] = np.flatnonzero(is_best)
-        return best
+    def _settled(self, choice: np.ndarray, signal: Any, old: Stay | None = None) -> np.ndarray:
+        """With one closed class in each component and, if it can be had, one metastable set.
 
-    def _with_one_well(self, stay: Stay, values: np.ndarray, signal: np.ndarray) -> np.ndarray:
-        """Lead to the best region the states that would take astronomically long to get there.
-
-        Two regions can each hold a policy for ever, in all but name. Its totals then cannot be
-        found, but those of a policy for one region can. This is tried once for each policy and mix.
+        Such a set holds a policy for ever in all but name, and two make it slow to evaluate. So
+        the states that would take astronomically long to get to the best one are led there.
         """
-        if (key := hash((stay.choice.tobytes(), signal.tobytes()))) in self._split:
-            return stay.choice
-        self._split.add(key)
-        law = stay.chain.stationary[:, 0]
-        is_common = law >= 1e-6 * largest_by(self.component, law, self.count)[self.component]
-        centres = self._best_by_component(np.where(is_common, values, -np.inf))
-        visits = stay.chain.visits_in_time(centres)
-        routes = self.rows.routes(visits >= 0.999 * visits[centres][self.component])
-        return self._with_one_class(np.where(routes >= 0, routes, stay.choice), signal)
+        choice = led = self._unichain(choice, signal, old)
+        for _ in range(3):
+            if not (chain := self.chain(led)).cycle.is_slow:
+                return led
+            ones = np.ones((self.states, 1))
+            visits = chain.leaky.roughly(ones, True)[:, 0]
+            is_common = (
+                visits >= 1e-6 * largest_by(self.component, visits, self.count)[self.component]
+            )
+            earned, steps = chain.leaky.roughly(np.column_stack([signal[led], ones])).T
+            centres = best_by(self.component, np.where(is_common, earned / steps, -np.inf))
+            visits = chain.leaky.roughly(np.bincount(centres, None, self.states)[:, None])[:, 0]
+            routes = self.rows.routes(visits >= 0.999 * visits[centres][self.component])
+            led = self._unichain(np.where(routes >= 0, routes, led), signal)
+        return choice
 
-    def _with_one_class(
-        self, choice: np.ndarray, signal: np.ndarray, old: Stay | None = None
-    ) -> np.ndarray:
+    def _unichain(self, choice: np.ndarray, signal: Any, old: Stay | None = None) -> np.ndarray:
         """Keep each component's best closed class, and lead the other states to it.
 
         A class that only ties with the old one is undone, or the two could take turns for ever.
         """
-        steps = self.rows.take(choice)
-        classes = closed_classes(steps.moves)
+        chain = self.chain(choice)
+        classes, closed = closed_classes(chain.steps.moves), chain.is_closed
         if classes.max() + 1 == self.count:
             return choice
-        closed = Chain(steps.only_from(classes >= 0), self._systems)
-        law, earned = closed.stationary[:, 0], signal[choice]
-        gains, sizes = (closed.by_class(law * own)[closed.classes] for own in (earned, abs(earned)))
-        was_closed = old.chain.classes >= 0 if old else np.zeros(len(choice), bool)
-        margins = 1e-13 * sizes
-        best = self._best_by_component(
-            np.where(classes >= 0, gains + was_closed * margins, -np.inf)
-        )
+        steps, scores = self.rows.within(closed, choice[closed]), np.full(self.states, -np.inf)
+        was_closed = old.chain.is_closed if old else np.zeros(self.states, bool)
+        earned = (signal[choice] + 1e-13 * was_closed * abs(signal[choice]))[closed, None]
+        scores[closed] = Recurrence(steps, Systems(steps.graph)).limit(earned)[:, 0]
+        best = best_by(self.component, scores)
         kept = classes == classes[best][self.component]
         if old:
             stays = was_closed[best][self.component]
-            choice = np.where(stays & ~reaching(steps.moves, kept), old.choice, choice)
-        routes = self.rows.routes(reaching(self.rows.moves[choice], kept))
+            choice = np.where(stays & ~reaching(chain.steps.moves, kept), old.choice, choice)
+        return self._led_to(kept, choice, None)
+
+    def _led_to(self, targets: np.ndarray, choice: np.ndarray, pairs: Any) -> np.ndarray:
+        routes = self.rows.routes(reaching(self.rows.moves[choice], targets), pairs)
         return np.where(routes >= 0, routes, choice)
 
-    def best_response(
-        self, signal: np.ndarray, sizes: np.ndarray, near: Stay, enough: float = 0
-    ) -> BestStay:
-        """For one signal by row, whose terms have these sizes. It is tight to `enough`."""
-        stay = self._iterate(signal, near, np.full(self.count, enough / 2))
-        gains = stay.gains[:, 0]
-        shaped, noise = reshaped(self.rows, signal, sizes, stay.biases[:, 0], stay.choice)
-        shaped -= gains[self._row_component]
-        stay = self._iterate(shaped, stay, np.maximum(1e-13 * stay.sizes[:, 0], enough))
-        # Whatever the biases are, no policy's mean passes the largest one-step gain over them.
-        biases, further = stay.biases[:, 0], stay.gains[self._row_component, 0]
-        own_noise = EPSILON * (abs(shaped) + 2 * self.rows.leaving * abs(biases)[self.rows.owner])
-        leads = shaped - further + self.rows.drift(biases) - 4 * own_noise
-        shortfalls = np.maximum(largest_by(self._row_component, leads, self.count), 0)
-        noises = stay.chain.stationary[:, 0] * (noise + 4 * own_noise)[stay.choice]
-        return BestStay(gains + stay.gains[:, 0], shortfalls, stay.chain.by_class(noises), stay)
+    def repaired(self, choice: np.ndarray, spare: Any, favoured: Any) -> np.ndarray:
+        """As `Program.repaired`."""
+        classes = closed_classes(self.rows.moves[choice])
+        if classes.max() + 1 == self.count:
+            return choice
+        pairs = self.rows.marked(choice, spare)
+        scores = 4 * (classes >= 0) + 2 * (closed_classes(self.rows.graph(pairs)) >= 0)
+        scores[favoured] += 1
+        kept = classes == classes[best_by(self.component, scores)][self.component]
+        return self._led_to(kept, self._led_to(kept, choice, pairs), None)
 
-    def _iterate(self, signal: np.ndarray, stay: Stay, enough: np.ndarray) -> Stay:
-        stay = self.evaluate(stay.choice, signal[:, None], stay)
+    def best_response(self, signal: Any, sizes: Any, choice: Any, enough: float = 0) -> BestStay:
+        """For one signal by row, whose terms have these sizes. It is tight to `enough`."""
+        stay = self._iterate(signal, choice, np.full(self.count, enough / 2))
+        gains, biases = stay.gains[:, 0], stay.biases[:, 0]
+        if stay.chain.cycle.is_slow:
+            own = self.evaluate(stay.choice, sizes[:, None])
+            terms = own.chain.in_a_cycle(own.earned + own.chain.limit(own.earned))[:, 0]
+            if self.is_clearly_best(signal - gains[self.row_component], biases, terms, own.choice):
+                return BestStay(gains, 64 * EPSILON * own.gains[:, 0], stay.choice)
+        shaped, noise = self.rows.reshaped(signal, sizes, biases, stay.choice)
+        shaped -= gains[self.row_component]
+        stay = self._iterate(shaped, stay.choice, np.maximum(1e-13 * stay.sizes[:, 0], enough))
+        # Whatever the biases are, no policy's mean passes the largest one-step gain over them.
+        biases, further = stay.biases[:, 0], stay.gains[:, 0]
+        own_noise = EPSILON * (abs(shaped) + 2 * self.rows.leaving * abs(biases)[self.owner])
+        leads = shaped - further[self.row_component] + self.rows.drift(biases) - 4 * own_noise
+        # Where rounding blurs a lead by more than this share of a gain, it is no longer excused.
+        blur = 4 * (noise + 2 * own_noise)
+        leads += blur * (blur > 1e-11 * (sizes + abs(gains[self.row_component])))
+        shortfalls = np.maximum(largest_by(self.row_component, leads, self.count), 0)
+        noises = stay.chain.stationary[:, 0] * (noise + 4 * own_noise)[stay.choice]
+        return BestStay(gains + further + shortfalls, stay.chain.by_class(noises), stay.choice)
+
+    def _iterate(self, signal: np.ndarray, choice: np.ndarray, enough: np.ndarray) -> Stay:
         for _ in range(MOST_ITERATIONS):
+            stay = self.evaluate(choice, signal[:, None])
             choice, shortfalls = self.improve(signal, np.ones(1), stay)
             if (shortfalls <= enough).all():
                 break
-            stay = self.evaluate(choice, signal[:, None])
         return stay
-
-
-def too_slow(errors: np.ndarray, sizes: np.ndarray, earned: np.ndarray) -> np.ndarray:
-    """Whether a mean residual shows a class that mixes too slowly to be solved."""
-    return errors > 1e-6 * sizes + 1e-18 * abs(earned).max(axis=0)
-
-
-def class_means(chain: Chain, earned: np.ndarray, biases: np.ndarray) -> tuple[np.ndarray, ...]:
-    """By closed class, the means of what is earned, of its size, and of the equations' residual."""
-    law = chain.stationary
-    gains = chain.by_class(law * earned)
-    residual = earned - gains[chain.classes] + chain.steps.drift(biases)
-    means = chain.by_class(law * np.hstack([residual, abs(earned), abs(residual)]))
-    corrections, sizes, errors = np.hsplit(means, 3)
-    return gains + np.where(sizes > 0, corrections, 0), sizes, errors

@@ -1,144 +1,200 @@
-"""Choosing how to move until a stop, in a model whose end components are each one node.
+"""Totals until a stop: a stochastic shortest path (Bertsekas and Tsitsiklis 1991).
 
-Inside an end component a policy can get anywhere for nothing. So all that matters is by which pair
-it leaves, or that it stops there. Here a *choice* is one row for each node: a pair, or its stop.
+Inside an end component a policy can get anywhere for nothing. So each is merged into one *node*,
+where all that matters is by which pair it leaves, or that it stops. Only choices that are sure to
+stop are evaluated. A switch that would not stop has found a loop, which may be a ray to follow.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.chain import LONGEST, Chain, Systems
-from rescrl_jax.host.graphs import reached, reaching
-from rescrl_jax.host.improvement import MOST_ITERATIONS, reshaped, switches
-from rescrl_jax.host.model import BestResponse
-from rescrl_jax.host.pairs import Choices
-from rescrl_jax.host.product import Product
-from rescrl_jax.host.systems import EPSILON
+from rescrl_jax.host import graphs
+from rescrl_jax.host.chain import Chain, Recurrence
+from rescrl_jax.host.iteration import MOST_ITERATIONS
+from rescrl_jax.host.model import RESOLUTION
+from rescrl_jax.host.pairs import Pairs
+from rescrl_jax.host.program import (
+    BestResponse,
+    Column,
+    Improvement,
+    Policy,
+    Program,
+)
+from rescrl_jax.host.systems import EPSILON, Systems
+
+_ROUNDS_OF_A_LOOP = 1e24  # in its column, which therefore has next to no weight in a mixture
 
 
-class Route(NamedTuple):
-    choice: np.ndarray  # (node,)
-    chain: Chain
-    values: np.ndarray  # (node, signal)
-    moves: np.ndarray  # (node,) expected before the stop
-
-
-class Stopping:
+class Stopping(Program):
     """Args:
-    model: the pairs of the original states.
+    model: the pairs of the user's states, with their signals and their places in the table.
     component: (state,) its component, in which a policy may stop, or −1.
     inner: (pair,) whether it stays inside its component.
-    usable: (pair,) whether it may be taken otherwise. Each state needs a way to a stop.
+    usable: (pair,) whether it may be taken otherwise. A state with neither kind is dropped.
     initial: (state,)
     """
 
-    def __init__(
-        self,
-        model: Choices,
-        component: np.ndarray,
-        inner: np.ndarray,
-        usable: np.ndarray,
-        initial: np.ndarray,
-    ) -> None:
-        self._model, self._inner, self.stops = model, inner, int(component.max()) + 1
-        # The components come first, so that each one's node has its number.
-        self.node = np.where(component < 0, self.stops + np.cumsum(component < 0) - 1, component)
-        nodes, pairs = int(self.node.max()) + 1, np.flatnonzero(usable & ~inner)
-        moves = model.moves[pairs]
-        parts = moves.data, self.node[moves.indices], np.pad(moves.indptr, (self.stops, 0))
-        merged = scipy.sparse.csr_array(parts, (self.stops + len(pairs), nodes))
-        merged.sum_duplicates()
-        owner = np.append(np.arange(self.stops), self.node[model.owner[pairs]])
-        every = Choices.of(merged, owner, 1.0 * (np.arange(len(owner)) < self.stops))
-        order = np.argsort(owner, kind="stable")
-        order = order[every.leaving[order] > 0]
+    def __init__(self, model: Any, component: Any, inner: Any, usable: Any, initial: Any) -> None:
+        pairs, signals, self._places = model
+        self._model, self._inner = pairs, inner
+        # The dropped states are one more stop, which is never made.
+        component = np.where(pairs.having(inner | usable), component, component.max() + 1)
+        self.stops = stops = int(component.max()) + 1
+        self.node = np.where(component < 0, stops + np.cumsum(component < 0) - 1, component)
+        self.states, kept = int(self.node.max()) + 1, np.flatnonzero(usable & ~inner)
+        moves = graphs.with_columns(pairs.moves[kept], self.node, self.states)
+        moves.sum_duplicates()
+        moving = Pairs.of(moves, self.node[pairs.owner[kept]])
         # A row is repeated until it leaves its node, so it stands for this many steps.
-        self._repeats = 1 / every.leaving[order]
-        moves = scipy.sparse.diags_array(self._repeats, format="csr") @ every.moves[order]
-        self.rows = Choices(moves, owner[order], every.ending[order])
-        self._pair = np.append(np.full(self.stops, -1), pairs)[order]  # −1 for a stop
-        self._stop_rows = np.flatnonzero(self._pair < 0)
-        self.initial = np.bincount(self.node, initial, nodes)
-        self.is_reached = reached(self.rows.graph(), self.initial > 0)
-        self._systems, self._ahead = Systems(self.rows), Product(moves)
-
-    def while_moving(self, by_pair: np.ndarray) -> np.ndarray:
-        """By row, what the pairs earn. A stop earns nothing."""
-        return (by_pair[self._pair].T * np.where(self._pair < 0, 0, self._repeats)).T
+        waits = moving.leaving == 0
+        self._repeats = np.append(np.ones(stops), 1 / np.where(waits, 1, moving.leaving))
+        moves = graphs.scaled(moving.moves, self._repeats[stops:])
+        parts = moves.data, moves.indices, np.pad(moves.indptr, (stops, 0))
+        self.owner, self._pair = np.append(np.arange(stops), moving.owner), np.pad(kept, (stops, 0))
+        self._is_stop = np.arange(len(self.owner)) < stops
+        self.ahead = scipy.sparse.csr_array(parts, (len(self.owner), self.states))
+        self.rows = Pairs(self.ahead, self.owner, self._is_stop)
+        if waits.any():
+            self.ahead += graphs.one_in_each_row(self.owner, self.states, self.rows.leaving == 0)
+        self.signals = signals[self._pair] * np.where(self._is_stop, 0, self._repeats)[:, None]
+        self.origin = np.where(self._is_stop, -1, self._places[self._pair])
+        self.initial = np.bincount(self.node, initial, self.states)
+        self._resting = pairs.best(inner * (1.0 + (pairs.leaving == 0)))
+        self._systems = Systems(self.rows.graph)
+        self._last: Any = None
 
     def on_stopping(self, by_component: np.ndarray) -> np.ndarray:
         """By row, what the stops earn. A pair earns nothing."""
-        earned = np.zeros((len(self._pair), *by_component.shape[1:]))
-        earned[self._stop_rows] = by_component
+        earned = np.zeros((len(self.owner), *by_component.shape[1:]))
+        earned[: len(by_component)] = by_component
         return earned
 
+    def _ends(self, choice: np.ndarray) -> np.ndarray:
+        return graphs.reaching(self.rows.moves[choice], self._is_stop[choice])
+
     def first_choice(self) -> np.ndarray:
-        choice = self.rows.routes(np.arange(self.rows.states) < self.stops)
-        choice[: self.stops] = self._stop_rows
+        if self.backward_pass:
+            return super().first_choice()
+        routes = self.rows.routes(np.arange(self.states) < self.stops)
+        return np.where(routes >= 0, routes, np.arange(self.states))
+
+    def repaired(self, choice: np.ndarray, spare: Any = (), favoured: Any = ()) -> np.ndarray:
+        for kept in (self.rows.marked(choice, spare), np.ones(len(self.owner), bool)):
+            if (ends := self._ends(choice)).all():
+                break
+            stopping = np.flatnonzero(kept[: self.stops] & ~ends[: self.stops])
+            routes = self.rows.routes(ends | self.having(stopping), kept)
+            choice = np.where(routes >= 0, routes, choice)
+            choice[stopping] = stopping
         return choice
 
-    def evaluate(self, choice: np.ndarray, signals: np.ndarray, near: Route | None = None) -> Route:
-        """`signals` is (row, signal)."""
-        is_same = near is not None and np.array_equal(choice, near.choice)
-        chain = near.chain if near and is_same else Chain(self.rows.take(choice), self._systems)
-        found = chain.solve(np.column_stack([signals[choice], np.ones(len(choice))]))
-        return Route(choice, chain, found[:, :-1], found[:, -1])
+    def is_slow(self, choice: np.ndarray) -> bool:
+        return self.evaluate(choice).is_slow
 
-    def is_sound(self, route: Route) -> bool:
-        """Whether it ends soon enough for its values to be known."""
-        return bool(0 < self.initial @ route.moves < LONGEST)
+    def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
+        return self.policy(choice, self.signals)
 
-    def improve(
-        self, signal: np.ndarray, weights: np.ndarray, route: Route, floor: np.ndarray | None = None
-    ) -> tuple[np.ndarray, float]:
-        """A better choice that is sure to stop, and about how much the best one would gain."""
-        values, sizes, choice = route.values @ weights, abs(route.values) @ weights, route.choice
-        work = route.chain.system.work
-        found = switches(self.rows, self._ahead, signal, values, sizes, choice, work, floor)
-        if found is None:
-            return choice, 0.0
-        shortfall = found.leads[self.is_reached].max() * route.moves[self.is_reached].max()
-        for better in (found.further, found.first):
-            # Where the new choice would never stop, the old one is kept.
-            stops = reaching(self.rows.moves[better], self._pair[better] < 0)
-            if (stops & (better != choice)).any():
-                return np.where(stops, better, choice), shortfall
-        return choice, 0.0
+    def policy(self, choice: np.ndarray, signals: np.ndarray) -> Policy:
+        """For other signals, by (row, signal)."""
+        if self._last is None or not np.array_equal(choice, self._last[0]):
+            self._last = choice, Chain(self.rows.take(choice), self._systems)
+        policy = Policy(choice, self._last[1], signals[choice], self.initial)
+        policy.is_slow = policy.system.is_slow
+        return policy
 
-    def best_response(self, signal: np.ndarray, sizes: np.ndarray, near: Route) -> BestResponse:
+    def improve(self, weights: np.ndarray, policy: Policy, floor: Any = None) -> Improvement:
+        signal = self.signals.dot(weights)
+        found, looping = self.step(signal, weights, policy, floor)
+        if (law := self._gaining(looping, signal, abs(self.signals).dot(weights))) is not None:
+            return Improvement(policy.choice, np.inf, self._column(policy, looping, law))
+        return found
+
+    def step(
+        self, signal: np.ndarray, weights: np.ndarray, policy: Policy, floor: Any = None
+    ) -> tuple[Improvement, Any]:
+        """A better choice that is sure to stop, and any that was better but is not."""
+        values, sizes = policy.values.dot(weights), 2 * abs(policy.values).dot(weights)
+        choice, looping = policy.choice, None
+        found = self.switches(signal, values, sizes, choice, policy.system.work, floor)
+        for better in found.choices if found else ():
+            ends = self._ends(better)
+            looping = looping if ends.all() else better
+            if found and (ends & (better != choice)).any():
+                shortfall = found.leads.max() * policy.system.moves
+                return Improvement(np.where(ends, better, choice), shortfall), looping
+        return Improvement(choice, 0), looping
+
+    def _gaining(self, choice: Any, signal: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+        """The stationary law of a loop of this choice that gains, if it has one."""
+        if choice is None:
+            return None
+        on_loop = (graphs.closed_classes(self.rows.moves[choice]) >= 0) & ~self._is_stop[choice]
+        steps, rows = self.rows.within(on_loop, choice[on_loop]), choice[on_loop]
+        loops, law = Recurrence(steps, Systems(steps.graph)), np.zeros(self.states)
+        gains = loops.by_class(loops.stationary[:, 0] * (signal - RESOLUTION * sizes)[rows])
+        law[on_loop] = loops.stationary[:, 0] * (loops.classes == gains.argmax())
+        return law if gains.max() > 0 else None
+
+    def _column(self, policy: Policy, looping: np.ndarray, law: np.ndarray) -> Column:
+        """Head for the loop, go round it, and then follow the policy."""
+        routes, flows = self.rows.routes(law > 0), np.zeros(len(self.owner))
+        there = np.where(routes >= 0, routes, policy.choice)
+        heading = Chain(self.rows.take(there).ended(law > 0), self._systems)
+        visits = heading.solve(self.initial[:, None], None, True)[:, 0].clip(0)
+        flows[there] += visits * (law == 0)
+        flows[policy.choice] += policy.flows((visits * (law > 0))[:, None])[:, 0].clip(0)
+        flows[looping] += _ROUNDS_OF_A_LOOP * law
+        return Column(policy.choice, flows @ self.signals, flows @ abs(self.signals), flows)
+
+    def best_response(self, weights: np.ndarray, near: Policy, enough: float) -> BestResponse:
+        return self.bound(self.signals.dot(weights), abs(self.signals).dot(weights), near.choice)
+
+    def bound(self, signal: np.ndarray, sizes: np.ndarray, choice: np.ndarray) -> BestResponse:
         """For one signal by row, whose terms have these sizes."""
-        one, route = np.ones(1), self.evaluate(near.choice, signal[:, None], near)
+        both, first = np.column_stack([signal, sizes]), np.eye(2)[0]
         for _ in range(MOST_ITERATIONS):
-            if (choice := self.improve(signal, one, route)[0]) is route.choice:
+            policy = self.policy(choice, both)
+            (choice, shortfall, _), looping = self.step(signal, first, policy)
+            if self._gaining(looping, signal, sizes) is not None:
+                return BestResponse(np.inf, 0.0, policy.choice)
+            if not shortfall:
                 break
-            route = self.evaluate(choice, signal[:, None])
-        values, is_sound = route.values[:, 0], self.is_sound(route)
-        shaped, noise = reshaped(self.rows, signal, sizes, values, route.choice)
-        both, first = np.column_stack([shaped, noise]), np.eye(2)[0]
-        best = route = self.evaluate(route.choice, both, route)
-        lifts, quiet = route.values[:, 1] + EPSILON * abs(values), 0
+        values, choice = policy.values[:, 0], policy.choice
+        if policy.is_slow and self.is_clearly_best(signal, values, policy.values[:, 1], choice):
+            lift = 64 * EPSILON * policy.totals[1]
+            return BestResponse(policy.totals[0] + lift, lift, choice)
+        shaped, noise = self.rows.reshaped(signal, sizes, values, choice)
+        both = np.column_stack([shaped, noise])
+        best = policy = self.policy(choice, both)
+        lifts, quiet = policy.values[:, 1] + EPSILON * abs(values), 0
         for _ in range(MOST_ITERATIONS):
+            (choice, shortfall, _), looping = self.step(shaped, first, policy)
             # Ties can go on changing for long. Two rounds that gain only rounding end it.
-            if quiet == 2 or (choice := self.improve(shaped, first, route)[0]) is route.choice:
+            if quiet == 2 or not shortfall:
+                lift = 2 * self.initial @ np.maximum(lifts, best.values[:, 1])
+                most = self.initial @ (values + np.maximum(policy.values, best.values)[:, 0])
+                return BestResponse(most + lift, lift, best.choice)
+            if self._gaining(looping, signal, sizes) is not None:
                 break
-            last, route = route, self.evaluate(choice, both)
-            gains = (route.values - last.values)[:, 0] - 16 * lifts
-            if (gains[self.is_reached] > 1e-18 * abs(values[self.is_reached]).max()).any():
-                best, quiet = route, -1
-            quiet += 1
-        else:
-            is_sound = False
-        lift = 2 * self.initial @ np.maximum(lifts, best.values[:, 1])
-        most = self.initial @ (values + np.maximum(route.values, best.values)[:, 0]) + lift
-        return BestResponse(most if is_sound else np.inf, lift, best.choice)
+            last, policy = policy, self.policy(choice, both)
+            gains = (policy.values - last.values)[:, 0] - 16 * lifts
+            best, quiet = (
+                (policy, 0) if gains.max() > 1e-18 * abs(values).max() else (best, quiet + 1)
+            )
+        return BestResponse(np.inf, 0.0, best.choice)
 
-    def pairs_of(self, choice: np.ndarray, staying: np.ndarray) -> np.ndarray:
-        """A pair for each original state. Where the choice stops, it is that of `staying`."""
-        model, taken = self._model, self._pair[choice]
-        pairs, exits = staying.copy(), taken[taken >= 0]
+    def steps_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.origin[pairs], flows * self._repeats[pairs]
+
+    def places_of(self, choice: np.ndarray, staying: Any = None) -> np.ndarray:
+        """Where the choice stops, the user's states take the pairs `staying`, or else rest."""
+        model, leaves = self._model, ~self._is_stop[choice]
+        pairs, exits = (
+            (self._resting if staying is None else staying).copy(),
+            self._pair[choice[leaves]],
+        )
         pairs[model.owner[exits]] = exits
-        left = self._inner & (taken[self.node] >= 0)[model.owner]
-        routes = model.routes(model.having(exits), left)
-        return np.where(routes >= 0, routes, pairs)
+        routes = model.routes(model.having(exits), self._inner & leaves[self.node][model.owner])
+        return self._places[np.where(routes >= 0, routes, pairs)]

@@ -1,4 +1,7 @@
-"""Solving (I − γPπ)x = c in SciPy, by factorising where that is cheap and iterating where not."""
+"""One policy's system (I − P)x = c: factorised where that is cheap, and iterated where not.
+
+P is its chain, times any discount.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 import scipy.sparse
 from scipy.linalg.lapack import dgetrf, dgetrs
-from scipy.sparse.linalg import LinearOperator, bicgstab
+from scipy.sparse.linalg import LinearOperator, bicgstab, gcrotmk
 
-from rescrl_jax.host.ordering import OrderedFactors, sparse_order
+from rescrl_jax.host.graphs import scaled
+from rescrl_jax.host.ordering import OrderedFactors, component_order, sparse_order
 from rescrl_jax.host.product import Product
 
 EPSILON = float(np.finfo(float).eps)
@@ -21,19 +25,9 @@ _ERROR = 1e-12  # as a share of each state's own values
 
 
 class System(Protocol):
-    """I − γPπ for one policy."""
-
-    @property
-    def iterates(self) -> bool:
-        """Whether a solve is cheaper for a larger error."""
-
-    @property
-    def work(self) -> float:
-        """About how many nanoseconds it takes to make and to solve once."""
-
-    @property
-    def solve_work(self) -> float:
-        """Likewise for each further right-hand side."""
+    iterates: bool  # whether a solve is cheaper for a larger error
+    work: float  # about how many nanoseconds it takes to make and to solve once
+    solve_work: float  # likewise for each further right-hand side
 
     def solve(
         self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
@@ -44,39 +38,55 @@ class System(Protocol):
         """
 
 
-def choose_system(chain: Any, every_move: Callable[[], Any]) -> Callable[[Any, float], System]:
-    """What makes the systems of a model, from γPπ and γ.
+class Systems:
+    """Chooses how to solve the chains of one model. `graph()` is the sum of all its moves."""
 
-    `chain` is one policy's γPπ, and `every_move()` has the non-zeros of all of them.
-    """
-    if is_small(chain):
-        return DenseFactors
-    if mixes_quickly(chain):
-        return _Iteration
-    if is_full(chain):
-        return DenseFactors
-    order = sparse_order(every_move())
-    return _Iteration if order is None else functools.partial(SparseFactors, order)
+    def __init__(self, graph: Callable[[], Any], discount: float = 1) -> None:
+        self._graph, self._discount = functools.cache(graph), discount
+        self._iterates: bool | None = None
+
+    def __call__(self, chain: scipy.sparse.csr_array) -> System:
+        if chain.shape[0] <= _ALWAYS_DENSE * (4 if _is_full(chain) else 1):
+            return DenseFactors(chain)
+        if self._iterates is None:
+            # An undiscounted chain is cut at some states, so it does not show how the model mixes.
+            trial = chain if self._discount < 1 else self._graph()
+            self._iterates = _mixes_quickly(scaled(trial, 1 / trial.sum(axis=1).clip(1)))
+        if not self._iterates and (factors := self._factors(chain)):
+            return factors
+        if self._discount < 1:
+            return _Backups(chain, self._discount, self._own_factors)
+        return _Krylov(chain, self._own_factors)
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray | None:
+        return sparse_order(self._graph())
+
+    def _factors(self, chain: Any) -> System | None:
+        if _is_full(chain):
+            return DenseFactors(chain)
+        order = self._order if (own := component_order(chain)) is None else own
+        return None if order is None else SparseFactors(order, chain)
+
+    def _own_factors(self, chain: Any) -> System | None:
+        """One policy's may stay sparse, even if those of all its actions together would not."""
+        if _is_full(chain):
+            return DenseFactors(chain)
+        return None if (order := sparse_order(chain)) is None else SparseFactors(order, chain)
 
 
-def is_full(chain: Any) -> bool:
+def _is_full(chain: Any) -> bool:
     return bool(chain.nnz > _DENSE_SHARE * chain.shape[0] ** 2)
 
 
-def is_small(chain: Any) -> bool:
-    """Whether dense factors are the quickest, however the chain mixes."""
-    return bool(chain.shape[0] <= _ALWAYS_DENSE * (4 if is_full(chain) else 1))
-
-
-def mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
+def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
     """Whether a few moves flatten an arbitrary vector."""
-    values = np.random.default_rng(0).standard_normal(chain.shape[0])
-    for _ in range(_TRIAL_BACKUPS):
-        values = chain @ values
-    before = np.ptp(values)
-    for _ in range(_TRIAL_BACKUPS):
-        values = chain @ values
-    return bool(np.ptp(values) <= _TRIAL_GAIN * before)
+    values, ranges = np.random.default_rng(0).standard_normal(chain.shape[0]), []
+    for _ in range(2):
+        for _ in range(_TRIAL_BACKUPS):
+            values = chain @ values
+        ranges.append(np.ptp(values))
+    return bool(ranges[1] <= _TRIAL_GAIN * ranges[0])
 
 
 class DenseFactors:
@@ -84,7 +94,7 @@ class DenseFactors:
 
     iterates = False
 
-    def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
+    def __init__(self, chain: scipy.sparse.csr_array) -> None:
         matrix, states = -chain.toarray(), chain.shape[0]
         matrix.flat[:: states + 1] += 1
         self._factors = dgetrf(matrix.T, overwrite_a=True)[:2]
@@ -99,7 +109,7 @@ class DenseFactors:
 class SparseFactors:
     iterates = False
 
-    def __init__(self, order: np.ndarray, chain: scipy.sparse.csr_array, discount: float) -> None:
+    def __init__(self, order: np.ndarray, chain: scipy.sparse.csr_array) -> None:
         self._factors = OrderedFactors(_identity(chain.shape[0]) - chain, order)
         self.solve_work = self._factors.nnz / 2 + 6 * chain.shape[0]
         self.work = 3e5 + 40 * self.solve_work
@@ -115,19 +125,42 @@ def _identity(states: int) -> scipy.sparse.csr_array:
     return scipy.sparse.eye_array(states, format="csr")
 
 
-class _Iteration:
-    """Bellman backups, to a residual that is small beside each state's own values.
-
-    Where they are slow, this policy is factorised if that stays sparse, or else BiCGStab is used.
-    """
+class _Krylov:
+    """BiCGStab (van der Vorst 1992), to eight digits. Where it is slow, factors are tried."""
 
     iterates = True
 
-    def __init__(self, chain: scipy.sparse.csr_array, discount: float) -> None:
-        self._chain, self._discount = chain, discount
+    def __init__(self, chain: Any, factorise: Callable[[Any], System | None]) -> None:
+        self._chain, self._factorise = chain, functools.cache(lambda: factorise(chain))
+        self._factors: System | None = None
+        self.solve_work = self.work = 60.0 * chain.nnz
+
+    def solve(
+        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+    ) -> np.ndarray:
+        operator, solution = _operator(self._chain, transpose), np.zeros(rhs.shape)
+        for k, size in enumerate(abs(rhs).max(axis=0)):
+            if not self._factors and 0 < size < np.inf:
+                column, failed = bicgstab(operator, rhs[:, k] / size, rtol=1e-8, maxiter=150)
+                self._factors = self._factorise() if failed else None
+                if failed and not self._factors:
+                    column = gcrotmk(operator, rhs[:, k] / size, rtol=1e-8, maxiter=100)[0]
+                solution[:, k] = size * column
+        return self._factors.solve(rhs, None, transpose) if self._factors else solution
+
+
+def _operator(chain: Any, transpose: bool) -> LinearOperator:
+    chain = chain.T if transpose else chain
+    return LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
+
+
+class _Backups(_Krylov):
+    """Bellman backups under a discount, to a residual that is small beside each state's values."""
+
+    def __init__(self, chain: Any, discount: float, factorise: Any) -> None:
+        super().__init__(chain, factorise)
         # No solution is more than this many times the size of its right-hand side.
         self._growth = 1 / (1 - discount)
-        self._factors: System | None = None
         self.solve_work = 30 * chain.nnz
         self.work = self.solve_work / 2  # as most policies are evaluated only roughly
 
@@ -141,15 +174,11 @@ class _Iteration:
             point, settled = self._backups(chain, rhs, point, not transpose, error)
             if settled:
                 return point
-            if (order := self._own_order) is None:
+            if (factors := self._factorise()) is None:
                 columns = zip(rhs.T, point.T, strict=True)
                 return np.column_stack([self._krylov(chain, *column, error) for column in columns])
-            self._factors = SparseFactors(order, self._chain, self._discount)
+            self._factors = factors
         return self._factors.solve(rhs, None, transpose)
-
-    @functools.cached_property
-    def _own_order(self) -> np.ndarray | None:
-        return sparse_order(self._chain)
 
     def _unsettled(self, rhs: Any, point: Any, residual: Any, error: float) -> np.ndarray:
         allowed = (error / self._growth + 4 * EPSILON) * abs(point) + error * abs(rhs)
@@ -189,7 +218,7 @@ class _Iteration:
 
     def _krylov(self, chain: Any, rhs: np.ndarray, point: np.ndarray, error: float) -> np.ndarray:
         """The best that a bounded number of steps finds. The certificate counts what is left."""
-        operator = LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
+        operator = _operator(chain, False)
         residual = self._unsettled(rhs, point, rhs - operator @ point, error)
         for _ in range(_KRYLOV_PASSES):
             if not (size := abs(residual).max()) > 0:

@@ -1,81 +1,90 @@
-"""The simplex method on occupancy measures, with many pivots for each factorisation.
+"""A randomised policy, as a choice and the flows in the few states that depart from it."""
 
-A round factorises one deterministic policy, and picks some *rivals*: other actions that are better
-or nearly so. Sending flow through a rival changes each total by its advantage, and the policy's own
-flows linearly. So the best use of all the rivals is a small dense problem. Its answer is a vertex,
-which randomises in at most as many states as there are limits.
-"""
-
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.host.columns import Pool, Watcher
-from rescrl_jax.host.master import Goal, Master
-from rescrl_jax.host.model import Mixture, Totals
-from rescrl_jax.host.pricing import Rivals, Vertex, capacity
-
-_MOST_STALLS = 4
+from rescrl_jax.host.master import Master
+from rescrl_jax.host.program import Policy, Program
 
 
-class Candidate(NamedTuple):
-    """An answer, ready to be judged."""
+@dataclass
+class Vertex:
+    """In the states that own some of `pairs`, they have all the flow. Others follow `choice`."""
 
-    table: np.ndarray  # of probabilities
-    policy: Any  # evaluated by the model: this table, or a policy that is nearly best
-    totals: Totals
-    multiplier: np.ndarray
-    relaxation: np.ndarray
-    mixture: Mixture | None = None  # if the search has one with the same totals
-    needs_mixture: bool = False  # the totals are the mixture's alone, and not the table's
+    program: Program
+    choice: np.ndarray
+    pairs: np.ndarray
+    flows: np.ndarray
 
+    @classmethod
+    def of(cls, program: Program, choice: np.ndarray, pairs: np.ndarray, flows: Any) -> "Vertex":
+        """Pairs may repeat. Each state's choice becomes its first pair with the most flow."""
+        pairs, first, group = np.unique(pairs, return_index=True, return_inverse=True)
+        flows, choice = np.bincount(group, flows, len(pairs)), choice.copy()
+        order = np.lexsort((-first, flows))
+        choice[program.owner_of(pairs[order])] = pairs[order]
+        return cls(program, choice, pairs[flows > 0], flows[flows > 0])
 
-class Simplex:
-    """It keeps its tableau, so a nearby goal takes only a few more pivots."""
+    def as_basis(self, spare: Any) -> "Vertex":
+        """With a choice that can be evaluated."""
+        choice = self.program.repaired(self.choice, np.append(self.pairs, spare))
+        return Vertex(self.program, choice, self.pairs, self.flows)
 
-    def __init__(self, pool: Pool, start: Vertex) -> None:
-        self.pool, self.vertex = pool, start
-        self._master: Master | None = None
-
-    def solve(self, goal: Goal, watch: Watcher, rounds: float = np.inf) -> Candidate | None:
-        """The optimum, or None if the search stalls or needs more than so many rounds."""
-        best, stalls = (False, -np.inf), 0
-        while stalls <= _MOST_STALLS and (rounds := rounds - 1) >= 0:
-            master = self._master or self._new_master(goal)
-            self._master = None
-            master.aim_at(goal)
-            if not master.solve():
-                return None
-            self.vertex = self.vertex.moved_to(master)
-            if found := self._inspect(master, watch):
-                self._master = master
-                # A limit that is missed within the tolerance is left to column generation.
-                return None if master.seeking and master.forgive() else found
-            # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
-            stalls += (not master.seeking, master.objective) <= best
-            best = max(best, (not master.seeking, master.objective + master.allowed_gap))
-        return None
-
-    def _new_master(self, goal: Goal) -> Master:
-        policy = self.pool.evaluate(self.vertex.actions)
-        rivals = Rivals(self.pool.model, policy, self.vertex)
-        return Master(
-            rivals.tableau(capacity(self.pool.model, policy)), goal, self.vertex.relaxation
+    def departures(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The pairs that are not of the choice, with their flows and their shares of a state's."""
+        owner = self.program.owner_of(self.pairs)
+        shares, others = (
+            self.flows / np.bincount(owner, self.flows)[owner],
+            self.choice[owner] != self.pairs,
         )
+        return self.pairs[others], self.flows[others], shares[others]
 
-    def _inspect(self, master: Master, watch: Watcher) -> Candidate | None:
-        """Evaluate the vertex. If it is not the best, improve it where the rivals did not reach."""
-        model, vertex = self.pool.model, self.vertex
-        for _ in range(20):
-            table = vertex.table(model.actions)
-            policy, totals = self.pool.evaluate_table(table, vertex.actions)
-            better, shortfall = model.improve(vertex.prices, policy, vertex.actions)
-            if better is vertex.actions or shortfall <= master.allowed_gap:
-                return Candidate(table, policy, totals, vertex.prices[1:], vertex.relaxation)
-            watch(shortfall if not master.seeking else np.inf)
-            rivals = Rivals(model, policy, vertex)
-            if rivals.take_unnoticed(better):
-                continue
-            rivals.take_small(better, master)
-            break
-        return None
+    def visits(self, policy: Policy) -> np.ndarray:
+        """By state, where `policy` is the choice."""
+        pairs, flows, _ = self.departures()
+        if not len(pairs):
+            return policy.visits
+        inflow = policy.initial + flows @ self.program.inflows(pairs)
+        own = np.bincount(self.program.owner_of(pairs), flows, len(self.choice))
+        return policy.flows(inflow[:, None], 1e-6)[:, 0].clip(0) + own
+
+    def peeled(self) -> list[tuple[float, np.ndarray]] | None:
+        """The same flows as a mixture of choices (Feinberg and Rothblum 2012), if there is one.
+
+        Each choice takes a departure wherever one is left, and as much weight as uses one up.
+        """
+        program, (pairs, flows, _), members, left = self.program, self.departures(), [], 1.0
+        while len(pairs) and left > 1e-14:
+            choice, owner = self.choice.copy(), program.owner_of(pairs)
+            choice[owner] = pairs
+            choice = program.repaired(choice, self.choice[owner], owner)
+            visits = program.evaluate(choice).visits[owner] * (choice[owner] == pairs)
+            if not visits.any():  # they are a loop, unless they are only rounding
+                if flows.max() > 1e-9 * self.flows.max():
+                    return None
+                break
+            shares = np.divide(flows, visits, out=np.full(len(pairs), np.inf), where=visits > 0)
+            members.append((weight := min(shares.min(), left), choice))
+            kept, left = shares > weight * (1 + 1e-13), left - weight
+            pairs, flows = pairs[kept], (flows - weight * visits)[kept]
+        return [*members, (left, self.choice)] if left > 1e-14 else members
+
+
+class Optimum(NamedTuple):
+    """What a search ends with."""
+
+    vertex: Vertex
+    policy: Policy  # that is best at its prices
+    totals: np.ndarray
+    sizes: np.ndarray
+    prices: np.ndarray  # (1, λ), or (0, λ) if the hard limits cannot be met
+    relaxation: np.ndarray
+    is_tight: np.ndarray  # (constraint,)
+    members: Any  # a function that gives weights and choices with the same totals, or None
+
+    @classmethod
+    def of(cls, vertex: Vertex, policy: Policy, master: Master, members: Any) -> "Optimum":
+        point = master.prices, master.relaxation, master.is_tight
+        return cls(vertex, policy, master.totals, master.tableau.total_sizes(), *point, members)

@@ -30,6 +30,7 @@ class FileProblem(_Table):
     relative: bool = False
     start: Labels = []
     terminal: Labels = []
+    must_reach: Labels = []
     minimize: str | None = None
     maximize: str | None = None
     decimal: Literal[".", ","] | None = None

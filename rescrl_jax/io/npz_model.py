@@ -19,6 +19,7 @@ from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.interface import (
     constraints_of,
     final_values,
+    goals_of,
     matrices_of,
     outcomes_of,
     signal_of,
@@ -27,8 +28,8 @@ from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.outcomes import Listed, Outcomes
 from rescrl_jax.model.steps import ByStep
 
-# Version 2 adds the criteria other than the discounted one, and version 3 signals by transition.
-# A problem is written in the lowest version that can hold it.
+# Version 2 adds the criteria other than the discounted one, and version 3 signals by transition
+# and the states that an episode must reach. A problem is written in the lowest that holds it.
 FORMAT_VERSION = 3
 _OUTCOMES = ("starts", "successors", "values", "shares", "elsewhere", "which")
 _SPARSE = ("transitions_data", "transitions_indices", "transitions_indptr", "transitions_shape")
@@ -71,6 +72,8 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
     constant = [0 * own[0] if own.ndim == 3 else own for own in signals[1:]]
     arrays |= {"reward": signals[0], **changing}
     arrays["utilities"] = np.reshape(constant, (-1, problem.num_states, problem.num_actions))
+    if goals_of(problem) is not None:
+        arrays |= {"format_version": 3, "must_reach": goals_of(problem)}
     if problem.long_run:
         arrays["long_run"] = True
     if problem.horizon:
@@ -133,6 +136,7 @@ def read_npz_model(path: Path) -> ModelFile:
         raise ValueError(f"it has no array 'transitions', only {sorted(arrays)}")
     # In version 1 these names are free for signals.
     arguments = _criterion(arrays) if version > 1 else {}
+    arguments |= {"must_reach": arrays.pop("must_reach", None)} if version > 2 else {}
     arguments |= {name: arrays.pop(name) for name in ("transitions", *_OPTIONAL) if name in arrays}
 
     constraints, is_saved = {}, "constraints" in arrays

@@ -31,13 +31,15 @@ class Asked(NamedTuple):
     horizon: int | None
     long_run: bool
     final_reward: Any = None
+    must_reach: Any = None
 
     def over(self, stored: dict[str, Any]) -> dict[str, Any]:
         """A file's arguments with these. What it holds is kept, unless it clashes with them."""
         clashing = ["long_run"] * (self.discount is not None or self.horizon is not None)
         clashing += ["discount", "horizon"] * self.long_run
+        clashing += ["must_reach"] * (self.discount not in (None, 1) or any(self[1:3]))
         arguments = {name: value for name, value in stored.items() if name not in clashing}
-        given = self._asdict() | {"long_run": self.long_run or None}
+        given = self._asdict() | {"long_run": self.long_run or None, "must_reach": None}
         arguments |= {name: value for name, value in given.items() if value is not None}
         if not arguments.keys() & {"discount", "horizon", "long_run"}:
             raise ValueError(
@@ -61,6 +63,7 @@ def load_problem(
     horizon: int | None = None,
     final_reward: Any = None,
     long_run: bool = False,
+    must_reach: Any = None,
 ) -> CMDP:
     """Read a CSV with a row for each transition, or an .npz of arrays.
 
@@ -81,10 +84,11 @@ def load_problem(
         horizon: total this many steps. A CSV's `step` column then says when each row applies.
         final_reward: earned after the last step: one number for each state, or a dict by label.
         long_run: values are means per step in the long run.
+        must_reach: the labels of the states in one of which an episode must end.
     """
     with naming(path):
         model = read_model(Path(path), terminal, decimal, horizon)
-        asked = Asked(discount, horizon, long_run, final_reward)
+        asked = Asked(discount, horizon, long_run, final_reward, must_reach)
         return build_problem(model, asked, constraints, start, minimize, maximize, action_first)
 
 
@@ -155,6 +159,8 @@ def build_problem(
         values = checks.finite(list(by_label.values()), "final_reward")
         final[_numbers_of(problem, list(by_label), "state in final_reward:")] = values
         problem = problem.replace(final_reward=final)
+    if _labels(asked.must_reach):
+        problem = problem.replace(must_reach=_numbers_of(problem, asked.must_reach, "goal state"))
     if not _labels(start):
         return problem
     if absent := set(_labels(start)) & set(model.absent):

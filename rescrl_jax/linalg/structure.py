@@ -71,6 +71,8 @@ def _bands(matrices: Sequence[scipy.sparse.csr_array]) -> list[Band] | None:
         if _spreads_too_fast(graph, widest):
             return None
         graph.sum_duplicates()
+        if np.bincount(graph.indices).max() > 2 * widest + 1:  # as where many states can end
+            return None
         order, own_width = _narrowest_order(graph)
         if own_width > widest:
             return None

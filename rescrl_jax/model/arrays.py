@@ -212,3 +212,17 @@ def read_initial(initial: Any, space: Space) -> Any:
     if initial is None:
         return np.full(space.states, 1 / space.states)
     return checks.distribution(initial, "initial", (space.states,))
+
+
+def read_states(given: Any, what: str, space: Space) -> np.ndarray:
+    """(state,) booleans, from themselves or from some states' numbers or names."""
+    if np.asarray(given).dtype == bool and np.shape(given) == (space.states,):
+        return np.array(given)
+    numbers = {str(name): i for i, name in enumerate(space.state_names or ())}
+    chosen = np.zeros(space.states, bool)
+    for state in [given] if np.ndim(given) == 0 else given:
+        if isinstance(state, str) and state not in numbers:
+            raise checks.unknown(f"state in {what}:", state, numbers)
+        own = numbers[state] if isinstance(state, str) else state
+        chosen[checks.whole(own, f"a state in {what}", most=space.states - 1)] = True
+    return chosen

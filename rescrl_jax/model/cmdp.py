@@ -51,6 +51,7 @@ class CMDP:
     _idle: Array | None = None  # see `Episodic.idle`
     _sampler: Sampler | None = None  # while `Sampled` runs an algorithm on it
     _outcomes: tuple[Outcomes | None, ...] | None = None  # by signal, if any is by transition
+    _goals: Any = None  # (state,) where an episode must end, if the user has said
 
     @classmethod
     def from_arrays(
@@ -68,6 +69,7 @@ class CMDP:
         horizon: int | None = None,
         final_reward: Any = None,
         long_run: bool = False,
+        must_reach: Any = None,
     ) -> "CMDP":
         """Check a model, and choose the kernel that suits its structure.
 
@@ -87,6 +89,8 @@ class CMDP:
                 it is given, and the transitions, the signals and the mask may be given `by_step`.
             final_reward: (S,) earned in the state that a horizon's last step leads to.
             long_run: values are means per step in the long run, and there is no discount.
+            must_reach: the states in one of which an episode must end, by number, by name or as
+                (S,) booleans. Each must be able to stay among them and earn nothing.
         """
         name, discount, steps = choice.choose(discount, horizon, long_run)
         constraints, names = _checked(constraints), (state_names, action_names)
@@ -120,7 +124,7 @@ class CMDP:
             name,
             Timed(changing, checks.array_module(finals).stack(finals, axis=-1)) if steps else None,
             _outcomes=outcomes if any(outcomes) else None,
-        )
+        )._reaching(must_reach)
 
     @classmethod
     def from_gymnasium(
@@ -159,6 +163,7 @@ class CMDP:
         horizon: Any = ...,
         long_run: bool | None = None,
         transitions: Any = None,
+        must_reach: Any = None,
     ) -> "CMDP":
         """A copy with other numbers, in the user's signs. They may be traced.
 
@@ -169,7 +174,7 @@ class CMDP:
         `transition_matrix().data`. Traced ones must keep to the present non-zeros. A signal that
         was given by transition keeps its value on each, so its expectation follows the new chances.
         """
-        problem = self._with_criterion(discount, horizon, long_run)
+        problem = self._with_criterion(discount, horizon, long_run)._reaching(must_reach)
         space = arrays.Space(
             self.num_states, self.num_actions, self.action_mask, self.state_names, self.action_names
         )
@@ -207,6 +212,13 @@ class CMDP:
         if initial is not None:
             changes["initial"] = arrays.read_initial(initial, space)
         return dataclasses.replace(problem, **changes)
+
+    def _reaching(self, states: Any) -> "CMDP":
+        if states is not None and self.criterion != "episodic":
+            raise ValueError("must_reach is for whole episodes, which have discount=1")
+        space = arrays.Space(self.num_states, self.num_actions, None, self.state_names)
+        goals = self._goals if states is None else arrays.read_states(states, "must_reach", space)
+        return dataclasses.replace(self, _goals=goals if self.criterion == "episodic" else None)
 
     def _under_its_transitions(self, outcomes: Outcomes) -> Signal:
         def expected(step: int) -> Any:
@@ -329,7 +341,7 @@ class CMDP:
             kernel = kernel if is_tuned() else Reference(kernel)
             return Discounted(kernel, *data, self.discount, outcomes=self._outcomes)
         if self.criterion == "episodic":
-            return Episodic(kernel, *data, self._idle, outcomes=self._outcomes)
+            return Episodic(kernel, *data, self._idle, self._goals, outcomes=self._outcomes)
         if self.criterion == "long_run":
             return LongRun(kernel, *data, outcomes=self._outcomes)
         if self._timed is None:

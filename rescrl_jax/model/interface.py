@@ -12,9 +12,7 @@ from rescrl_jax.batching.placement import runs_for_a_gpu
 from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.batching.widths import Footprint
 from rescrl_jax.codegen import trial
-from rescrl_jax.host.endless import Endless
-from rescrl_jax.model.arrays import Space
-from rescrl_jax.model.checks import array_module, is_traced
+from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Rule
 from rescrl_jax.model.criteria.criterion import Compiled, Criterion
@@ -22,7 +20,6 @@ from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.criteria.undiscounted import Episodic
 from rescrl_jax.model.outcomes import Outcomes
-from rescrl_jax.model.precision import in_float64
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
 
@@ -56,45 +53,14 @@ def criterion_of(problem: CMDP) -> Compiled:
     return cast(Compiled, problem._criterion)
 
 
-def host_model_of(problem: CMDP) -> Any:
-    """The same in NumPy and SciPy. It raises `EndlessError` if a total could be infinite."""
-    try:
-        return problem._criterion.on_host()
-    except Endless as found:
-        raise EndlessError(_endless_message(problem, found)) from None
-
-
-def require_finite_totals(problem: CMDP) -> None:
-    """Refuse now what would be refused once it is solved, unless the model is traced."""
-    model = problem._transitions, problem._signals, problem.initial, problem.action_mask
-    none: Any = np.zeros(len(problem._rules))
-    if problem.criterion == "episodic" and not is_traced((model, problem._idle)):
-        host_model_of(in_float64(dataclasses.replace(problem, thresholds=none, _scales=none)))
-
-
-class EndlessError(ValueError):
-    """With a discount of 1, a total is infinite."""
-
-
-def _endless_message(problem: CMDP, found: Endless) -> str:
-    space = Space(problem.num_states, problem.num_actions, None, problem.state_names)
-    name = repr(problem._rules[found.signal - 1].name) if found.signal else "the reward"
-    loop = f"a loop through {space.state(found.state)}"
-    cause = f"the total of {name} is unbounded: {loop} improves it for ever"
-    if found.start is not None:
-        cause = (
-            f"no policy is sure to end from {space.state(found.start)}: each may be caught in a "
-            f"loop that adds up for ever, as {loop} does in {name}"
-        )
-    return (
-        f"with a discount of 1, {cause}. An episode ends in states that earn nothing. If it has no "
-        "end, use long_run=True (--long-run), a horizon (--finite-horizon) or a discount below 1."
-    )
-
-
 def policy_shape(problem: CMDP) -> tuple[int, ...]:
     steps = (problem._transitions.steps,) if problem._timed else ()
     return *steps, problem.num_states, problem.num_actions
+
+
+def goals_of(problem: CMDP) -> Any:
+    """(state,) where an episode must end, or None."""
+    return problem._goals
 
 
 def final_values(problem: CMDP) -> Any:
@@ -195,7 +161,8 @@ def structure_of(problem: CMDP) -> Hashable:
 def shares_model(problem: CMDP, other: CMDP) -> bool:
     """Whether one was made from the other by changing only its limits."""
     same = problem._transitions is other._transitions and problem._signals is other._signals
-    same &= problem._timed is other._timed and problem.criterion == other.criterion
+    same &= problem._timed is other._timed and problem._goals is other._goals
+    same &= problem.criterion == other.criterion
     return same and problem.initial is other.initial and bool(problem.discount == other.discount)
 
 

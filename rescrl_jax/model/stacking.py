@@ -96,6 +96,9 @@ def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
             "initial": np.pad(problem.initial, rows),
             "action_mask": allowed if masked else None,
         }
+        if any(other._goals is not None for other in problems):
+            goals = np.ones(own[0], bool) if problem._goals is None else problem._goals
+            padded["_goals"] = np.pad(goals, rows)
         if not (steps and problem._timed):
             return padded
         signals = (

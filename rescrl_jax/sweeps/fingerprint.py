@@ -26,6 +26,7 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (
     constraints_of,
     final_values,
+    goals_of,
     matrices_of,
     outcomes_of,
     structure_of,
@@ -83,6 +84,7 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
         yield repr(problem.constraint_names)
         if problem.criterion != "discounted":
             yield problem.criterion
+        yield from () if goals_of(problem) is None else [goals_of(problem)]
         if problem.horizon:
             matrices, which = matrices_of(problem)
             yield from (which, final_values(problem))

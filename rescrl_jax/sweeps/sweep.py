@@ -17,7 +17,8 @@ from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import checked_history
 from rescrl_jax.model import checks
-from rescrl_jax.model.interface import is_compiled, require_finite_totals
+from rescrl_jax.model.endless import require_an_end
+from rescrl_jax.model.interface import is_compiled
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.sweeps import hosts
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
@@ -123,7 +124,7 @@ def sweep(
             warnings.warn(_SIGTERM_IS_TAKEN, stacklevel=2)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
         for each in grid.problems:
-            require_finite_totals(each)
+            require_an_end(each)
         results.allocate()
 
         chunks = [chunk for part in work for chunk in part.chunks]

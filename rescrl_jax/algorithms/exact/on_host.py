@@ -9,25 +9,19 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.algorithms.exact.columns import shortfall_units
-from rescrl_jax.algorithms.exact.mixture import mixture_of
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
+from rescrl_jax.host.answers import Answer
 from rescrl_jax.host.master import Goal
-from rescrl_jax.host.mixing import MixingEngine
-from rescrl_jax.host.search import Engine
+from rescrl_jax.host.model import Mixture, table_of
+from rescrl_jax.host.search import Search
 from rescrl_jax.host.systems import EPSILON
 from rescrl_jax.host.threads import one_blas_thread
-from rescrl_jax.host.vertex import Candidate
+from rescrl_jax.host.vertex import Vertex
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.interface import (
-    constraints_of,
-    footprint_of,
-    host_model_of,
-    is_compiled,
-    meaning_of,
-    shares_model,
-)
+from rescrl_jax.model.endless import explaining_endless, warn_if_waiting
+from rescrl_jax.model.interface import constraints_of, footprint_of, meaning_of, shares_model
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _TOLERANCE = 1e-9
@@ -43,39 +37,36 @@ class HostSolver:
     def __call__(
         self, problem: CMDP, cost: Cost, exact: Any, dtype: np.dtype, watch: Callable[[float], None]
     ) -> Solution:
-        if self._problem is None or not shares_model(problem, self._problem):
-            model = host_model_of(problem)
-            self._engine: Any = (Engine if problem.criterion == "discounted" else MixingEngine)(
-                model
-            )
-            self._problem = problem
-        bounds, pool = constraints_of(problem).bounds, self._engine.pool
-        goal = Goal(
-            ScaledCost.of(problem, cost),
-            bounds,
-            shortfall_units(meaning_of(problem).signals, bounds) if 0 in bounds else abs(bounds),
-            _TOLERANCE if exact.tolerance is None else float(exact.tolerance),
-        )
-        before = pool.evaluations
         is_dense = footprint_of(problem).kind == "dense" and problem.num_states >= _THREADED_STATES
+        threads = contextlib.nullcontext() if is_dense else one_blas_thread()
         # An overflow, or a step that fails, ends in a status that says so.
-        with np.errstate(all="ignore"), contextlib.nullcontext() if is_dense else one_blas_thread():
+        with np.errstate(all="ignore"), threads, explaining_endless(problem):
+            if self._problem is None or not shares_model(problem, self._problem):
+                self._search, self._problem = Search(meaning_of(problem).on_host()), problem
+            bounds, signals = constraints_of(problem).bounds, meaning_of(problem).signals
+            goal = Goal(
+                ScaledCost.of(problem, cost),
+                bounds,
+                shortfall_units(signals, bounds) if 0 in bounds else abs(bounds),
+                _TOLERANCE if exact.tolerance is None else float(exact.tolerance),
+            )
+            model, before = self._search.model, self._search.pool.evaluations
             answer, evidence, verdict = self._best_answer(goal, watch)
             if dtype != np.float64:
                 verdict = self._after_rounding(goal, answer, evidence, verdict, dtype)
+            mixture = answer.mixture() if model.may_need_mixture else None
         if answer.needs_mixture:
             verdict = verdict._replace(status=np.int32(Status.NEEDS_MIXTURE))
+        warn_if_waiting(problem, model, answer.followed.staying)
         point = answer.table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
         solution = solution_of(problem, point, evidence.totals.values, verdict)
-        evaluations: Any = np.int32(pool.evaluations - before)
+        evaluations: Any = np.int32(self._search.pool.evaluations - before)
         solution = dataclasses.replace(solution, steps_taken=evaluations)
-        if answer.mixture is None:
-            return with_mixture(solution, functools.partial(mixture_of, problem, answer.table))
-        if is_compiled(problem):
-            return with_mixture(solution, answer.mixture)
-        return MixedSolution.of(solution, answer.mixture)
+        if mixture:
+            return MixedSolution.of(solution, mixture)
+        return with_mixture(solution, functools.partial(mixture_of, problem, answer.table))
 
-    def _best_answer(self, goal: Goal, watch: Any) -> tuple[Candidate, Evidence, Verdict]:
+    def _best_answer(self, goal: Goal, watch: Any) -> tuple[Answer, Evidence, Verdict]:
         judged = []
         for answer in self._candidates(goal, watch):
             evidence = self._measure(goal, answer)
@@ -89,31 +80,33 @@ class HostSolver:
                     return judged[-1]
         return min(judged, key=lambda each: _badness(goal, each[1], each[2]))
 
-    def _candidates(self, goal: Goal, watch: Any) -> Iterator[Candidate]:
+    def _candidates(self, goal: Goal, watch: Any) -> Iterator[Answer]:
         is_kinked = goal.cost.has_kink and not goal.hard.all()
-        for answer in self._engine.candidates(goal, watch):
+        for answer in self._search.answers(goal, watch):
             yield answer
             # A hard limit of 0 is met at any higher price too. That breaks a tie with actions that
             # miss it, whose rounding would swamp an objective near 0.
-            if (unused := goal.hard & (goal.bounds == 0) & (answer.totals.sizes[1:] == 0)).any():
+            if (
+                unused := goal.hard & (goal.bounds == 0) & (answer.followed.totals.sizes[1:] == 0)
+            ).any():
                 yield answer._replace(multiplier=answer.multiplier * (1 + 1e-6 * unused))
             if is_kinked:
                 # A steep linear cost charges dearly for a miss that is rounding. So aim inside.
-                is_kinked, totals = False, answer.totals
+                is_kinked, totals = False, answer.followed.totals
                 margins = 1.5 * (totals.rounding + totals.unsolved)[1:] * ~goal.hard
                 margins += np.clip(goal.bounds - totals.values[1:], 0, margins)
                 inside = dataclasses.replace(goal, bounds=goal.bounds + margins)
-                other = next(self._engine.candidates(inside, watch))
+                other = next(self._search.answers(inside, watch))
                 yield other._replace(relaxation=np.minimum(other.relaxation + margins, 0))
 
-    def _measure(self, goal: Goal, answer: Candidate) -> Evidence:
-        model, relaxation = self._engine.pool.model, goal.cost.project(answer.relaxation)
+    def _measure(self, goal: Goal, answer: Answer) -> Evidence:
+        model, relaxation = self._search.program, goal.cost.project(answer.relaxation)
         multiplier, conjugate = map(np.asarray, goal.cost.dual(answer.multiplier, relaxation))
-        size = answer.totals.sizes[0] + abs(float(goal.cost.value(relaxation)))
+        size = answer.followed.totals.sizes[0] + abs(float(goal.cost.value(relaxation)))
         # A proof of infeasibility is sought only if the policy clearly misses the hard limits.
         proof, hard_upper = np.append(0, multiplier * goal.hard), np.inf
-        short = proof[1:] @ (goal.bounds - answer.totals.values[1:])
-        if short > goal.tolerance / 16 * (proof @ answer.totals.sizes):
+        short = proof[1:] @ (goal.bounds - answer.followed.totals.values[1:])
+        if short > goal.tolerance / 16 * (proof @ answer.followed.totals.sizes):
             hard_upper = model.best_response(proof, answer.policy, short / 2).bound
         # Once the limits are proved impossible, a tight gap is not worth the work.
         is_impossible = hard_upper < (multiplier * goal.bounds)[goal.hard].sum()
@@ -121,13 +114,19 @@ class HostSolver:
         most, lift, _ = model.best_response(np.append(1, multiplier), answer.policy, enough)
         upper = most + conjugate + 4 * EPSILON * abs(conjugate)
         errors = EPSILON * abs(goal.bounds)
-        return Evidence(answer.totals, goal.bounds, errors, multiplier, upper, lift, hard_upper)
+        return Evidence(
+            answer.followed.totals, goal.bounds, errors, multiplier, upper, lift, hard_upper
+        )
 
     def _after_rounding(
-        self, goal: Goal, answer: Candidate, evidence: Evidence, verdict: Verdict, dtype: np.dtype
+        self, goal: Goal, answer: Answer, evidence: Evidence, verdict: Verdict, dtype: np.dtype
     ) -> Verdict:
         """Widen the gap to cover the policy and the objective as a shorter float holds them."""
-        shift = 1.01 * self._engine.shift_when_rounded(answer, dtype)
+        rounded, own = answer.table.astype(dtype).astype(float), evidence.totals
+        shift = np.finfo(dtype).eps * own.sizes * answer.needs_mixture
+        if not answer.needs_mixture and (rounded != answer.table).any():
+            moved = self._search.model.follow(table_of(rounded, rounded), answer.policy).totals
+            shift = 1.01 * abs(moved.values - own.values) + moved.unsolved
         totals = evidence.totals._replace(unsolved=evidence.totals.unsolved + shift)
         relaxation = goal.cost.project(answer.relaxation)
         gap = judge(evidence._replace(totals=totals), goal.cost, relaxation, goal.tolerance).gap
@@ -140,3 +139,21 @@ def _badness(goal: Goal, evidence: Evidence, verdict: Verdict) -> tuple[bool, fl
     """Of answers that are not certified, one that meets the hard limits comes first."""
     missed = goal.bounds - evidence.totals.values[1:] > goal.tolerance * evidence.totals.sizes[1:]
     return bool((goal.hard & missed).any()), float(np.nan_to_num(abs(verdict.gap), nan=np.inf))
+
+
+def mixture_of(problem: CMDP, table: np.ndarray) -> Mixture:
+    """A table's flows, where any table's can be mixed from deterministic policies."""
+    model = meaning_of(problem).on_host()
+    program, pairs = model.program, model.program.available()[0]
+    places = program.steps_of(pairs, np.ones(len(pairs)))[0]
+    chances, visits = table.ravel()[places], model.visits_of(table).ravel()
+    likeliest = Vertex.of(program, np.zeros(program.states, int), pairs, chances)
+    used = np.flatnonzero((chances > 0) & (chances < 1))
+    flows = chances[used] * visits[places[used] // table.shape[-1]]
+    members = Vertex(program, likeliest.choice, pairs[used], flows).peeled() or []
+    weights, choices = zip(*sorted(members, key=lambda own: -own[0]), strict=True)
+    actions = np.tile(table.argmax(axis=-1).ravel().astype(np.int32), (len(weights), 1))
+    for own, choice in zip(actions, choices, strict=True):
+        state, action = np.divmod(program.steps_of(choice, choice)[0], table.shape[-1])
+        own[state] = action
+    return Mixture(np.array(weights), actions.reshape(-1, *table.shape[:-1]))

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.batching.lanes import contract
-from rescrl_jax.host.model import BestResponse, Totals
+from rescrl_jax.host.model import Model, Totals
+from rescrl_jax.host.program import BestResponse
 from rescrl_jax.model.checks import array_module
 
 
@@ -42,8 +43,8 @@ class Criterion(abc.ABC):
         """The inverse of `total`."""
 
     @abc.abstractmethod
-    def on_host(self) -> Any:
-        """A `HostModel`, for the host engine. The data must be NumPy's float64."""
+    def on_host(self) -> Model:
+        """For the host engine. The data must be NumPy's float64."""
 
     def widest_miss(self, bounds: Any) -> Any:
         """No policy's total is further than this from each constraint's bound."""

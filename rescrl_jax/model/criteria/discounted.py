@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from rescrl_jax.batching.lanes import contract
 from rescrl_jax.batching.shapes import assert_shape
-from rescrl_jax.host.discounted import DiscountedOnHost
-from rescrl_jax.host.model import BestResponse, Totals
+from rescrl_jax.host.discounted import Discounted as DiscountedOnHost
+from rescrl_jax.host.model import Totals
+from rescrl_jax.host.program import BestResponse
 from rescrl_jax.linalg.transitions import as_table
 from rescrl_jax.model.criteria.criterion import Compiled, Improvement
 from rescrl_jax.model.criteria.discounted_bound import bound_best_value

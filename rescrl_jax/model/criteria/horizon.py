@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rescrl_jax.host.horizon import HorizonOnHost
-from rescrl_jax.host.model import BestResponse
+from rescrl_jax.host.horizon import Horizon as HorizonOnHost
+from rescrl_jax.host.program import BestResponse
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.criteria.criterion import Criterion, Improvement
@@ -49,13 +49,17 @@ class FiniteHorizon(_OverSteps, Criterion):
 
     def widest_miss(self, bounds: Any) -> Any:
         xp = array_module(self.signals, self.timed, bounds)
-        changing = [abs(own).max() if own is not None else 0 for own in self.timed.signals]
+        changing = [
+            0 if own is None else xp.maximum(own.max(), -own.min()) for own in self.timed.signals
+        ]
         largest = abs(self.signals).max(axis=(0, 1)) + xp.asarray(changing, self.signals.dtype)
         return (self.total(largest) + abs(self.timed.final).max(axis=0))[1:] + abs(bounds) + 1
 
     def on_host(self) -> HorizonOnHost:
-        data = self.signals, self.timed, self.initial, self.mask
-        return HorizonOnHost(self.transitions, *data, float(self.discount))
+        matrices, which = self.transitions.matrices()
+        moves = [float(self.discount) * matrix for matrix in matrices], which
+        timed = self.timed.signals, self.timed.final
+        return HorizonOnHost(moves, self.signals, timed, self.initial, self.mask)
 
     def rows(self) -> tuple[Array, Array, Array | None]:
         """The signals, the start and the mask, with a row for each (step, state).

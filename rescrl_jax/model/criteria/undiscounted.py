@@ -16,25 +16,27 @@ import numpy as np
 from jax import Array, lax
 
 from rescrl_jax.batching.callback import call_host
-from rescrl_jax.host.chain import LONGEST, Chain
-from rescrl_jax.host.episodes import EpisodicOnHost
+from rescrl_jax.host.chain import Recurrence
+from rescrl_jax.host.episodes import Episodes as EpisodicOnHost
 from rescrl_jax.host.graphs import reaching
-from rescrl_jax.host.long_run import LongRunOnHost
-from rescrl_jax.host.undiscounted import UndiscountedOnHost
+from rescrl_jax.host.long_run import LongRun as LongRunOnHost
+from rescrl_jax.host.pairs import Pairs
+from rescrl_jax.host.undiscounted import chain_of
 from rescrl_jax.model.criteria.criterion import Differentiable
+
+_LONGEST = 1e12  # steps, over which a limit of an episode may be loosened
 
 
 @dataclass(frozen=True)
 class _Undiscounted(Differentiable):
     def _ask(self, question: Callable[..., Any], shapes: Any, policy: Array, given: Any) -> Any:
-        """`question(the policy's Chain, given)`, on the host."""
+        """`question(the policy's Recurrence, given)`, on the host."""
 
         def answer(transitions: Any, policy: np.ndarray, given: Any) -> Any:
-            none = np.zeros((*policy.shape, 0))
-            matrix = transitions.to_scipy().astype(float)
-            model = UndiscountedOnHost(matrix, none, np.ones(len(policy)), None)
+            owner = np.arange(policy.size) // policy.shape[1]
+            pairs = Pairs.of(transitions.to_scipy().astype(float), owner)
             with np.errstate(all="ignore"):
-                return question(model.chain_of(policy.astype(float))[0], given.astype(float))
+                return question(chain_of(pairs, policy.ravel().astype(float)), given.astype(float))
 
         return call_host(answer, shapes, *lax.stop_gradient((self.transitions, policy)), given)
 
@@ -65,19 +67,19 @@ class _Undiscounted(Differentiable):
 class Episodic(_Undiscounted):
     """The expected total of all the steps. One that a policy never stops adding to is infinite."""
 
-    idle: (
-        Array | None
-    )  # (state, action) where an episode may rest, if not wherever nothing is earned
+    idle: Array | None  # (state, action) where it may rest, if not wherever nothing is earned
+    goals: Array | None  # (state,) the only ones in which it may
 
     def total(self, rate: Any) -> Any:
-        """No number of steps is set, so this is for the longest episode that can be solved."""
-        return rate * LONGEST
+        """No number of steps is set, so this is for a very long episode."""
+        return rate * _LONGEST
 
     def rate(self, total: Any) -> Any:
-        return total / LONGEST
+        return total / _LONGEST
 
     def resting_pairs(self) -> Any:
-        return (self.signals == 0).all(axis=-1) if self.idle is None else self.idle
+        idle = (self.signals == 0).all(axis=-1) if self.idle is None else self.idle
+        return idle if self.goals is None else idle & self.goals[:, None]
 
     def on_host(self) -> EpisodicOnHost:
         data = self.signals, self.initial, self.mask, self.resting_pairs()
@@ -93,8 +95,8 @@ class Episodic(_Undiscounted):
         def product(values: Array) -> Array:
             return values - jnp.where(closed, 0, self._step(policy, values))
 
-        def inverse(transpose: bool, chain: Chain, rhs: np.ndarray) -> np.ndarray:
-            return chain.passing.solve(rhs, transpose)
+        def inverse(transpose: bool, chain: Recurrence, rhs: np.ndarray) -> np.ndarray:
+            return chain.passing.solve(rhs, None, transpose)
 
         rhs = rhs if transpose else jnp.where(closed, 0, rhs)
         return self._solve(product, inverse, policy, rhs, transpose), closed
@@ -121,7 +123,7 @@ class Episodic(_Undiscounted):
         return jnp.where(never_ends & (policy > 0), jnp.inf, jnp.where(closed, 0, visits) * policy)
 
 
-def _trends(chain: Chain, earned: np.ndarray) -> tuple[np.ndarray, ...]:
+def _trends(chain: Recurrence, earned: np.ndarray) -> tuple[np.ndarray, ...]:
     """Whether each total may rise for ever, and whether it may fall. One that swings does both."""
     means, sizes = (chain.by_class(chain.stationary * own) for own in (earned, abs(earned)))
     trends = ((sizes > 0) & (sign * means >= -1e-12 * sizes) for sign in (1, -1))
@@ -132,7 +134,7 @@ def _trends(chain: Chain, earned: np.ndarray) -> tuple[np.ndarray, ...]:
     )
 
 
-def _never_ends(chain: Chain, start_and_busy: np.ndarray) -> np.ndarray:
+def _never_ends(chain: Recurrence, start_and_busy: np.ndarray) -> np.ndarray:
     entered, busy = chain.absorbed(start_and_busy[:, :1]), chain.by_class(start_and_busy[:, 1:])
     return ((entered > 0) & (busy > 0))[chain.classes] & (chain.classes[:, None] >= 0)
 
@@ -164,14 +166,18 @@ class LongRun(_Undiscounted):
     def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
         earned = self._earned(policy)
         gains, biases, _ = self._three_parts(policy, [0 * earned, earned, 0 * earned], False)
-        return gains, self.signals + self.transitions.expect(biases, True) - biases[:, None]
+        by_action = self.signals + self.transitions.expect(biases, True) - biases[:, None]
+        # The biases of a chain that mixes slowly are too large to tell their differences.
+        sizes = abs(by_action) + abs(self.signals).max(axis=(0, 1), keepdims=True)
+        is_lost = jnp.finfo(biases.dtype).eps ** 0.6 * abs(biases[:, None]) > sizes
+        return gains, jnp.where(is_lost, jnp.nan, by_action)
 
     def differentiable_occupancy(self, policy: Array) -> Array:
         start = self.initial[:, None]
         return self._three_parts(policy, [start, 0 * start, 0 * start], True)[1] * policy
 
 
-def _solve_three_parts(transpose: bool, chain: Chain, rhs: np.ndarray) -> np.ndarray:
+def _solve_three_parts(transpose: bool, chain: Recurrence, rhs: np.ndarray) -> np.ndarray:
     """The transposed equations are the same ones, from last to first."""
     order = slice(None, None, -1 if transpose else 1)
     given, parts = [*rhs[order], 0 * rhs[0]], [0 * rhs[0]]

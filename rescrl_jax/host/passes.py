@@ -1,0 +1,113 @@
+"""The passes over a horizon's steps. A long one of a small model is compiled, once that pays."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.batching.hints import as_one_function
+from rescrl_jax.batching.placement import devices_of
+
+_STEPS_TO_COMPILE = 15_000  # Python's own time for so many is about that of compiling
+_MOST_COMPILED = 20_000  # entries of a step's matrix, past which that time hardly counts
+
+
+class Passes:
+    """`matrices` are (action·S + state, successor), and `which` is that of each step."""
+
+    def __init__(self, matrices: list[Any], which: np.ndarray, initial: np.ndarray) -> None:
+        self.matrices, self.which, self.initial, self._taken = matrices, which, initial, 0
+        onward = [matrix.T for matrix in matrices]
+        self.ahead, self._onward = ([each[i] for i in which] for each in (matrices, onward))
+
+    @cached_property
+    def stacked(self) -> Any:
+        return scipy.sparse.vstack(self.matrices, "csr")
+
+    @cached_property
+    def _tables(self) -> Any:
+        """Those of the matrices and of their transposes, on the CPU, if they are small."""
+        both = [_padded(self.matrices), _padded([own.T.tocsr() for own in self.matrices])]
+        return all(both) and devices_of("cpu") and jax.device_put(both, devices_of("cpu")[0])
+
+    def _is_compiled(self) -> bool:
+        self._taken += len(self.which)
+        return self._taken > _STEPS_TO_COMPILE and bool(self._tables)
+
+    def backward(self, signal: np.ndarray) -> tuple[np.ndarray, float]:
+        """The best actions by (step, state) for a signal by (step, pair), and what they earn."""
+        values, count = 0 * self.initial, signal.shape[1] // len(self.initial)
+        if self._is_compiled():
+            values, actions = map(
+                np.asarray, _backward(self._tables[0], self.which, signal, values)
+            )
+            return actions, self.initial @ values
+        # `argmax` is slow along a short axis, so the actions are ranked, with the first highest.
+        ranks = np.arange(count, 0, -1, dtype=np.min_scalar_type(count))[:, None]
+        highest = np.empty((len(signal), len(values)), ranks.dtype)
+        for step in reversed(range(len(signal))):
+            q = (self.ahead[step] @ values + signal[step]).reshape(count, -1)
+            values = q.max(axis=0)
+            ((q == values) * ranks).max(axis=0, out=highest[step], initial=1)
+        return count - highest, self.initial @ values
+
+    def forward(self, pairs: np.ndarray) -> np.ndarray:
+        """The visits by (step, state), under these pairs."""
+        if self._is_compiled():
+            width = self.matrices[0].shape[0]
+            return np.asarray(_forward(self._tables[1], self.which, pairs, self.initial, width))
+        visits, here = np.empty(pairs.shape), self.initial
+        for step, onward in enumerate(self._onward):
+            flows = np.zeros(onward.shape[1])
+            flows[pairs[step]] = visits[step] = here
+            here = onward @ flows
+        return visits
+
+    def spread(self, table: np.ndarray) -> np.ndarray:
+        """The flows by (step, action, state), under a table of probabilities."""
+        flows, here = table.swapaxes(1, 2).copy(), self.initial
+        for own, onward in zip(flows, self._onward, strict=True):
+            own *= here
+            here = onward @ own.ravel()
+        return flows
+
+
+def _padded(matrices: list[Any]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Their columns and entries, by (matrix, slot, row)."""
+    slots, rows = max(np.diff(own.indptr).max() for own in matrices), matrices[0].shape[0]
+    if slots * rows > _MOST_COMPILED:
+        return None
+    columns, entries = (np.zeros((len(matrices), slots, rows), kind) for kind in (np.int32, float))
+    for number, matrix in enumerate(matrices):
+        row = matrix.tocoo().row
+        at = number, np.arange(matrix.nnz) - matrix.indptr[row], row
+        columns[at], entries[at] = matrix.indices, matrix.data
+    return columns, entries
+
+
+def _times(tables: Any, number: Any, vector: Any) -> Any:
+    columns, entries = (table[number] for table in tables)
+    return jnp.sum(entries * vector.at[columns].get(mode="promise_in_bounds"), axis=0)
+
+
+@jax.jit
+def _backward(tables: Any, which: Any, signal: Any, values: Any) -> Any:
+    def step(values: Any, now: Any) -> Any:
+        q = (now[1] + _times(tables, now[0], values)).reshape(-1, len(values))
+        return q.max(axis=0), jax.lax.argmax(q, 0, np.int32)
+
+    return as_one_function(
+        partial(jax.lax.scan, step, reverse=True), values, (which, signal)
+    )
+
+
+@jax.jit(static_argnums=4)
+def _forward(tables: Any, which: Any, pairs: Any, initial: Any, width: int) -> Any:
+    def step(here: Any, now: Any) -> Any:
+        taken = np.arange(width, dtype=pairs.dtype).reshape(-1, len(here)) == now[1][None]
+        return _times(tables, now[0], jnp.where(taken, here[None], 0).ravel()), here
+
+    return as_one_function(partial(jax.lax.scan, step), initial, (which, pairs))[1]

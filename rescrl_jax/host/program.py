@@ -1,0 +1,139 @@
+"""A criterion as the search sees it: the linear program over flows (Manne 1960).
+
+    maximise  Σ flow·signal   subject to   outflow − inflow = initial   in every state
+
+A *choice* is a deterministic policy, as one pair for each state. It is a basis of that program.
+"""
+
+import abc
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.host.graphs import one_in_each_row
+from rescrl_jax.host.iteration import Iteration
+
+
+class Policy:
+    """A choice with its equations, which are solved when they are first asked for."""
+
+    is_rough = False  # whether iteration stops early, so that this serves only to guide the search
+    is_slow = False  # see `Program.is_slow`
+
+    def __init__(self, choice: np.ndarray, system: Any, earned: np.ndarray, initial: np.ndarray):
+        self.choice, self.system, self.earned, self.initial = choice, system, earned, initial
+        self.guess: np.ndarray | None = None
+        self.error = 0.0
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """(state, signal)"""
+        return self.system.solve(self.earned, self.guess, False, self.error)
+
+    @cached_property
+    def totals(self) -> np.ndarray:
+        return self.initial @ self.values
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.initial @ abs(self.values)
+
+    @property
+    def floor(self) -> np.ndarray | None:
+        """Values for later backups to start from, unless the chain mixes too quickly to gain."""
+        return None if self.system.iterates else self.values
+
+    def flows(self, inflow: np.ndarray, error: float = 0) -> np.ndarray:
+        """(state, k): the flows through its pairs that come of this inflow."""
+        return self.system.solve(inflow, None, True, error)
+
+    @cached_property
+    def visits(self) -> np.ndarray:
+        """(state,)"""
+        return np.maximum(self.flows(self.initial[:, None])[:, 0], 0)
+
+
+class Column(NamedTuple):
+    """One policy of a mixture. Or, if it has `flows`, a loop that is gone round very many times."""
+
+    choice: np.ndarray
+    totals: np.ndarray
+    sizes: np.ndarray
+    flows: np.ndarray | None = None  # (pair,)
+
+
+class Improvement(NamedTuple):
+    choice: np.ndarray
+    shortfall: float  # about how much the best policy gains; 0 if it is this one
+    loop: Column | None = None  # that gains for ever
+
+
+class BestResponse(NamedTuple):
+    bound: Any  # no policy earns more
+    rounding: Any  # the part of the bound that allows for rounding
+    actions: Any  # (state,) that earn it
+
+
+class Program(Iteration, abc.ABC):
+    """A criterion supplies its evaluation, its improvement and its bound. `weights` are (1, λ)."""
+
+    signals: np.ndarray  # (pair, signal)
+    initial: np.ndarray
+    origin: np.ndarray  # (pair,) its place in the user's flattened table, or −1 if it has none
+    rounds_first = 0  # of column generation, for each limit, before the interior point is tried
+
+    @abc.abstractmethod
+    def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
+        """`error` is the share by which its totals may be off."""
+
+    @abc.abstractmethod
+    def improve(self, weights: np.ndarray, policy: Any, floor: Any = None) -> Improvement: ...
+
+    @abc.abstractmethod
+    def best_response(self, weights: np.ndarray, near: Any, enough: float) -> BestResponse:
+        """An upper bound that is tight to `enough`, from a policy that is nearly best."""
+
+    @abc.abstractmethod
+    def places_of(self, choice: np.ndarray) -> np.ndarray:
+        """For each of the user's states, the place of its action in the flattened table."""
+
+    def first_choice(self) -> np.ndarray:
+        reward, values = self.signals[:, 0], np.zeros(self.ahead.shape[1])
+        for _ in range(3 if self.backward_pass else 0):
+            values = self.backward_pass(values, reward)  # type: ignore[misc]
+        return self.repaired(self.best(self.backup(values, reward)))
+
+    def repaired(self, choice: np.ndarray, spare: Any = (), favoured: Any = ()) -> np.ndarray:
+        """A choice that can be evaluated, by `spare` pairs if they suffice.
+
+        If it must give up some closed classes, it keeps those of the `favoured` states.
+        """
+        return choice
+
+    def is_slow(self, choice: np.ndarray) -> bool:
+        """Whether it lingers for too long to be factorised."""
+        return False
+
+    def available(self) -> tuple[np.ndarray, Any]:
+        """The pairs, and the states whose equations are independent."""
+        return np.arange(len(self.owner)), slice(None)
+
+    def owner_of(self, pairs: np.ndarray) -> np.ndarray:
+        return self.owner[pairs]
+
+    def signals_of(self, pairs: np.ndarray) -> np.ndarray:
+        return self.signals.take(pairs, axis=0)
+
+    def steps_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their places in the user's table, and how many of the user's steps these flows are."""
+        return self.origin[pairs], flows
+
+    def inflows(self, pairs: np.ndarray) -> scipy.sparse.csr_array:
+        """(pair, state): what a unit of flow through each brings, less what it takes."""
+        return self.ahead[pairs] - one_in_each_row(self.owner[pairs], self.ahead.shape[1])
+
+    def gains(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Each pair's advantage over these values of a mix."""
+        return self.backup(values, self.signals.dot(weights)) - values[self.owner]

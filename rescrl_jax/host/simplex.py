@@ -1,0 +1,74 @@
+"""The simplex method on flows, with multiple pricing (Orchard-Hays 1968).
+
+A round factorises one choice, and picks some *candidates*: pairs that are better, or nearly so.
+Sending flow through one changes each total by its advantage, and the choice's own flows linearly.
+So the best use of them all is a small dense program. Its answer is a vertex, which randomises in at
+most as many states as there are limits.
+"""
+
+import numpy as np
+
+from rescrl_jax.host.columns import Pool, Watcher
+from rescrl_jax.host.master import Goal, Master
+from rescrl_jax.host.pricing import Pricing
+from rescrl_jax.host.vertex import Optimum, Vertex
+
+_MOST_STALLS = 4
+
+
+class Simplex:
+    """It keeps its tableau, so a nearby goal takes only a few more pivots."""
+
+    def __init__(self, pool: Pool, start: Vertex, prices: np.ndarray, relaxation: np.ndarray):
+        self._pool, self._vertex, self._prices, self._relaxation = pool, start, prices, relaxation
+        self._master: Master | None = None
+        self._pricing: Pricing | None = None
+
+    def solve(self, goal: Goal, watch: Watcher, rounds: float = np.inf) -> Optimum | None:
+        """The optimum, or None if the search stalls or needs more than so many rounds."""
+        best, stalls = (False, -np.inf), 0
+        while stalls <= _MOST_STALLS and (rounds := rounds - 1) >= 0:
+            master, self._master = self._master or self._new_master(goal), None
+            if master is None or not master.aimed_at(goal).solve():
+                return None
+            self._move_to(master)
+            if found := self._inspect(master, watch):
+                self._master = master
+                # A limit that is missed within the tolerance is left to column generation.
+                return None if master.is_phase_one and master.tolerate_misses() else found
+            # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
+            stalls += (not master.is_phase_one, master.objective) <= best
+            best = max(best, (not master.is_phase_one, master.objective + master.allowed_gap))
+        return None
+
+    def _new_master(self, goal: Goal) -> Master | None:
+        if not (policy := self._pool.checked(self._vertex.choice)):
+            return None
+        visits = self._pricing.visits if self._pricing else policy.visits
+        tableau = Pricing(self._vertex, policy, self._prices, visits).tableau()
+        return Master(tableau, goal, self._relaxation) if tableau else None
+
+    def _move_to(self, master: Master) -> None:
+        """A state with no flow takes its basic pair, which is the best there at these prices."""
+        tableau, used = master.tableau, master.tableau.point > 0
+        pairs = np.concatenate([tableau.basic_names, tableau.names[used]])
+        flows = np.concatenate([tableau.values()[0], tableau.point[used]])
+        self._vertex = Vertex.of(self._pool.program, self._vertex.choice, pairs, flows).as_basis(
+            pairs
+        )
+        self._prices, self._relaxation = master.prices, master.relaxation
+
+    def _inspect(self, master: Master, watch: Watcher) -> Optimum | None:
+        """If the vertex is not the best, improve it where the candidates did not reach."""
+        vertex = self._vertex
+        for _ in range(20):
+            if not (policy := self._pool.checked(vertex.choice)):
+                break
+            better, shortfall, _ = self._pool.program.improve(self._prices, policy)
+            if shortfall <= master.allowed_gap:
+                return Optimum.of(vertex, policy, master, vertex.peeled)
+            watch(np.inf if master.is_phase_one else shortfall)
+            self._pricing = Pricing(vertex, policy, self._prices, vertex.visits(policy))
+            if not self._pricing.take_small(better, master.tableau.names):
+                break
+        return None

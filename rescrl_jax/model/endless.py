@@ -1,0 +1,66 @@
+"""What to tell the user about an episode that does not end."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rescrl_jax.host.model import Endless
+from rescrl_jax.model.arrays import Space
+from rescrl_jax.model.checks import is_traced
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.precision import in_float64
+
+
+class EndlessError(ValueError):
+    """With a discount of 1, a total is infinite."""
+
+
+def _state(problem: CMDP, number: int) -> str:
+    return Space(problem.num_states, problem.num_actions, None, problem.state_names).state(number)
+
+
+@contextlib.contextmanager
+def explaining_endless(problem: CMDP) -> Iterator[None]:
+    """Turn the host's `Endless` into an error in the user's words."""
+    try:
+        yield
+    except Endless as found:
+        name = repr(problem._rules[found.signal - 1].name) if found.signal else "the reward"
+        loop = f"a loop through {_state(problem, found.state)}"
+        cause = f"the total of {name} is unbounded: {loop} improves it for ever"
+        if found.start is not None:
+            cause = f"no policy is sure to end from {_state(problem, found.start)}: each may be "
+            cause += f"caught in a loop that adds up for ever, as {loop} does in {name}"
+        if found.start is not None and problem._goals is not None:
+            cause = f"no policy is sure to get from {_state(problem, found.start)} to a state that"
+            raise EndlessError(f"{cause} it must reach: it may be caught in {loop}") from None
+        raise EndlessError(
+            f"with a discount of 1, {cause}. An episode ends in states that earn nothing. If it "
+            "has no end, use long_run=True (--long-run), a horizon (--finite-horizon) or a discount "
+            "below 1."
+        ) from None
+
+
+def require_an_end(problem: CMDP) -> None:
+    """Refuse now a model that no cost and no threshold could solve, unless it is traced."""
+    none: Any = np.zeros(len(problem._rules))
+    bare = dataclasses.replace(problem, thresholds=none, _scales=none)
+    if problem.criterion == "episodic" and not is_traced(bare):
+        with explaining_endless(problem):
+            in_float64(bare)._criterion.on_host()
+
+
+def warn_if_waiting(problem: CMDP, model: Any, staying: Any) -> None:
+    """`staying` is the answer's share of all time in each state."""
+    is_free = problem.criterion == "episodic" and problem._goals is None and problem._idle is None
+    if is_free and len(states := model.could_leave(staying > 1e-9)):
+        warnings.warn(
+            f"the best policy may never end: it waits for ever at {_state(problem, states[0])}, "
+            "where that is free. If it must get to a goal, name that with must_reach= "
+            "(--must-reach).",
+            stacklevel=2,
+        )
