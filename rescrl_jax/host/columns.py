@@ -13,7 +13,7 @@ from rescrl_jax.host.master import Goal, Master
 from rescrl_jax.host.program import Column, Improvement, Policy, Program
 from rescrl_jax.host.tableau import Mixtures
 
-_MOST_STALLS = 10
+_MOST_STALLS, _MOST_IDLE_ROUNDS = 10, 30
 _SMOOTHED_LIMITS = 4  # from which prices are smoothed
 _SMOOTHING = 0.8  # the share that the best prices so far then have
 _ROUGH_SHARE = 2e-3  # of the last policy's lead: the error that iteration may leave
@@ -47,10 +47,6 @@ class Pool:
             self._values.extend([] if policy.floor is None else [policy.floor])
         return policy
 
-    def checked(self, choice: np.ndarray) -> Policy | None:
-        """The same, unless it is too slow to be a basis for pivots."""
-        return None if self.program.is_slow(choice) else self.evaluate(choice)
-
     def floor(self, prices: np.ndarray) -> np.ndarray | None:
         """The most that any of the last few policies earns of a mix, from each state."""
         return np.max([own @ prices for own in self._values], axis=0) if self._values else None
@@ -74,6 +70,8 @@ class Generation:
         self.mixtures = Mixtures(np.array(totals), np.array(sizes), first)
         self.master = Master(self.mixtures, goal)
         self.done, self._stalls, self._objective = False, 0, -np.inf
+        self.centre: np.ndarray | None = None  # prices from another method
+        self._step, self._idle_rounds = 0.01, 0
         self._tried: list[np.ndarray] = []  # the best prices so far, and the last
         self.lead = np.inf  # of the last policy over the mixture before it, as a share
 
@@ -104,6 +102,7 @@ class Generation:
         if self.done and master.is_phase_one and master.tolerate_misses():
             self.done = False
         self._stalls += not solved
+        self.done |= self._idle_rounds > _MOST_IDLE_ROUNDS and is_own
         self.done |= self._stalls > _MOST_STALLS or not np.isfinite(policy.totals).all()
         self.choice, self.last = better, policy
 
@@ -124,7 +123,14 @@ class Generation:
         After a round that gained nothing they are taken as they are.
         """
         master, goal = self.master, self.goal
-        gained, self._objective = master.objective > self._objective, master.objective
+        gain, self._objective = master.objective - self._objective, master.objective
+        gained, is_idle = gain > 0, abs(gain) <= 1e-13 * master.size and self.lead < 1e-9
+        self._idle_rounds = is_idle * (self._idle_rounds + 1)
+        if self.centre is not None:  # which is nearly right, so only a step from it is needed
+            self._step = min(1, self._step * (0.8 if gained else 1.5))
+            size = (self.centre[1:] @ goal.shortfall_units) / (prices[1:] @ goal.shortfall_units)
+            away = np.nan_to_num(size) * prices if master.is_phase_one else prices - self.centre
+            return self.centre + self._step * away if self._step < 1 else prices
         if master.is_phase_one or len(goal.bounds) < _SMOOTHED_LIMITS:
             return prices
         totals = np.array([column.totals for column in self.columns])

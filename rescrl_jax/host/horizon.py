@@ -47,7 +47,7 @@ class Horizon(Model, Program):
     mask: (state, action), (step, state, action) or None.
     """
 
-    rounds_first = 2
+    improves_to_best = True
 
     def __init__(self, moves: Any, signals: Any, timed: Any, initial: Any, mask: Any) -> None:
         (matrices, which), places = moves, available_places(signals.shape, None)

@@ -1,15 +1,15 @@
 """A start near the optimum for problems with many limits, by an interior-point method.
 
 With many limits, column generation and the simplex method both take many small steps. This takes
-about twenty, whatever their number, by Mehrotra's (1992) predictor and corrector on it all:
+about twenty, whatever their number, by Mehrotra's (1992) predictor and corrector:
 
     minimise  c·z + ½ Σ qᵢzᵢ²   subject to   A·z = b,   z ≥ 0
 
-z holds the occupancies, then how far each limit is loosened, then each one's surplus. A's rows are
-the states' flow balance, which is sparse, and then the limits. The answer is only a start: the
-simplex method makes it exact, and nothing here is trusted.
+z holds the flows, then how far each limit is loosened, then each one's surplus. A's rows are the
+states' flow balance and then the limits. The answer is only a start, and nothing here is trusted.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,100 +19,86 @@ import scipy.sparse
 from rescrl_jax.host.columns import Pool, Watcher
 from rescrl_jax.host.master import Goal
 from rescrl_jax.host.ordering import OrderedFactors, sparse_order
-from rescrl_jax.host.program import Program
+from rescrl_jax.host.program import Policy, Program
 from rescrl_jax.host.vertex import Vertex
 
-_MOST_STEPS = 60
-_GAP = 1e-8
-_HARD_PRICE = 1e4  # of missing a hard limit by its own size, in units of the reward
+_MOST_STEPS, _GAP = 50, 1e-8
+HARD_PRICE = 1e4  # of missing a hard limit by its own size, in units of the reward
 _LONGEST_ROWS = 30  # mean successors of a pair; the work grows as their square
 _MOST_NUMBERS = 2e7  # of the signals
 
 
 def near_optimum(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndarray] | None:
-    """With its prices. None if the equations are too many or would fill in."""
-    model, policy = pool.program, pool.last
-    pairs, states = model.available()
-    if policy is None or policy.is_slow or len(pairs) * len(goal.bounds) > _MOST_NUMBERS:
+    """With its prices, or None if the equations are too large."""
+    program, policy = pool.program, pool.evaluate(None, 1e-2)
+    (pairs, states), units = program.available(), goal.shortfall_units
+    if policy.is_slow or len(pairs) * len(units) > _MOST_NUMBERS:
         return None
-    inflows = model.inflows(pairs)
-    if model.states > 100 and inflows.nnz > _LONGEST_ROWS * len(pairs):
+    balance = -program.inflows(pairs).T.tocsr()[states]
+    if program.states > 100 and balance.nnz > _LONGEST_ROWS * len(pairs):
         return None
-    steps = float(policy.flows(model.initial[:, None], 1e-2).sum())
-    program = _Program(model, pairs, -inflows.T.tocsr()[states], model.initial[states], steps, goal)
-    if program.order is None:
+    # In these units the flows are about 1, and so are the reward and the limits.
+    flow = float(policy.flows(program.initial[:, None], 1e-2).mean())
+    signals = flow * program.signals_of(pairs)
+    unit, (compliance, caps) = abs(signals[:, 0]).mean() or 1.0, goal.cost.responses()
+    units, eye = units / program.states, np.eye(len(units))
+    limits = np.hstack([signals[:, 1:].T / units[:, None], eye, -eye])
+    balance.resize(balance.shape[0], limits.shape[1])
+    if (rows := _Rows(balance, limits)).order is None:
         return None
-    point = np.append(
-        np.full(len(program.pairs), 1 / len(program.pairs)), np.ones(2 * len(goal.bounds))
-    )
-    slopes, duals = 1 + abs(program.linear), np.zeros(len(program.rhs))
-    for _ in range(_MOST_STEPS):
-        missed = program.rhs - program.times(point)
-        objective = program.linear @ point + program.bends @ point**2 / 2
-        watch(program.unit * (point @ slopes))
-        if max(point @ slopes / (1e-3 + abs(objective)), abs(missed).max()) < _GAP:
-            break
-        try:
-            moved = _step(program, point, duals, slopes, missed)
-        except (RuntimeError, np.linalg.LinAlgError):  # singular, as it becomes near the end
-            break
-        if not all(np.isfinite(part).all() for part in moved):
-            break
-        point, duals, slopes = moved
-    own, reduced = point[: len(pairs)], slopes[: len(pairs)]
-    # A pair that is in use gets its flow. The others get a tiny score that only ranks a state's
-    # actions, for states that are barely visited.
-    flows = np.where(own > reduced / model.states, own, 1e-30 * (own / reduced) ** 0.5)
-    owner = model.owner_of(pairs)
-    used = flows > 1e-6 * np.bincount(owner, flows)[owner]
-    vertex = Vertex.of(model, policy.choice, pairs[used], flows[used]).as_basis(pairs[used])
-    multiplier = duals[program.balance.shape[0] :].clip(0) * program.unit / goal.shortfall_units
-    return vertex, np.append(1, multiplier)
+    prices = np.where(compliance > 0, 0, np.minimum(caps * units / unit, HARD_PRICE))
+    bends = np.divide(units**2 / unit, compliance, out=0 * units, where=compliance > 0)
+    linear = np.concatenate([-signals[:, 0] / unit, prices, 0 * prices])
+    rhs = np.append(program.initial[states] / flow, goal.bounds / units)
+    bends = np.pad(bends, (len(pairs), len(bends)))
+    # It starts with room to loosen every limit, so that impossible ones take no longer.
+    is_flow, duals = np.arange(len(linear)) < len(pairs), 0 * rhs
+    point, slopes = np.where(is_flow, 1, len(pairs) / 5), np.where(is_flow, HARD_PRICE, 1 + linear)
+    with contextlib.suppress(RuntimeError, np.linalg.LinAlgError):  # singular, as near the end
+        for _ in range(_MOST_STEPS):
+            missed, gap = rhs - rows.times(point), point @ slopes
+            watch(unit * gap)
+            size = 1e-3 * program.states + abs(linear @ point + bends @ point**2 / 2)
+            if max(gap / size, abs(missed).max() / program.states) < _GAP:
+                break
+            unbalanced = linear + bends * point - rows.transposed_times(duals) - slopes
+            moved = _step(rows, bends, point, slopes, missed, unbalanced)
+            if not all(np.isfinite(part).all() for part in moved):
+                break
+            point, duals, slopes = moved[0], duals + moved[1], moved[2]
+    # A pair that is in use has more flow than slope. Elsewhere that ratio still ranks the actions.
+    flows, ratios = flow * point[: len(pairs)], (point / slopes)[: len(pairs)]
+    choice = Vertex.of(program, policy.choice, pairs, np.where(ratios > 1, flows, 1e-99 * ratios))
+    vertex = Vertex(program, choice.choice, pairs[ratios > 1], flows[ratios > 1])
+    return vertex.as_basis((), lambda: np.zeros(program.states)), np.append(1, duals[-len(units) :].clip(0) * unit / units)
 
 
-class _Program:
-    """In units in which the flows sum to about 1, and the reward and the limits are about 1."""
+class _Rows:
+    """A, as sparse rows and then dense ones."""
 
-    def __init__(
-        self, model: Program, pairs: Any, balance: Any, initial: Any, steps: float, goal: Goal
-    ) -> None:
-        self.pairs, self.balance = pairs, balance
-        self.order = sparse_order(self.balance @ self.balance.T)
-        self._balance_t = self.balance.T.tocsr()
-        signals, units = steps * model.signals_of(pairs), goal.shortfall_units
-        self.unit = float(abs(signals[:, 0]).mean()) or 1.0
-        self.limits = signals[:, 1:] / units
-        self.rhs = np.append(initial / steps, goal.bounds / units)
-        compliance, caps = goal.cost.responses()
-        prices = np.where(compliance > 0, 0, np.minimum(caps * units / self.unit, _HARD_PRICE))
-        bends = np.divide(
-            units**2 / self.unit, compliance, out=0 * compliance, where=compliance > 0
-        )
-        self.linear = np.concatenate([-signals[:, 0] / self.unit, prices, 0 * prices])
-        self.bends = np.concatenate([np.zeros(len(signals)), bends, 0 * bends])
-
-    def _split(self, variables: np.ndarray) -> list[np.ndarray]:
-        return np.split(variables, [len(self.pairs), len(self.pairs) + self.limits.shape[1]])
+    def __init__(self, balance: Any, limits: np.ndarray) -> None:
+        if np.count_nonzero(limits) < 0.1 * limits.size:
+            balance = scipy.sparse.vstack([balance, scipy.sparse.csr_array(limits)], "csr")
+            limits = limits[:0]
+        self._sparse, self._sparse_t, self._dense = balance, balance.T.tocsr(), limits
+        self.order: Any = sparse_order(balance @ self._sparse_t)
 
     def times(self, variables: np.ndarray) -> np.ndarray:
-        flows, loosening, surplus = self._split(variables)
-        return np.append(self.balance @ flows, flows @ self.limits + loosening - surplus)
+        return np.append(self._sparse @ variables, self._dense @ variables)
 
     def transposed_times(self, duals: np.ndarray) -> np.ndarray:
-        values, prices = np.split(duals, [self.balance.shape[0]])
-        return np.concatenate([self._balance_t @ values + self.limits @ prices, prices, -prices])
+        return self._sparse_t @ duals[: len(self.order)] + duals[len(self.order) :] @ self._dense
 
     def factorise(self, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """A solver for A·diag(weights)·Aᵀ: sparse over the states, and dense over the limits."""
-        flows, loosening, surplus = self._split(weights)
-        parts = self.balance.data * flows[self.balance.indices], self.balance.indices
-        weighted = scipy.sparse.csr_array((*parts, self.balance.indptr), self.balance.shape)
-        assert self.order is not None
-        factors = OrderedFactors(weighted @ self._balance_t, self.order)
-        coupling = weighted @ self.limits
+        """A solver for A·diag(weights)·Aᵀ."""
+        parts = self._sparse.data * weights[self._sparse.indices], self._sparse.indices
+        weighted = scipy.sparse.csr_array((*parts, self._sparse.indptr), self._sparse.shape)
+        factors = OrderedFactors(weighted @ self._sparse_t, self.order)
+        if not len(self._dense):
+            return factors.solve
+        coupling = weighted @ self._dense.T
         through = factors.solve(coupling, True)
-        dense = (self.limits.T * flows) @ self.limits - coupling.T @ through
-        dense += np.diag(loosening + surplus)
+        dense = (self._dense * weights) @ self._dense.T - coupling.T @ through
 
         def solve(rhs: np.ndarray) -> np.ndarray:
             by_state, by_limit = np.split(rhs, [len(coupling)])
@@ -122,31 +108,20 @@ class _Program:
         return solve
 
 
-def _step(
-    program: _Program, point: np.ndarray, duals: np.ndarray, slopes: np.ndarray, missed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`slopes` are the duals of z ≥ 0. At the optimum each is 0 or its variable is."""
-    unbalanced = program.linear + program.bends * point - program.transposed_times(duals) - slopes
-    weights = 1 / (slopes / point + program.bends)
-    solve = program.factorise(weights)
+def _step(rows: _Rows, bends: Any, point: Any, slopes: Any, missed: Any, unbalanced: Any) -> Any:
+    """The next point, the duals' change, and the next `slopes`, which are the duals of z ≥ 0."""
+    weights = 1 / (slopes / point + bends)
+    solve = rows.factorise(weights)
 
-    def toward(products: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def toward(products: np.ndarray) -> Any:
         pull = products / point - slopes - unbalanced
-        of_duals = solve(missed - program.times(weights * pull))
-        of_point = weights * (pull + program.transposed_times(of_duals))
-        return of_point, of_duals, (products - slopes * of_point) / point - slopes
+        of_duals = solve(missed - rows.times(weights * pull))
+        of_point = weights * (pull + rows.transposed_times(of_duals))
+        of_slopes = (products - slopes * of_point) / point - slopes
+        primal, dual = (1 / max(1, -x.min() / 0.99) for x in (of_point / point, of_slopes / slopes))
+        primal, dual = [min(primal, dual)] * 2 if bends.any() else (primal, dual)
+        moved = point + primal * of_point, dual * of_duals, slopes + dual * of_slopes
+        return moved, of_point * of_slopes
 
-    def room(start: np.ndarray, change: np.ndarray) -> float:
-        return 1 / max(1.0, (-change / start).max() / 0.99)
-
-    of_point, _, of_slopes = toward(np.zeros_like(point))
-    gap = point @ slopes
-    reached = (point + room(point, of_point) * of_point) @ (
-        slopes + room(slopes, of_slopes) * of_slopes
-    )
-    centre = (reached / gap) ** 3 * gap / len(point)
-    of_point, of_duals, of_slopes = toward(centre - of_point * of_slopes)
-    primal, dual = room(point, of_point), room(slopes, of_slopes)
-    if program.bends.any():
-        primal = dual = min(primal, dual)
-    return point + primal * of_point, duals + dual * of_duals, slopes + dual * of_slopes
+    (reached, bent), gap = toward(0 * point), point @ slopes
+    return toward((reached[0] @ reached[2] / gap) ** 3 * gap / len(point) - bent)[0]

@@ -102,9 +102,9 @@ class _TwoFlows(Program):
         stays = self.staying.first_choice(self.signals[: self._rows, 0])
         return self._joined(stays, self.stopping.first_choice())
 
-    def repaired(self, choice: np.ndarray, spare: Any = (), favoured: Any = ()) -> np.ndarray:
-        (stays, moves), spare, favoured = self.split(choice), np.intp(spare), np.intp(favoured)
-        inside = spare[spare < self._rows], favoured[favoured < len(stays)]
+    def repaired(self, choice: np.ndarray, spare: Any = (), mass: Any = 0.0) -> np.ndarray:
+        (stays, moves), spare = self.split(choice), np.array(spare, int)
+        inside = spare[spare < self._rows], np.broadcast_to(mass, len(choice))[: len(stays)]
         moves = self.stopping.repaired(moves, spare[spare >= self._rows] - self._rows)
         return self._joined(self.staying.repaired(stays, *inside), moves)
 

@@ -41,9 +41,9 @@ class Choices:
         """Whether each state has one of these pairs."""
         return np.bincount(self.owner[pairs], minlength=self.states) > 0
 
-    def marked(self, choice: np.ndarray, more: Any) -> np.ndarray:
-        """Whether each pair is among these."""
-        return np.bincount(np.append(choice, more).astype(int), minlength=len(self.owner)) > 0
+    def among(self, *pairs: Any) -> np.ndarray:
+        """Whether each pair is one of these."""
+        return np.bincount(np.concatenate(pairs).astype(int), minlength=len(self.owner)) > 0
 
     def summing(self, weights: Any = 1.0) -> scipy.sparse.csr_array:
         """(state, pair): it sums each state's pairs, with these weights."""
@@ -188,16 +188,16 @@ class Pairs(Choices):
             dead = graphs.distinct(states[left[states] == 0])
         return kept
 
-    def routes(self, targets: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
-        """For each other state, a pair on a likely path to a target, or −1 if there is none."""
-        usable = ~targets[self.owner] if kept is None else kept & ~targets[self.owner]
+    def routes(self, targets: np.ndarray, kept: Any = True, preferred: Any = True) -> np.ndarray:
+        """For each other state, a kept pair on a likely path to a target, or −1 if there is none."""
+        usable = kept & ~targets[self.owner]
         pairs, routes = np.flatnonzero(usable), np.full(self.states, -1)
         if not len(pairs):
             return routes
         # Search backwards, from a state to the pairs that enter it and on to their own states.
         entering, count = self.moves[pairs].tocsc(), self.states + len(pairs)
         parts = (
-            np.append(1 / np.maximum(entering.data, 1e-100), np.ones(len(pairs))),
+            np.append(1 / np.maximum(entering.data, 1e-100), np.where(preferred & usable, 1, 1e12)[pairs]),
             np.append(entering.indices + self.states, self.owner[pairs]).astype(np.int32),
             np.append(entering.indptr, entering.nnz + 1 + np.arange(len(pairs))).astype(np.int32),
         )

@@ -1,12 +1,14 @@
 """Choosing the pairs that a round of the simplex method may switch to."""
 
 import numpy as np
+from scipy.linalg.lapack import dgesv
 
 from rescrl_jax.host.program import Policy
 from rescrl_jax.host.tableau import Tableau
 from rescrl_jax.host.vertex import Vertex
 
 _SMALL_EFFECT = 1e-3  # as a share of the candidates' own, so that the next tableau can correct it
+_TRACE = 1e-12
 _BLOCK = 2**22  # numbers in one set of right-hand sides
 
 
@@ -65,13 +67,12 @@ class Pricing:
             parts.append(policy.flows(inflows[first : first + width].toarray().T, error)[states])
         return np.hstack(parts)
 
-    def tableau(self) -> Tableau | None:
+    def tableau(self) -> Tableau:
         """For the pairs in use and some more, at the vertex."""
         program, policy, count = self._program, self._policy, capacity(self._policy)
-        pairs, _, shares = self._vertex.departures()
+        pairs, flows, shares = self._vertex.departures()
         used = np.argsort(-shares * self._effects(pairs))[: 2 * (count + len(policy.totals))]
-        # The choice keeps a trace, or a closed class of departures would have no set flow.
-        pairs, shares = np.append(pairs[used], self._promising(count)), shares[used] * (1 - 1e-9)
+        pairs, shares = np.append(pairs[used], self._promising(count)), shares[used] * (1 - _TRACE)
         owner = program.owner_of(pairs)
         states, row_of = np.unique(owner, return_inverse=True)
         diverted, visits = self._diverted(pairs, states), policy.visits[states]
@@ -84,14 +85,15 @@ class Pricing:
             names=pairs,
             basic_names=self._vertex.choice[states].astype(pairs.dtype),
         )
-        # A pair's flow is its share of all the flow through its state.
-        rows = row_of[: len(shares)]
-        through = shares[:, None] * (diverted[rows, : len(rows)] + (rows[:, None] == rows))
-        try:
-            flows = np.linalg.solve(np.eye(len(rows)) - through, shares * visits[rows])
-        except np.linalg.LinAlgError:
-            return None
-        tableau.point[: len(rows)] = np.maximum(flows, 0)
+        # A pair's flow is its share of all that goes through its state. In a closed class of
+        # departures that holds of any flow, so a trace of the old one settles it.
+        rows, diverted = row_of[: len(shares)], diverted[:, : len(shares)]
+        through = shares[:, None] * (diverted[rows] + (rows[:, None] == rows))
+        wanted = shares * visits[rows] + _TRACE * flows[used]
+        flows = np.nan_to_num(dgesv(np.eye(len(rows)) - through, wanted)[2].clip(0)) if len(rows) else wanted
+        lost = -diverted @ flows
+        spent = lost > visits + 1e-11 * (abs(diverted) @ flows + visits.mean())
+        tableau.point[: len(rows)] = flows * (visits[spent] / lost[spent]).min(initial=1)
         return tableau
 
     def take_small(self, better: np.ndarray, candidates: np.ndarray) -> bool:
@@ -101,7 +103,10 @@ class Pricing:
         """
         program, vertex = self._program, self._vertex
         differs = better != vertex.choice
-        differs[program.owner_of(vertex.departures()[0])] = False
+        departures, _, shares = vertex.departures()
+        differs[program.owner_of(departures)] = False
+        if (shares > 1 - _TRACE).any():  # the least change could open a closed class of them
+            differs &= self.visits < _TRACE * self.visits.mean()
         states, pairs = differs.nonzero()[0], better[differs]
         shifts = self.visits[states] @ abs(self._advantages(pairs))
         if not (unnoticed := len(states) > 0 and (shifts <= 1e-14 * self._policy.sizes).all()):

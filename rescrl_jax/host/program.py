@@ -82,7 +82,7 @@ class Program(Iteration, abc.ABC):
     signals: np.ndarray  # (pair, signal)
     initial: np.ndarray
     origin: np.ndarray  # (pair,) its place in the user's flattened table, or −1 if it has none
-    rounds_first = 0  # of column generation, for each limit, before the interior point is tried
+    improves_to_best = False  # whether `improve` always gives the very best policy
 
     @abc.abstractmethod
     def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
@@ -105,10 +105,11 @@ class Program(Iteration, abc.ABC):
             values = self.backward_pass(values, reward)  # type: ignore[misc]
         return self.repaired(self.best(self.backup(values, reward)))
 
-    def repaired(self, choice: np.ndarray, spare: Any = (), favoured: Any = ()) -> np.ndarray:
+    def repaired(self, choice: np.ndarray, spare: Any = (), mass: Any = 0.0) -> np.ndarray:
         """A choice that can be evaluated, by `spare` pairs if they suffice.
 
-        If it must give up some closed classes, it keeps those of the `favoured` states.
+        In the long run the state with the most `mass` recurs. A mass under 1e-30 only says which
+        closed class to keep.
         """
         return choice
 

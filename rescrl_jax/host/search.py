@@ -14,6 +14,7 @@ import numpy as np
 
 from rescrl_jax.host.answers import Answer, Answers
 from rescrl_jax.host.columns import Generation, Pool, Watcher
+from rescrl_jax.host.dual import near_prices
 from rescrl_jax.host.interior import near_optimum
 from rescrl_jax.host.master import Goal, Master
 from rescrl_jax.host.model import Endless, Model
@@ -23,14 +24,16 @@ from rescrl_jax.host.tableau import Mixtures
 from rescrl_jax.host.vertex import Optimum, Vertex
 
 _MANY_LIMITS = 6
+_PATIENCE = 120  # rounds of column generation, times the limits, before the interior point
 # Column generation hands over once its last policy gained no more than this share,
 _SMALL_LEAD = 1e-4
 # and a few states hold all but this share of the visits to those whose action is in doubt.
 _UNCOVERED = 0.05
-# One more state may be in doubt at the hand-over for each millisecond that an evaluation costs.
-_WORK_FOR_A_PIVOT = 1e6
+# One more state may be in doubt at the hand-over for every so many, as evaluations get dearer.
+_STATES_FOR_A_PIVOT = 1000
 # Rounds of the simplex method before it hands back. Each later try has twice as many.
 _FIRST_TRY = 3
+_MOST_STATES = 100_000  # past which its rounds are so dear that column generation first gets nearer
 
 
 class Search:
@@ -65,19 +68,34 @@ class Search:
         self._simplex = Simplex(self.pool, *start)
         yield from filter(None, [self._simplex.solve(*aim)])
 
+    def _from_inside(self, search: Generation, watch: Watcher) -> Iterator[Optimum]:
+        near = near_prices if self.program.improves_to_best else near_optimum
+        if not (found := near(self.pool, search.goal, watch)):
+            return
+        vertex, prices = found
+        # A closed class needs the right action in its rarest state, which the flows do not show.
+        for _ in range(10 if self.model.may_need_mixture else 0):
+            policy = self.pool.evaluate(vertex.choice)
+            vertex.choice, shortfall, _ = self.program.improve(prices, policy)
+            if not shortfall or vertex.choice is policy.choice:
+                break
+        search.centre, vertex = prices, vertex.as_basis((), lambda: np.zeros(len(vertex.choice)))
+        if len(vertex.choice) < _MOST_STATES:
+            yield from self._finish((vertex, prices, 0 * prices[1:]), search.goal, watch)
+
     def _generate(self, goal: Goal, watch: Watcher, care: int) -> Iterator[Optimum]:
         search, count = Generation(self.pool, goal, watch, care), len(goal.bounds)
         next_try, patience, pivots = 2, _FIRST_TRY, count > 0 and care < 2
         for rounds in range(300 * (2 + count) + self.program.states):
-            if count >= _MANY_LIMITS and pivots and rounds == count * self.program.rounds_first:
-                start = near_optimum(self.pool, goal, watch)
-                yield from self._finish((*start, 0 * goal.bounds), goal, watch) if start else ()
+            if count >= _MANY_LIMITS and pivots and rounds == _PATIENCE // count * (not self.program.improves_to_best):
+                yield from self._from_inside(search, watch)
             search.one_round()
             self._refuse_unbounded(search)
             if search.done:
                 break
             # If it is still not near after this long, the simplex method takes over for good.
             is_late = rounds >= 10 * patience * (1 + count)
+            pivots &= not (self._simplex and self._simplex.is_too_slow)
             if pivots and rounds + 1 >= next_try and (is_late or self._is_near(search)):
                 allowed = np.inf if is_late else patience
                 yield from self._finish(self._start(search), goal, watch, allowed)
@@ -103,13 +121,11 @@ class Search:
         if search.lead > _SMALL_LEAD or search.last.is_slow:
             return False
         doubted, last = self._in_doubt(search, search.choice), search.last
-        if last.system.iterates:
+        if not self.program.improves_to_best and last.system.iterates:
             # Each candidate then costs a long solve, which pays only once column generation crawls.
             return len(search.goal.bounds) >= _MANY_LIMITS and bool(doubted.sum() <= capacity(last))
-        count = min(len(last.totals) + int(last.system.work / _WORK_FOR_A_PIVOT), capacity(last))
-        if doubted.sum() <= count:
-            return True
-        visits = np.sort(last.visits[doubted])
+        count = len(last.totals) + min(len(doubted) // _STATES_FOR_A_PIVOT, 64)
+        visits = np.sort(last.visits[doubted]) if doubted.sum() > count else np.zeros(0)
         return bool(visits[:-count].sum() <= _UNCOVERED * visits.sum())
 
     def _start(self, search: Generation) -> tuple[Vertex, np.ndarray, np.ndarray]:
@@ -117,7 +133,8 @@ class Search:
         states, mixture = self._in_doubt(search, search.choice), search.mixture()
         pairs = np.concatenate([column.choice[states] for _, column in mixture])
         flows = np.repeat([weight for weight, _ in mixture], states.sum())
-        vertex = Vertex.of(self.program, search.choice, pairs, flows).as_basis(search.choice)
+        vertex = Vertex.of(self.program, search.choice, pairs, flows)
+        vertex = vertex.as_basis(search.choice, lambda: search.last.visits)
         return vertex, search.master.prices, search.master.relaxation
 
     def _mixed(self, search: Generation) -> Optimum:

@@ -6,11 +6,14 @@ So the best use of them all is a small dense program. Its answer is a vertex, wh
 most as many states as there are limits.
 """
 
+import dataclasses
+
 import numpy as np
 
 from rescrl_jax.host.columns import Pool, Watcher
 from rescrl_jax.host.master import Goal, Master
 from rescrl_jax.host.pricing import Pricing
+from rescrl_jax.host.program import Policy
 from rescrl_jax.host.vertex import Optimum, Vertex
 
 _MOST_STALLS = 4
@@ -23,6 +26,7 @@ class Simplex:
         self._pool, self._vertex, self._prices, self._relaxation = pool, start, prices, relaxation
         self._master: Master | None = None
         self._pricing: Pricing | None = None
+        self.is_too_slow = False  # whether it has met a choice that cannot be factorised
 
     def solve(self, goal: Goal, watch: Watcher, rounds: float = np.inf) -> Optimum | None:
         """The optimum, or None if the search stalls or needs more than so many rounds."""
@@ -41,28 +45,32 @@ class Simplex:
             best = max(best, (not master.is_phase_one, master.objective + master.allowed_gap))
         return None
 
+    def _basis(self) -> Policy | None:
+        self.is_too_slow = self._pool.program.is_slow(self._vertex.choice)
+        return None if self.is_too_slow else self._pool.evaluate(self._vertex.choice)
+
     def _new_master(self, goal: Goal) -> Master | None:
-        if not (policy := self._pool.checked(self._vertex.choice)):
+        if not (policy := self._basis()):
             return None
-        visits = self._pricing.visits if self._pricing else policy.visits
+        self._base, visits = policy, self._pricing.visits if self._pricing else policy.visits
         tableau = Pricing(self._vertex, policy, self._prices, visits).tableau()
-        return Master(tableau, goal, self._relaxation) if tableau else None
+        return Master(tableau, goal, self._relaxation)
 
     def _move_to(self, master: Master) -> None:
         """A state with no flow takes its basic pair, which is the best there at these prices."""
         tableau, used = master.tableau, master.tableau.point > 0
         pairs = np.concatenate([tableau.basic_names, tableau.names[used]])
         flows = np.concatenate([tableau.values()[0], tableau.point[used]])
-        self._vertex = Vertex.of(self._pool.program, self._vertex.choice, pairs, flows).as_basis(
-            pairs
-        )
+        vertex = Vertex.of(self._pool.program, self._vertex.choice, pairs, flows)
+        base = dataclasses.replace(vertex, choice=self._base.choice)
+        self._vertex = vertex.as_basis(pairs, lambda: base.visits(self._base))
         self._prices, self._relaxation = master.prices, master.relaxation
 
     def _inspect(self, master: Master, watch: Watcher) -> Optimum | None:
         """If the vertex is not the best, improve it where the candidates did not reach."""
         vertex = self._vertex
         for _ in range(20):
-            if not (policy := self._pool.checked(vertex.choice)):
+            if not (policy := self._basis()):
                 break
             better, shortfall, _ = self._pool.program.improve(self._prices, policy)
             if shortfall <= master.allowed_gap:

@@ -15,6 +15,9 @@ from rescrl_jax.host.iteration import MOST_ITERATIONS, Iteration
 from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.host.systems import EPSILON, Systems
 
+_TRACE = 1e-30
+_QUICK_ITERATIONS = 8  # after which a bound may need a policy that mixes slowly
+
 
 class Stay:
     """A choice, and what it earns of some signals."""
@@ -76,14 +79,15 @@ class Staying(Iteration):
         """`signals` is (row, signal)."""
         return Stay(choice, self.chain(choice), signals[choice])
 
-    def improve(self, signal: Any, weights: np.ndarray, stay: Stay) -> tuple[np.ndarray, Any]:
-        """A better choice, and by component the most that any choice would gain."""
+    def improve(self, signal: Any, weights: Any, stay: Stay, quick: bool = True) -> tuple[Any, Any]:
+        """A better choice, which is `quick` to mix if it can be, and the most that any would gain."""
+        settled = self._settled if quick else self._unichain
         choice, beyond = stay.choice, signal - (stay.gains @ weights)[self.row_component]
         sizes = 2 * (abs(stay.biases) @ weights + (stay.sizes @ weights)[self.component])
         work, self._guess = 3 * stay.chain.cycle.work, stay.chain.stationary[:, 0]
         found = self.switches(beyond, stay.biases @ weights, sizes, choice, work)
         for better in found.choices if found else ():
-            if found and ((better := self._settled(better, signal, stay)) != choice).any():
+            if found and ((better := settled(better, signal, stay)) != choice).any():
                 return better, largest_by(self.component, found.leads, self.count)
         return choice, np.zeros(self.count)
 
@@ -127,22 +131,17 @@ class Staying(Iteration):
         if old:
             stays = was_closed[best][self.component]
             choice = np.where(stays & ~reaching(chain.steps.moves, kept), old.choice, choice)
-        return self._led_to(kept, choice, None)
+        return self._led_to(kept, choice, True)
 
-    def _led_to(self, targets: np.ndarray, choice: np.ndarray, pairs: Any) -> np.ndarray:
-        routes = self.rows.routes(reaching(self.rows.moves[choice], targets), pairs)
+    def _led_to(self, targets: np.ndarray, choice: np.ndarray, preferred: Any) -> np.ndarray:
+        routes = self.rows.routes(reaching(self.rows.moves[choice], targets), True, preferred)
         return np.where(routes >= 0, routes, choice)
 
-    def repaired(self, choice: np.ndarray, spare: Any, favoured: Any) -> np.ndarray:
+    def repaired(self, choice: np.ndarray, spare: Any, mass: np.ndarray) -> np.ndarray:
         """As `Program.repaired`."""
-        classes = closed_classes(self.rows.moves[choice])
-        if classes.max() + 1 == self.count:
-            return choice
-        pairs = self.rows.marked(choice, spare)
-        scores = 4 * (classes >= 0) + 2 * (closed_classes(self.rows.graph(pairs)) >= 0)
-        scores[favoured] += 1
-        kept = classes == classes[best_by(self.component, scores)][self.component]
-        return self._led_to(kept, self._led_to(kept, choice, pairs), None)
+        is_closed = closed_classes(self.rows.moves[choice]) >= 0
+        centres = best_by(self.component, mass + _TRACE * is_closed)
+        return self._led_to(np.bincount(centres, None, self.states) > 0, choice, self.among(choice, spare))
 
     def best_response(self, signal: Any, sizes: Any, choice: Any, enough: float = 0) -> BestStay:
         """For one signal by row, whose terms have these sizes. It is tight to `enough`."""
@@ -168,9 +167,9 @@ class Staying(Iteration):
         return BestStay(gains + further + shortfalls, stay.chain.by_class(noises), stay.choice)
 
     def _iterate(self, signal: np.ndarray, choice: np.ndarray, enough: np.ndarray) -> Stay:
-        for _ in range(MOST_ITERATIONS):
+        for done in range(MOST_ITERATIONS):
             stay = self.evaluate(choice, signal[:, None])
-            choice, shortfalls = self.improve(signal, np.ones(1), stay)
+            choice, shortfalls = self.improve(signal, np.ones(1), stay, done < _QUICK_ITERATIONS)
             if (shortfalls <= enough).all():
                 break
         return stay

@@ -80,15 +80,14 @@ class Stopping(Program):
         routes = self.rows.routes(np.arange(self.states) < self.stops)
         return np.where(routes >= 0, routes, np.arange(self.states))
 
-    def repaired(self, choice: np.ndarray, spare: Any = (), favoured: Any = ()) -> np.ndarray:
-        for kept in (self.rows.marked(choice, spare), np.ones(len(self.owner), bool)):
-            if (ends := self._ends(choice)).all():
-                break
-            stopping = np.flatnonzero(kept[: self.stops] & ~ends[: self.stops])
-            routes = self.rows.routes(ends | self.having(stopping), kept)
-            choice = np.where(routes >= 0, routes, choice)
-            choice[stopping] = stopping
-        return choice
+    def repaired(self, choice: np.ndarray, spare: Any = (), mass: Any = 0.0) -> np.ndarray:
+        if (ends := self._ends(choice)).all():
+            return choice
+        stops = np.flatnonzero(~ends[: self.stops])
+        choice, ends[stops] = choice.copy(), True
+        choice[stops] = stops
+        routes = self.rows.routes(ends, True, self.among(choice, spare))
+        return np.where(routes >= 0, routes, choice)
 
     def is_slow(self, choice: np.ndarray) -> bool:
         return self.evaluate(choice).is_slow

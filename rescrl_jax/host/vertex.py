@@ -1,5 +1,6 @@
 """A randomised policy, as a choice and the flows in the few states that depart from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,10 +28,16 @@ class Vertex:
         choice[program.owner_of(pairs[order])] = pairs[order]
         return cls(program, choice, pairs[flows > 0], flows[flows > 0])
 
-    def as_basis(self, spare: Any) -> "Vertex":
-        """With a choice that can be evaluated."""
-        choice = self.program.repaired(self.choice, np.append(self.pairs, spare))
-        return Vertex(self.program, choice, self.pairs, self.flows)
+    def as_basis(self, spare: Any, visits: Callable[[], np.ndarray]) -> "Vertex":
+        """With a choice that can be evaluated. `visits()` are needed if others have to change."""
+        listed = self.program.owner_of(self.pairs)
+        mass = np.bincount(listed, self.flows, len(self.choice))
+        choice = self.program.repaired(self.choice, np.append(self.pairs, spare), mass)
+        changed = np.setdiff1d(np.flatnonzero(choice != self.choice), listed)
+        pairs = np.append(self.pairs, self.choice[changed])
+        flows = np.append(self.flows, visits()[changed] if len(changed) else ())
+        kept = flows > 1e-14 * np.isin(pairs, self.choice[changed]) * flows.max(initial=0)
+        return Vertex(self.program, choice, pairs[kept], flows[kept])
 
     def departures(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The pairs that are not of the choice, with their flows and their shares of a state's."""
@@ -59,7 +66,7 @@ class Vertex:
         while len(pairs) and left > 1e-14:
             choice, owner = self.choice.copy(), program.owner_of(pairs)
             choice[owner] = pairs
-            choice = program.repaired(choice, self.choice[owner], owner)
+            choice = program.repaired(choice, self.choice[owner], 1e-40 * (choice != self.choice))
             visits = program.evaluate(choice).visits[owner] * (choice[owner] == pairs)
             if not visits.any():  # they are a loop, unless they are only rounding
                 if flows.max() > 1e-9 * self.flows.max():

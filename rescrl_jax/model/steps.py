@@ -87,7 +87,7 @@ class Signal(NamedTuple):
     outcomes: Outcomes | None
 
     def times(self, sign: int) -> "Signal":
-        changing = None if self.changing is None else sign * self.changing
+        changing = self.changing if self.changing is None or sign == 1 else -self.changing
         return Signal(sign * self.constant, changing, self.outcomes and self.outcomes.times(sign))
 
 
@@ -151,10 +151,14 @@ class SignalReader:
                 space, rows = during(self.space, slice(step, step + 1)), lambda: self.rows(step)
                 return arrays.read_signal(value, what, space, rows, self.action_first)
 
-        values = given.values
+        values, shape = given.values, (self.steps, self.space.states, self.space.actions)
         is_uniform = np.ndim(self.space.mask) < 3 and not self.rows_change
         if isinstance(values, jax.core.Tracer) and is_uniform and values.shape[:1] == (self.steps,):
             return jax.vmap(lambda value: read(0, value))(values)
+        is_whole = isinstance(values, np.ndarray) and values.shape == shape
+        if is_whole and values.dtype.kind in "fiub" and np.isfinite(values).all():
+            mask = self.space.mask
+            return values.astype(float) if mask is None else values * (1.0 * mask)
         tables = [read(*each) for each in enumerate(each_step(given, what, self.steps))]
         return checks.array_module(tables).stack(tables)
 
