@@ -135,7 +135,7 @@ def test_the_structure_chooses_between_factorising_and_iterating():
         model = criterion_of(problem).on_host()
         return type(model.evaluate(np.ones(problem.num_states, int)).system)
 
-    assert system(rc.problems.garnet(4000)) is host._Iteration
+    assert system(rc.problems.garnet(4000)) is host._Backups
     assert system(rc.problems.age_of_information()) is host.SparseFactors
     assert system(rc.problems.random_cmdp()) is host.DenseFactors
 

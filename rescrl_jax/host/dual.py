@@ -4,12 +4,16 @@ The dual function is what the best policy for a mix earns, and its slope is that
 Over many steps and states its kinks are fine, so it can be minimised as if it were smooth.
 """
 
+from typing import Any
+
 import numpy as np
 
 from rescrl_jax.host.columns import Pool, Watcher
 from rescrl_jax.host.interior import HARD_PRICE
 from rescrl_jax.host.master import Goal
 from rescrl_jax.host.vertex import Vertex
+
+_SIGN_STEPS = 16
 
 
 def near_prices(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndarray]:
@@ -28,8 +32,27 @@ def near_prices(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndar
         earned = totals[0] + multiplier @ (slack + loosening / 2)
         return earned / unit, (slack + loosening) * units / unit
 
-    box = [(0, most) for most in np.minimum(caps / units, HARD_PRICE)]
+    most = np.minimum(caps / units, HARD_PRICE)
+    box = [(0, own) for own in most]
     options = {"maxfun": 20 + 4 * count, "ftol": 1e-7, "maxcor": 30}
-    found = minimize(dual, np.zeros(count), jac=True, bounds=box, method="L-BFGS-B", options=options)
-    prices, none = np.append(1, found.x * units), np.zeros(0, int)
+    found = minimize(
+        dual, np.zeros(count), jac=True, bounds=box, method="L-BFGS-B", options=options
+    )
+    prices, none = np.append(1, _by_signs(dual, found.x, most) * units), np.zeros(0, int)
     return Vertex(pool.program, pool.program.improve(prices, pool.last).choice, none, none), prices
+
+
+def _by_signs(dual: Any, point: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Close in on each price's own kink, by Rprop (Riedmiller and Braun 1993).
+
+    It goes on while that gains, as it does where limits cover different steps.
+    """
+    steps, before, best, idle = 2e-3 * point, 0 * point, (np.inf, point), 0
+    for _ in range(_SIGN_STEPS):
+        value, slope = dual(point)
+        best, idle = ((value, point), 0) if value < best[0] else (best, idle + 1)
+        if idle > 3:
+            break
+        steps, before = steps * np.where(slope * before < 0, 0.4, 1.2), slope
+        point = (point - np.sign(slope) * steps).clip(0, most)
+    return best[1]

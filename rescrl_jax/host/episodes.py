@@ -97,5 +97,8 @@ class Episodes(Undiscounted):
 
     def restricted(self, mixed: Flows) -> tuple[Model, np.ndarray]:
         """Rest only where none of the mixture's policies passes through."""
-        idle, (matrix, signals, mask) = self._idle & ~mixed.passing.any(1, keepdims=True), self._given
+        idle, (matrix, signals, mask) = (
+            self._idle & ~mixed.passing.any(1, keepdims=True),
+            self._given,
+        )
         return Episodes(matrix, signals, self.initial, mask, idle), np.zeros(self.shape)

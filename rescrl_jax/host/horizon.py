@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from scipy.linalg.blas import daxpy
 
 from rescrl_jax.host.graphs import one_in_each_row
 from rescrl_jax.host.model import Followed, Model, Totals, available_places
 from rescrl_jax.host.passes import Passes
 from rescrl_jax.host.program import BestResponse, Improvement, Policy, Program
 from rescrl_jax.host.systems import EPSILON, SparseFactors
+
+_DENSE_STATES = 64
 
 
 class _Plan(Policy):
@@ -36,6 +39,22 @@ class _Plan(Policy):
     @cached_property
     def system(self) -> SparseFactors:  # type: ignore[override]
         return SparseFactors(np.arange(len(self.choice)), self._program.moves_of(self.choice))
+
+    def diverted(self, inflows: Any, states: np.ndarray) -> np.ndarray:
+        """A small model's steps are dense products, which are several times as quick."""
+        program, (steps, size, _) = self._program, self._program.shape
+        if size > _DENSE_STATES:
+            return super().diverted(inflows, states)
+        matrices, entering = [own.toarray() for own in program.passes.matrices], inflows.T.tocsr()
+        pairs, edges = self.choice.reshape(steps, size) % program.width, size * np.arange(1, steps)
+        has_inflow, found = np.diff(entering.indptr[::size]) > 0, []
+        here = np.zeros((size, inflows.shape[0]))
+        for step, own in enumerate(np.split(states % size, states.searchsorted(edges))):
+            if has_inflow[step]:
+                here += entering[step * size : (step + 1) * size].toarray()
+            found.append(here[own])
+            here = matrices[program.passes.which[step]][pairs[step]].T @ here
+        return np.vstack(found)
 
 
 class Horizon(Model, Program):
@@ -80,7 +99,7 @@ class Horizon(Model, Program):
         signal = np.broadcast_to(signal, (self.shape[0], self.width))
         signal = signal.copy() if self._spans else signal
         for (k, first, _), own in zip(self._spans, self._raised, strict=True):
-            signal[first : first + len(own)] += weights[k] * own
+            daxpy(own.ravel(), signal[first : first + len(own)].ravel(), a=weights[k])
         return signal
 
     def _induct(self, weights: np.ndarray) -> tuple[np.ndarray, float]:

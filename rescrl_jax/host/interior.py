@@ -19,7 +19,6 @@ import scipy.sparse
 from rescrl_jax.host.columns import Pool, Watcher
 from rescrl_jax.host.master import Goal
 from rescrl_jax.host.ordering import OrderedFactors, sparse_order
-from rescrl_jax.host.program import Policy, Program
 from rescrl_jax.host.vertex import Vertex
 
 _MOST_STEPS, _GAP = 50, 1e-8
@@ -70,7 +69,9 @@ def near_optimum(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.nda
     flows, ratios = flow * point[: len(pairs)], (point / slopes)[: len(pairs)]
     choice = Vertex.of(program, policy.choice, pairs, np.where(ratios > 1, flows, 1e-99 * ratios))
     vertex = Vertex(program, choice.choice, pairs[ratios > 1], flows[ratios > 1])
-    return vertex.as_basis((), lambda: np.zeros(program.states)), np.append(1, duals[-len(units) :].clip(0) * unit / units)
+    return vertex.as_basis((), lambda: np.zeros(program.states)), np.append(
+        1, duals[-len(units) :].clip(0) * unit / units
+    )
 
 
 class _Rows:

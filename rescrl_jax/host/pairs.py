@@ -197,7 +197,9 @@ class Pairs(Choices):
         # Search backwards, from a state to the pairs that enter it and on to their own states.
         entering, count = self.moves[pairs].tocsc(), self.states + len(pairs)
         parts = (
-            np.append(1 / np.maximum(entering.data, 1e-100), np.where(preferred & usable, 1, 1e12)[pairs]),
+            np.append(
+                1 / np.maximum(entering.data, 1e-100), np.where(preferred & usable, 1, 1e12)[pairs]
+            ),
             np.append(entering.indices + self.states, self.owner[pairs]).astype(np.int32),
             np.append(entering.indptr, entering.nnz + 1 + np.arange(len(pairs))).astype(np.int32),
         )

@@ -29,9 +29,9 @@ class Passes:
 
     @cached_property
     def _tables(self) -> Any:
-        """Those of the matrices and of their transposes, on the CPU, if they are small."""
-        both = [_padded(self.matrices), _padded([own.T.tocsr() for own in self.matrices])]
-        return all(both) and devices_of("cpu") and jax.device_put(both, devices_of("cpu")[0])
+        """On the CPU, if they are small."""
+        tables, devices = _padded(self.matrices), devices_of("cpu")
+        return tables and devices and jax.device_put(tables, devices[0])
 
     def _is_compiled(self) -> bool:
         self._taken += len(self.which)
@@ -41,9 +41,7 @@ class Passes:
         """The best actions by (step, state) for a signal by (step, pair), and what they earn."""
         values, count = 0 * self.initial, signal.shape[1] // len(self.initial)
         if self._is_compiled():
-            values, actions = map(
-                np.asarray, _backward(self._tables[0], self.which, signal, values)
-            )
+            values, actions = map(np.asarray, _backward(self._tables, self.which, signal, values))
             return actions, self.initial @ values
         # `argmax` is slow along a short axis, so the actions are ranked, with the first highest.
         ranks = np.arange(count, 0, -1, dtype=np.min_scalar_type(count))[:, None]
@@ -57,8 +55,7 @@ class Passes:
     def forward(self, pairs: np.ndarray) -> np.ndarray:
         """The visits by (step, state), under these pairs."""
         if self._is_compiled():
-            width = self.matrices[0].shape[0]
-            return np.asarray(_forward(self._tables[1], self.which, pairs, self.initial, width))
+            return np.asarray(_forward(self._tables, self.which, pairs, self.initial))
         visits, here = np.empty(pairs.shape), self.initial
         for step, onward in enumerate(self._onward):
             flows = np.zeros(onward.shape[1])
@@ -88,26 +85,23 @@ def _padded(matrices: list[Any]) -> tuple[np.ndarray, np.ndarray] | None:
     return columns, entries
 
 
-def _times(tables: Any, number: Any, vector: Any) -> Any:
-    columns, entries = (table[number] for table in tables)
-    return jnp.sum(entries * vector.at[columns].get(mode="promise_in_bounds"), axis=0)
-
-
 @jax.jit
 def _backward(tables: Any, which: Any, signal: Any, values: Any) -> Any:
     def step(values: Any, now: Any) -> Any:
-        q = (now[1] + _times(tables, now[0], values)).reshape(-1, len(values))
-        return q.max(axis=0), jax.lax.argmax(q, 0, np.int32)
+        columns, entries = (table[now[0]] for table in tables)
+        ahead = jnp.sum(entries * values.at[columns].get(mode="promise_in_bounds"), axis=0)
+        q = (now[1] + ahead).reshape(-1, len(values))
+        # This is twice as quick as `argmax`.
+        best, actions = q.max(axis=0), np.arange(len(q), dtype=np.int32)[:, None]
+        return best, jnp.where(q == best[None], actions, len(q) - 1).min(axis=0)
 
-    return as_one_function(
-        partial(jax.lax.scan, step, reverse=True), values, (which, signal)
-    )
+    return as_one_function(partial(jax.lax.scan, step, reverse=True), values, (which, signal))
 
 
-@jax.jit(static_argnums=4)
-def _forward(tables: Any, which: Any, pairs: Any, initial: Any, width: int) -> Any:
+@jax.jit
+def _forward(tables: Any, which: Any, pairs: Any, initial: Any) -> Any:
     def step(here: Any, now: Any) -> Any:
-        taken = np.arange(width, dtype=pairs.dtype).reshape(-1, len(here)) == now[1][None]
-        return _times(tables, now[0], jnp.where(taken, here[None], 0).ravel()), here
+        columns, entries = (own[now[0]].at[:, now[1]].get(mode="clip") for own in tables)
+        return jnp.zeros_like(here).at[columns].add(entries * here[None]), here
 
     return as_one_function(partial(jax.lax.scan, step), initial, (which, pairs))[1]

@@ -9,7 +9,6 @@ from rescrl_jax.host.vertex import Vertex
 
 _SMALL_EFFECT = 1e-3  # as a share of the candidates' own, so that the next tableau can correct it
 _TRACE = 1e-12
-_BLOCK = 2**22  # numbers in one set of right-hand sides
 
 
 def capacity(policy: Policy) -> int:
@@ -57,16 +56,6 @@ class Pricing:
         score[better] = np.inf
         return pairs[np.argsort(-score)[: count + len(better) // 2]]
 
-    def _diverted(self, pairs: np.ndarray, states: np.ndarray) -> np.ndarray:
-        """(state, pair): what that unit adds to the flow through the choice's own pairs."""
-        policy, inflows = self._policy, self._program.inflows(pairs)
-        parts, width = [np.zeros((len(states), 0))], max(1, _BLOCK // inflows.shape[1])
-        # An error here counts only as much as these states do.
-        error = min(1e-13 * policy.visits.sum() / (policy.visits[states].sum() + 1e-300), 1e-6)
-        for first in range(0, len(pairs), width):
-            parts.append(policy.flows(inflows[first : first + width].toarray().T, error)[states])
-        return np.hstack(parts)
-
     def tableau(self) -> Tableau:
         """For the pairs in use and some more, at the vertex."""
         program, policy, count = self._program, self._policy, capacity(self._policy)
@@ -75,7 +64,7 @@ class Pricing:
         pairs, shares = np.append(pairs[used], self._promising(count)), shares[used] * (1 - _TRACE)
         owner = program.owner_of(pairs)
         states, row_of = np.unique(owner, return_inverse=True)
-        diverted, visits = self._diverted(pairs, states), policy.visits[states]
+        diverted, visits = policy.diverted(program.inflows(pairs), states), policy.visits[states]
         changes = np.vstack([diverted, self._advantages(pairs).T])
         tableau = Tableau(
             np.column_stack([changes, np.append(visits, policy.totals)]),
@@ -90,7 +79,11 @@ class Pricing:
         rows, diverted = row_of[: len(shares)], diverted[:, : len(shares)]
         through = shares[:, None] * (diverted[rows] + (rows[:, None] == rows))
         wanted = shares * visits[rows] + _TRACE * flows[used]
-        flows = np.nan_to_num(dgesv(np.eye(len(rows)) - through, wanted)[2].clip(0)) if len(rows) else wanted
+        flows = (
+            np.nan_to_num(dgesv(np.eye(len(rows)) - through, wanted)[2].clip(0))
+            if len(rows)
+            else wanted
+        )
         lost = -diverted @ flows
         spent = lost > visits + 1e-11 * (abs(diverted) @ flows + visits.mean())
         tableau.point[: len(rows)] = flows * (visits[spent] / lost[spent]).min(initial=1)

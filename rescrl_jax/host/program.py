@@ -15,6 +15,8 @@ import scipy.sparse
 from rescrl_jax.host.graphs import one_in_each_row
 from rescrl_jax.host.iteration import Iteration
 
+_BLOCK = 2**22  # numbers in one set of right-hand sides
+
 
 class Policy:
     """A choice with its equations, which are solved when they are first asked for."""
@@ -48,6 +50,15 @@ class Policy:
     def flows(self, inflow: np.ndarray, error: float = 0) -> np.ndarray:
         """(state, k): the flows through its pairs that come of this inflow."""
         return self.system.solve(inflow, None, True, error)
+
+    def diverted(self, inflows: Any, states: np.ndarray) -> np.ndarray:
+        """The same in these states alone, for a sparse (k, state) inflow."""
+        parts, width = [np.zeros((len(states), 0))], max(1, _BLOCK // inflows.shape[1])
+        # An error here counts only as much as these states do.
+        error = min(1e-13 * self.visits.sum() / (self.visits[states].sum() + 1e-300), 1e-6)
+        for first in range(0, inflows.shape[0], width):
+            parts.append(self.flows(inflows[first : first + width].toarray().T, error)[states])
+        return np.hstack(parts)
 
     @cached_property
     def visits(self) -> np.ndarray:

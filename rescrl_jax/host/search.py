@@ -1,7 +1,8 @@
 """The search, for every criterion. It offers answers, best guess first, until one is certified.
 
 1. Column generation (`columns.py`) gets near the optimum. With many limits an interior-point method
-   (`interior.py`) does instead, and in a sweep the last run's answer may be near already.
+   (`interior.py`) does instead, or for a horizon `dual.py`. In a sweep the last run's answer may be
+   near already.
 2. The simplex method (`simplex.py`) finishes, at a policy that randomises in few states.
 3. Where that fails, as it can when numbers differ by many orders of magnitude, column generation
    goes on to the end by itself.
@@ -86,8 +87,9 @@ class Search:
     def _generate(self, goal: Goal, watch: Watcher, care: int) -> Iterator[Optimum]:
         search, count = Generation(self.pool, goal, watch, care), len(goal.bounds)
         next_try, patience, pivots = 2, _FIRST_TRY, count > 0 and care < 2
+        leap = 2 if self.program.improves_to_best else _PATIENCE // max(count, 1)
         for rounds in range(300 * (2 + count) + self.program.states):
-            if count >= _MANY_LIMITS and pivots and rounds == _PATIENCE // count * (not self.program.improves_to_best):
+            if count >= _MANY_LIMITS and pivots and rounds == leap:
                 yield from self._from_inside(search, watch)
             search.one_round()
             self._refuse_unbounded(search)

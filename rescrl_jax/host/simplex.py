@@ -36,13 +36,13 @@ class Simplex:
             if master is None or not master.aimed_at(goal).solve():
                 return None
             self._move_to(master)
-            if found := self._inspect(master, watch):
+            # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
+            stalls += (stalled := (not master.is_phase_one, master.objective) <= best)
+            best = max(best, (not master.is_phase_one, master.objective + master.allowed_gap))
+            if found := (stalled and self._by_bound(master)) or self._inspect(master, watch):
                 self._master = master
                 # A limit that is missed within the tolerance is left to column generation.
                 return None if master.is_phase_one and master.tolerate_misses() else found
-            # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
-            stalls += (not master.is_phase_one, master.objective) <= best
-            best = max(best, (not master.is_phase_one, master.objective + master.allowed_gap))
         return None
 
     def _basis(self) -> Policy | None:
@@ -65,6 +65,16 @@ class Simplex:
         base = dataclasses.replace(vertex, choice=self._base.choice)
         self._vertex = vertex.as_basis(pairs, lambda: base.visits(self._base))
         self._prices, self._relaxation = master.prices, master.relaxation
+
+    def _by_bound(self, master: Master) -> Optimum | None:
+        """Among ties, states that are not visited may never settle, though the vertex is best."""
+        pool, vertex = self._pool, self._vertex
+        if not (policy := self._basis()):
+            return None
+        best = pool.program.best_response(self._prices, policy, master.allowed_gap / 2)
+        if not best.bound - master.totals @ self._prices <= master.allowed_gap:
+            return None
+        return Optimum.of(vertex, pool.evaluate(best.actions), master, vertex.peeled)
 
     def _inspect(self, master: Master, watch: Watcher) -> Optimum | None:
         """If the vertex is not the best, improve it where the candidates did not reach."""

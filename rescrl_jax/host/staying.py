@@ -141,7 +141,9 @@ class Staying(Iteration):
         """As `Program.repaired`."""
         is_closed = closed_classes(self.rows.moves[choice]) >= 0
         centres = best_by(self.component, mass + _TRACE * is_closed)
-        return self._led_to(np.bincount(centres, None, self.states) > 0, choice, self.among(choice, spare))
+        return self._led_to(
+            np.bincount(centres, None, self.states) > 0, choice, self.among(choice, spare)
+        )
 
     def best_response(self, signal: Any, sizes: Any, choice: Any, enough: float = 0) -> BestStay:
         """For one signal by row, whose terms have these sizes. It is tight to `enough`."""
@@ -160,7 +162,9 @@ class Staying(Iteration):
         own_noise = EPSILON * (abs(shaped) + 2 * self.rows.leaving * abs(biases)[self.owner])
         leads = shaped - further[self.row_component] + self.rows.drift(biases) - 4 * own_noise
         # Where rounding blurs a lead by more than this share of a gain, it is no longer excused.
+        # The policy's own pairs have none: its stationary law has already weighed them.
         blur = 4 * (noise + 2 * own_noise)
+        blur[stay.choice] = 0
         leads += blur * (blur > 1e-11 * (sizes + abs(gains[self.row_component])))
         shortfalls = np.maximum(largest_by(self.row_component, leads, self.count), 0)
         noises = stay.chain.stationary[:, 0] * (noise + 4 * own_noise)[stay.choice]

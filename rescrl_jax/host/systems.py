@@ -52,6 +52,7 @@ class Systems:
             # An undiscounted chain is cut at some states, so it does not show how the model mixes.
             trial = chain if self._discount < 1 else self._graph()
             self._iterates = _mixes_quickly(scaled(trial, 1 / trial.sum(axis=1).clip(1)))
+            self._iterates &= self._discount < 1 or component_order(trial) is None
         if not self._iterates and (factors := self._factors(chain)):
             return factors
         if self._discount < 1:

@@ -166,7 +166,9 @@ def _file_problem(folder: Path, given: schema.FileProblem) -> Any:
         raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
     with naming(path := folder / given.file):
         model = read_model(path, given.terminal, given.decimal, given.horizon)
-        asked = Asked(given.discount, given.horizon, given.long_run, given.final_reward, given.must_reach)
+        asked = Asked(
+            given.discount, given.horizon, given.long_run, given.final_reward, given.must_reach
+        )
         constraints = limits.joined(model.constraints)
         goals = given.minimize, given.maximize
         return build_problem(model, asked, constraints, given.start, *goals, given.action_first)
