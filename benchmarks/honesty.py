@@ -14,11 +14,13 @@ import awkward_criteria
 import rescrl_jax as rc
 from awkward import KINDS
 from awkward_derivatives import audit_derivatives
+from awkward_extremes import EXTREMES
 from common import cores, table
 
 # States of the twin, and problems of each kind. The larger ones take the sparse kernel.
 SIZES = {"discounted": {6: 24_000, 44: 1_000}}
 SIZES |= {criterion: {7: 2_400, 70: 100} for criterion in awkward_criteria.CRITERIA}
+SIZES |= {name: {0: 250} for name in EXTREMES}
 ENGINES = (("host", "float64"), ("jax", "float64"), ("jax", "float32"))
 PART = 4_000
 DERIVATIVES = 250  # problems of each kind
@@ -38,6 +40,8 @@ def audit_part(task):
     criterion, kind, states, seeds = task
     if criterion == "discounted":
         module, cases = awkward, [awkward.make_case(seed, kind, states) for seed in seeds]
+    elif criterion in EXTREMES:
+        module, cases = awkward_criteria, [EXTREMES[criterion](seed, kind) for seed in seeds]
     else:
         module = awkward_criteria
         cases = [module.make_case(seed, kind, criterion, states) for seed in seeds]

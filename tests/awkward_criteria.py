@@ -230,8 +230,11 @@ def audit_all(cases, kind, dtype, algorithm=None):
         status, objective, gap, answer = (
             results[name].values[i] for name in ("status", "objective", "gap", "policy")
         )
+        states = case.problem.num_states  # of which the Dataset may have more
+        answer = answer[..., :states, :]
         if status == "NEEDS_MIXTURE":
-            answer = results.mixture_weights.values[i], results.mixture_actions.values[i]
+            actions = results.mixture_actions.values[i, :, :states].astype(int)
+            answer = results.mixture_weights.values[i], actions
             counts["by a mixture"] += 1
         found = audit(case, status, objective, gap, answer, dtype, answer_totals)
         counts.update(found)

@@ -161,13 +161,14 @@ def test_unbounded_totals_are_refused_with_the_signal_and_a_state():
     def loop(there, back):
         return np.array([[there, 0], [back, 1], [0, 0]])
 
-    with pytest.raises(ValueError, match="the reward is unbounded: a loop through state 'a'"):
-        rc.solve(deterministic(moves, loop(2, -1), **words))
-    gains = deterministic(moves, none, constraints={"fun": rc.at_least(loop(0, 1), 1)}, **words)
-    for run in (rc.solve, rc.sweep, rc.conflicts, lambda p: jax.jit(lambda: rc.solve(p))()):
-        with pytest.raises(ValueError, match="'fun' is unbounded: a loop through state 'b'"):
-            run(gains)
-    assert jax.jit(rc.solve)(gains).status == rc.Status.NONFINITE
+    rising = deterministic(moves, loop(2, -1), **words)
+    for run in (rc.solve, rc.sweep, lambda p: jax.jit(lambda: rc.solve(p))()):
+        with pytest.raises(ValueError, match="the reward is unbounded: a loop through state 'a'"):
+            run(rising)
+    assert jax.jit(rc.solve)(rising).status == rc.Status.NONFINITE
+    # A limit's own total may be unbounded: no more of it is needed than its threshold.
+    gains = deterministic(moves, none, constraints={"fun": rc.at_least(loop(0, 1), 5)}, **words)
+    assert rc.solve(gains).status == rc.conflicts(gains).status == rc.Status.CONVERGED
     assert_array_equal(rc.attainable_range(gains), [[0], [np.inf]])
     with pytest.raises(ValueError, match="no policy is sure to end from state 'a'.*state 'b'"):
         rc.solve(deterministic([[1, 1], [1, 1], [2, 2]], [0, -1, 0], **words))

@@ -91,6 +91,6 @@ def compiler_options(platform: str, brief: bool = False) -> dict[str, Any]:
     return options
 
 
-def hasty_options(platform: str) -> dict[str, Any]:
+def unoptimised_options(platform: str) -> dict[str, Any]:
     """More options, for a program that runs once or twice: it compiles in a third of the time."""
     return {"xla_backend_optimization_level": 0} if platform == "cpu" and is_tuned() else {}

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -113,6 +113,8 @@ class Solution:
     steps_taken: Array  # () for `Exact`, its policy evaluations
     history: History | None = None
     average: Average | None = None
+    # The mixture, or a function that finds it. `with_mixture` sets it.
+    _find_mixture: ClassVar[Any] = None
 
     @functools.cached_property
     def mixture(self) -> Mixture | None:
@@ -120,8 +122,7 @@ class Solution:
 
         Its length differs from run to run, so it is no field, and JAX's transformations drop it.
         """
-        find = vars(self).get("_find_mixture")
-        return find() if callable(find) else find
+        return self._find_mixture() if callable(self._find_mixture) else self._find_mixture
 
 
 @pytree
@@ -146,6 +147,6 @@ def with_mixture(
     solution: Solution, source: Solution | Mixture | Callable[[], Mixture]
 ) -> Solution:
     """`source` may be a function that finds the mixture on demand, or a solution with one."""
-    is_solution = isinstance(source, Solution)
-    vars(solution)["_find_mixture"] = vars(source).get("_find_mixture") if is_solution else source
+    found = source._find_mixture if isinstance(source, Solution) else source
+    object.__setattr__(solution, "_find_mixture", found)
     return solution

@@ -21,7 +21,7 @@ def near_prices(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndar
     from scipy.optimize import minimize  # which is slow to import
 
     (compliance, caps), count = goal.cost.responses(), len(goal.bounds)
-    unit = (pool.evaluate().sizes[0] or 1) / count
+    unit = (max(column.sizes[0] for column in pool.columns) or 1) / count
     units = unit / goal.shortfall_units
 
     def dual(point: np.ndarray) -> tuple[float, np.ndarray]:

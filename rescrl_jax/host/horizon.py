@@ -40,6 +40,11 @@ class _Plan(Policy):
     def system(self) -> SparseFactors:  # type: ignore[override]
         return SparseFactors(np.arange(len(self.choice)), self._program.moves_of(self.choice))
 
+    @property
+    def capacity(self) -> int:
+        is_small = self._program.shape[1] <= _DENSE_STATES
+        return 12 * len(self.totals) if is_small else super().capacity
+
     def diverted(self, inflows: Any, states: np.ndarray) -> np.ndarray:
         """A small model's steps are dense products, which are several times as quick."""
         program, (steps, size, _) = self._program, self._program.shape

@@ -189,7 +189,7 @@ class Pairs(Choices):
         return kept
 
     def routes(self, targets: np.ndarray, kept: Any = True, preferred: Any = True) -> np.ndarray:
-        """For each other state, a kept pair on a likely path to a target, or −1 if there is none."""
+        """For each other state, a kept pair on a likely path to a target, or else −1."""
         usable = kept & ~targets[self.owner]
         pairs, routes = np.flatnonzero(usable), np.full(self.states, -1)
         if not len(pairs):

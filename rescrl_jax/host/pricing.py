@@ -11,14 +11,6 @@ _SMALL_EFFECT = 1e-3  # as a share of the candidates' own, so that the next tabl
 _TRACE = 1e-12
 
 
-def capacity(policy: Policy) -> int:
-    """How many new candidates a round takes: what can be solved for in a factorisation's time."""
-    signals, system = len(policy.totals), policy.system
-    return (
-        5 * signals if system.iterates else signals + min(int(system.work / system.solve_work), 64)
-    )
-
-
 class Pricing:
     """The pairs that a vertex does not take. `policy` is its choice, and `visits` about its own."""
 
@@ -58,7 +50,7 @@ class Pricing:
 
     def tableau(self) -> Tableau:
         """For the pairs in use and some more, at the vertex."""
-        program, policy, count = self._program, self._policy, capacity(self._policy)
+        program, policy, count = self._program, self._policy, self._policy.capacity
         pairs, flows, shares = self._vertex.departures()
         used = np.argsort(-shares * self._effects(pairs))[: 2 * (count + len(policy.totals))]
         pairs, shares = np.append(pairs[used], self._promising(count)), shares[used] * (1 - _TRACE)

@@ -47,6 +47,13 @@ class Policy:
         """Values for later backups to start from, unless the chain mixes too quickly to gain."""
         return None if self.system.iterates else self.values
 
+    @property
+    def capacity(self) -> int:
+        """How many candidates the simplex method can solve for in a factorisation's time."""
+        signals, system = len(self.totals), self.system
+        ratio = 4 * signals if system.iterates else min(system.work / system.solve_work, 64)
+        return signals + int(ratio)
+
     def flows(self, inflow: np.ndarray, error: float = 0) -> np.ndarray:
         """(state, k): the flows through its pairs that come of this inflow."""
         return self.system.solve(inflow, None, True, error)

@@ -19,7 +19,6 @@ from rescrl_jax.host.dual import near_prices
 from rescrl_jax.host.interior import near_optimum
 from rescrl_jax.host.master import Goal, Master
 from rescrl_jax.host.model import Endless, Model
-from rescrl_jax.host.pricing import capacity
 from rescrl_jax.host.simplex import Simplex
 from rescrl_jax.host.tableau import Mixtures
 from rescrl_jax.host.vertex import Optimum, Vertex
@@ -125,8 +124,10 @@ class Search:
         doubted, last = self._in_doubt(search, search.choice), search.last
         if not self.program.improves_to_best and last.system.iterates:
             # Each candidate then costs a long solve, which pays only once column generation crawls.
-            return len(search.goal.bounds) >= _MANY_LIMITS and bool(doubted.sum() <= capacity(last))
+            return len(search.goal.bounds) >= _MANY_LIMITS and bool(doubted.sum() <= last.capacity)
         count = len(last.totals) + min(len(doubted) // _STATES_FOR_A_PIVOT, 64)
+        if self.program.improves_to_best and search.centre is not None:
+            count = 2 * last.capacity
         visits = np.sort(last.visits[doubted]) if doubted.sum() > count else np.zeros(0)
         return bool(visits[:-count].sum() <= _UNCOVERED * visits.sum())
 

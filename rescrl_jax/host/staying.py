@@ -80,7 +80,7 @@ class Staying(Iteration):
         return Stay(choice, self.chain(choice), signals[choice])
 
     def improve(self, signal: Any, weights: Any, stay: Stay, quick: bool = True) -> tuple[Any, Any]:
-        """A better choice, which is `quick` to mix if it can be, and the most that any would gain."""
+        """A better choice, `quick` to mix if it can be, and the most that any would gain."""
         settled = self._settled if quick else self._unichain
         choice, beyond = stay.choice, signal - (stay.gains @ weights)[self.row_component]
         sizes = 2 * (abs(stay.biases) @ weights + (stay.sizes @ weights)[self.component])

@@ -21,7 +21,7 @@ from rescrl_jax.model.criteria.horizon import FiniteHorizon, HorizonByRows
 from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun
 from rescrl_jax.model.gymnasium import read_environment
 from rescrl_jax.model.memory import require_horizon_fits
-from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, stored
+from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, transitions_from
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import ByStep, Signal, SignalReader, Timed
@@ -111,7 +111,7 @@ class CMDP:
             )
         constant, changing, outcomes = zip(*signals, strict=True)
         return cls(
-            stored(kernels_for(moves.matrices, steps), moves.which, steps),
+            transitions_from(kernels_for(moves.matrices, steps), moves.which, steps),
             checks.array_module(constant).stack(constant, axis=-1),
             checks.as_floats(scales, "scale"),
             checks.as_floats(thresholds, "threshold"),
@@ -263,7 +263,7 @@ class CMDP:
         require_horizon_fits(steps, self.num_states * self.num_actions)
         count = 1 + len(rules)
         timed = timed or Timed((None,) * count, np.zeros((self.num_states, count)))
-        kernel = stored([kernel], None, steps)
+        kernel = transitions_from([kernel], None, steps)
         return dataclasses.replace(problem, _transitions=kernel, _timed=timed if steps else None)
 
     @property

@@ -40,8 +40,8 @@ def explaining_endless(problem: CMDP) -> Iterator[None]:
             raise EndlessError(f"{cause} it must reach: it may be caught in {loop}") from None
         raise EndlessError(
             f"with a discount of 1, {cause}. An episode ends in states that earn nothing. If it "
-            "has no end, use long_run=True (--long-run), a horizon (--finite-horizon) or a discount "
-            "below 1."
+            "has no end, use long_run=True (--long-run), a horizon (--finite-horizon) or a "
+            "discount below 1."
         ) from None
 
 

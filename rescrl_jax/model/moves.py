@@ -70,7 +70,9 @@ def replaced_moves(old: Any, given: Any, space: arrays.Space, steps: int | None)
         if not checks.is_traced(given):
             matrix.data, given = checks.as_floats(given, "transitions"), matrix
     if is_constant and checks.is_traced(given if not is_vector else (given, kernel)):
-        return stored([_refilled(kernel, checks.as_floats(given, "transitions"))], None, steps)
+        return transitions_from(
+            [_refilled(kernel, checks.as_floats(given, "transitions"))], None, steps
+        )
     moves = read_moves(
         given, steps, _as_given(space.mask), (space.state_names, space.action_names), False, 0
     )
@@ -78,7 +80,7 @@ def replaced_moves(old: Any, given: Any, space: arrays.Space, steps: int | None)
         raise ValueError(
             f"transitions must be for {space.states} states and {space.actions} actions"
         )
-    return stored(kernels_for(moves.matrices, steps), moves.which, steps)
+    return transitions_from(kernels_for(moves.matrices, steps), moves.which, steps)
 
 
 def _as_given(mask: Any) -> Any:
@@ -114,7 +116,7 @@ def kernels_for(matrices: Sequence[Any], steps: int | None) -> list[Any]:
     return [Dense(rows.reshape(rows.shape[1], -1, rows.shape[1])) for rows in dense]
 
 
-def stored(kernels: Sequence[Any], which: Any, steps: int | None) -> Any:
+def transitions_from(kernels: Sequence[Any], which: Any, steps: int | None) -> Any:
     """One problem's kernels, as its transitions."""
     if steps is None:
         return kernels[0]

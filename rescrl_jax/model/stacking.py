@@ -10,7 +10,7 @@ import scipy.sparse
 
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import matrices_of
-from rescrl_jax.model.moves import kernels_for, stored
+from rescrl_jax.model.moves import kernels_for, transitions_from
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.steps import Timed
 
@@ -123,7 +123,7 @@ def _common(problems: Sequence[CMDP], states: int, actions: int) -> list[Any]:
     filled = (own[min(i, len(own) - 1)] for own, _ in each for i in range(count))
     kernels = kernels_for([_padded(matrix, states, actions) for matrix in filled], steps)
     return [
-        stored(kernels[i * count : (i + 1) * count], which if count > 1 else None, steps)
+        transitions_from(kernels[i * count : (i + 1) * count], which if count > 1 else None, steps)
         for i, (_, which) in enumerate(each)
     ]
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -38,6 +38,8 @@ class HostRunner:
         for at in np.lexsort((points.get("discount", instances), instances)):
             point = {name: values[at] for name, values in points.items()}
             inputs = apply_point(point, shared[0][instances[at]], *shared[1:])
+            names = job.grid.problems[instances[at]].state_names  # for messages
+            inputs = replace(inputs[0], state_names=names), *inputs[1:]
             self._watch(np.inf)
             solution = run_on_host(solver, inputs, self.recording, self.dtype, self._watch)
             yield runs[at : at + 1], jax.tree.map(lambda leaf: leaf[None], solution)

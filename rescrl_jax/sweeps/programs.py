@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rescrl_jax.batching.hints import hasty_options
+from rescrl_jax.batching.hints import unoptimised_options
 from rescrl_jax.batching.switch import is_tuned, kernel_setting, kernels_as
 from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.graph import Untranslatable
@@ -46,10 +46,10 @@ class Program:
     def prepare(self, batches: int) -> "Program":
         """Compile `finish`. For a few small batches, optimising it costs more than it saves."""
         signature, parts = self.signature, self._parts
-        hasty = batches <= _FEW_BATCHES and signature.small and signature.takes_steps
-        name = "hasty finish" if hasty else "finish"
+        unoptimised = batches <= _FEW_BATCHES and signature.small and signature.takes_steps
+        name = "unoptimised finish" if unoptimised else "finish"
         if not parts.keys() & {name, "finish"}:
-            options = hasty_options(signature.platform) if hasty else None
+            options = unoptimised_options(signature.platform) if unoptimised else None
             parts[name] = _in_background(_compile_finish, self._finish, options)
         return self
 
@@ -75,7 +75,7 @@ class Program:
 
     def part(self, name: str) -> Any:
         """Wait until it is compiled."""
-        return (self._parts.get(name) or self._parts[f"hasty {name}"]).result()
+        return (self._parts.get(name) or self._parts[f"unoptimised {name}"]).result()
 
     def _advance(self, generated: bool = False) -> Any:
         signature, (shared, own) = self.signature, self.signature.inputs

@@ -3,9 +3,9 @@
 import itertools
 import math
 import time
+from typing import Any
 
 import jax
-from jax._src.distributed import global_state
 
 _MEETINGS = itertools.count()
 _LONGEST_PAUSE, _SECONDS_TO_STOP = 0.5, 20
@@ -27,8 +27,11 @@ def let_all_stop() -> None:
 
 
 def _meet(name: str, seconds: float) -> None:
-    if jax.process_count() == 1 or (store := global_state.client) is None:
+    if jax.process_count() == 1:
         return
+    from jax._src.distributed import global_state
+
+    store: Any = global_state.client
     folder, pause, end = f"rescrl/{name}/", 0.002, time.monotonic() + seconds
     store.key_value_set(f"{folder}{jax.process_index()}", "here")
     while len(store.key_value_dir_get(folder)) < jax.process_count() and time.monotonic() < end:

@@ -8,7 +8,7 @@ optimum mixes at most m + 1 deterministic policies. A policy's totals are its *c
 3. improves the policy by one step of policy iteration for r + λ·u.
 
 While λ stands still this is policy iteration, so it ends with a better column or with a proof that
-there is none. Hard constraints come first: while the master is `seeking`, the reward is ignored and
+there is none. Hard constraints come first: in phase one, the reward is ignored and
 their shortfall is minimised. If that cannot reach 0, λ proves that they cannot be met.
 """
 
@@ -57,7 +57,7 @@ def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
         evaluated = jnp.isfinite(jnp.sum(column))
         search = _offer(search, column, size, evaluated, bounds, bool(hard.any()))
         master = optimise(search.master, cost, bounds, units)
-        mix = with_reward(jnp.maximum(master.duals[1:], 0), ~master.seeking)
+        mix = with_reward(jnp.maximum(master.duals[1:], 0), ~master.is_phase_one)
         step = criterion.improve(by_state, mix, search.actions)
 
         # At these prices, no policy beats the mixture by more than `lead + step.shortfall`.
@@ -66,19 +66,21 @@ def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
         sizes = jnp.maximum(master.mixed_sizes[1:], jnp.abs(bounds))
         paid, shortfall = cost.value(cost.project(master.relaxation)), jnp.sum(missed / units)
         objective = master.mixed_sizes[0] + jnp.abs(paid)
-        allowed = tolerance * jnp.where(master.seeking, shortfall, objective)
+        allowed = tolerance * jnp.where(master.is_phase_one, shortfall, objective)
         # A quarter leaves the certificate room for its own errors.
         close = lead + step.shortfall <= (allowed + RESOLUTION * jnp.sum(mix[1:] * sizes)) / 4
         done = master.solved & (close | ~step.changed)
 
-        feasible = master.seeking & jnp.all(missed <= jnp.where(done, tolerance / 8 * sizes, 0))
+        feasible = master.is_phase_one & jnp.all(
+            missed <= jnp.where(done, tolerance / 8 * sizes, 0)
+        )
         stalls = jnp.where(master.solved, search.stalls, search.stalls + 1)
         earned = jnp.sum(master.weights * master.columns[:, 0])
-        value = jnp.where(master.seeking, shortfall, paid - earned)
+        value = jnp.where(master.is_phase_one, shortfall, paid - earned)
         idle = jnp.where(value < search.best, 0, search.idle + 1)
         stuck = (stalls > _MOST_STALLS) | (idle > patience) | ~evaluated
         return search._replace(
-            master=master._replace(seeking=master.seeking & ~feasible),
+            master=master._replace(is_phase_one=master.is_phase_one & ~feasible),
             actions=jnp.where(evaluated, step.actions, search.actions),
             values=by_state,
             rounds=search.rounds + 1,

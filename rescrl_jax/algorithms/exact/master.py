@@ -39,7 +39,9 @@ class Master(NamedTuple):
     point: Array  # (slot + 2m,) w, ξ and s
     free: Array  # (slot + 2m,)
     duals: Array  # (1 + m,) of the sum of the weights, then λ
-    seeking: Array  # for a mixture that meets the hard constraints: it minimises their shortfall
+    is_phase_one: (
+        Array  # for a mixture that meets the hard constraints: it minimises their shortfall
+    )
     solved: Array
     lost: Array  # rounding has spoilt the point, so start again from one column
 
@@ -61,7 +63,9 @@ class Master(NamedTuple):
         return jnp.sum(self.weights[:, None] * self.sizes, axis=0)
 
 
-def start_master(columns: Array, sizes: Array, slot: Array, bounds: Array, seeking: bool) -> Master:
+def start_master(
+    columns: Array, sizes: Array, slot: Array, bounds: Array, is_phase_one: bool
+) -> Master:
     """The mixture that is all one column."""
     chosen = jnp.arange(len(columns), dtype=jnp.result_type(slot)) == slot
     slack = jnp.sum(jnp.where(chosen[:, None], columns[:, 1:], 0), axis=0) - bounds
@@ -72,7 +76,7 @@ def start_master(columns: Array, sizes: Array, slot: Array, bounds: Array, seeki
         jnp.concatenate(point),
         jnp.concatenate([chosen, slack < 0, slack >= 0]),
         jnp.zeros_like(columns[0]),
-        jnp.bool_(seeking),
+        jnp.bool_(is_phase_one),
         jnp.bool_(False),
         jnp.bool_(False),
     )
@@ -108,7 +112,7 @@ _Given = tuple[Master, ScaledCost, Array, Array]
 
 
 def optimise(master: Master, cost: ScaledCost, bounds: Array, shortfall_units: Array) -> Master:
-    """Move to the best mixture. While `seeking`, shortfalls are counted in `shortfall_units`."""
+    """Move to the best mixture. In phase one, shortfalls are counted in `shortfall_units`."""
     custom = cost.is_general
     moves = jnp.int32(30 + 20 * len(bounds) + 200 * custom)
     start = _Progress(master.point, master.free, master.duals, master.solved, master.lost, moves)
@@ -124,7 +128,7 @@ def optimise(master: Master, cost: ScaledCost, bounds: Array, shortfall_units: A
 def _inspect(given: _Given, progress: _Progress) -> tuple[_Progress, _Prices, Array]:
     problem, now = _Problem(*given), progress.within(given[0])
     prices = problem.prices(now)
-    found = now.seeking & jnp.all(jnp.where(problem.hard, now.relaxation, 0) >= 0)
+    found = now.is_phase_one & jnp.all(jnp.where(problem.hard, now.relaxation, 0) >= 0)
     solved = (found | ~jnp.any(prices.promise > 0)) & ~jnp.any(prices.drift != 0) & ~now.lost
     return progress._replace(solved=solved), prices, ~solved & (progress.moves_left > 0)
 
@@ -152,16 +156,18 @@ class _Problem:
     shortfall_units: Array
 
     def __post_init__(self) -> None:
-        seeking = self.first.seeking
+        is_phase_one = self.first.is_phase_one
         self.custom = self.cost.is_general
         self.hard = np.array(self.cost.hard, bool)
-        # The linear cost is smooth only up to 0. A hard constraint stays where seeking left it.
+        # The linear cost is smooth only up to 0. A hard constraint stays where phase one left it.
         box, held = self.cost.bound, self.first.relaxation
         top = 0 if self.cost.has_kink else box
-        self.lower = self.join(0, jnp.where(seeking, -jnp.inf, jnp.where(self.hard, held, -box)), 0)
-        highest = jnp.where(seeking, 0, jnp.where(self.hard, held, top))
+        self.lower = self.join(
+            0, jnp.where(is_phase_one, -jnp.inf, jnp.where(self.hard, held, -box)), 0
+        )
+        highest = jnp.where(is_phase_one, 0, jnp.where(self.hard, held, top))
         self.upper = self.join(jnp.inf, highest, jnp.inf)
-        self.rewards = jnp.where(seeking, 0, self.first.columns[:, 0])
+        self.rewards = jnp.where(is_phase_one, 0, self.first.columns[:, 0])
         # What a unit of each weight adds to the equations.
         self.entries = jnp.pad(self.first.columns[:, 1:], ((0, 0), (1, 0)), constant_values=1)
         if not self.custom:
@@ -169,16 +175,16 @@ class _Problem:
             zero = jnp.zeros_like(self.bounds)
             slope, bend = jax.jvp(self.cost.gradient, (zero,), (zero + 1,))
             self.slope_at_zero = self.as_sought(slope)
-            self.bend = jnp.where(seeking | self.hard, 0, bend)
+            self.bend = jnp.where(is_phase_one | self.hard, 0, bend)
 
     def join(self, *parts: Array | float) -> Array:
         lengths = (len(self.first.columns), len(self.bounds), len(self.bounds))
         return jnp.concatenate([jnp.full(n, x, float) for n, x in zip(lengths, parts, strict=True)])
 
     def as_sought(self, slope: Array) -> Array:
-        """The cost's slope, or while seeking that of the hard constraints' shortfall."""
+        """The cost's slope, or in phase one that of the hard constraints' shortfall."""
         shortfall = jnp.where(self.hard, -1 / self.shortfall_units, 0)
-        return jnp.where(self.first.seeking, shortfall, jnp.where(self.hard, 0, slope))
+        return jnp.where(self.first.is_phase_one, shortfall, jnp.where(self.hard, 0, slope))
 
     def slope(self, relaxation: Array) -> Array:
         inside = self.cost.project(relaxation)
@@ -191,7 +197,7 @@ class _Problem:
         if not self.custom:
             return self.bend
         second = jax.hessian(self.cost.value)(self.cost.project(relaxation))
-        return jnp.where(self.first.seeking | self.hard[:, None] | self.hard[None], 0, second)
+        return jnp.where(self.first.is_phase_one | self.hard[:, None] | self.hard[None], 0, second)
 
     def loose(self, now: Master) -> Array:
         """The constraints that can give or take any amount at no cost, so that their λ is 0."""
@@ -206,7 +212,7 @@ class _Problem:
         # The rest finds the size of the terms in each variable's slope, `terms`. A slope within a
         # few epsilons of that is only rounding. `scale` is the size of the whole objective.
         units = jnp.maximum(jnp.abs(self.bounds), now.mixed_sizes[1:])
-        reward_sizes = jnp.where(now.seeking, 0, now.sizes[:, 0])
+        reward_sizes = jnp.where(now.is_phase_one, 0, now.sizes[:, 0])
         steepness = multipliers + jnp.abs(slopes)
         if self.custom:
             # Rounding ξ moves the slopes by this much, even where its terms cancel in them.
@@ -225,7 +231,7 @@ class _Problem:
         promise = jnp.where(movable & (promise > 8 * epsilon()), promise, 0)
 
         drift = _with_one(self.bounds) - _sides(self.entries, now.split(now.point))
-        drift = jnp.where(jnp.abs(drift) > 4 * _faint() * _with_one(units), drift, 0)
+        drift = jnp.where(jnp.abs(drift) > 4 * _noise_share() * _with_one(units), drift, 0)
         return _Prices(reduced, promise, units, _or_one(scale), drift)
 
     def scales(self, now: Master, units: Array, moving: Array) -> tuple[Array, Array]:
@@ -243,7 +249,7 @@ class _Problem:
         if not self.custom:
             return hessian * (units / scale) * units
         hessian = hessian * (units[:, None] / scale) * units[None]
-        ridge = jnp.where(now.seeking, 0, _faint() + 16 * epsilon() * jnp.diag(hessian))
+        ridge = jnp.where(now.is_phase_one, 0, _noise_share() + 16 * epsilon() * jnp.diag(hessian))
         return hessian + jnp.diag(ridge)
 
     def move(self, now: Master, prices: _Prices) -> Master:
@@ -266,7 +272,7 @@ class _Problem:
         bend = jnp.maximum(jnp.sum(along * times(hessian, along)), 0)
         length = jnp.where(newton, 1, -jnp.sum(reduced * push) / bend)
         # A variable that only rounding moves must not block, or the KKT matrix would lose rank.
-        floor = _faint() * jnp.where(newton, 1, jnp.max(jnp.abs(direction)))
+        floor = _noise_share() * jnp.where(newton, 1, jnp.max(jnp.abs(direction)))
         real = jnp.where(jnp.abs(direction) > floor, direction * unit, 0)
         limits = room(now.point, real, self.lower, self.upper)
         length = jnp.minimum(length, jnp.min(limits))
@@ -285,7 +291,7 @@ class _Problem:
             free=(now.free | entering) & ~leaving,
             lost=drifted & jnp.any(leaving),
         )
-        duals = _moved(now.duals, length * change * (prices.scale / row_unit), _faint())
+        duals = _moved(now.duals, length * change * (prices.scale / row_unit), _noise_share())
         return after._replace(duals=jnp.where(jnp.pad(self.loose(after), (1, 0)), 0, duals))
 
     def search(self, now: Master, prices: _Prices, direction: Array, length: Array) -> Array:
@@ -300,7 +306,7 @@ class _Problem:
         return line_search(slope_at, length)
 
 
-def _faint() -> float:
+def _noise_share() -> float:
     """The share of a number that a few linear solves may leave as rounding."""
     return epsilon() ** 0.75
 

@@ -5,7 +5,7 @@ So once policy iteration has ended, v is *polished*: it is lifted by a margin ov
 rounding, until Q ≤ v for certain. The bound holds however early this stops.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,9 +14,6 @@ from rescrl_jax.batching.lanes import contract
 from rescrl_jax.host.program import BestResponse
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
-
-if TYPE_CHECKING:
-    from rescrl_jax.model.criteria.discounted import Discounted
 
 _MOST_POLISHES = 30
 
@@ -32,9 +29,8 @@ class _Search(NamedTuple):
     rounds: Array
 
 
-def bound_best_value(
-    model: "Discounted", weights: Array, guess: Array, enough: Any
-) -> BestResponse:
+def bound_best_value(model: Any, weights: Array, guess: Array, enough: Any) -> BestResponse:
+    """`model` is a `Discounted`."""
     signal = model.mixed_signal(weights)
     sizes = contract("sak,k->sa", jnp.abs(model.signals), jnp.abs(weights))
 
