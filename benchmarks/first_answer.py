@@ -6,6 +6,7 @@ A solver is timed after its imports, from plain arrays to the answer. A command 
 """
 
 import argparse
+import itertools
 import os
 import shlex
 import signal
@@ -22,7 +23,7 @@ import numpy as np
 
 import rescrl_jax as rc
 from common import best_of, in_new_process, seconds, table
-from models import CRITERIA, MODELS, slippery_grid
+from models import CRITERIA, MANY_LIMITS, MODELS, RESTATED, battery, slippery_grid
 from peers import with_clarabel, with_highs
 from rescrl_jax.core.solution import OPTIMAL
 
@@ -52,6 +53,8 @@ class Timing(NamedTuple):
     def error(self, other):
         if self.objective is None or other.objective is None:
             return None
+        if -np.inf in (self.objective, other.objective):
+            return float(self.objective != other.objective)
         return abs(self.objective / other.objective - 1)
 
 
@@ -71,8 +74,12 @@ def _timed(function, *arguments):
 
 def _with_ours(arrays, alpha):
     cost = None if alpha is None else rc.QuadraticCost(alpha)
-    solution = jax.device_get(rc.solve(arrays.problem(hard=alpha is None), cost))
-    return float(solution.objective) if solution.status in OPTIMAL else None
+    return _certified(arrays.problem(hard=alpha is None), cost)
+
+
+def _certified(problem, cost=None):
+    solution = jax.device_get(rc.solve(problem, cost))
+    return float(solution.objective) if solution.status in (*OPTIMAL, rc.Status.INFEASIBLE) else None
 
 
 def solve_model(solver, name, hard_limits=None):
@@ -86,6 +93,16 @@ def solve_model(solver, name, hard_limits=None):
 def solve_under(solver, criterion, name):
     _set_up_jax()
     return _solve(solver, CRITERIA[criterion][name](), None)
+
+
+def solve_restated(solver, criterion, name):
+    _set_up_jax()
+    return _solve(solver, RESTATED[criterion](MANY_LIMITS[name]()), None)
+
+
+def solve_battery():
+    _set_up_jax()
+    return _timed(_certified, battery())
 
 
 def _solve(solver, arrays, alpha):
@@ -196,10 +213,7 @@ def hard(names=tuple(MODELS)):
     rows = []
     for name in names:
         limits, loosened = in_new_process("first_answer", "possible_limits", name)[0]
-        ours, *peers = (measure("solve_model", solver, name, limits) for solver in SOLVERS)
-        cells = [name + " (loosened)" * loosened, _ours_cell(ours)]
-        cells += [_peer_cell(peer, ours) for peer in peers]
-        rows.append((cells, ours, _fastest_right(peers, ours)))
+        rows.append(_against_peers(name + " (loosened)" * loosened, "solve_model", name, limits))
     _compare(
         "Hard limits: seconds to the first answer, against the fastest peer that is right",
         ["model", *SOLVERS.values()],
@@ -207,14 +221,25 @@ def hard(names=tuple(MODELS)):
     )
 
 
+def _against_peers(label, function, *arguments):
+    ours, *peers = (measure(function, solver, *arguments) for solver in SOLVERS)
+    cells = [label, _ours_cell(ours), *(_peer_cell(peer, ours) for peer in peers)]
+    return cells, ours, _fastest_right(peers, ours)
+
+
 def criteria(names=tuple(CRITERIA)):
     for criterion in names:
-        rows = []
-        for name in CRITERIA[criterion]:
-            ours, *peers = (measure("solve_under", s, criterion, name) for s in SOLVERS)
-            cells = [name, _ours_cell(ours), *(_peer_cell(peer, ours) for peer in peers)]
-            rows.append((cells, ours, _fastest_right(peers, ours)))
+        rows = [_against_peers(n, "solve_under", criterion, n) for n in CRITERIA[criterion]]
         _compare(f"Hard limits over {criterion}: seconds", ["model", *SOLVERS.values()], rows)
+
+
+def many(names=tuple(RESTATED)):
+    cases = itertools.product(names, MANY_LIMITS)
+    rows = [_against_peers(": ".join(case), "solve_restated", *case) for case in cases]
+    _compare("Many hard limits: seconds", ["model", *SOLVERS.values()], rows)
+    ours = measure("solve_battery")
+    row = _ours_cell(ours), ours.objective
+    table("A battery, by the hour for a year, with 12 limits", ["seconds", "optimum"], [row])
 
 
 def grid(sizes=(100, 300)):
@@ -271,7 +296,7 @@ def figures(baseline=None):
     table("The three commands of `make figures`: seconds", list(row), [row.values()])
 
 
-TABLES = {f.__name__: f for f in (quadratic, hard, criteria, grid, alphas, command, figures)}
+TABLES = {f.__name__: f for f in (quadratic, hard, criteria, many, grid, alphas, command, figures)}
 
 
 def main():

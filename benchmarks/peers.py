@@ -1,6 +1,6 @@
 """Clarabel and HiGHS on the occupancy measures, called directly and at their default settings.
 
-Each gives the optimum, or None if it says that it found none.
+Each gives the optimum, −∞ if it finds the limits impossible, or None if it has no answer.
 """
 
 from typing import NamedTuple
@@ -69,6 +69,8 @@ def with_clarabel(arrays: Arrays, alpha: float | None = None):
         [clarabel.ZeroConeT(len(program.start)), clarabel.NonnegativeConeT(count + pairs)],
         settings,
     ).solve()
+    if "PrimalInfeasible" in str(found.status):
+        return -np.inf
     return -found.obj_val if str(found.status) in ("Solved", "AlmostSolved") else None
 
 
@@ -77,4 +79,4 @@ def with_highs(arrays: Arrays, method: str):
     program = _program(arrays)
     rows = program.costs, arrays.limits, program.flow, program.start
     found = scipy.optimize.linprog(-program.reward, *rows, method=method)
-    return -found.fun if found.success else None
+    return -found.fun if found.success else -np.inf if found.status == 2 else None
