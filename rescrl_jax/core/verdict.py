@@ -73,7 +73,7 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any)
 
     def cost_with(slack: Any) -> Any:
         """h, with ξ lowered to the slack wherever it is missed."""
-        return cost.value(cost.project(xp.minimum(relaxation, slack)))
+        return cost.value(xp.where(hard, 0, xp.minimum(relaxation, slack)))
 
     def extra_cost(shift: Any) -> Any:
         """What h would gain if every limit gave way by this much more."""
