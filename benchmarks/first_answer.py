@@ -79,7 +79,9 @@ def _with_ours(arrays, alpha):
 
 def _certified(problem, cost=None):
     solution = jax.device_get(rc.solve(problem, cost))
-    return float(solution.objective) if solution.status in (*OPTIMAL, rc.Status.INFEASIBLE) else None
+    return (
+        float(solution.objective) if solution.status in (*OPTIMAL, rc.Status.INFEASIBLE) else None
+    )
 
 
 def solve_model(solver, name, hard_limits=None):

@@ -1,10 +1,12 @@
-"""Learning from samples: `ParametricPD`, the gain from batching it, and `Sampled`."""
+"""Learning from samples: `Online`, `Sampled`, `ParametricPD`, and what a sampled move costs."""
+
+import functools
 
 import jax
 import numpy as np
 
 import rescrl_jax as rc
-from common import best_of, table
+from common import best_of, in_new_process, seconds, table
 
 STEPS = 20_000
 
@@ -61,7 +63,40 @@ def sampled_table():
     )
 
 
+def online(name, step_size, steps, horizon, seeds=16):
+    """The median loss at the end."""
+    method = rc.Online(rc.ResOPGPD(step_size, steps), horizon=horizon)
+    options = {"over": {"seed": range(seeds)}, "record_every": steps, "record_loss": True}
+    results = rc.sweep(getattr(rc.problems, name)(), rc.QuadraticCost(0.1), method, **options)
+    return float(results.history_loss.median())
+
+
+def online_table():
+    sizes = {"three_locations": 0.05, "random_cmdp": 0.1, "monitoring_grid": 0.05}
+    budgets = (500, 20), (2000, 50)
+    table(
+        "Online ResOPG-PD at α = 0.1: the median loss of 16 seeds",
+        ["problem", "step size", "10,000 moves", "100,000 moves"],
+        [[n, size, *(f"{online(n, size, *b):.1e}" for b in budgets)] for n, size in sizes.items()],
+    )
+    whole = seconds(lambda: in_new_process("learning", "online", "random_cmdp", 0.1, 2000, 50, 64))
+    table("64 seeds for 100,000 moves, in a new process", ["seconds"], [[f"{whole:.1f}"]])
+
+
+def moves_table():
+    rows, method = [], rc.Sampled(rc.ResOPGPD(0.05, 200), 8, 60)
+    for name in ("random_cmdp", "monitoring_grid"):
+        problem = getattr(rc.problems, name)()
+        swept = functools.partial(rc.sweep, problem, rc.QuadraticCost(0.1), method)
+        best = best_of({n: functools.partial(swept, over={"seed": range(n)}) for n in (4, 64)}, 4)
+        moves = 64 * 201 * 8 * 60 * (1 + problem.num_actions)
+        rows.append([name, f"{1e9 * best[64] / moves:.0f}", f"{best[4] / best[64]:.2f}"])
+    table("A sampled move", ["problem", "nanoseconds, with 64 seeds", "4 seeds against 64"], rows)
+
+
 def main():
+    online_table()
+    moves_table()
     sampled_table()
     table(
         "256 sampled runs on the grid, 200 steps of 8 trajectories: seconds",

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from rescrl_jax import problems
 from rescrl_jax.algorithms import registry as _registry
 from rescrl_jax.algorithms.settings import first_policy
+from rescrl_jax.analysis.comparison import compare
 from rescrl_jax.analysis.conflicts import conflicts
 from rescrl_jax.analysis.regrets import regrets
 from rescrl_jax.analysis.settling import settling_step
 from rescrl_jax.analysis.values import attainable_range, primal_value
+from rescrl_jax.batching.cache import use_compilation_cache
 from rescrl_jax.core.protocol import Algorithm, Hooks
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.solution import Solution, Status
@@ -50,6 +52,7 @@ __all__ = [
     "attainable_range",
     "baselines",
     "by_step",
+    "compare",
     "conflicts",
     "evaluate_policy",
     "first_policy",
@@ -68,6 +71,7 @@ __all__ = [
     "solve",
     "stack",
     "sweep",
+    "use_compilation_cache",
 ]
 _ALGORITHMS = {e.class_name: e.module for e in _registry.ALGORITHMS if e.module != "baselines"}
 __all__ += list(_ALGORITHMS)

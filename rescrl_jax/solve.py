@@ -26,19 +26,20 @@ from rescrl_jax.core.protocol import (
     checked_algorithm,
     hooks_of,
     name_of,
+    numbers_held,
     require_served,
     steps_of,
     window_of,
 )
 from rescrl_jax.core.recording import Recording, checked_history
 from rescrl_jax.core.settings import for_constraints
-from rescrl_jax.core.solution import Point, Solution, with_mixture
+from rescrl_jax.core.solution import OPTIMAL, Point, Solution, with_mixture
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.evaluation import checked_policy
-from rescrl_jax.model.interface import constraints_of, gpu_threshold, is_stack, unlabelled
+from rescrl_jax.model.interface import gpu_threshold, is_stack, unlabelled
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import in_float64, on_device
 
@@ -56,6 +57,7 @@ def solve(
     start: Any = None,
     record_average: bool = False,
     metrics: Mapping[str, Callable[[Solution], Any]] | None = None,
+    record_loss: bool = False,
 ) -> Solution:
     """Maximise Vr(ρ) − h(ξ) subject to Vg ≥ ξ, over the policy and the relaxation together.
 
@@ -75,6 +77,8 @@ def solve(
             to go on from. Steps, schedules and averages are counted anew.
         record_average: keep the averages so far in `history.average`.
         metrics: JAX functions from a record's `Solution` to a number, for `history.metrics`.
+        record_loss: keep `history.loss` and `history.regret`, against `Exact`'s optimum. They
+            are NaN if it finds none. It takes one more evaluation in every step.
 
     >>> import rescrl_jax as rc
     >>> solution = rc.solve(rc.problems.three_locations(), rc.QuadraticCost(alpha=0.08))
@@ -89,7 +93,7 @@ def solve(
     algorithm = checked_algorithm(Exact() if algorithm is None else algorithm)
     algorithm = for_constraints(algorithm, problem.constraint_names)
     require_served(algorithm, problem)
-    record_every = checked_history(record_every, record_average, metrics)
+    record_every = checked_history(record_every, record_average, metrics, record_loss)
     checks.require_key(key)
     given = {"record_every": record_every, "stop_early": stop_early, "start": start, "key": key}
     Runs([problem], [cost], [algorithm]).warn_of_unused(given)
@@ -98,7 +102,7 @@ def solve(
         algorithm, record_every, average, stop_early, False, record_average, metrics
     )
     steps, hooks = steps_of(algorithm), hooks_of(algorithm)
-    numbers = recording.numbers(problem) + hooks.workspace(algorithm, len(constraints_of(problem)))
+    numbers = recording.numbers(problem) + numbers_held(algorithm, problem)
     require_memory(
         numbers * jnp.result_type(float).itemsize,
         f"a run of {steps:,} steps",
@@ -123,8 +127,15 @@ def solve(
     code = key_of_run((bare, cost, algorithm), recording, key, point, plan.calls_host)
     method = Recognised.of((cost, algorithm), code)
     run = _with_derivatives if isinstance(algorithm, Exact) and not steps else _without_derivatives
+    optimum = _optimum(problem, cost) if record_loss and steps else None
     with _placed(problem, (inputs, key, point)):
-        return compiled_for(method.code, run, plan)(*on_device((bare, method, point)), key, span)
+        data = on_device((bare, method, point, optimum))
+        return compiled_for(method.code, run, plan)(*data, key, span)
+
+
+def _optimum(problem: CMDP, cost: Cost) -> Array:
+    best = jax.lax.stop_gradient(solve(problem, cost))
+    return jnp.where(jnp.isin(best.status, jnp.array(OPTIMAL, jnp.int32)), best.objective, jnp.nan)
 
 
 def _placed(problem: CMDP, inputs: Any) -> contextlib.AbstractContextManager[Any]:
@@ -161,13 +172,14 @@ def _run(
     problem: CMDP,
     method: Recognised,  # the cost and the algorithm
     point: Point | None,
+    optimum: Array | None,
     key: Array | None,
     span: Any,
 ) -> Solution:
     if plan.calls_host:
         return _call_host(plan, problem, method)
     cost, algorithm = method.tree
-    setup = loop.Setup.of(problem, cost, algorithm, method.code)
+    setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum)
     run = loop.start(setup, plan.recording, key, point)
     if span is not None:
         run = loop.advance(setup, plan.recording, run, tuple(span))
@@ -216,7 +228,7 @@ def _refuse(plan: _Plan, _: None, cotangent: Solution) -> tuple[None, ...]:
             f"only Exact can be differentiated, not the {' and '.join(asked)} of {plan.name}. Put "
             "jax.lax.stop_gradient around its solution."
         )
-    return (None,) * 5
+    return (None,) * 6
 
 
 _without_derivatives = jax.custom_vjp(_run, nondiff_argnums=(0,))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -38,7 +39,7 @@ def projected(policy, q):
     return np.maximum(points - levels.max(axis=1, keepdims=True), 0)
 
 
-def plain_loop(name, relaxes, dual_size):
+def plain_loop(name, relaxes, dual_size, published=False, met=None):
     policy, (xi, lam, integral), old = MASK / MASK.sum(1, keepdims=True), np.zeros((3, 2)), None
     for _ in range(STEPS):
         entropy = -0.01 * np.log(np.where(MASK & (name == "RPGPD"), policy, 1))
@@ -52,7 +53,7 @@ def plain_loop(name, relaxes, dual_size):
         elif name == "PIDLagrangian":
             integral = np.maximum(integral + dual_size * e, 0)
             lam = price = np.maximum(0.3 * e + integral + 0.1 * np.maximum(e - old_e, 0), 0)
-            policy = projected(policy, q @ np.append(1, price))
+            policy = projected(policy, q @ np.append(1, price) / (1 + published * price.sum()))
         elif name == "AugmentedLagrangian":
             price, lam = np.maximum(lam + 0.3 * e, 0), np.maximum(lam + dual_size * e, 0)
             policy = projected(policy, q @ np.append(1, price))
@@ -60,6 +61,8 @@ def plain_loop(name, relaxes, dual_size):
             policy = tilted(policy, 2 * mixed - old_q)
             lam = np.maximum(lam + dual_size * (2 * e - old_e), 0)
         else:
+            if met is not None and e.max() <= 0.01:
+                met.append(evaluated(policy)[1])
             policy = tilted(policy, q[..., 1 + e.argmax() if e.max() > 0.01 else 0])
         xi, old = relaxes * (xi - SIZE * price) / (1 + 2 * SIZE * ALPHA), (mixed, e)
     return policy, xi, lam
@@ -84,13 +87,34 @@ def test_crpo_takes_its_steps_and_its_gap_is_its_true_loss():
     assert_allclose(found.gap, clarabel(PROBLEM, quadratic(ALPHA)) - value, atol=1e-7)
 
 
+def test_the_published_forms():
+    found = rc.solve(PROBLEM, None, rc.baselines.PIDLagrangian(SIZE, STEPS, published=True))
+    assert_allclose(found.policy, plain_loop("PIDLagrangian", False, SIZE, True)[0], atol=1e-11)
+    found, met = rc.solve(PROBLEM, None, rc.baselines.CRPO(SIZE, STEPS, published=True)), []
+    plain_loop("CRPO", False, 0, met=met)
+    assert 1 < len(met) < STEPS
+    assert_allclose(evaluated(np.asarray(found.policy))[1], np.mean(met, axis=0), atol=1e-11)
+
+
+def test_a_schedule_scales_every_step_size_and_the_multiplier_has_a_cap():
+    cost, kind = rc.QuadraticCost(ALPHA), rc.baselines.PIDLagrangian
+    halved = rc.Schedule(lambda step, factor: factor * (step < 10), factor=1)
+    method = kind(SIZE, STEPS, multiplier_step_size=0.4, schedule=halved)
+    found = rc.sweep(PROBLEM, cost, method, over={"schedule.factor": [0.5]}).squeeze()
+    wanted = rc.solve(PROBLEM, cost, kind(SIZE / 2, 10, multiplier_step_size=0.2))
+    assert_allclose(found.policy, wanted.policy, atol=1e-12)
+    assert_allclose(found.relaxation, wanted.relaxation, atol=1e-12)
+    capped = kind(SIZE, STEPS, max_multiplier=0.01, schedule=optax.linear_schedule(1, 0.5, 10))
+    assert rc.solve(PROBLEM, None, capped).multiplier.max() == 0.01
+
+
 def test_they_use_only_the_public_protocol():
     for path in Path(rc.baselines.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("rescrl_jax"):
                 assert node.module.startswith("rescrl_jax.baselines")
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
-                assert not node.attr.startswith("_") or node.attr == "_replace"
+                assert not node.attr.startswith("_") or node.attr in ("_replace", "_update")
 
 
 def test_bad_settings_are_refused():

@@ -46,7 +46,7 @@ def test_missing_and_damaged_chunks_are_computed_again(tmp_path):
         {"problem": THREE.replace(thresholds=[7, 9.001])},
         {"algorithm": rc.ResOPGPD(0.05, 51)},
         {"algorithm": rc.ResPGPD(0.05, 50)},
-        {"over": {"alpha": OVER["alpha"][::-1]}},
+        {"over": {"alpha": OVER["alpha"], "seed": [0]}},
         {"keep": ["gap"]},
         {"dtype": "float32"},
     ],
@@ -57,6 +57,24 @@ def test_another_sweeps_checkpoint_is_refused_and_left_alone(tmp_path, change):
     with pytest.raises(ValueError, match="checkpoint of another sweep"):
         run(tmp_path, **change)
     assert run(tmp_path)[1] == 128
+
+
+@pytest.mark.filterwarnings("ignore:record_every has no effect")
+def test_a_sweep_grows_and_equals_a_fresh_one(tmp_path):
+    def grown(folder, sizes, seeds, steps):
+        methods = [rc.ResOPGPD(sizes[0], steps[0]), rc.Exact()]
+        over = {"seed": seeds, "step_size": sizes, "steps": steps}
+        return run(folder, algorithm=methods, over=over, record_every=25)
+
+    assert grown(tmp_path, [0.05, 0.1], range(3), [25])[1] == 0
+    larger = [0.01, 0.1, 0.05], [7, 2, 1, 0, 9], [50, 25]
+    results, found = grown(tmp_path, *larger)
+    assert found == 2 * 3 + 1
+    assert results.identical(grown(None, *larger)[0])
+    assert grown(tmp_path, *larger)[1] == 3 * 5 * 2 + 1
+    fewer, found = grown(tmp_path, [0.01], [9, 0], [50, 25])
+    assert found == 2 * 2 + 1
+    assert fewer.identical(results.sel(step_size=[0.01], seed=[9, 0]))
 
 
 def test_a_schedule_is_recognised_by_what_it_computes(tmp_path):

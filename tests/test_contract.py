@@ -29,6 +29,7 @@ ALGORITHMS = {
     "ResOPG-PD": rc.ResOPGPD(0.1, 30),
     "ParametricPD": rc.ParametricPD(0.1, 30, trajectories=2, horizon=10),
     "Sampled": rc.Sampled(rc.ResOPGPD(0.1, 30), 2, 10),
+    "Online": rc.Online(rc.ResOPGPD(0.1, 30), 2, 10),
     **{kind.name: kind(0.1, 30) for kind in map(vars(rc.baselines).get, rc.baselines.__all__)},
     "NaturalPD": natural_gradient()(0.1, 30),
 }

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import rescrl_jax as rc
-from rescrl_jax.sweeps.fingerprint import fingerprint
+from rescrl_jax.sweeps.fingerprint import identify
 from rescrl_jax.sweeps.grid import Grid
+from rescrl_jax.sweeps.jobs import make_jobs
 
 STATIC, COST = {"static": True}, rc.QuadraticCost(0.1)
 
@@ -20,7 +21,8 @@ def chain(actions=2):
 
 
 def identity(algorithm, cost=COST, problem=None, over=None):
-    return fingerprint(Grid.of(problem or chain(), cost, algorithm, over), ())
+    grid = Grid.of(problem or chain(), cost, algorithm, over)
+    return identify(grid, make_jobs(grid), (), None)
 
 
 def pytree(kind):
@@ -109,7 +111,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_a_users_class_is_seen_and_the_same_code_is_recognised(change):
     first, changed, again = map(CHANGES[change], (1, 2, 1))
-    assert first == again != changed
+    assert first.fingerprint == again.fingerprint != changed.fingerprint
+    assert set(first.sources) == set(again.sources) != set(changed.sources)
 
 
 def test_built_in_classes_keep_the_fingerprint_of_format_1():
@@ -121,4 +124,4 @@ def test_built_in_classes_keep_the_fingerprint_of_format_1():
     ]
     costs = [COST, rc.LinearCost(2), rc.NoRelaxation()]
     found = identity(algorithms, costs, [chain(2), chain(3)], {"seed": [0, 1], "horizon": [3, 4]})
-    assert found == "a97a2bd743e9c307fdd623942870fba5ee9de43445d55186e1a8453b0046672a"
+    assert found.fingerprint == "a97a2bd743e9c307fdd623942870fba5ee9de43445d55186e1a8453b0046672a"

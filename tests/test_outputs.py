@@ -19,6 +19,7 @@ from rescrl_jax.cli import cache, main, run, solve
 from rescrl_jax.files import atomically
 from rescrl_jax.sweeps import folders
 from rescrl_jax.sweeps.checkpoint import open_checkpoint
+from rescrl_jax.sweeps.fingerprint import Identity
 from rescrl_jax.sweeps.progress import track
 
 DATA = Path(__file__).parent / "data/format1"
@@ -124,7 +125,7 @@ def test_a_failed_save_is_one_line_and_keeps_the_checkpoint(monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def swept(checkpoint, **_):
-        with open_checkpoint(checkpoint, "") as store:
+        with open_checkpoint(checkpoint, Identity("abc", *np.zeros((2, 4), "S16"))) as store:
             store.save(np.arange(4), {}, [])
         return results.assign(large=("step", ["x" * 10**6] * 2))
 
@@ -142,7 +143,7 @@ def test_a_failed_save_is_one_line_and_keeps_the_checkpoint(monkeypatch):
         "command resumes."
     )
     assert names("out") == {"checkpoint", "config.png", "summary.csv"}
-    assert names("out/checkpoint") == {"chunk-000000000000-4.npz"}
+    assert names("out/checkpoint") == {"chunk-000000000000-4-abc.npz"}
 
 
 def test_what_a_killed_save_left_is_cleared_by_the_next():
@@ -178,13 +179,16 @@ def test_saving_makes_no_folder():
 
 COMPILE = """
 import jax, pathlib
-from rescrl_jax.cli import cache, main
+from rescrl_jax import use_compilation_cache
+from rescrl_jax.batching import cache
+from rescrl_jax.cli import main
 
 def compile_():
     jax.clear_caches()
     jax.jit(lambda x: x + 1)(1)
 
-cache.use_cache()
+compile_()
+use_compilation_cache("cache")
 compile_()
 (entry,) = pathlib.Path("cache").iterdir()
 entry.write_bytes(entry.read_bytes()[:100])
@@ -194,7 +198,7 @@ print(cache._is_whole(entry.read_bytes()))
 
 
 def test_a_cut_off_entry_in_the_cache_is_replaced_in_silence():
-    settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PLATFORMS": "cpu"}
+    settings = os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", COMPILE], env=settings, capture_output=True)
     assert (done.stdout, done.stderr) == (b"True\n", b"")
 

@@ -245,20 +245,25 @@ def test_a_config_wraps_an_algorithm_in_sampled(tmp_path):
     assert found == rc.Sampled(rc.baselines.NPGPD(0.1, 7), 3)
 
 
-def test_the_comparison_takes_each_methods_best_step_size(tmp_path):
+def test_the_comparison_is_chosen_on_some_seeds_and_reported_on_others(tmp_path):
     config = Path(__file__).parents[1] / "configs/compare.toml"
     methods = '[{name="ResOPG-PD", steps=1500}, {name="NPG-PD", steps=1500}, {name="Exact"}]'
-    changes = ['problem=[{name="three_locations"}]', f"algorithm={methods}", "over.seed=[0,1,2]"]
-    output = rescrl(
-        f"run {config} --out {tmp_path} --set=plot.bound=1e-3 "
-        + shlex.join(f"--set={c}" for c in changes)
-    )
-    table, results = (
-        pd.read_csv(tmp_path / "comparison.csv"),
-        rc.load_results(tmp_path / "results.nc"),
-    )
-    steps = rc.settling_step(results, 1e-3).step.median("seed").squeeze()
-    assert_array_equal(table["median steps"], steps[:2].min("step_size"))
-    assert table.step_size[0] == steps[0].idxmin("step_size")
-    assert len(table) == 2
+    changes = ['problem=[{name="three_locations"}]', f"algorithm={methods}"]
+    changes += ["over.seed=[0,1,2,3,4,5]", "plot.bound=1e-3"]
+    flags = shlex.join(f"--set={change}" for change in changes)
+    output = rescrl(f"run {config} --out {tmp_path} --checkpoint {tmp_path}/kept {flags}")
+    table = pd.read_csv(tmp_path / "comparison.csv")
+    results = rc.load_results(tmp_path / "results.nc")
+    steps = rc.settling_step(results, 1e-3).step.squeeze()[0]
+    best = steps.sel(seed=[0, 1, 2]).median("seed").argmin("setting")
+    assert table["median steps"][0] == steps.sel(seed=[3, 4, 5]).isel(setting=best).median()
+    assert_allclose(table.step_size[0], results.step_size[best])
+    assert list(table.penalty.isna()) == [True, True]
     assert "never" in output.splitlines()[-2]
+    assert list(tmp_path.glob("kept/chunk-*"))
+
+    found = rc.compare(results, "setting", 1e-3, tuning_seeds=range(3))
+    assert_array_equal(found.table["median steps"], table["median steps"])
+    assert len(rc.plots.plot_comparison(found).collections) == 2  # a band for each
+    with pytest.raises(ValueError, match="some, and not all"):
+        rc.compare(results, "setting", tuning_seeds=range(6))

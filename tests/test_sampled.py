@@ -30,7 +30,14 @@ def test_trajectories_follow_the_model(problem):
     assert_allclose((played.rewards @ weights).mean(), wanted.reward_value, rtol=0.01)
     assert_allclose((played.signals[..., 0] @ weights).mean(), wanted.constraint_values, rtol=0.01)
     chances = problem.transition_matrix().toarray()[2 * played.states + played.actions]
-    assert np.take_along_axis(chances[:, :-1], np.asarray(played.states[:, 1:, None]), 2).all()
+    assert np.take_along_axis(chances, np.asarray(played.next_states[..., None]), 2).all()
+    assert_array_equal(played.next_states[:, :-1], played.states[:, 1:])
+    states, _, _, signals = jax.jit(lambda same: same)(played)
+    frame = played.to_frame()
+    assert list(frame) == ["episode", "step", "state", "action", "next_state", "reward", "harm"]
+    assert_array_equal(
+        frame.query("episode == 7")[["state", "harm"]].T, [states[7], signals[7, :, 0]]
+    )
 
 
 @pytest.mark.parametrize(("problem", "count"), [(PROBLEM, 2), (PROBLEM, 7), (TIMED, 4)])

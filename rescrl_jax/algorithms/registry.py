@@ -11,6 +11,7 @@ from rescrl_jax.core.settings import layers
 if TYPE_CHECKING:  # for users' type checkers
     from rescrl_jax.algorithms.exact.method import Exact as Exact
     from rescrl_jax.algorithms.learned.parametric import ParametricPD as ParametricPD
+    from rescrl_jax.algorithms.online import Online as Online
     from rescrl_jax.algorithms.resopg import ResOPGPD as ResOPGPD
     from rescrl_jax.algorithms.respg import ResPGPD as ResPGPD
     from rescrl_jax.algorithms.sampled import Sampled as Sampled
@@ -34,6 +35,7 @@ ALGORITHMS = (
     Entry("ResOPG-PD", "algorithms.resopg", "ResOPGPD", "cross"),
     Entry("ParametricPD", "algorithms.learned.parametric", "ParametricPD"),
     Entry("Sampled", "algorithms.sampled", "Sampled"),
+    Entry("Online", "algorithms.online", "Online"),
     Entry("NPG-PD", "baselines", "NPGPD"),
     Entry("RPG-PD", "baselines", "RPGPD"),
     Entry("PID-Lagrangian", "baselines", "PIDLagrangian"),

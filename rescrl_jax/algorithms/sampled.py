@@ -1,59 +1,30 @@
 """Any tabular algorithm, run on estimates from rollouts."""
 
-import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.algorithms.settings import fitted
+from rescrl_jax.algorithms.wrapper import State, Wrapper, checked, key_for_rollouts
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core import protocol
-from rescrl_jax.core.protocol import STATIC, Hooks, hooks_of
-from rescrl_jax.model import checks
+from rescrl_jax.core.protocol import STATIC, Hooks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import with_sampler
 from rescrl_jax.model.sampling import Sampler, Tally, moves_in
 
 
-class _State(NamedTuple):
-    inner: Any
-    key: Array
-    steps: Array
-    samples: Array  # (2,) the environment's steps at the start, and in each step
-
-    @property
-    def policy(self) -> Array:
-        return self.inner.policy
-
-    @property
-    def relaxation(self) -> Array:
-        return self.inner.relaxation
-
-    @property
-    def multiplier(self) -> Array:
-        return self.inner.multiplier
-
-
-def _checked(sampled: "Sampled") -> "Sampled":
-    inner = protocol.checked_algorithm(sampled.algorithm)
-    if hooks_of(inner).direct or isinstance(inner, Sampled):
-        raise ValueError(
-            f"{protocol.name_of(inner)} cannot be run on samples: give an iterative method"
-        )
-    counts = {n: checks.whole(getattr(sampled, n), n, least=1) for n in ("trajectories", "horizon")}
-    return dataclasses.replace(sampled, algorithm=inner, **counts)
-
-
-def _environment_steps(state: _State) -> Array:
+def _environment_steps(state: State) -> Array:
+    """Its `samples` are the environment's steps at the start, and in each step."""
     return state.samples[0] + state.steps.astype(float) * state.samples[1]
 
 
 @pytree
 @dataclass(frozen=True)
-class Sampled:
+class Sampled(Wrapper):
     """Run an algorithm with each `evaluate_policy` and `occupancy_measure` estimated from rollouts.
 
     An evaluation plays `trajectories` rollouts from the start, for the totals. For the action
@@ -67,7 +38,6 @@ class Sampled:
             problem with a finite horizon is sampled to its end instead.
     """
 
-    algorithm: Any = field(metadata={"wraps": True})
     trajectories: int = field(default=16, metadata=STATIC)
     horizon: int = field(default=100, metadata=STATIC)
 
@@ -76,29 +46,8 @@ class Sampled:
         return f"Sampled {protocol.name_of(self.algorithm)}"
 
     @property
-    def steps(self) -> int:
-        return self.algorithm.steps
-
-    @property
-    def window(self) -> int:
-        return protocol.window_of(self.algorithm)
-
-    @property
-    def tolerance(self) -> Any:
-        return getattr(self.algorithm, "tolerance", None)
-
-    @property
     def hooks(self) -> Hooks:
-        inner = hooks_of(self.algorithm)
-        metrics = {n: lambda state, of=of: of(state.inner) for n, of in inner.metrics.items()}
-        return Hooks(
-            check=_checked,
-            tolerances=inner.tolerances,
-            averaged=lambda state: inner.averaged(state.inner),
-            workspace=lambda own, m: own.trajectories * own.horizon * 8 * (10 + 2 * m),
-            needs=inner.needs,
-            metrics=metrics | {"environment_steps": _environment_steps},
-        )
+        return self._hooks(_environment_steps, check=checked)
 
     def _on_samples(self, function: Any, problem: CMDP, key: Array) -> tuple[Any, float]:
         """`function(problem)` on a problem that gives estimates, and the moves that it samples."""
@@ -109,20 +58,17 @@ class Sampled:
 
         return run(), moves_in(jax.make_jaxpr(run)())
 
-    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
-        return self.start_from(problem, cost, key, None)
-
-    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> _State:
+    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> State:
         problem, cost = fitted(problem, cost)
-        own = jax.random.fold_in(jax.random.PRNGKey(0) if key is None else key, 1)
+        own = key_for_rollouts(key)
         inner, moves = self._on_samples(
             lambda problem: protocol.first_state(self.algorithm, problem, cost, key, point),
             problem,
             jax.random.fold_in(own, 0),
         )
-        return _State(inner, own, jnp.int32(0), jnp.array([moves, 0], float))
+        return State(inner, own, jnp.int32(0), jnp.array([moves, 0], float))
 
-    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+    def step(self, problem: CMDP, cost: Any, state: State) -> State:
         (problem, cost), steps = fitted(problem, cost), state.steps + 1
         inner, moves = self._on_samples(
             lambda problem: self.algorithm.step(problem, cost, state.inner),
@@ -134,4 +80,4 @@ class Sampled:
                 f"the step of {protocol.name_of(self.algorithm)} calls neither evaluate_policy nor "
                 "occupancy_measure on its problem, so Sampled has nothing to estimate"
             )
-        return _State(inner, state.key, steps, state.samples.at[1].set(moves))
+        return State(inner, state.key, steps, state.samples.at[1].set(moves))

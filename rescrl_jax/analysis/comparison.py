@@ -1,57 +1,113 @@
-"""Comparing methods, each at its best value of one setting."""
+"""Comparing methods, each at its best setting."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rescrl_jax.analysis.settling import distance_of, settling_step
+from rescrl_jax.algorithms import registry
+from rescrl_jax.analysis.settling import distance_of, settling_of
+from rescrl_jax.model import checks
 
 if TYPE_CHECKING:
     import pandas
     import xarray
 
 
-class Comparison(NamedTuple):
-    best: "xarray.Dataset"  # the runs at the best values, which are a coordinate
+@dataclass(frozen=True)
+class Comparison:
+    best: "xarray.Dataset"  # the reported runs at the best settings, which are coordinates
     table: "pandas.DataFrame"  # a row for each method and problem
+    bound: float
+    variable: str
 
 
-def compare(results: "xarray.Dataset", axis: str, bound: float) -> Comparison:
-    """The best value settles under `bound` soonest, as a median over seeds.
+def compare(
+    results: "xarray.Dataset",
+    axis: str,
+    bound: float = 1e-6,
+    *,
+    variable: str = "gap",
+    tuning_seeds: Iterable[int] | None = None,
+) -> Comparison:
+    """Find each method's best setting on each problem, and how it does there.
 
-    Where none does, it is the one whose gap, or violation if that is larger, is least
-    over the last fifth of the records.
+    The best settles under `bound` soonest, as a median over seeds. Where none does, it is the one
+    that is least far off over the last fifth of the records.
+
+    Args:
+        results: from a sweep with `record_every`.
+        axis: a swept setting, or a table of them.
+        bound: as in `settling_step`.
+        variable: "gap", which counts the violation too, or "loss", from `record_loss`. The loss
+            does not see a missed hard limit.
+        tuning_seeds: choose on these seeds, and report on the others. Choosing and reporting on
+            the same ones flatters a noisy method.
     """
-    import xarray
-
-    if "algorithm" in results.dims and "history_gap" in results:  # a direct method has no history
-        others = set(results["history_gap"].dims) - {"algorithm"}
-        results = results.isel(algorithm=results["history_gap"].notnull().any(others).values)
-    if "seed" not in results.dims:
-        results = results.expand_dims("seed")
-    steps, gaps = settling_step(results, bound).step, distance_of(results)
-    # A run that stopped early, or that is shorter than others, has no later records.
-    place = gaps.notnull().cumsum("step")
-    late = gaps.where(place > 0.8 * place.max("step")).fillna(-1).max("step")
-    late = late.where(late >= 0, np.inf)
-    if "status" in results:
-        late = late.where(results["status"] != "NONFINITE", np.inf)
-    steps = steps.fillna(np.inf)
-    medians = xarray.Dataset({"steps": steps, "gap": late}).quantile(0.5, "seed", method="higher")
-    soonest = medians["steps"] == medians["steps"].min(axis)
-    chosen = medians["gap"].clip(max=1e300).where(soonest, np.inf).argmin(axis)
-    chosen = chosen.drop_vars("quantile")  # type: ignore[union-attr]
-    columns = {
-        "median steps": medians["steps"],
-        "seeds that settle": (steps < np.inf).sum("seed"),
-        "median late gap": medians["gap"],
-    }
-    found = xarray.Dataset(columns).drop_vars("quantile").isel({axis: chosen})
+    bound = float(checks.single(checks.non_negative(bound, "bound"), "bound"))
+    axes = set(distance_of(results, variable).dims) - {"step", "seed"}
+    if axis not in axes:
+        raise checks.unknown("axis", axis, axes)
+    if "algorithm" in results.dims:  # a direct method has no history
+        known = results[f"history_{variable}"].notnull()
+        results = results.isel(algorithm=known.any(set(known.dims) - {"algorithm"}).values)
+    results = results if "seed" in results.dims else results.expand_dims("seed")
+    tuning, reported = _split(results, tuning_seeds)
+    scores = _scores(tuning, bound, variable)
+    steps, _, late = scores.data_vars.values()
+    chosen: Any = late.clip(max=1e300).where(steps == steps.min(axis), np.inf).argmin(axis)
+    found = _scores(reported, bound, variable).isel({axis: chosen})
     order = sorted(found.dims, key=lambda name: name != "instance")
     table = (
         found.to_dataframe(order).reset_index()
         if order
         else found.expand_dims("row").to_dataframe()
     )
-    settings = [name for name, own in results.coords.items() if own.dims == (axis,)]
-    return Comparison(results.isel({axis: chosen}), table[[*order, *settings, *columns]])
+    settings = [str(name) for name, own in results.coords.items() if own.dims == (axis,)]
+    for name in settings if "method" in table else ():
+        table[name] = table[name].mask([_lacks(method, name) for method in table["method"]])
+    table = table[[*order, *settings, *found.data_vars]]
+    return Comparison(reported.isel({axis: chosen}), table, bound, variable)
+
+
+def _split(results: "xarray.Dataset", seeds: Any) -> tuple["xarray.Dataset", "xarray.Dataset"]:
+    if seeds is None:
+        return results, results
+    seeds, swept = list(seeds), results["seed"].values
+    if not seeds or not set(seeds) < set(swept):
+        raise ValueError(
+            f"tuning_seeds is {seeds}, but must be some, and not all, of the sweep's seeds"
+        )
+    return results.isel(seed=np.isin(swept, seeds)), results.isel(seed=~np.isin(swept, seeds))
+
+
+def _scores(results: "xarray.Dataset", bound: float, variable: str) -> "xarray.Dataset":
+    gaps = distance_of(results, variable)
+    steps = settling_of(gaps, results, bound).step.fillna(np.inf)
+    # A run that stopped early, or that is shorter than others, has no later records.
+    place = gaps.notnull().cumsum("step")
+    late = gaps.where(place > 0.8 * place.max("step")).fillna(-1).max("step")
+    late = late.where(late >= 0, np.inf)
+    if "status" in results:
+        late = late.where(results["status"] != "NONFINITE", np.inf)
+
+    def median(by_seed: "xarray.DataArray") -> "xarray.DataArray":
+        return by_seed.quantile(0.5, "seed", method="higher").drop_vars("quantile")
+
+    others = {
+        "seeds that settle": (steps < np.inf).sum("seed"),
+        f"median late {variable}": median(late),
+    }
+    return median(steps).to_dataset(name="median steps").assign(others)
+
+
+def _lacks(method: str, setting: str) -> bool:
+    """Whether this is a built-in method, and the setting one that only other methods have."""
+
+    def has_it(entry: registry.Entry) -> bool:
+        return setting.partition(".")[0] in {own.name for own in dataclasses.fields(entry.load())}
+
+    entry = registry.find(method)
+    return entry is not None and not has_it(entry) and any(map(has_it, registry.ALGORITHMS))

@@ -3,6 +3,8 @@
 import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
+from rescrl_jax.model import checks
+
 if TYPE_CHECKING:
     import xarray
 
@@ -12,11 +14,19 @@ class Settling(NamedTuple):
     never: int  # how many runs never do
 
 
-def distance_of(results: "xarray.Dataset") -> "xarray.DataArray":
-    """The larger of |gap| and the violation. A policy that misses a limit can have any gap."""
-    if not results.sizes.get("step") or "history_gap" not in results:
-        raise ValueError("the results have no history_gap: sweep with record_every=")
-    gap = abs(results["history_gap"])
+def distance_of(results: "xarray.Dataset", variable: str = "gap") -> "xarray.DataArray":
+    """The larger of |gap| and the violation. A policy that misses a limit can have any gap.
+
+    The loss stands alone, as it has paid for the soft limits that the policy misses.
+    """
+    if variable not in ("gap", "loss"):
+        raise checks.unknown("variable", variable, ("gap", "loss"))
+    if not results.sizes.get("step") or f"history_{variable}" not in results:
+        needs = "record_every=" + " and record_loss=True" * (variable == "loss")
+        raise ValueError(f"the results have no history_{variable}: sweep with {needs}")
+    gap = abs(results[f"history_{variable}"])
+    if variable == "loss":
+        return gap
     if "history_violation" in results:
         return gap.where(~(results["history_violation"] > gap), results["history_violation"])
     warnings.warn(
@@ -33,7 +43,11 @@ def settling_step(results: "xarray.Dataset", bound: float) -> Settling:
     record often, and at an odd interval: an unstable run can look right at every even step.
     Runs with no history, such as those of `Exact`, get NaN and are not counted.
     """
-    gap, steps = distance_of(results), results["step"]
+    return settling_of(distance_of(results), results, bound)
+
+
+def settling_of(gap: "xarray.DataArray", results: "xarray.Dataset", bound: float) -> Settling:
+    steps = results["step"]
     last_above = steps.where(gap > bound, 0).max("step")
     settled = steps.where((gap <= bound) & (steps > last_above), float("inf")).min("step")
     settled = settled.where(gap.notnull().any("step"))

@@ -19,7 +19,7 @@ class AugmentedLagrangian(Lagrangian):
 
     name = "Augmented Lagrangian"
 
-    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
         values = rc.evaluate_policy(problem, state.policy)
         miss = state.relaxation - values.slack
         price = jnp.maximum(state.multiplier + self.penalty * miss, 0)

@@ -1,6 +1,6 @@
 """CRPO, of Xu, Liang and Lan (2021)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import Baseline, State, logits_of, softmax
+from rescrl_jax.baselines.shared import STATIC, Baseline, State, logits_of, softmax
 
 
 @jax.tree_util.register_dataclass
@@ -17,21 +17,34 @@ class CRPO(Baseline):
     """A natural gradient step on the most missed constraint, or on r if none misses by `margin`.
 
     It has no λ and no ξ. Its `multiplier` is that of `Exact`, which it never reads, so that its gap
-    is its true distance from the optimum.
+    is its true distance from the optimum. With `published`, its policy earns the mean of what the
+    iterates that met the limits did, as in their paper. Until one has, it is the last iterate.
     """
 
     margin: Any = 0.01
+    published: bool = field(default=False, metadata=STATIC)
 
     name = "CRPO"
 
     def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
         optimal = rc.Exact().init(problem, cost, None).multiplier
-        return State(point.policy, 0 * point.relaxation, optimal, logits_of(point.policy))
+        point = State(point.policy, 0 * point.relaxation, optimal, None)
+        return super().start_from(problem, cost, key, point)
 
-    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
-        values = rc.evaluate_policy(problem, state.policy)
+    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+        logits = logits_of(point.policy)
+        return (logits, point.policy, jnp.zeros_like(logits)) if self.published else logits
+
+    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+        logits, last, visits = state.memory if self.published else (state.memory, state.policy, 0)
+        values = rc.evaluate_policy(problem, last)
         # The reward stands first, as a constraint that is missed by the margin.
         chosen = jnp.argmax(jnp.append(self.margin, -values.slack))
         q = lax.select_n(chosen.astype(jnp.int32), *jnp.unstack(values.action_values, axis=-1))
-        policy, logits = softmax(problem, state.memory + self.step_size * q)
-        return state._replace(policy=policy, memory=logits)
+        policy, logits = softmax(problem, logits + self.step_size * q)
+        if not self.published:
+            return state._replace(policy=policy, memory=logits)
+        visits += jnp.where(chosen == 0, jnp.maximum(rc.occupancy_measure(problem, last), 0), 0)
+        total = jnp.sum(visits, axis=1, keepdims=True)
+        mean = jnp.where(total > 0, visits / total, policy)
+        return state._replace(policy=mean, memory=(logits, policy, visits))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import Array
 
 import rescrl_jax as rc
 from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
@@ -20,10 +19,10 @@ class NPGPD(Lagrangian):
 
     name = "NPG-PD"
 
-    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
-        return State(point.policy, point.relaxation, point.multiplier, logits_of(point.policy))
+    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+        return logits_of(point.policy)
 
-    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
         values = rc.evaluate_policy(problem, state.policy)
         q = values.lagrangian_action_values(state.multiplier)
         policy, logits = softmax(problem, state.memory + self.step_size * q)

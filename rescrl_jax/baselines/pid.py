@@ -1,14 +1,13 @@
 """PID-Lagrangian, of Stooke, Achiam and Abbeel (2020)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import Lagrangian, State
+from rescrl_jax.baselines.shared import STATIC, Lagrangian, State
 
 
 @jax.tree_util.register_dataclass
@@ -18,24 +17,26 @@ class PIDLagrangian(Lagrangian):
 
         I ← (I + ηe)₊        λ = (K_p·e + I + K_d·(e − e_old)₊)₊
 
-    `proportional` is K_p and `derivative` is K_d. The first step has no derivative term.
+    `proportional` is K_p and `derivative` is K_d. The first step has no derivative term. With
+    `published`, the policy's step is divided by 1 + Σλ, as in their paper.
     """
 
     proportional: Any = 0.3
     derivative: Any = 0.1
+    published: bool = field(default=False, metadata=STATIC)
 
     name = "PID-Lagrangian"
 
-    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
-        memory = point.multiplier, jnp.full_like(point.multiplier, jnp.inf)
-        return State(point.policy, point.relaxation, point.multiplier, memory)
+    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+        return point.multiplier, jnp.full_like(point.multiplier, jnp.inf)
 
-    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
         values, (integral, old_miss) = rc.evaluate_policy(problem, state.policy), state.memory
         miss = state.relaxation - values.slack
         integral, growth = self._raised(integral, miss), jnp.maximum(miss - old_miss, 0)
-        multiplier = jnp.maximum(self.proportional * miss + integral + self.derivative * growth, 0)
+        multiplier = self._held(self.proportional * miss + integral + self.derivative * growth)
         q = values.lagrangian_action_values(multiplier)
+        q = q / (1 + jnp.sum(multiplier)) if self.published else q
         policy = rc.project_simplex(state.policy + self.step_size * q, problem.action_mask)
         relaxation = self._relaxed(cost, state.relaxation, multiplier)
         return State(policy, relaxation, multiplier, (integral, miss))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import Array
 
 import rescrl_jax as rc
 from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
@@ -17,13 +16,12 @@ class ReLOAD(Lagrangian):
 
     name = "ReLOAD"
 
-    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
+    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
         values = rc.evaluate_policy(problem, point.policy)
         old = values.lagrangian_action_values(point.multiplier), point.relaxation - values.slack
-        memory = logits_of(point.policy), *old
-        return State(point.policy, point.relaxation, point.multiplier, memory)
+        return logits_of(point.policy), *old
 
-    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
         values, (logits, old_q, old_miss) = rc.evaluate_policy(problem, state.policy), state.memory
         q, miss = values.lagrangian_action_values(state.multiplier), state.relaxation - values.slack
         policy, logits = softmax(problem, logits + self.step_size * (2 * q - old_q))

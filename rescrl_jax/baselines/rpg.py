@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import Array
 
 import rescrl_jax as rc
 from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
@@ -22,11 +21,10 @@ class RPGPD(Lagrangian):
 
     name = "RPG-PD"
 
-    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
-        logits = softmax(problem, logits_of(point.policy))[1]
-        return State(point.policy, point.relaxation, point.multiplier, logits)
+    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+        return softmax(problem, logits_of(point.policy))[1]
 
-    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
         with_entropy = problem.replace(reward=problem.reward - self.regularisation * state.memory)
         values = rc.evaluate_policy(with_entropy, state.policy)
         q = values.lagrangian_action_values(state.multiplier)

@@ -13,6 +13,7 @@ from jax import Array
 import rescrl_jax as rc
 
 STATIC, BY_CONSTRAINT = {"static": True}, {"by_constraint": True}
+_SIZES = "step_size", "relaxation_step_size", "multiplier_step_size"
 
 
 class State(NamedTuple):
@@ -20,12 +21,19 @@ class State(NamedTuple):
     relaxation: Array
     multiplier: Array
     memory: Any  # each method's own
+    steps: Any = None  # taken so far, if a schedule needs them
 
 
 def _checked(method: Any) -> Any:
+    if not isinstance(method.schedule, rc.Schedule | None):
+        if not callable(method.schedule):
+            raise ValueError(
+                f"schedule is {method.schedule!r}, but must be an optax schedule or an rc.Schedule"
+            )
+        method = dataclasses.replace(method, schedule=rc.Schedule(method.schedule))
     for own in dataclasses.fields(method):
         value = getattr(method, own.name)
-        if own.metadata or isinstance(value, jax.core.Tracer) or value is own.default:
+        if own.metadata or isinstance(value, jax.core.Tracer | rc.Schedule) or value is own.default:
             continue
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
         if not (is_number and 0 <= value < float("inf")):
@@ -36,13 +44,14 @@ def _checked(method: Any) -> Any:
 
 @dataclass(frozen=True)
 class Baseline:
-    """A subclass gives `start_from` and `step`."""
+    """A subclass gives `_update`, and `_memory` if it has one."""
 
     step_size: Any
     steps: int = field(metadata=STATIC)
     _: KW_ONLY
     tolerance: Any = None
     window: int = field(default=100, metadata=STATIC)
+    schedule: Any = None
 
     hooks = rc.Hooks(check=_checked)
 
@@ -52,7 +61,25 @@ class Baseline:
         return self.start_from(problem, cost, key, first)
 
     def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
-        return State(point.policy, point.relaxation, point.multiplier, None)
+        memory, steps = (
+            self._memory(problem, point),
+            None if self.schedule is None else jnp.int32(0),
+        )
+        return State(point.policy, point.relaxation, point.multiplier, memory, steps)
+
+    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+        if self.schedule is None:
+            return self._update(problem, cost, state)
+        factor, given = self.schedule(state.steps), {n: getattr(self, n, None) for n in _SIZES}
+        sizes = {name: factor * size for name, size in given.items() if size is not None}
+        after = dataclasses.replace(self, **sizes)._update(problem, cost, state)
+        return after._replace(steps=state.steps + 1)
+
+    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+        return None
+
+    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +88,7 @@ class Lagrangian(Baseline):
 
     relaxation_step_size: Any = field(default=None, metadata=BY_CONSTRAINT)
     multiplier_step_size: Any = field(default=None, metadata=BY_CONSTRAINT)
+    max_multiplier: Any = None
 
     @property
     def _dual_size(self) -> Any:
@@ -68,7 +96,11 @@ class Lagrangian(Baseline):
 
     def _raised(self, multiplier: Array, miss: Array) -> Array:
         """(λ + η·e)₊"""
-        return jnp.maximum(multiplier + self._dual_size * miss, 0)
+        return self._held(multiplier + self._dual_size * miss)
+
+    def _held(self, multiplier: Array) -> Array:
+        multiplier, most = jnp.maximum(multiplier, 0), self.max_multiplier
+        return multiplier if most is None else jnp.minimum(multiplier, most)
 
     def _relaxed(self, cost: Any, relaxation: Array, price: Array) -> Array:
         """prox of ηh at ξ − η·λ."""

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from rescrl_jax.batching.switch import is_tuned, kernels_as
+from rescrl_jax.batching.switch import FOR_A_DIGEST, is_tuned, kernels_as
 
 
 def traced_key(function: Callable[..., Any], *inputs: Any) -> Hashable:
@@ -26,7 +26,8 @@ def traced_key(function: Callable[..., Any], *inputs: Any) -> Hashable:
 
 def lowered_text(function: Callable[..., Any], *inputs: Any, keep_unused: bool = False) -> str:
     """The same as StableHLO, which is slower to make but is equal in every process."""
-    with kernels_as("tuned" if is_tuned() else "reference"):  # and never with an emulated kernel
+    # Never with an emulated kernel.
+    with kernels_as("tuned" if is_tuned() else "reference"), FOR_A_DIGEST(True):
         traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
         return traced.lower(lowering_platforms=("cpu",)).as_text()
 

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from rescrl_jax import __version__
+from rescrl_jax.batching.cache import mend_cache, use_compilation_cache
 from rescrl_jax.cli import doctor, inspect, paper, run, solve
-from rescrl_jax.cli.cache import mend_cache, use_cache
 from rescrl_jax.cli.terminal import complain
 
 app = typer.Typer(
@@ -69,7 +69,7 @@ for _command in (solve.solve, inspect.inspect, run.run, paper.paper, doctor.doct
 
 
 def main() -> None:
-    use_cache()
+    use_compilation_cache()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Tracing makes many objects and little garbage, and the process's end frees it all anyway.

@@ -22,6 +22,7 @@ from rescrl_jax.io.text import write_table
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
 from rescrl_jax.sweeps.folders import claimed
+from rescrl_jax.sweeps.points import OF_THE_PROBLEM
 from rescrl_jax.sweeps.sweep import sweep
 from rescrl_jax.sweeps.waiting import let_all_stop, wait_for_all
 
@@ -41,6 +42,10 @@ def run(
         Option("--set", metavar="KEY=VALUE", help="Such as algorithm.steps=500. Repeats."),
     ] = None,
     overwrite: options.Overwrite = False,
+    kept: Annotated[
+        Path | None,
+        Option("--checkpoint", help="Keep the runs here, so that a larger sweep can use them."),
+    ] = None,
     distributed: Annotated[
         bool, Option("--distributed", help="Share the sweep between hosts, as under Slurm.")
     ] = False,
@@ -54,7 +59,7 @@ def run(
     from rescrl_jax.io.config import load_config  # pydantic is slow to import
 
     join_hosts(distributed, coordinator, num_processes, process_id)
-    loaded, checkpoint = load_config(config, overrides or ()), out / "checkpoint"
+    loaded, checkpoint = load_config(config, overrides or ()), kept or out / "checkpoint"
     ranking = [out / "comparison.csv"] * bool(loaded.plot.best)
     netcdf, table, picture = out / "results.nc", out / "summary.csv", out / f"{config.stem}.png"
     with claimed(out):
@@ -62,7 +67,7 @@ def run(
         # results.nc is written last, so beside a checkpoint the others are from an unfinished try.
         require_writable([table, picture, *ranking], overwrite or checkpoint.exists())
         with _resumable(checkpoint):
-            results = _sweep(loaded, checkpoint, replace=overwrite and not distributed)
+            results = _sweep(loaded, checkpoint, replace=overwrite and not (distributed or kept))
             exact = _exact_curve(loaded, results)
             if jax.process_index() != 0:
                 wait_for_all()  # JAX ends every process if one is kept waiting long as it exits
@@ -73,14 +78,18 @@ def run(
             for path in ranking:
                 write_table(compared, path)
             save_results(results.assign_attrs(config=loaded.text), netcdf)
-        delete_checkpoint(checkpoint)
+        if not kept:
+            delete_checkpoint(checkpoint)
         wait_for_all()
     if compared is None:
         show_runs(results, rows)
         show_statuses(results, rows)
     else:
-        bound = loaded.plot.bound
-        say(f"Steps until the gap and violation stay under {bound:g}, at each method's best:")
+        what = "loss stays" if loaded.plot.variable == "loss" else "gap and violation stay"
+        say(f"Steps until the {what} under {loaded.plot.bound:g}, at each method's best:")
+        # A table of settings is too wide for a terminal. comparison.csv has it.
+        columns = set(run_columns(results)) - set(run_axes(results))
+        compared = compared.drop(columns=columns, errors="ignore")
         show_table(
             list(compared.columns),
             compared.replace({"median steps": {np.inf: "never"}}).itertuples(index=False),
@@ -136,7 +145,7 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     over = {
         name: shown[name].values
         for name in arguments["over"]
-        if name.partition(".")[0] in ("alpha", "threshold", "discount", "scale")
+        if name.partition(".")[0] in OF_THE_PROBLEM
     }
     # The curve bends between the swept values. One small problem is quick to solve there too.
     problem = arguments["problem"]
@@ -155,6 +164,10 @@ def _draw(results: "xarray.Dataset", exact: Any, options: Any, path: Path) -> An
     if not options.best:
         style.save(overview.overview(results, exact, options), path)
         return None
-    best, table = compare(results, options.best, options.bound)
-    style.save(comparison.comparison_figure(best, options), path)
-    return table
+    how = {"variable": options.variable, "tuning_seeds": options.tuning_seeds}
+    found = compare(results, options.best, options.bound, **how)
+    figure, axes = style.new_figure(comparison.panels_for(found), sharey=True)
+    comparison.plot_comparison(found, axes, x=options.against, band=options.band)
+    figure.suptitle(style.literal(options.title))
+    style.save(figure, path)
+    return found.table

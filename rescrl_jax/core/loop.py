@@ -28,11 +28,12 @@ from rescrl_jax.core.protocol import (
     hooks_of,
     tolerance_of,
 )
-from rescrl_jax.core.recording import Recording
+from rescrl_jax.core.recording import LOSSES, Recording
 from rescrl_jax.core.solution import Average, History, Point, Solution, Status
 from rescrl_jax.linalg.structure import for_one_kernel
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.interface import (
     by_rows,
     constraints_of,
@@ -57,12 +58,15 @@ class Setup:
     algorithm: Any
     code: Hashable = field(metadata=STATIC)  # so that an edited algorithm is traced again
     shape: tuple[int, ...] = field(metadata=STATIC)  # of a policy, as the user sees it
+    optimum: Any = None  # if the loss is recorded
 
     @classmethod
-    def of(cls, problem: CMDP, cost: Cost, algorithm: Any, code: Hashable = None) -> "Setup":
+    def of(
+        cls, problem: CMDP, cost: Cost, algorithm: Any, code: Hashable = None, optimum: Any = None
+    ) -> "Setup":
         rows = by_rows(within_precision(problem))
         scaled = ScaledCost.of(rows, cost)
-        return cls(rows, scaled, algorithm, code, policy_shape(problem))
+        return cls(rows, scaled, algorithm, code, policy_shape(problem), optimum)
 
 
 class _Sums(NamedTuple):
@@ -85,6 +89,7 @@ class Run(NamedTuple):
     history: History | None
     steps: Array  # taken so far
     done: Array  # whether it has stopped early
+    regret: Array | None = None  # the sum of the losses so far
 
 
 def start(setup: Setup, recording: Recording, key: Array | None, point: Point | None = None) -> Run:
@@ -100,7 +105,8 @@ def start(setup: Setup, recording: Recording, key: Array | None, point: Point | 
     if recording.average:
         sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(_summands, setup, state))
     window = jnp.broadcast_to(empty, (recording.ranges, *empty.shape))
-    run = Run(state, sums, window, empty, None, jnp.int32(0), jnp.bool_(False))
+    regret = None if setup.optimum is None else jnp.zeros(())
+    run = Run(state, sums, window, empty, None, jnp.int32(0), jnp.bool_(False), regret)
     if (records := recording.records) is None:
         return run
     record = jax.eval_shape(
@@ -161,8 +167,8 @@ def _take_steps(
     hot_loop: Any, recording: Recording, run: Run, now: Array, until: Array, in_window: Array
 ) -> Run:
     """Run the hot loop from `now` to `until`, and merge the range of ξ that it saw."""
-    carry = (run.state, run.sums, *jnp.full_like(run.block_range, -jnp.inf))
-    state, sums, *ends = hot_loop(carry, until - now)
+    carry = (run.state, run.sums, run.regret, *jnp.full_like(run.block_range, -jnp.inf))
+    state, sums, regret, *ends = hot_loop(carry, until - now)
     seen = jnp.stack(ends)
     block_range = jnp.maximum(run.block_range, seen)
     if recording.stop_early:
@@ -172,7 +178,7 @@ def _take_steps(
         window = jnp.where(own[:, None, None], block_range[None], run.window)
     else:
         window = jnp.where(in_window, jnp.maximum(run.window, seen[None]), run.window)
-    return Run(state, sums, window, block_range, run.history, until, run.done)
+    return Run(state, sums, window, block_range, run.history, until, run.done, regret)
 
 
 def _close_block(setup: Setup, recording: Recording, now: Array, run: Run) -> Run:
@@ -208,13 +214,23 @@ def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
 
 def _step(setup: Setup, carry: tuple[Any, ...]) -> tuple[Any, ...]:
     """The body of the hot loop."""
-    state, sums, negated_min, largest = carry
+    state, sums, regret, negated_min, largest = carry
     if sums is not None:
         sums = jax.tree.map(jnp.add, sums, _summands(setup, state))
     with jax.default_matmul_precision("highest"):
         state = setup.algorithm.step(setup.problem, setup.cost, state)
-    relaxation = state.relaxation
-    return state, sums, jnp.maximum(negated_min, -relaxation), jnp.maximum(largest, relaxation)
+    if regret is not None:
+        regret = regret + _loss(setup, state)
+    ends = jnp.maximum(negated_min, -state.relaxation), jnp.maximum(largest, state.relaxation)
+    return state, sums, regret, *ends
+
+
+def _loss(setup: Setup, state: Any) -> Array:
+    """The optimum less Vr − h(ξ), at the best ξ ≤ Vg. Missing a hard limit is no gain."""
+    found = evaluate_rows(
+        setup.problem, state.policy, hooks_of(setup.algorithm).values_guess(state)
+    )
+    return jnp.maximum(setup.optimum - found.reward_value + setup.cost.least(found.slack), 0)
 
 
 def check_state(problem: CMDP, algorithm: Any, state: Any) -> None:
@@ -248,6 +264,10 @@ def _record(setup: Setup, recording: Recording, run: Run, solution: Solution) ->
     solution = dataclasses.replace(solution, steps_taken=run.steps)
     metrics = {name: of(run.state) for name, of in hooks_of(setup.algorithm).metrics.items()}
     metrics |= {name: of(solution) for name, of in recording.metrics}
+    if run.regret is not None:
+        if taken := metrics.keys() & LOSSES:
+            raise ValueError(f"the metric {taken.pop()!r} needs another name beside record_loss")
+        metrics |= {"loss": _loss(setup, run.state), "regret": run.regret}
     for name, value in metrics.items():
         if jnp.shape(value):
             raise ValueError(

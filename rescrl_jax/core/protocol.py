@@ -71,6 +71,8 @@ class Hooks:
         work: `state -> count`, to report as `steps_taken`.
         workspace: `(algorithm, constraints) -> count` of the numbers that a step holds besides
             a policy's evaluation, for the memory limit.
+        tables: `(algorithm, problem) -> count` of any further numbers, which grow with the
+            problem. It raises ValueError for a problem that is too large.
         stable_up_to: the η·α past which its gradient step on ξ is unstable, for `sweep`'s
             warning. It needs `step_size`, and `proximal` switches it off.
         needs: pairs of fields, of which the first matters only if the second is set. A sweep
@@ -91,6 +93,7 @@ class Hooks:
     values_guess: Callable[[Any], Array | None] = lambda state: None
     work: Callable[[Any], Array] | None = None
     workspace: Callable[[Any, int], int] = lambda algorithm, constraints: 0
+    tables: Callable[[Any, CMDP], int] = lambda algorithm, problem: 0
     stable_up_to: float | None = None
     needs: tuple[tuple[str, str], ...] = ()
     host: Callable[[Any, CMDP, int | None], Any] = lambda algorithm, problem, runs: None
@@ -112,6 +115,12 @@ def hooks_of(algorithm: Any) -> Hooks:
     return dataclasses.replace(
         hooks, uses_key=True, direct=direct, host=Hooks.host, criteria=Hooks.criteria
     )
+
+
+def numbers_held(algorithm: Any, problem: CMDP) -> int:
+    """By one run, besides a policy's evaluation."""
+    hooks, count = hooks_of(algorithm), len(problem.constraint_names)
+    return hooks.workspace(algorithm, count) + hooks.tables(algorithm, problem)
 
 
 def name_of(algorithm: Any) -> str:

@@ -13,9 +13,10 @@ from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import policy_shape
 
 CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
+LOSSES = "loss", "regret"  # the metrics of `record_loss`
 
 
-def checked_history(record_every: Any, averages: bool, metrics: Any) -> int | None:
+def checked_history(record_every: Any, averages: bool, metrics: Any, loss: bool) -> int | None:
     """Check what a user asks of the history, and give `record_every`."""
     if not isinstance(metrics, Mapping | None) or not all(map(callable, (metrics or {}).values())):
         raise ValueError("metrics must map names to functions of a Solution")
@@ -29,8 +30,13 @@ def checked_history(record_every: Any, averages: bool, metrics: Any) -> int | No
             raise ValueError(
                 f"{name!r} cannot name a metric: use a word that the history does not have"
             )
-    if record_every is None and (averages or metrics):
-        raise ValueError(f"{'metrics' if metrics else 'record_average'} needs record_every")
+    for name, given in {
+        "metrics": metrics,
+        "record_average": averages,
+        "record_loss": loss,
+    }.items():
+        if given and record_every is None:
+            raise ValueError(f"{name} needs record_every")
     return None if record_every is None else checks.whole(record_every, "record_every", least=1)
 
 

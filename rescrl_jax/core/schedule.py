@@ -64,7 +64,8 @@ class Schedule(Traced):
         return self.shape if callable(self.shape) else SHAPES[self.shape]
 
     def __call__(self, step: Any) -> Array:
-        return self._function(jnp.asarray(step, float), **self.numbers)
+        with jax.numpy_dtype_promotion("standard"):  # an optax schedule mixes integers and floats
+            return self._function(jnp.asarray(step, float), **self.numbers)
 
     def __repr__(self) -> str:
         return f"Schedule({self.shape!r}, {', '.join(f'{k}={v}' for k, v in self.numbers.items())})"

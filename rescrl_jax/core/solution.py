@@ -64,6 +64,16 @@ class History:
     average: "Average | None" = None  # of the steps so far, with `record_average`; it has no policy
     metrics: dict[str, Array] | None = None  # (record,) each of the user's and the algorithm's
 
+    @property
+    def loss(self) -> Array | None:
+        """(record,) with `record_loss`: how far the policy truly is from the optimum."""
+        return (self.metrics or {}).get("loss")
+
+    @property
+    def regret(self) -> Array | None:
+        """(record,) the sum of the losses after every step so far, recorded or not."""
+        return (self.metrics or {}).get("regret")
+
 
 @pytree
 @dataclass(frozen=True)

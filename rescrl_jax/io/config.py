@@ -54,18 +54,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
         config = schema.validated(schema.Config, settings, "")
         over = {name: _values(value, f"over.{name}") for name, value in config.over.items()}
         swept = _settings_of(over)
-        for key, axis, known in (
-            ("x", config.plot.x, over | swept),
-            ("best", config.plot.best, over.keys() - {"seed"}),
-        ):
-            if axis is not None and axis not in known:
-                raise checks.unknown(f"axis for plot.{key}:", axis, known)
-        if config.plot.best and (
-            config.record_every is None or "history_gap" not in (config.keep or ["history_gap"])
-        ):
-            raise ValueError("plot.best needs record_every, and history_gap among what is kept")
-        if "bound" in config.plot.model_fields_set and not config.plot.best:
-            warnings.warn("plot.bound has no effect without plot.best", stacklevel=2)
+        _check_plot(config, over, swept)
         arguments = config.model_dump(exclude={"format_version", "plot"}) | {
             "problem": _axis(config.problem, functools.partial(_problem, path.parent)),
             "cost": _axis(config.cost, functools.partial(_cost, swept)),
@@ -75,6 +64,28 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
             "devices": _devices(config.devices),
         }
     return SweepConfig(arguments, config.plot, json.dumps(settings, default=str))
+
+
+def _check_plot(config: schema.Config, over: dict[str, Any], swept: dict[str, Any]) -> None:
+    """Before the sweep, so that no run is wasted on a picture that cannot be drawn."""
+    plot = config.plot
+    for key, axis, known in (
+        ("x", plot.x, over | swept),
+        ("best", plot.best, over.keys() - {"seed"}),
+    ):
+        if axis is not None and axis not in known:
+            raise checks.unknown(f"axis for plot.{key}:", axis, known)
+    if plot.variable == "loss" and not config.record_loss:
+        raise ValueError('plot.variable = "loss" needs record_loss = true')
+    needs = {"best": plot.best and plot.variable, "variable": plot.variable == "loss" and "loss"}
+    for key, own in (needs | {"against": plot.against != "step" and plot.against}).items():
+        name = f"history_{own}"
+        if own and (config.record_every is None or name not in (config.keep or [name])):
+            raise ValueError(f"plot.{key} needs record_every, and {name} among what is kept")
+    if plot.tuning_seeds is not None and not {*plot.tuning_seeds} < {*swept.get("seed", ())}:
+        raise ValueError("plot.tuning_seeds must be some, and not all, of over.seed")
+    for key in () if plot.best else {"bound", "tuning_seeds"} & plot.model_fields_set:
+        warnings.warn(f"plot.{key} has no effect without plot.best", stacklevel=2)
 
 
 def _axis(tables: Any, build: Callable[[dict[str, Any]], Any]) -> Any:
@@ -182,8 +193,9 @@ def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
 
 def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
     table = dict(table)
-    if not isinstance(table.get("proximal", False), bool):
-        raise ValueError(f"algorithm.proximal is {table['proximal']!r}, but must be true or false")
+    for key in ("proximal", "published"):
+        if not isinstance(table.get(key, False), bool):
+            raise ValueError(f"algorithm.{key} is {table[key]!r}, but must be true or false")
     if isinstance(table.get("schedule"), dict):
         table["schedule"] = _schedule(over, table["schedule"])
     if isinstance(table.get("algorithm"), dict):

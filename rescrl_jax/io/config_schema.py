@@ -55,6 +55,9 @@ class Plot(_Table):
     band: Literal["range", "confidence"] = "range"
     best: str | None = None  # compare the methods, each at its best value on this axis
     bound: float = 1e-6  # the gap that they are to reach
+    tuning_seeds: list[int] | None = None
+    variable: Literal["gap", "loss"] = "gap"  # of the history
+    against: Literal["step", "environment_steps"] = "step"  # the history's x axis
 
 
 Tables = dict[str, Any] | list[dict[str, Any]]
@@ -69,6 +72,7 @@ class Config(_Table):
     record_every: int | None = None
     average: bool = False
     record_average: bool = False
+    record_loss: bool = False
     metrics: dict[str, str] = {}  # each as module:function
     stop_early: bool = False
     keep: list[str] | None = None

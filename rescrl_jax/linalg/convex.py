@@ -40,6 +40,12 @@ def room(point: Array, direction: Array, lower: Array, upper: Array) -> Array:
     return jnp.where(direction == 0, jnp.inf, jnp.maximum(distance / direction, 0))
 
 
+def minimize_under(function: Callable[[Array], Array], upper: Array, bound: Array) -> Array:
+    """Over −bound ≤ x ≤ upper."""
+    middle, half = (upper - bound) / 2, (upper + bound) / 2
+    return middle + minimize_in_box(lambda x: function(middle + x), -middle, half)
+
+
 def minimize_in_box(function: Callable[[Array], Array], start: Array, bound: Array) -> Array:
     """Projected Newton steps over |x| ≤ bound."""
     gradient = jax.grad(function)

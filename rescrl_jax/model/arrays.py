@@ -226,3 +226,9 @@ def read_states(given: Any, what: str, space: Space) -> np.ndarray:
         own = numbers[state] if isinstance(state, str) else state
         chosen[checks.whole(own, f"a state in {what}", most=space.states - 1)] = True
     return chosen
+
+
+def labels_at(names: Names, numbers: Any) -> np.ndarray:
+    """The labels of these states or actions, in one row. With no labels they keep their numbers."""
+    numbers = np.ravel(numbers)
+    return numbers if names is None else np.fromiter(names, object, len(names))[numbers]

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import Recognised
+from rescrl_jax.linalg.convex import minimize_under
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, applied, recognised
@@ -63,6 +65,12 @@ class ScaledCost:
     def value(self, relaxation: Any) -> Any:
         """h(ξ)."""
         return applied(_value, self.known, relaxation / self.scale)
+
+    def least(self, slack: Array) -> Array:
+        """The least h(ξ) with ξ ≤ slack: what a policy pays for the soft limits that it misses."""
+        if not self.is_general:
+            return self.value(self.project(jnp.minimum(slack, 0)))
+        return self.value(minimize_under(self.value, self.project(slack), self.bound))
 
     def gradient(self, relaxation: Array) -> Array:
         """∇h(ξ)."""

@@ -2,12 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from rescrl_jax.batching.switch import FOR_A_DIGEST
 from rescrl_jax.model import checks
+from rescrl_jax.model.arrays import labels_at
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import checked_policy
 from rescrl_jax.model.interface import by_rows
@@ -16,12 +20,57 @@ from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.sampling import earned_on, from_the_start
 from rescrl_jax.model.steps import Timed
 
+if TYPE_CHECKING:
+    import pandas
 
-class Trajectories(NamedTuple):
+
+class _Played(NamedTuple):
     states: Array  # (trajectory, step)
     actions: Array  # (trajectory, step)
     rewards: Array  # (trajectory, step), not discounted
     signals: Array  # (trajectory, step, constraint) in the user's signs
+
+
+@jax.tree_util.register_pytree_node_class
+class Trajectories(_Played):
+    """It unpacks as its states, actions, rewards and signals."""
+
+    _last: Any = None  # (trajectory,) the state that the last step leads to
+    _names: Any = None, None, None  # of the states, the actions and the constraints
+
+    @property
+    def next_states(self) -> Array:
+        """(trajectory, step)"""
+        last = self.states[..., 0] if FOR_A_DIGEST.value else self._last
+        return jnp.concatenate([self.states[..., 1:], last[..., None]], axis=-1)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each step, with the problem's own labels. `CMDP.from_log` reads it."""
+        import pandas
+
+        states, actions, constraints = self._names
+        count, steps = np.size(self.states) // self.states.shape[-1], self.states.shape[-1]
+        episode, step = np.divmod(np.arange(count * steps), steps)
+        columns = {"episode": episode, "step": step, "state": labels_at(states, self.states)}
+        columns["action"] = labels_at(actions, self.actions)
+        columns["next_state"] = labels_at(states, self.next_states)
+        columns["reward"] = np.ravel(self.rewards)
+        if taken := columns.keys() & constraints:
+            raise ValueError(f"a constraint is named {taken.pop()!r}, as another column is")
+        signals = np.reshape(self.signals, (count * steps, len(constraints)))
+        return pandas.DataFrame(columns | dict(zip(constraints, signals.T, strict=True)))
+
+    def _replace(self, **changes: Any) -> "Trajectories":
+        return self.tree_unflatten(self._names, (*_Played(*self)._replace(**changes), self._last))
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        return (*self, self._last), self._names
+
+    @classmethod
+    def tree_unflatten(cls, names: Any, children: Any) -> "Trajectories":
+        played = cls(*children[:-1])
+        played._last, played._names = children[-1], names
+        return played
 
 
 def sample_trajectories(
@@ -43,19 +92,26 @@ def sample_trajectories(
     horizon = checks.whole(horizon, "horizon", 1, problem.horizon or 2**31 - 1)
     needed = 8 * trajectories * horizon * (8 + 2 * len(problem.constraint_names))
     require_memory(needed, "the trajectories", "Sample fewer at a time")
+    names = problem.state_names, problem.action_names, problem.constraint_names
     policy, problem = checked_policy(problem, policy)[1], on_device(problem._unlabelled(True))
-    return _sample(dataclasses.replace(problem, _sampler=None), policy, key, trajectories, horizon)
+    problem = dataclasses.replace(problem, _sampler=None)
+    return Trajectories.tree_unflatten(names, _sample(problem, policy, key, trajectories, horizon))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _sample(problem: CMDP, policy: Array, key: Array, count: int, horizon: int) -> Trajectories:
+def _sample(problem: CMDP, policy: Array, key: Array, count: int, horizon: int) -> tuple[Any, ...]:
     if timed := problem._timed:  # or else the rows would hold the final values' expectation
         problem = dataclasses.replace(problem, _timed=Timed(timed.signals, 0 * timed.final))
     model, policy = by_rows(problem)._criterion, policy.reshape(-1, problem.num_actions)
     path = from_the_start(model, policy, key, count, horizon)
-    earned = earned_on(model, path, key)
+    states, actions = path.states.T, path.actions.T
+    last = None if FOR_A_DIGEST.value else path.last % problem.num_states
+    if model.outcomes:
+        earned = earned_on(model, path, key).swapaxes(0, 1)
+    else:
+        earned = model.signals[states, actions]
     if timed and horizon == problem.horizon:
-        earned = earned.at[-1].add(problem.discount * timed.final[path.last % problem.num_states])
-    earned = earned.swapaxes(0, 1)
+        final = timed.final[path.last % problem.num_states]
+        earned = earned.at[:, -1].add(problem.discount * final)
     signals = earned[..., 1:] * problem._signs[None, None] + 0.0
-    return Trajectories(path.states.T % problem.num_states, path.actions.T, earned[..., 0], signals)
+    return states % problem.num_states, actions, earned[..., 0], signals, last

@@ -1,27 +1,59 @@
-"""Every method's gap against the step, each at its best setting."""
+"""Every method's history, each at its best setting."""
 
-import xarray
-from matplotlib.figure import Figure
+from collections.abc import Sequence
+from typing import Any
 
-from rescrl_jax.io.config_schema import Plot
+from matplotlib.axes import Axes
+
+from rescrl_jax.analysis.comparison import Comparison
 from rescrl_jax.plots import style
 from rescrl_jax.plots.convergence import plot_convergence
 
 _MOST_PANELS = 4
 
 
-def comparison_figure(best: xarray.Dataset, options: Plot) -> Figure:
-    """A panel for each of the first few problems."""
-    count = min(best.sizes.get("instance", 1), _MOST_PANELS)
-    figure, axes = style.new_figure(count, sharey=True)
-    for number, ax in enumerate(axes):
-        own = best.isel(instance=number, missing_dims="ignore")
-        plot_convergence(own, ax, band=options.band)
-        ax.axhline(options.bound, color="#555555", linewidth=0.6)
-        ax.set_title(style.literal(own["instance"].item()) if "instance" in own.coords else "")
-        if legend := ax.get_legend():
+def plot_comparison(
+    found: Comparison,
+    ax: Axes | Sequence[Axes] | None = None,
+    *,
+    x: str = "step",
+    band: str = "range",
+) -> Axes:
+    """Draw what `compare` found, with a band over the seeds and a line at its bound.
+
+    Each problem has a panel, as far as there are Axes, and the first is returned.
+
+    Args:
+        found: from `compare`.
+        ax: where to draw: one Axes, or one for each problem. The default is a new figure, with
+            up to four.
+        x: as in `plot_convergence`.
+        band: likewise.
+    """
+    if not isinstance(found, Comparison):
+        raise ValueError("plot_comparison draws what rc.compare(results, axis) returns")
+    axes: Any = ax
+    if ax is None:
+        from matplotlib import pyplot
+
+        axes = style.new_figure(panels_for(found), pyplot.figure, sharey=True)[1]
+    axes = [axes] if isinstance(axes, Axes) else list(axes)
+    for number, panel in enumerate(axes[: found.best.sizes.get("instance", 1)]):
+        own = found.best.isel(instance=number, missing_dims="ignore")
+        plot_convergence(own, panel, variable=found.variable, band=band, x=x)
+        panel.axhline(found.bound, color="#555555", linewidth=0.6)
+        panel.set_title(style.literal(own["instance"].item()) if "instance" in own.coords else "")
+        if len(axes) > 1 and (legend := panel.get_legend()):
             legend.remove()
-        ax.label_outer()
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(style.literal(options.title))
-    return figure
+            panel.label_outer()
+    if len(axes) > 1:
+        figure = axes[0].figure
+        outside = figure.get_constrained_layout()
+        figure.legend(
+            *axes[0].get_legend_handles_labels(), loc="outside right center" if outside else "right"
+        )
+    return axes[0]
+
+
+def panels_for(found: Comparison) -> int:
+    return min(found.best.sizes.get("instance", 1), _MOST_PANELS)

@@ -1,11 +1,15 @@
-"""Histories against the step."""
+"""Histories against the step, or against the moves that were sampled."""
+
+from typing import Any
 
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
 
+from rescrl_jax.model import checks
 from rescrl_jax.plots import style
 
+X_AXES = "step", "environment_steps"
 _FLOOR = 1e-16  # what a gap of exactly 0 is drawn as, on a log axis
 
 
@@ -16,6 +20,7 @@ def plot_convergence(
     variable: str = "gap",
     log: bool | None = None,
     band: str = "range",
+    x: str = "step",
 ) -> Axes:
     """Draw a variable's history, which needs a sweep with `record_every`.
 
@@ -25,8 +30,9 @@ def plot_convergence(
         results: from `sweep`.
         ax: where to draw. The default is a new figure.
         variable: "gap", "relaxation", "reward_value" or another field of the history.
-        log: draw its size on a logarithmic axis. That is the default for the gap and violation.
+        log: draw its size on a logarithmic axis, as is the default for a gap, loss or violation.
         band: "confidence" draws the mean and its 95% interval instead, geometric if `log`.
+        x: "step", or "environment_steps" on a logarithmic axis, for the methods that sample.
     """
     variable = variable.removeprefix("history_")
     if not results.sizes.get("step"):
@@ -34,28 +40,40 @@ def plot_convergence(
             "the results have no history: sweep an iterative algorithm, with a record_every that "
             "is at most its steps. Exact takes no steps."
         )
-    log = (
-        variable in ("gap", "violation", "average_gap", "average_violation") if log is None else log
-    )
+    if x not in X_AXES:
+        raise checks.unknown("x", x, X_AXES)
+    if x != "step" and f"history_{x}" not in results:
+        raise ValueError(f"the results have no history_{x}: sweep Online or Sampled, and keep it")
+    if log is None:
+        log = variable.removeprefix("average_") in ("gap", "violation", "loss")
     history = style.variable_of(results, f"history_{variable}")
-    return draw_history(
-        history, style.axes_or_new(ax), style.title_of(variable, results), log, band
-    )
+    title, along = style.title_of(variable, results), results.get(f"history_{x}")
+    return draw_history(history, style.axes_or_new(ax), title, log, band, along)
 
 
 def draw_history(
-    history: xarray.DataArray, ax: Axes, title: str, log: bool, band: str = "range"
+    history: xarray.DataArray,
+    ax: Axes,
+    title: str,
+    log: bool,
+    band: str = "range",
+    moves: Any = None,
 ) -> Axes:
+    """Against the step, unless the `moves` sampled by each are given."""
     if log:
         history = abs(history).clip(min=_FLOOR)
         ax.set_yscale("log")
+    if moves is not None:
+        moves = moves.broadcast_like(history)
+        ax.set_xscale("log")
     for number, (where, label, method) in enumerate(style.split(history, "step")):
         low, middle, high = style.spread(history.isel(where), "step", band, log)
-        if np.isnan(middle).all():
+        x = history["step"].values if moves is None else style.spread(moves.isel(where), "step")[1]
+        if np.isnan(middle + x).all():
             continue
         label = label or style.literal(method)
         colour, dash = style.colour(number), style.DASHES[number % 4]
-        ax.plot(history["step"], middle, color=colour, linestyle=dash, linewidth=1.3, label=label)
+        ax.plot(x, middle, color=colour, linestyle=dash, linewidth=1.3, label=label)
         if np.any(high > low):
-            ax.fill_between(history["step"], low, high, color=colour, alpha=0.18, linewidth=0)
-    return style.finish(ax, "step", title)
+            ax.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+    return style.finish(ax, "step" if moves is None else "environment steps", title)

@@ -45,7 +45,7 @@ def _thinned(results: xarray.Dataset, x: str) -> xarray.Dataset:
 
 def overview(results: xarray.Dataset, exact: xarray.Dataset | None, options: Plot) -> Figure:
     shown, x, variable = shown_part(results, options)
-    with_history = "history_gap" in results and results.sizes["step"] > 0
+    with_history = f"history_{options.variable}" in results and results.sizes["step"] > 0
     figure, axes = style.new_figure(2 if variable and with_history else 1)
     if variable:
         if exact is not None:
@@ -58,9 +58,10 @@ def overview(results: xarray.Dataset, exact: xarray.Dataset | None, options: Plo
     if with_history:
         ends = sorted({0, shown.sizes[x] // 2, shown.sizes[x] - 1})
         some = _thinned(shown.isel({x: ends}), "step")
-        plot_convergence(some, axes[-1], band=options.band).set_title(
-            _fixed_values(results, some), fontsize="small"
+        plot_convergence(
+            some, axes[-1], variable=options.variable, band=options.band, x=options.against
         )
+        axes[-1].set_title(_fixed_values(results, some), fontsize="small")
     elif not variable:
         axes[0].text(0.5, 0.5, "No variable that can be drawn was kept.", ha="center")
     figure.suptitle(style.literal(options.title))

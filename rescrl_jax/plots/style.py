@@ -38,6 +38,7 @@ _TITLES = {
     "reward_value": "reward",
     "constraint_values": "value",
     "gap": "certified gap",
+    "loss": "true loss",
     "step_size": "step size η",
 }
 _TOTALS = {
@@ -78,8 +79,8 @@ def axes_or_new(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def new_figure(panels: int = 1, **options: Any) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(1.6 + 4.8 * panels, 4.3), layout="constrained")
+def new_figure(panels: int = 1, make: Any = Figure, **options: Any) -> tuple[Figure, list[Axes]]:
+    figure = make(figsize=(1.6 + 4.8 * panels, 4.3), layout="constrained")
     return figure, list(figure.subplots(1, panels, squeeze=False, **options)[0])
 
 

@@ -2,10 +2,12 @@
 
 Each is an .npz with `format_version`, the sweep's `fingerprint`, the numbers of its `runs`, the
 `kernels` that ran, and a row for each run in every kept variable.
-As chunks name their runs, other hardware can resume.
+As chunks name their runs, other hardware can resume. Their `sources` and `keys` (see `Identity`)
+let a larger sweep use them. A chunk that lacks those gains them when its own sweep resumes.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.files import atomically, require_known_format
+from rescrl_jax.sweeps.fingerprint import Identity
 from rescrl_jax.sweeps.folders import LOCK_PREFIX, claimed
 from rescrl_jax.sweeps.snapshots import UNREADABLE, Snapshot
 
@@ -24,11 +27,15 @@ class ForeignCheckpointError(ValueError):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, fingerprint: str) -> None:
-        self._folder, self._fingerprint = folder, fingerprint
+    def __init__(self, folder: Path, identity: Identity) -> None:
+        self._folder, self._identity = folder, identity
 
-    def load(self) -> Iterator[dict[str, np.ndarray]]:
-        """The sound chunks. A damaged one is passed over, so its runs are computed again."""
+    def load(self) -> Iterator[tuple[dict[str, np.ndarray], bool]]:
+        """The sound chunks, in this sweep's numbering, and whether each is from another sweep.
+
+        A damaged one is passed over, so its runs are computed again.
+        """
+        own = self._identity.fingerprint
         for path in sorted(self._folder.glob("chunk-*.npz")):
             try:
                 with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
@@ -38,35 +45,65 @@ class Checkpoint:
             except UNREADABLE:
                 continue
             require_known_format(version, FORMAT_VERSION, path)
-            if fingerprint not in (self._fingerprint, self._fingerprint.partition("+")[0]):
+            is_own = fingerprint in (own, own.partition("+")[0])
+            if not is_own and not set(chunk.get("sources", [None])) <= self._sources:
+                older = " One from an older release can grow once its own sweep has resumed it."
                 raise ForeignCheckpointError(
                     f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
                     "algorithms, axes or options differ. Use another folder, or delete that one."
+                    + older
+                    * ("sources" not in chunk)
                 )
+            if whole and is_own and "keys" not in chunk:
+                self._write(path, chunk)
             if whole:
-                yield chunk
+                yield (chunk, False) if is_own else (self._renumbered(chunk), True)
+
+    @functools.cached_property
+    def _sources(self) -> set[bytes]:
+        return set(np.unique(self._identity.sources))
+
+    @functools.cached_property
+    def _run_of(self) -> dict[bytes, int]:
+        return {key: run for run, key in enumerate(self._identity.keys)}
+
+    def _renumbered(self, chunk: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        runs = np.array([self._run_of.get(key, -1) for key in chunk["keys"]])
+        rows = {name: chunk[name][runs >= 0] for name in chunk["variables"]}
+        return chunk | rows | {"runs": runs[runs >= 0]}
 
     def snapshot(self, first: int, versions: str) -> Snapshot:
-        return Snapshot(self._folder / f"state-{first:012d}.npz", f"{self._fingerprint} {versions}")
+        identity = f"{self._identity.fingerprint} {versions}"
+        return Snapshot(self._folder / f"state-{first:012d}.npz", identity)
 
     def save(self, runs: np.ndarray, values: Mapping[str, Any], kernels: Iterable[str]) -> None:
         header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            "fingerprint": self._fingerprint,
+            "fingerprint": self._identity.fingerprint,
             "variables": [*values, "runs"],
             "kernels": np.array(sorted(kernels), str),
         }
-        with atomically(self._folder / f"chunk-{runs[0]:012d}-{len(runs)}.npz") as scratch:
-            np.savez(scratch, runs=runs, **header, **values)
+        name = f"chunk-{runs[0]:012d}-{len(runs)}-{self._identity.fingerprint[:8]}.npz"
+        self._write(self._folder / name, {"runs": runs, **header, **values})
+
+    def _write(self, path: Path, chunk: dict[str, Any]) -> None:
+        _, sources, keys = self._identity
+        with atomically(path) as scratch:
+            np.savez(
+                scratch,
+                sources=np.unique(sources[chunk["runs"]]),
+                keys=keys[chunk["runs"]],
+                **chunk,
+            )
 
 
 @contextlib.contextmanager
-def open_checkpoint(folder: Path, fingerprint: str) -> Iterator[Checkpoint]:
+def open_checkpoint(folder: Path, identity: Identity) -> Iterator[Checkpoint]:
     """Keep other sweeps out of the folder, and clear what a killed one left half written."""
     with claimed(folder):
         _remove(folder, ".chunk-*")
         _remove(folder, ".state-*")
-        yield Checkpoint(folder, fingerprint)
+        yield Checkpoint(folder, identity)
 
 
 def delete_checkpoint(folder: Path) -> None:

@@ -9,8 +9,8 @@ user's own algorithm or cost, in every setting in which the sweep runs it.
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, get_args
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ import numpy as np
 from rescrl_jax.algorithms import registry
 from rescrl_jax.algorithms.recognition import first_step, metric_inputs
 from rescrl_jax.algorithms.settings import optax_promotion
+from rescrl_jax.algorithms.wrapper import Wrapper
 from rescrl_jax.batching.user_code import lowered_text
 from rescrl_jax.core.protocol import hooks_of, steps_of, window_of
 from rescrl_jax.model.cmdp import CMDP
@@ -35,15 +36,48 @@ from rescrl_jax.model.interface import (
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.sweeps.grid import Grid
-from rescrl_jax.sweeps.jobs import Job, make_jobs
+from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point, key_of
 
 
-def fingerprint(grid: Grid, options: tuple[Any, ...], metrics: Any = None) -> str:
-    """Signals by transition have a digest of their own after a "+", which old checkpoints lack."""
-    digest = _digest(itertools.chain(_parts(grid, options), _metrics(grid, metrics or {})))
+class Identity(NamedTuple):
+    fingerprint: str  # of the whole sweep, in its own numbering of the runs
+    sources: Any = None  # (run,) a digest of all that a run depends on, but its swept numbers
+    keys: Any = None  # (run,) of that and those numbers. A run that only repeats another has b""
+
+
+def identify(grid: Grid, jobs: Sequence[Job], options: tuple[Any, ...], metrics: Any) -> Identity:
+    """A run has the same key in every sweep that holds it, which is what lets a sweep grow."""
+    codes = {choice: list(_users_code(job)) for choice, job in _distinct(jobs).items()}
+    recorded = list(_metrics(grid, metrics or {}))
+    whole = _digest(itertools.chain(_parts(grid, options), *codes.values(), recorded))
+    # Signals by transition have a digest of their own after a "+", which old checkpoints lack.
     outcomes = jax.tree.leaves(list(map(outcomes_of, grid.problems)))
-    return f"{digest}+{_digest(outcomes)}" if outcomes else digest
+    sources, keys = np.zeros((2, grid.size), "S16")
+    models = [_digest([*_model(p), *jax.tree.leaves(outcomes_of(p))]) for p in grid.problems]
+    for job in jobs:
+        # What is swept has no value of its own.
+        _, *owners = apply_point(
+            dict.fromkeys(job.traced, 1.0), job.problem, job.cost, job.algorithm
+        )
+        common = repr((options, grid.constraints, sorted(job.traced), sorted(set(recorded))))
+        method = _digest([common, *_owners(owners, job.problem), *codes[_choice(job)]])
+        runs = job.runs(0, job.size)
+        own = {i: _short((method + models[i]).encode()) for i in job.problems}
+        sources[runs] = [own[instance] for instance in job.instances(runs)]
+        points = job.points(runs, float)
+        rows = _rounded([np.zeros(len(runs)), *(points[name] for name in sorted(points))]).T
+        keys[runs] = [_short(s + row.tobytes()) for s, row in zip(sources[runs], rows, strict=True)]
+    return Identity(f"{whole}+{_digest(outcomes)}" if outcomes else whole, sources, keys)
+
+
+def _short(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def _rounded(numbers: Any) -> np.ndarray:
+    """Generated data can differ in its last bits between machines and NumPy versions."""
+    return np.ascontiguousarray((np.array(numbers, "<f8", ndmin=1).view("<u8") + 2**11) >> 12)
 
 
 def _digest(parts: Iterable[Any]) -> str:
@@ -53,9 +87,7 @@ def _digest(parts: Iterable[Any]) -> str:
             digest.update(f"{len(part)}:{part}".encode())
         else:
             digest.update(f"{np.shape(part)}".encode())
-            # Generated data can differ in its last bits between machines and NumPy versions.
-            bits = np.array(part, "<f8", ndmin=1).view("<u8")
-            digest.update(np.ascontiguousarray((bits + 2**11) >> 12).data)
+            digest.update(_rounded(part).data)
     return digest.hexdigest()
 
 
@@ -66,34 +98,30 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
     if grid.axes.keys() != grid.over.keys():
         yield repr(grid.dimension_of)
     for problem in grid.problems:
-        matrix = problem.transition_matrix()
-        yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
-        yield from (
-            problem.thresholds,
-            constraints_of(problem).units,
-            problem.discount,
-            problem.initial,
-        )
-        yield "" if problem.action_mask is None else problem.action_mask
-        yield repr(
-            [
-                (rule.sign, rule.hard, rule.per_step, rule.relative)
-                for rule in constraints_of(problem).rules
-            ]
-        )
-        yield repr(problem.constraint_names)
-        if problem.criterion != "discounted":
-            yield problem.criterion
-        yield from () if goals_of(problem) is None else [goals_of(problem)]
-        if problem.horizon:
-            matrices, which = matrices_of(problem)
-            yield from (which, final_values(problem))
-            yield from (part for own in matrices for part in (own.indptr, own.indices, own.data))
-    for owner in (*grid.costs, *grid.algorithms):
-        yield from _settings(owner, grid.problems[0]) if _is_built_in(owner) else _numbers(owner)
-    if not all(map(_is_built_in, (*grid.costs, *grid.algorithms))):
-        for job in _distinct_jobs(grid):
-            yield from _users_code(job)
+        yield from _model(problem)
+    yield from _owners((*grid.costs, *grid.algorithms), grid.problems[0])
+
+
+def _model(problem: CMDP) -> Iterator[Any]:
+    matrix, limits = problem.transition_matrix(), constraints_of(problem)
+    yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
+    yield from (problem.thresholds, limits.units, problem.discount, problem.initial)
+    yield "" if problem.action_mask is None else problem.action_mask
+    yield repr([(rule.sign, rule.hard, rule.per_step, rule.relative) for rule in limits.rules])
+    yield repr(problem.constraint_names)
+    if problem.criterion != "discounted":
+        yield problem.criterion
+    yield from () if goals_of(problem) is None else [goals_of(problem)]
+    if problem.horizon:
+        matrices, which = matrices_of(problem)
+        yield from (which, final_values(problem))
+        yield from (part for own in matrices for part in (own.indptr, own.indices, own.data))
+
+
+def _owners(owners: Iterable[Any], problem: CMDP) -> Iterator[Any]:
+    """The settings of costs and algorithms."""
+    for owner in owners:
+        yield from _settings(owner, problem) if _is_built_in(owner) else _numbers(owner)
 
 
 def _metrics(grid: Grid, metrics: Any) -> Iterator[str]:
@@ -108,22 +136,27 @@ def _is_built_in(owner: Any) -> bool:
 
 def _numbers(owner: Any) -> Iterator[Any]:
     """The class of a user's cost or algorithm, and the settings that its program takes as input."""
-    yield repr([kind.__name__ for kind in type(owner).__mro__])
+    yield repr([kind.__name__ for kind in type(owner).__mro__ if kind is not Wrapper])
     for leaf in map(np.asarray, jax.tree.leaves(owner)):
         yield leaf if leaf.dtype.kind == "f" else repr(leaf.tolist())
 
 
-def _distinct_jobs(grid: Grid) -> Iterable[Job]:
-    """One job for each cost, algorithm, swept static value and structure of problem."""
-    distinct: dict[Any, Job] = {}
-    for job in make_jobs(grid):
-        choice = tuple(index[0] for index in job.indices[1:])
-        distinct.setdefault((structure_of(job.problem), choice), job)
-    return distinct.values()
+def _choice(job: Job) -> Hashable:
+    """Its structure of problem, its cost, its algorithm and its swept static values."""
+    return structure_of(job.problem), tuple(index[0] for index in job.indices[1:])
+
+
+def _distinct(jobs: Sequence[Job]) -> dict[Hashable, Job]:
+    distinct: dict[Hashable, Job] = {}
+    for job in jobs:
+        distinct.setdefault(_choice(job), job)
+    return distinct
 
 
 def _users_code(job: Job) -> Iterator[str]:
     """What a user's classes do in this job. Static fields and class attributes show in it."""
+    if _is_built_in(job.cost) and _is_built_in(job.algorithm):
+        return
     point = {name: values[0] for name, values in job.inputs(job.runs(0, 1), float)["point"].items()}
     inputs = on_device((point, unlabelled(job.problem), job.cost, job.algorithm))
     # Without the unused inputs, code that reads one field would look like code that reads another.

@@ -29,6 +29,7 @@ class Grid:
     labels: dict[str, list[Any]]  # for those of the first three axes that the user made
     axes: dict[str, Axis]
     constraints: tuple[str, ...]  # of any problem. Numbers by constraint are in this order
+    optima: np.ndarray | None = None  # of each run, if the loss is recorded
 
     @classmethod
     def of(cls, problems: Any, costs: Any, algorithms: Any, over: Any) -> "Grid":

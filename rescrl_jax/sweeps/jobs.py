@@ -64,7 +64,9 @@ class Job:
             chosen = [self.problems[instance] for instance in instances]
             problems = jax.tree.map(lambda *leaves: np.stack(leaves)[places], *chosen)
         # The lanes give `vmap` an axis even when nothing is swept.
-        return {"point": point, "problem": problems, "lanes": np.zeros(len(runs), np.int32)}
+        lanes = np.zeros(len(runs), np.int32)
+        optima = None if self.grid.optima is None else self.grid.optima.flat[runs]
+        return {"point": point, "problem": problems, "optimum": optima, "lanes": lanes}
 
 
 Chunk = tuple[Job, int, int]  # a range of a job's runs

@@ -86,7 +86,7 @@ def plan_work(
                 _every(sizing.host_chunk_size(job, -(-hardware.cores // len(jobs))), job),
             )
         elif devices[0].platform == "cpu":
-            width = len(devices) * (batch_size or sizing.cpu_width(job, run_bytes))
+            width = len(devices) * (batch_size or sizing.cpu_width(job, run_bytes, hardware.cores))
             size = sizing.chunk_size(
                 job.size, width, run_bytes, recording.stop_early, hardware.cores
             )

@@ -13,6 +13,8 @@ from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation
 from rescrl_jax.model.interface import replace_named, with_scale
 
+OF_THE_PROBLEM = "alpha", "discount", "threshold", "scale"  # the settings that move the optimum
+
 
 def affects(name: str, cost: Cost, algorithm: Any) -> bool:
     kind = name.partition(".")[0]
@@ -21,7 +23,7 @@ def affects(name: str, cost: Cost, algorithm: Any) -> bool:
     if kind == "alpha":
         return not isinstance(cost, NoRelaxation)
     fields = numeric_fields(algorithm)
-    return kind in ("discount", "threshold", "scale") or name in fields or kind in fields
+    return kind in OF_THE_PROBLEM or name in fields or kind in fields
 
 
 def apply_point(

@@ -103,7 +103,7 @@ class Program:
 
 def _stepped(advance: Any, inputs: Any, steps: int) -> Any:
     after = advance((inputs[0], np.array([0, steps, 0], np.int32)), *inputs[1:])
-    return after.state, after.sums, after.window
+    return after.state, after.sums, after.window, after.regret
 
 
 def _compile_finish(lowered: Any, options: Any) -> Any:

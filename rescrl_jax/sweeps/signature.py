@@ -27,7 +27,7 @@ def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
     problem, method = shared
     problem = own["problem"] if problem is None else problem
     problem, cost, algorithm = apply_point(own["point"], problem, *method.tree)
-    return loop.Setup.of(problem, cost, algorithm, method.code)
+    return loop.Setup.of(problem, cost, algorithm, method.code, own["optimum"])
 
 
 def batched(recording: Recording, generated: bool = False) -> tuple[Callable[..., Any], ...]:

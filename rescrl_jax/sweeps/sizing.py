@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from rescrl_jax.batching.widths import WIDEST_BATCH, gpu_width
-from rescrl_jax.core.protocol import hooks_of, steps_of
+from rescrl_jax.core.protocol import numbers_held, steps_of
 from rescrl_jax.core.recording import Recording
+from rescrl_jax.core.settings import setting_of
 from rescrl_jax.model.interface import constraints_of, footprint_of, policy_shape
 from rescrl_jax.sweeps.jobs import Job
 
@@ -28,7 +29,7 @@ def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     pairs, count = math.prod(policy_shape(problem)), len(constraints_of(problem))
     numbers = footprint_of(problem).workspace + pairs * (10 + 2 * count) + 60 * (1 + count) ** 2
     numbers += recording.numbers(problem)
-    numbers += hooks_of(job.algorithm).workspace(job.algorithm, count)
+    numbers += numbers_held(job.algorithm, problem)
     if len(job.problems) > 1:
         numbers += 2 * sum(map(np.size, jax.tree.leaves(problem)))
     return int(numbers * dtype.itemsize)
@@ -40,9 +41,11 @@ def _fitting(width: int, run_bytes: int, room: float) -> int:
     return width
 
 
-def cpu_width(job: Job, run_bytes: int) -> int:
-    """Runs on one device at a time."""
+def cpu_width(job: Job, run_bytes: int, cores: int) -> int:
+    """Runs on one device at a time. Rollouts gain little from a batch, so theirs is not padded."""
     wanted = footprint_of(job.problem).cpu_width(job.size, steps_of(job.algorithm) > 0)
+    if setting_of(job.algorithm, "trajectories"):
+        wanted = min(wanted, gpu_width(math.ceil(job.size / cores)))
     return _fitting(wanted, run_bytes, _CPU_BATCH_BYTES)
 
 

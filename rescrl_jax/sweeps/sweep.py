@@ -1,6 +1,7 @@
 """The host-side driver of a sweep."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
 import threading
@@ -15,7 +16,7 @@ import numpy as np
 
 from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.core.protocol import hooks_of, steps_of
-from rescrl_jax.core.recording import checked_history
+from rescrl_jax.core.recording import LOSSES, checked_history
 from rescrl_jax.model import checks
 from rescrl_jax.model.endless import require_an_end
 from rescrl_jax.model.interface import is_compiled
@@ -23,10 +24,11 @@ from rescrl_jax.model.memory import require_memory
 from rescrl_jax.sweeps import hosts
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
-from rescrl_jax.sweeps.fingerprint import fingerprint
+from rescrl_jax.sweeps.fingerprint import Identity, identify
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.host_runs import HostRunner
-from rescrl_jax.sweeps.jobs import Chunk, make_jobs
+from rescrl_jax.sweeps.jobs import Chunk, Job, make_jobs
+from rescrl_jax.sweeps.optima import optima_of
 from rescrl_jax.sweeps.plans import GPU_WORKERS, Hardware, Work, count_workers, plan_work
 from rescrl_jax.sweeps.programs import program_for
 from rescrl_jax.sweeps.progress import Listener, track
@@ -62,6 +64,7 @@ def sweep(
     devices: Sequence[Any] | None = None,
     record_average: bool = False,
     metrics: Mapping[str, Callable[..., Any]] | None = None,
+    record_loss: bool = False,
 ) -> "xarray.Dataset":
     """Run `solve` at every point of a grid, on every core, device and host.
 
@@ -77,14 +80,15 @@ def sweep(
         stop_early: as in `solve`. `steps_taken` says when each run ended.
         keep: the variables to store. The default is all but "history_policy".
         dtype: "float64" or "float32".
-        checkpoint: a folder for finished runs. The same call resumes from it. It serves one
-            sweep at a time.
+        checkpoint: a folder for finished runs. The same call resumes from it, and one with more
+            values on an axis makes only the new runs. It serves one sweep at a time.
         progress: show a bar, or call `progress(runs_done, runs)`.
         batch_size: runs that a device steps together. The default suits the device and problem.
         devices: the default is all of this process's, but the CPU for runs too few for a GPU.
             Naming them sends every run there, and keeps `Exact()` off the host.
         record_average: as in `solve`, giving `history_average_gap` and so on.
         metrics: as in `solve`, giving `history_NAME` for each.
+        record_loss: as in `solve`, giving `history_loss` and `history_regret`.
 
     Returns:
         A Dataset whose variables are the fields of `Solution`.
@@ -92,7 +96,7 @@ def sweep(
     if not any(dtype == kind for kind in ("float64", "float32", np.float64, np.float32)):
         raise ValueError(f"dtype is {dtype!r}, but must be 'float64' or 'float32'")
     dtype = np.dtype(dtype)
-    record_every = checked_history(record_every, record_average, metrics)
+    record_every = checked_history(record_every, record_average, metrics, record_loss)
     average = average or record_average
     if batch_size is not None:
         batch_size = checks.whole(batch_size, "batch_size", least=1)
@@ -104,9 +108,12 @@ def sweep(
         grid = Grid.of(problem, cost, algorithm, over)
         runs = Runs(grid.problems, grid.costs, grid.algorithms, grid.over)
         runs.warn_of_unused({"record_every": record_every, "stop_early": stop_early})
-        others = _other_variables(grid, record_every is not None, record_average, metrics)
+        recorded = [*(metrics or ()), *LOSSES * bool(record_loss)]
+        others = _other_variables(grid, record_every is not None, record_average, recorded)
         names = choose_variables(keep, record_every is not None, average, others)
         results = _empty_results(grid, names, record_every, dtype)
+        if record_loss:
+            grid = dataclasses.replace(grid, optima=optima_of(grid, sweep))
         jobs = make_jobs(grid)
         warn_if_unstable(jobs)
         options = (
@@ -128,14 +135,14 @@ def sweep(
         results.allocate()
 
         chunks = [chunk for part in work for chunk in part.chunks]
-        identity = ""
+        identity = Identity("")
         if checkpoint is not None or count > 1:
             settings = (names, record_every, bool(average), bool(stop_early), dtype.name)
-            identity = fingerprint(grid, settings, metrics)
+            identity = identify(grid, jobs, settings, metrics)
         with _store(checkpoint, identity) as store:
             # This also keeps each process from saving until all have tidied the folder.
             if count > 1:
-                hosts.require_agreement(identity, chunks)
+                hosts.require_agreement(identity.fingerprint, chunks)
             kernels = _compute(work, chunks[rank::count], results, store, workers, progress)
         if count > 1:
             hosts.exchange(results, chunks)
@@ -146,13 +153,13 @@ def sweep(
 
 def _other_variables(grid: Grid, history: bool, averages: bool, metrics: Any) -> list[str]:
     own = [name for algorithm in grid.algorithms for name in hooks_of(algorithm).metrics]
-    recorded = [f"history_{name}" for name in dict.fromkeys([*own, *(metrics or ())])]
+    recorded = [f"history_{name}" for name in dict.fromkeys([*own, *metrics])]
     mixes = not all(map(is_compiled, grid.problems))
     return RECORDED_AVERAGES * bool(averages) + recorded * history + [*MIXTURE] * mixes
 
 
 def _store(
-    folder: str | os.PathLike[str] | None, identity: str
+    folder: str | os.PathLike[str] | None, identity: Identity
 ) -> contextlib.AbstractContextManager[Checkpoint | None]:
     return contextlib.nullcontext() if folder is None else open_checkpoint(Path(folder), identity)
 
@@ -183,15 +190,15 @@ def _compute(
     progress: Listener | bool,
 ) -> set[str]:
     """Fill in these chunks' results, from the checkpoint or anew. Give the kernels that ran."""
-    done = np.zeros(results.grid.size, bool)
+    done, inherited = np.zeros((2, results.grid.size), bool)
     kernels: set[str] = set()
-    for saved in store.load() if store else ():
+    for saved, is_inherited in store.load() if store else ():
         results.write(saved["runs"], saved)
-        done[saved["runs"]] = True
+        done[saved["runs"]], inherited[saved["runs"]] = True, is_inherited
         kernels.update(map(str, saved.get("kernels", ())))
     found = [int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks]
-    pending = [chunk for chunk, n in zip(chunks, found, strict=True) if n < chunk[2] - chunk[1]]
-    needed = {id(job) for job, _, _ in pending}
+    pending = [(job, runs) for job, runs in _joined(chunks, inherited) if not done[runs].all()]
+    needed = {id(job) for job, _ in pending}
     cancelled, total = threading.Event(), sum(end - begin for _, begin, end in chunks)
 
     on_gpu, gpu_turns = (
@@ -199,8 +206,7 @@ def _compute(
         threading.Semaphore(GPU_WORKERS),
     )
 
-    def compute(runner: Runner | HostRunner, begin: int, end: int) -> None:
-        runs = runner.job.runs(begin, end)
+    def compute(runner: Runner | HostRunner, runs: np.ndarray) -> None:
         saver, turn = Saver(store, results, runs[0], {runner.kernel}), id(runner.job) in on_gpu
         kernels.add(runner.kernel)
         # The precision is a setting of each thread.
@@ -222,7 +228,7 @@ def _compute(
             runners = {
                 id(w.job): runner_for(w, report, cancelled) for w in work if id(w.job) in needed
             }
-            futures = [pool.submit(compute, runners[id(job)], *span) for job, *span in pending]
+            futures = [pool.submit(compute, runners[id(job)], runs) for job, runs in pending]
             importlib.import_module("xarray")  # which is slow, so while the runs are under way
             for future in as_completed(futures):
                 future.result()
@@ -230,6 +236,18 @@ def _compute(
             cancelled.set()
             pool.shutdown(cancel_futures=True)
     return kernels
+
+
+def _joined(chunks: Sequence[Chunk], inherited: np.ndarray) -> list[tuple[Job, np.ndarray]]:
+    """The runs that a smaller sweep did not leave. Chunks that have few are joined again."""
+    joined: list[tuple[Job, np.ndarray]] = []
+    for job, begin, end in chunks:
+        runs = job.runs(begin, end)
+        runs = runs[~inherited[runs]]
+        if joined and joined[-1][0] is job and len(joined[-1][1]) + len(runs) <= end - begin:
+            runs = np.append(joined.pop()[1], runs)
+        joined.append((job, runs))
+    return joined
 
 
 def runner_for(

@@ -1,20 +1,28 @@
-"""The command's cache of compiled programs."""
+"""JAX's cache of compiled programs on disk."""
 
 import glob
+import os
 import re
 from pathlib import Path
 
 import jax
 import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
 
 _COMPLAINT = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(.+?)'")
 
 
-def use_cache() -> None:
-    # The command owns its process, so it may change JAX's settings.
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("rescrl-jax"))
+def use_compilation_cache(folder: str | os.PathLike[str] | None = None) -> None:
+    """Keep compiled programs on disk, as the commands do, so that a later process finds them.
+
+    It changes JAX's settings for the whole process. The default folder is
+    `JAX_COMPILATION_CACHE_DIR`, or else the user's cache folder.
+    """
+    chosen = folder or jax.config.values["jax_compilation_cache_dir"]
+    chosen = chosen or platformdirs.user_cache_dir("rescrl-jax")
+    jax.config.update("jax_compilation_cache_dir", os.fspath(chosen))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # or JAX keeps to what it found at its first compiling
 
 
 def mend_cache(warning: object) -> bool:

@@ -1,0 +1,64 @@
+"""Any tabular algorithm, run on the model that its own rollouts have counted."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rescrl_jax.algorithms.settings import fitted, with_checked_numbers
+from rescrl_jax.algorithms.wrapper import State, Wrapper, checked, key_for_rollouts
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.core import protocol
+from rescrl_jax.core.protocol import STATIC, Hooks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.counts import Counts, table_size
+
+
+@pytree
+@dataclass(frozen=True)
+class Online(Wrapper):
+    """Learn from rollouts from the start, with no simulator to reset.
+
+    Each step plays the current policy, counts its moves, and lets the algorithm take one step on
+    the model counted so far. The learner knows only the sizes, the available actions and the
+    largest signals. The certificate still uses the true model.
+
+    Args:
+        algorithm: any iterative one, your own included. Its settings can be swept too.
+        trajectories: played in each step. A run with no seed samples as seed 0 does.
+        horizon: of a rollout. A problem with a finite horizon is played to its end instead.
+        bonus: every signal gains bonus/√(1 + visits), so that rare actions are tried. An action
+            that has never been tried counts as earning the largest signals.
+    """
+
+    trajectories: int = field(default=1, metadata=STATIC)
+    horizon: int = field(default=20, metadata=STATIC)
+    bonus: Any = 0.1
+
+    @property
+    def name(self) -> str:
+        return f"Online {protocol.name_of(self.algorithm)}"
+
+    @property
+    def hooks(self) -> Hooks:
+        return self._hooks(
+            lambda state: jnp.sum(state.samples.visits.astype(float)),
+            check=lambda own: with_checked_numbers(checked(own), "bonus"),
+            tables=lambda own, problem: 6 * table_size(problem),
+        )
+
+    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> State:
+        problem, cost = fitted(problem, cost)
+        counts = Counts.empty(problem)
+        counted = counts.model_of(problem, self.bonus)
+        inner = protocol.first_state(self.algorithm, counted, cost, key, point)
+        return State(inner, key_for_rollouts(key), jnp.int32(0), counts)
+
+    def step(self, problem: CMDP, cost: Any, state: State) -> State:
+        problem, cost = fitted(problem, cost)
+        key = jax.random.fold_in(state.key, state.steps)
+        counts = state.samples.after(problem, state.policy, key, self.trajectories, self.horizon)
+        inner = self.algorithm.step(counts.model_of(problem, self.bonus), cost, state.inner)
+        return State(inner, state.key, state.steps + 1, counts)

@@ -1,0 +1,73 @@
+"""What rollouts have shown of a problem, and the optimistic model that it gives."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from rescrl_jax.linalg.dense import Dense
+from rescrl_jax.linalg.layered import Layered
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import criterion_of, policy_shape
+from rescrl_jax.model.sampling import earned_on, from_the_start
+
+MOST_COUNTS = 2**24
+
+
+def table_size(problem: CMDP) -> int:
+    """A learner does not know which moves are possible, so it counts them all."""
+    size = math.prod(policy_shape(problem)) * problem.num_states
+    if size > MOST_COUNTS:
+        raise ValueError(
+            f"counting the moves of {problem!r} takes a table of {size:,} counts, but the most is "
+            f"{MOST_COUNTS:,}. Sampled and ParametricPD keep no such table."
+        )
+    return size
+
+
+class Counts(NamedTuple):
+    """Of a problem `by_rows`. With a horizon, a row is a (step, state)."""
+
+    moves: Array  # (row, action, state)
+    visits: Array  # (row, action)
+    earned: Array  # (row, action, signal) the mean
+    starts: Array  # (row,)
+
+    @classmethod
+    def empty(cls, problem: CMDP) -> "Counts":
+        rows, actions = shape = policy_shape(problem)
+        moves = jnp.zeros((rows, actions, rows // (problem.horizon or 1)), jnp.int32)
+        visits, starts = jnp.zeros(shape, jnp.int32), jnp.zeros(rows, jnp.int32)
+        return cls(moves, visits, jnp.zeros(problem._signals.shape), starts)
+
+    def after(self, problem: CMDP, policy: Array, key: Array, count: int, horizon: int) -> "Counts":
+        """With `count` more rollouts of the policy."""
+        model = criterion_of(problem)
+        path = from_the_start(model, policy, key, count, model.trajectory_length(horizon))
+        successors = jnp.concatenate([path.states[1:], path.last[None]]) % self.moves.shape[-1]
+        visits = self.visits.at[path.pairs].add(1)
+        surprise = earned_on(model, path, key) - self.earned[path.pairs]
+        return Counts(
+            self.moves.at[*path.pairs, successors].add(1),
+            visits,
+            self.earned.at[path.pairs].add(surprise / visits[path.pairs][..., None].astype(float)),
+            self.starts.at[path.states[0]].add(1),
+        )
+
+    def model_of(self, problem: CMDP, bonus: Array) -> CMDP:
+        """The problem with these counts in place of its own moves, signals and start."""
+        states, visits = self.moves.shape[-1], self.visits.astype(float)[..., None]
+        allowed = True if problem.action_mask is None else problem.action_mask[..., None]
+        largest = jnp.where(allowed, problem._signals, -jnp.inf).max(axis=(0, 1), keepdims=True)
+        signals = jnp.where(visits > 0, self.earned, largest) + bonus / jnp.sqrt(1 + visits)
+        chances = jnp.where(visits > 0, self.moves.astype(float) * (1 / visits), 1 / states)
+        moves: Dense | Layered = Dense(chances)
+        if steps := problem.horizon:
+            by_step = Dense(chances.reshape(steps, states, -1, states))
+            moves = Layered(by_step, jnp.arange(steps, dtype=jnp.int32), steps)
+        anywhere = (jnp.arange(len(self.starts)) < states).astype(float)
+        starts = jnp.where(jnp.any(self.starts), self.starts.astype(float), anywhere)
+        known = {"_transitions": moves, "_signals": signals, "initial": starts / jnp.sum(starts)}
+        return dataclasses.replace(problem, **known, _outcomes=None)  # type: ignore[arg-type]
