@@ -63,24 +63,26 @@ def sampled_table():
     )
 
 
-def online(name, step_size, steps, horizon, seeds=16):
-    """The median loss at the end."""
+def online(name, step_size, steps, horizon, record_loss=True):
+    """The median loss at the end, or the median gap."""
     method = rc.Online(rc.ResOPGPD(step_size, steps), horizon=horizon)
-    options = {"over": {"seed": range(seeds)}, "record_every": steps, "record_loss": True}
-    results = rc.sweep(getattr(rc.problems, name)(), rc.QuadraticCost(0.1), method, **options)
-    return float(results.history_loss.median())
+    options = {"record_every": steps, "record_loss": True} if record_loss else {}
+    problem, over = getattr(rc.problems, name)(), {"seed": range(64)}
+    results = rc.sweep(problem, rc.QuadraticCost(0.1), method, over=over, **options)
+    return float(results["history_loss" if record_loss else "gap"].median())
 
 
 def online_table():
     sizes = {"three_locations": 0.05, "random_cmdp": 0.1, "monitoring_grid": 0.05}
     budgets = (500, 20), (2000, 50)
     table(
-        "Online ResOPG-PD at α = 0.1: the median loss of 16 seeds",
+        "Online ResOPG-PD at α = 0.1: the median loss of 64 seeds",
         ["problem", "step size", "10,000 moves", "100,000 moves"],
         [[n, size, *(f"{online(n, size, *b):.1e}" for b in budgets)] for n, size in sizes.items()],
     )
-    whole = seconds(lambda: in_new_process("learning", "online", "random_cmdp", 0.1, 2000, 50, 64))
-    table("64 seeds for 100,000 moves, in a new process", ["seconds"], [[f"{whole:.1f}"]])
+    run = functools.partial(in_new_process, "learning", "online", "random_cmdp", 0.1, 2000, 50)
+    row = [f"{seconds(functools.partial(run, loss)):.1f}" for loss in (False, True)]
+    table("64 seeds for 100,000 moves, in a new process", ["seconds", "with `record_loss`"], [row])
 
 
 def moves_table():
