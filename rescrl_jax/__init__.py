@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from rescrl_jax.algorithms.registry import *  # noqa: F403
     from rescrl_jax.io.problems import load_problem, save_problem
     from rescrl_jax.io.results import load_results, save_results
+    from rescrl_jax.reports.report import report
 
 __all__ = [
     "CMDP",
@@ -64,6 +65,7 @@ __all__ = [
     "problems",
     "project_simplex",
     "regrets",
+    "report",
     "sample_trajectories",
     "save_problem",
     "save_results",
@@ -81,6 +83,7 @@ __version__ = importlib.metadata.version("rescrl-jax")
 _LAZY = {
     "FeaturePolicy": "algorithms.learned.parametric",
     "ResilientDuals": "algorithms.learned.duals",
+    "report": "reports.report",
     "load_problem": "io.problems",
     "save_problem": "io.problems",
     "load_results": "io.results",

@@ -15,7 +15,8 @@ from jax._src.compilation_cache import compress_executable
 from typer.testing import CliRunner
 
 import rescrl_jax as rc
-from rescrl_jax.cli import cache, main, run, solve
+from rescrl_jax.batching import cache
+from rescrl_jax.cli import main, run, solve
 from rescrl_jax.files import atomically
 from rescrl_jax.sweeps import folders
 from rescrl_jax.sweeps.checkpoint import open_checkpoint

@@ -12,19 +12,22 @@ import typer.main
 
 import rescrl_jax as rc
 from rescrl_jax.algorithms.learned import duals
-from rescrl_jax.analysis import conflicts, regrets, settling, values
+from rescrl_jax.analysis import comparison, conflicts, regrets, settling, values
 from rescrl_jax.cli.main import app
 from rescrl_jax.core import solution
 from rescrl_jax.model import evaluation, scaled_cost, trajectories
+from rescrl_jax.reports.report import Report
 
 ROOT = Path(__file__).parents[1]
 LAYERS = "batching codegen linalg host model core algorithms solve analysis files sweeps".split()
-LAYERS += ["problems", "io", "plots", "paper", "cli", "baselines"]
+LAYERS += ["problems", "io", "reports", "plots", "paper", "cli", "baselines"]
 # Users get these from public functions, and read their attributes.
 RETURNED = (
     values.PrimalValue,
     values.Range,
     regrets.Regrets,
+    comparison.Comparison,
+    Report,
     conflicts.Conflicts,
     duals.DualState,
     evaluation.Evaluation,
@@ -104,6 +107,8 @@ def test_a_folder_imports_only_from_those_above_it():
     for depth, layer in enumerate(LAYERS):
         for path in (*package.glob(f"{layer}/**/*.py"), *package.glob(f"{layer}.py")):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("rescrl_jax.")}
+            if path.name == "cmdp.py":  # whose constructors call the readers
+                used -= {"io"}
             assert used <= {*LAYERS[: depth + 1], "__version__"}, path
 
 

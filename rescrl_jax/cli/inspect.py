@@ -7,16 +7,16 @@ import numpy as np
 from rescrl_jax.analysis.conflicts import conflicts
 from rescrl_jax.analysis.values import attainable_range
 from rescrl_jax.cli import options
-from rescrl_jax.cli.report import limit_text
 from rescrl_jax.cli.terminal import say, show_table
-from rescrl_jax.cli.wording import goal_words, rates_of, total_words, with_rate
 from rescrl_jax.core.solution import Status
+from rescrl_jax.io.building import Asked, Reading, build_problem
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import Asked, build_problem, read_model
+from rescrl_jax.io.problems import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least
-from rescrl_jax.model.interface import constraints_of, footprint_of, matrices_of
+from rescrl_jax.model.interface import constraints_of, footprint_of, matrices_of, notes_of
+from rescrl_jax.reports.wording import goal_words, limit_text, rates_of, total_words, with_rate
 
 
 def inspect(
@@ -34,20 +34,25 @@ def inspect(
     finite_horizon: options.FiniteHorizon = None,
     long_run: options.LongRun = False,
     must_reach: options.MustReach = None,
+    query: options.Query = None,
+    constants: options.Constants = None,
+    log: options.Log = False,
 ) -> None:
     """Show a model's size, and what its constraints can and cannot reach."""
     limits = parse_limits(constraints or (), hard or (), per_step or ())
     if limits.thresholds:
         raise ValueError("inspect takes one threshold for each constraint")
     with naming(model):
-        file = read_model(model, terminal, decimal, finite_horizon)
+        file = read_model(
+            model, Reading(terminal, decimal, finite_horizon, query, constants, False, log)
+        )
         asked = Asked(discount, finite_horizon, long_run, None, must_reach)
         constrained, signals = bool(limits.constraints or file.constraints), {}
         # With no constraints, the range of every numeric column helps to choose some.
         for name in () if constrained else file.signal_names:
             with contextlib.suppress(ValueError):
                 signals[name] = at_least(file.signal(name), 0)
-        if signals and not minimize:
+        if signals and not (minimize or file.goal):
             maximize = maximize or next(iter(signals))
         given = limits.joined(file.constraints) or signals
         problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
@@ -76,15 +81,15 @@ def inspect(
     )
     if constrained:
         say()
-        _show_conflicts(problem, minimize or maximize or "reward", -1 if minimize else 1)
+        _show_conflicts(problem)
 
 
-def _show_conflicts(problem: CMDP, goal: str, sign: int) -> None:
+def _show_conflicts(problem: CMDP) -> None:
     found = conflicts(problem)
     if found.status == Status.CONVERGED:
-        best = sign * found.reward_value
+        best = notes_of(problem).sign * found.reward_value
         say("The constraints can be met together.")
-        say(f"The best {goal_words(problem, goal)} is then {with_rate(problem, best)}.")
+        say(f"The best {goal_words(problem)} is then {with_rate(problem, best)}.")
     elif found.status == Status.INFEASIBLE:
         say(f"The constraints cannot be met together. In conflict: {', '.join(found.names)}.")
     else:

@@ -5,7 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Model = Annotated[Path, Argument(help="A CSV with a row for each transition, or an .npz.")]
+Model = Annotated[
+    Path,
+    Argument(help="A CSV with a row for each transition, an .npz, or a PRISM, JANI or DRN file."),
+]
 Discount = Annotated[float | None, Option(help="Below 1, or 1 for the totals of a whole episode.")]
 FiniteHorizon = Annotated[
     int | None, Option(metavar="N", help="Total N steps, with a policy for each.")
@@ -41,3 +44,9 @@ ActionFirst = Annotated[
     bool, Option("--action-first", help="The .npz's transitions are (A, S, S).")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
+Query = Annotated[
+    str | None, Option(help="For a model checker's file: a formula, or a JANI property's name.")
+]
+Constants = Annotated[str | None, Option(metavar="N=3,p=0.5", help="Those that it leaves open.")]
+Soft = Annotated[bool, Option("--soft", help="Let the query's bounds give way at a price.")]
+Log = Annotated[bool, Option("--log", help="The CSV has a row for each logged step.")]

@@ -13,21 +13,20 @@ from typer import Option
 from rescrl_jax.analysis.values import precisely
 from rescrl_jax.cli import answers, options
 from rescrl_jax.cli.outputs import require_picture_format, require_writable
-from rescrl_jax.cli.report import Report
-from rescrl_jax.cli.terminal import number, say
-from rescrl_jax.cli.wording import goal_words
-from rescrl_jax.core.solution import MixedSolution, Solution, Status
-from rescrl_jax.host.model import Mixture
+from rescrl_jax.cli.terminal import say, show
+from rescrl_jax.io.building import Asked, Reading, build_problem, label_texts
 from rescrl_jax.io.limits import parse_limits, parse_numbers
-from rescrl_jax.io.problems import Asked, build_problem, read_model
-from rescrl_jax.io.sheet import clean_label
+from rescrl_jax.io.problems import read_model
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import LinearCost, QuadraticCost
-from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.interface import constraints_of, notes_of
+from rescrl_jax.reports.report import Report, one_run
+from rescrl_jax.reports.tables import number
+from rescrl_jax.reports.wording import goal_words
 from rescrl_jax.solve import solve as solve_one
 from rescrl_jax.sweeps.sweep import sweep
-from rescrl_jax.sweeps.variables import MIXTURE
 
 if TYPE_CHECKING:
     import xarray
@@ -85,6 +84,10 @@ def solve(
     finite_horizon: options.FiniteHorizon = None,
     long_run: options.LongRun = False,
     must_reach: options.MustReach = None,
+    query: options.Query = None,
+    constants: options.Constants = None,
+    soft: options.Soft = False,
+    log: options.Log = False,
 ) -> None:
     """Find which constraints give way, by how much, and what to do in each state.
 
@@ -108,7 +111,9 @@ def solve(
         plot = _unused_name(out)
     _check_outputs(model, out, plot, overwrite)
     with naming(model):
-        file = read_model(model, terminal, decimal, finite_horizon)
+        file = read_model(
+            model, Reading(terminal, decimal, finite_horizon, query, constants, soft, log)
+        )
         asked = Asked(discount, finite_horizon, long_run, None, must_reach)
         given = limits.joined(file.constraints)
         problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
@@ -129,33 +134,36 @@ def solve(
     )
     if axis:
         results = sweep(problem, priced, over=over, progress=sys.stderr.isatty())
-        runs = [_solution(results.isel({axis: i})) for i in range(results.sizes[axis])]
+        runs = [one_run(results.isel({axis: i})) for i in range(results.sizes[axis])]
     else:
         runs = [precisely(functools.partial(solve_one, progress=True), problem, priced)]
-    goal, sign = minimize or maximize or "reward", -1 if minimize else 1
-    places = over[axis] if axis else [0.0]
-    report = Report(problem, runs, axis, places, goal, sign, horizon, pricing)
+    found = answers.Runs(problem, runs, axis, over[axis] if axis else [0.0], horizon)
     if out:
-        write_table(
-            answers.policy_table(report, [clean_label(name) for name in terminal or ()]), out
-        )
+        write_table(answers.policy_table(found, label_texts(terminal)), out)
     if plot:
-        _draw(results, report, plot)
+        _draw(results, problem, str(axis), plot)
     if as_json:
-        print(answers.as_json(report))
+        print(answers.as_json(found))
         return
-    report.show()
+    if axis:
+        found.show_tradeoff(axis, pricing)
+    else:
+        pricing += " A larger --alpha loosens less, and --hard forbids it."
+        show(str(Report(problem, runs[0], _pricing=pricing, _remarks=_plain_totals(found))))
     for path in filter(None, (out, plot)):
         say(f"Wrote {path}")
 
 
-def _solution(run: "xarray.Dataset") -> Solution:
-    fields: Any = {name: variable.values for name, variable in run.data_vars.items()}
-    fields["status"] = Status[run.status.item()]
-    if MIXTURE[0] not in fields:
-        return Solution(**fields)
-    mixture = Mixture(*map(fields.pop, MIXTURE))
-    return MixedSolution(**fields, mixture=mixture)
+def _plain_totals(found: answers.Runs) -> tuple[str, ...]:
+    if not found.horizon:
+        return ()
+    notes = notes_of(found.problem)
+    names, totals = (
+        (notes.goal, *found.problem.constraint_names),
+        found.plain_totals(found.runs[0], notes.sign),
+    )
+    listed = ", ".join(f"{name} {number(total)}" for name, total in zip(names, totals, strict=True))
+    return (f"Plain totals over {found.horizon:,} steps: {listed}",)
 
 
 def _parse_scale(text: str) -> tuple[str, Any]:
@@ -185,22 +193,20 @@ def _unused_name(out: Path | None) -> Path:
     return next(path for path in names if not path.exists() and path != out)
 
 
-def _draw(results: "xarray.Dataset", report: Report, path: Path) -> None:
+def _draw(results: "xarray.Dataset", problem: CMDP, axis: str, path: Path) -> None:
     from rescrl_jax.plots import plot_tradeoff, style
 
     # A swept threshold's constraint comes first, and a picture has room for four.
-    swept = str(report.axis).partition(".")[2]
-    names = sorted(report.problem.constraint_names, key=lambda name: name != swept)[:4]
+    swept = axis.partition(".")[2]
+    names = sorted(problem.constraint_names, key=lambda name: name != swept)[:4]
     figure, axes = style.new_figure(len(names), sharey=True)
-    signed = results.assign(reward_value=report.sign * results["reward_value"])
+    signed = results.assign(reward_value=notes_of(problem).sign * results["reward_value"])
     for ax, name in zip(axes, names, strict=True):
-        plot_tradeoff(signed, ax, constraint=name, x=report.axis)
-        ax.set_ylabel(style.literal(goal_words(report.problem, report.goal)))
+        plot_tradeoff(signed, ax, constraint=name, x=axis)
+        ax.set_ylabel(style.literal(goal_words(problem)))
         if name != swept:
-            asked = constraints_of(report.problem).totals[
-                report.problem.constraint_names.index(name)
-            ]
+            asked = constraints_of(problem).totals[problem.constraint_names.index(name)]
             ax.axvline(float(asked), color=style.COLOURS[1], linestyle="--", label="asked")
             ax.legend(fontsize="small")
-    figure.suptitle(f"The trade-off as the {style.title_of(str(report.axis))} varies")
+    figure.suptitle(f"The trade-off as the {style.title_of(axis)} varies")
     style.save(figure, path)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from rescrl_jax.cli.terminal import number, say, show_table
+from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.results import run_columns
+from rescrl_jax.reports.tables import number
 
 if TYPE_CHECKING:
     import xarray

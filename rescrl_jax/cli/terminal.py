@@ -3,12 +3,8 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from rescrl_jax.io.text import printable
+from rescrl_jax.reports.tables import table_text
 
 
 def say(text: object = "") -> None:
@@ -19,18 +15,11 @@ def complain(kind: str, message: object) -> None:
     print(f"{kind}: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value + 0.0:.5g}"
-
-
 def show_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    def cell(value: object) -> Text:
-        return Text(number(value) if isinstance(value, float) else printable(value))
+    show(table_text(header, rows))
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for position, name in enumerate(header):
-        table.add_column(cell(name), justify="right" if position else "left")
-    for row in rows:
-        table.add_row(*map(cell, row))
-    # A narrow terminal may wrap a line, but a number is never cut short.
-    Console(width=10_000).print(table)
+
+def show(text: str) -> None:
+    """Text that is safe already. A terminal that lacks the rule under a header gets hyphens."""
+    is_plain = not (sys.stdout.encoding or "utf").lower().startswith("utf")
+    print(text.replace("─", "-") if is_plain else text, flush=True)

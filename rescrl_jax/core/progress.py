@@ -1,4 +1,4 @@
-"""Showing the gap of a long solve as it closes."""
+"""Showing how a long task goes, on one line. A quick one shows nothing."""
 
 import contextlib
 import math
@@ -11,30 +11,36 @@ _SECONDS_BETWEEN = {True: 0.25, False: 10.0}  # by whether the line can be redra
 
 
 @contextlib.contextmanager
-def watching(listener: Callable[[float], None] | bool) -> Iterator[Callable[[float], None]]:
-    """Yield a function that takes each new bound on the gap. A quick solve shows nothing."""
-    if listener is not True:
-        yield listener or (lambda gap: None)
-        return
-    redraws, began = sys.stderr.isatty(), time.monotonic()
-    least, due = math.inf, _QUIET_SECONDS
+def ticking() -> Iterator[Callable[[Callable[[], str]], None]]:
+    """Yield a function to call often, with a function that describes the state of the work."""
+    redraws, began, due = sys.stderr.isatty(), time.monotonic(), _QUIET_SECONDS
 
-    def show(gap: float) -> None:
-        nonlocal least, due
-        least, seconds = min(least, gap), time.monotonic() - began
-        if seconds >= due:
-            due = seconds + _SECONDS_BETWEEN[redraws]
-            state = f"gap {least:.2g}" if least < math.inf else "meeting the hard limits"
-            line = f"{seconds:.0f} s: {state}"
-            print(
-                f"\r{line:<40}" if redraws else line,
-                end="\n" * (not redraws),
-                file=sys.stderr,
-                flush=True,
-            )
+    def tick(describe: Callable[[], str]) -> None:
+        nonlocal due
+        if (seconds := time.monotonic() - began) >= due:
+            due, line = seconds + _SECONDS_BETWEEN[redraws], f"{seconds:.0f} s: {describe()}"
+            line, end = (f"\r{line:<40}", "") if redraws else (line, "\n")
+            print(line, end=end, file=sys.stderr, flush=True)
 
     try:
-        yield show
+        yield tick
     finally:
         if redraws and due > _QUIET_SECONDS:
             print(file=sys.stderr)
+
+
+@contextlib.contextmanager
+def watching(listener: Callable[[float], None] | bool) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes each new bound on the gap."""
+    if listener is not True:
+        yield listener or (lambda gap: None)
+        return
+    least = math.inf
+
+    def show(gap: float) -> None:
+        nonlocal least
+        least = min(least, gap)
+        tick(lambda: f"gap {least:.2g}" if least < math.inf else "meeting the hard limits")
+
+    with ticking() as tick:
+        yield show

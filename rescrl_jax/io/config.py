@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import pkgutil
+import re
 import sys
 import warnings
 import zlib
@@ -20,9 +21,11 @@ from rescrl_jax.algorithms import registry
 from rescrl_jax.core.schedule import SHAPES, Schedule
 from rescrl_jax.files import require_known_format
 from rescrl_jax.io import config_schema as schema
+from rescrl_jax.io.building import Asked, ModelFile, Reading, build_problem
 from rescrl_jax.io.config_text import is_table, read_settings
+from rescrl_jax.io.function_model import explore
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import Asked, build_problem, read_model
+from rescrl_jax.io.problems import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
@@ -148,6 +151,8 @@ def _devices(numbers: list[int] | None) -> list[Any] | None:
 
 
 def _problem(folder: Path, table: dict[str, Any]) -> Any:
+    if "function" in table:
+        return _function_problem(schema.validated(schema.FunctionProblem, table, "problem."))
     if "file" not in table:
         if isinstance(seeds := table.get("seed"), list | dict):
             seeds = [checks.whole(seed, "problem.seed") for seed in _values(seeds, "problem.seed")]
@@ -169,20 +174,40 @@ def _named_problem(table: dict[str, Any]) -> Any:
 
 
 def _file_problem(folder: Path, given: schema.FileProblem) -> Any:
+    words = given.terminal, given.decimal, given.horizon, given.query, given.constants, given.soft
+    with naming(path := folder / given.file):
+        model = read_model(path, Reading(*words, given.log))
+        return _built(model, given, given.start, given.action_first)
+
+
+def _function_problem(given: schema.FunctionProblem) -> Any:
+    def value(own: Any) -> Any:
+        if isinstance(own, str) and re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", own):
+            return _imported(own, "problem")
+        return tuple(map(value, own)) if isinstance(own, list) else own
+
+    def values(own: Any) -> Any:
+        return list(map(value, own)) if isinstance(own, list) else value(own)
+
+    parts = _imported(given.function, "problem.function"), value(given.start), values(given.actions)
+    ends = values(given.terminal), _asked(given), given.max_states
+    return _built(explore(*parts, value(given.rates), *ends), given, None, False)
+
+
+def _asked(given: schema.Problem) -> Asked:
+    criterion = given.discount, given.horizon, given.long_run
+    return Asked(*criterion, given.final_reward, given.must_reach or None)
+
+
+def _built(model: ModelFile, given: schema.Problem, start: Any, action_first: bool) -> Any:
     limits = parse_limits(
         given.constraints, given.hard, given.per_step, given.scale, given.relative
     )
     if limits.thresholds:
         name = next(iter(limits.thresholds))
         raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
-    with naming(path := folder / given.file):
-        model = read_model(path, given.terminal, given.decimal, given.horizon)
-        asked = Asked(
-            given.discount, given.horizon, given.long_run, given.final_reward, given.must_reach
-        )
-        constraints = limits.joined(model.constraints)
-        goals = given.minimize, given.maximize
-        return build_problem(model, asked, constraints, given.start, *goals, given.action_first)
+    constraints, goals = limits.joined(model.constraints), (given.minimize, given.maximize)
+    return build_problem(model, _asked(given), constraints, start, *goals, action_first)
 
 
 def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Any:

@@ -17,8 +17,7 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class FileProblem(_Table):
-    file: str
+class Problem(_Table):
     discount: float | None = None
     horizon: int | None = None
     long_run: bool = False
@@ -28,13 +27,32 @@ class FileProblem(_Table):
     per_step: Labels = []
     scale: dict[str, float] = {}
     relative: bool = False
-    start: Labels = []
-    terminal: Labels = []
     must_reach: Labels = []
     minimize: str | None = None
     maximize: str | None = None
+
+
+class FileProblem(Problem):
+    file: str
+    start: Labels = []
+    terminal: Labels = []
     decimal: Literal[".", ","] | None = None
     action_first: bool = False
+    query: str | None = None
+    constants: dict[str, Any] | str | None = None
+    soft: bool = False
+    log: bool = False
+
+
+class FunctionProblem(Problem):
+    """An array that stands for a state or an action is a tuple, and "module:name" is imported."""
+
+    function: str
+    start: Any
+    actions: list[Any] | str
+    rates: bool | str = False
+    terminal: list[Any] | bool | str = False
+    max_states: int = 1_000_000
 
 
 class Spacing(_Table):

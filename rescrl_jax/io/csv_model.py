@@ -1,23 +1,21 @@
-"""A model as a CSV with a row for each transition."""
+"""A model as a table with a row for each transition."""
 
 import difflib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 
-from rescrl_jax.io.csv_steps import Layers, has_steps, is_staged, read_steps
-from rescrl_jax.io.model_file import ModelFile
-from rescrl_jax.io.sheet import Sheet, column_key
+from rescrl_jax.io.building import ModelFile, Reading
+from rescrl_jax.io.csv_steps import Layers, is_staged, read_steps
+from rescrl_jax.io.rows import Rows
+from rescrl_jax.io.sheet import Sheet, sheet_of
+from rescrl_jax.io.text import column_key
 from rescrl_jax.model import checks
-from rescrl_jax.model.memory import require_horizon_fits, require_memory, require_problem_fits
-from rescrl_jax.model.outcomes import listed
+from rescrl_jax.model.memory import require_horizon_fits, require_problem_fits
 
 # Each required column, and CRAAM's name for it.
-_COLUMNS = {
+COLUMNS = {
     "state": "idstatefrom",
     "action": "idaction",
     "next_state": "idstateto",
@@ -25,19 +23,16 @@ _COLUMNS = {
 }
 # Columns that say which of several models a row belongs to. The first is CRAAM's.
 _MODEL_COLUMNS = ("idoutcome", "outcome", "idmodel", "model", "scenario")
-_MEMORY_PER_BYTE = 25
 _TERMINAL_WITH_A_ROW = (
     "is declared terminal, so nothing is done or earned in it, but it has this row. Put what it "
     "earns on the rows that lead to it and delete its own, or do not declare it terminal."
 )
 
 
-def read_csv_model(
-    path: Path, terminal: Sequence[str], decimal: str | None, horizon: int | None
-) -> ModelFile:
+def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     """States and actions are numbered in the order of their first rows, terminal states last."""
-    require_memory(_MEMORY_PER_BYTE * path.stat().st_size, "reading it", "Use an .npz")
-    sheet = Sheet(path, _COLUMNS, decimal)
+    sheet, horizon = sheet_of(source, COLUMNS, reading.decimal), reading.horizon
+    terminal = sheet.texts_of(reading.terminal)
     state, states = pd.factorize(sheet.labels("state"))
     action, actions = pd.factorize(sheet.labels("action"))
     sheet.warn_of_look_alikes("state")
@@ -68,36 +63,16 @@ def read_csv_model(
             sheet, layers, state, np.where(chance > 0, successor, live), states[:live]
         )
 
-    def resting(rows: np.ndarray) -> np.ndarray:
-        """A state with no rows stays where it is, under the first action, and earns nothing."""
-        return np.flatnonzero(np.bincount(state[rows], minlength=len(states)) == 0)
-
-    def moves(rows: np.ndarray) -> scipy.sparse.csr_array:
-        rest = resting(rows)
-        where = np.append(pair[rows], rest * len(actions)), np.append(successor[rows], rest)
-        weights = np.append(chance[rows], np.ones(len(rest)))
-        return scipy.sparse.csr_array((weights, where), shape=(size, len(states)))
-
-    def mask(rows: np.ndarray) -> np.ndarray:
-        pairs = np.append(pair[rows], resting(rows) * len(actions))
-        return np.bincount(pairs, minlength=size).reshape(shape) > 0
-
-    def signal(name: str) -> Any:
-        columns = pair, successor, chance, sheet.numbers(name)
-        return layers.table(lambda rows: listed(*(own[rows] for own in columns), shape))  # type: ignore[call-arg]
-
+    labels = sheet.values(states, "state", "next_state"), sheet.values(actions, "action")
+    rows = Rows(pair, successor, chance, *labels, layers.table)
     starts = np.bincount(state[layers.rows(0)], minlength=len(states)) > 0
-    arguments = {
-        "transitions": layers.table(moves),
-        "initial": starts / starts.sum(),
-        "action_mask": layers.table(mask),
-        "state_names": list(states),
-        "action_names": list(actions),
-    }
-    structural = {column_key(name) for names in _COLUMNS.items() for name in names}
-    structural |= set() if steps is None else {"step"}
-    names = [header for header in sheet.headers if header and column_key(header) not in structural]
-    return ModelFile(arguments, names, signal, absent=states[:live][~starts[:live]].tolist())
+    names = sheet.other_headers(*COLUMNS, *COLUMNS.values(), *["step"] * (steps is not None))
+    return ModelFile(
+        rows.arguments(starts),
+        names,
+        lambda name: rows.signal(sheet.numbers(name)),
+        absent=states[:live][~starts[:live]].tolist(),
+    )
 
 
 def _bad_sum(sheet: Sheet, rows: np.ndarray, place: str, total: float) -> ValueError:
@@ -107,10 +82,10 @@ def _bad_sum(sheet: Sheet, rows: np.ndarray, place: str, total: float) -> ValueE
     return sheet.error(
         rows[0],
         "probability",
-        f"{place} sums to {total:.9g} (lines {lines}), but must sum to 1 "
+        f"{place} sums to {total:.9g} ({sheet.unit}s {lines}), but must sum to 1 "
         f"(within {checks.ROUNDING:.0e})"
         + hint
-        * (has_steps(sheet) and len(set(sheet.texts("step")[rows])) > 1),
+        * (sheet.has("step") and len(set(sheet.texts("step")[rows])) > 1),
     )
 
 

@@ -8,14 +8,10 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.io.sheet import Sheet, column_key
+from rescrl_jax.io.sheet import Sheet
 from rescrl_jax.model.steps import ByStep
 
 EVERY_STEP = -1
-
-
-def has_steps(sheet: Sheet) -> bool:
-    return "step" in map(column_key, sheet.headers)
 
 
 def is_staged(sheet: Sheet, state: np.ndarray, successor: np.ndarray) -> bool:
@@ -37,7 +33,7 @@ def read_steps(sheet: Sheet, horizon: int | None, is_one_model: bool) -> np.ndar
 
     A file that is a whole model without the column has it as a signal, unless it `is_staged`.
     """
-    if horizon is None or not has_steps(sheet):
+    if horizon is None or not sheet.has("step"):
         return None
     texts = sheet.texts("step")
     if is_one_model and (texts != "").all():

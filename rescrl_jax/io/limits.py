@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rescrl_jax.io.numbers import parse_number
-from rescrl_jax.io.sheet import column_key
+from rescrl_jax.io.text import column_key
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint, at_least, at_most
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -12,7 +13,7 @@ import scipy.sparse
 from numpy.lib import format as npy
 
 from rescrl_jax.files import atomically, require_known_format
-from rescrl_jax.io.model_file import ModelFile
+from rescrl_jax.io.building import ModelFile, Reading, label_texts
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
@@ -24,6 +25,7 @@ from rescrl_jax.model.interface import (
     outcomes_of,
     signal_of,
 )
+from rescrl_jax.model.labels import as_texts
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.outcomes import Listed, Outcomes
 from rescrl_jax.model.steps import ByStep
@@ -66,6 +68,9 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
         **dict(zip(_SPARSE, parts, strict=True)),
         "constraints": json.dumps(constraints),
         **{name: value for name in _OPTIONAL if (value := getattr(problem, name)) is not None},
+    }
+    arrays |= {
+        name: as_texts(arrays[name]) for name in arrays.keys() & {"state_names", "action_names"}
     }
     signals = [signal_of(problem, k) for k in range(1 + len(constraints))]
     changing = {_utility(k): own for k, own in enumerate(signals[1:]) if own.ndim == 3}
@@ -124,7 +129,11 @@ def _criterion(arrays: dict[str, Any]) -> dict[str, Any]:
     return given | {"final_reward": arrays.pop("final_reward", None)}
 
 
-def read_npz_model(path: Path) -> ModelFile:
+def read_npz_model(path: Path, reading: Reading) -> ModelFile:
+    if label_texts(reading.terminal):
+        raise ValueError("terminal states are for CSV files: in an .npz, give them a self-loop")
+    if reading.decimal:
+        warnings.warn("a decimal mark has no effect: an .npz holds no text numbers", stacklevel=3)
     arrays = _load(path)
     version = arrays.pop("format_version", np.array(1)).item()
     require_known_format(version, FORMAT_VERSION)

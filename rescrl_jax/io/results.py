@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 
 from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.text import naming
+from rescrl_jax.model.labels import as_texts
 from rescrl_jax.sweeps.results import FORMAT_VERSION, version_of
 
 if TYPE_CHECKING:
@@ -24,6 +26,13 @@ def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> Non
     # netCDF names cannot hold a slash, which a constraint's name can bring into an axis.
     names = {n: str(n).replace("%", "%25").replace("/", "%2F") for n in results.coords}
     stored = results.rename({old: new for old, new in names.items() if old != new})
+    for name in {"state", "action"} & stored.coords.keys():
+        labels = stored[name].values.ravel().tolist()
+        if stored[name].dtype == object:  # whole numbers stay so, and other values become text
+            plain = labels if all(type(own) is int for own in labels) else as_texts(labels)
+            stored = stored.assign_coords(
+                {name: (stored[name].dims, np.reshape(plain, stored[name].shape))}
+            )
     with atomically(Path(path)) as scratch:
         write_netcdf(stored.assign_attrs(format_version=version_of(results.attrs)), scratch)
 

@@ -1,4 +1,4 @@
-"""A CSV as people save it, as columns of text that remember their lines."""
+"""A CSV as people save it, or a DataFrame, as columns of text that remember their places."""
 
 import csv
 import functools
@@ -10,32 +10,37 @@ import unicodedata
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from rescrl_jax.io.building import label_texts
 from rescrl_jax.io.numbers import decimal_mark, parse_number
-from rescrl_jax.io.text import read_text
+from rescrl_jax.io.text import clean_label, column_key, read_text
 from rescrl_jax.model import checks
+from rescrl_jax.model.labels import Values, several
+from rescrl_jax.model.memory import require_memory
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
+_MEMORY_PER_BYTE = 25
 
 
-def column_key(name: str) -> str:
-    """Headers match whatever their case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()
-
-
-def clean_label(label: object) -> str:
-    return unicodedata.normalize("NFC", str(label)).strip()
+def sheet_of(
+    source: Path | pd.DataFrame, required: Mapping[str, str], decimal: str | None
+) -> "Sheet":
+    """`required` maps each column that the header must have to another name for it."""
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal is {decimal!r}, but must be '.' or ','")
+    return (_Frame if isinstance(source, pd.DataFrame) else Sheet)(source, required, decimal)
 
 
 class Sheet:
+    unit = "line"
+
     def __init__(self, path: Path, required: Mapping[str, str], decimal: str | None) -> None:
-        """`required` maps each column that the header must have to another name for it."""
-        if decimal not in (None, ".", ","):
-            raise ValueError(f"decimal is {decimal!r}, but must be '.' or ','")
+        require_memory(_MEMORY_PER_BYTE * path.stat().st_size, "reading it", "Use an .npz")
         aliases = {column_key(alias): column_key(name) for name, alias in required.items()}
         lines = read_text(path).split("\n", _TITLE_LINES)
         above, self._delimiter, self.headers = _find_header(lines[:_TITLE_LINES], required, aliases)
@@ -58,7 +63,7 @@ class Sheet:
             found = re.search(r"fields in line (\d+)", str(error))
             cause = f"line {found[1]} has more cells than the header" if found else str(error)
             raise ValueError(f"{cause.strip()}. Check its quotes and delimiters.") from None
-        self._first_line, self._raw = above + 1, cells
+        self._first_line, self._raw, self._header = above + 1, cells, f"line {above + 1}"
         columns = [_factorize(cells[number]) for number in cells]
         filled = [(labels != "")[codes] for codes, labels in columns]
         self._rows = np.flatnonzero(np.any(filled, axis=0))
@@ -69,20 +74,35 @@ class Sheet:
             line = self.line(spilled.argmax())
             raise ValueError(f"line {line} has more cells than the header. Check its delimiters.")
 
-    def line(self, row: int) -> int:
+    def line(self, row: int) -> Any:
         before = self._raw.iloc[: self._rows[row]]
         breaks = sum("".join(before[number]).count("\n") for number in before)
         return int(self._first_line + self._rows[row] + breaks)
 
     def error(self, row: int, name: str, problem: str) -> ValueError:
         header = self.headers[self._position(name)]
-        return ValueError(f"line {self.line(row)}, column {header!r}: {problem}")
+        return ValueError(f"{self.unit} {self.line(row)}, column {header!r}: {problem}")
 
     def labels(self, name: str) -> np.ndarray:
         codes, labels = self._columns[self._position(name)]
         if (empty := (labels == "")[codes]).any():
             raise self.error(int(empty.argmax()), name, "the cell is empty")
         return labels[codes]
+
+    def texts_of(self, given: Any) -> list[str]:
+        """The user's labels, as `labels` gives them."""
+        return label_texts(given)
+
+    def values(self, labels: Any, *names: str) -> Any:
+        """What these labels of these columns stand for."""
+        return list(labels)
+
+    def has(self, name: str) -> bool:
+        return column_key(name) in self._keys
+
+    def other_headers(self, *names: str) -> list[str]:
+        known = {"", *map(column_key, names)}
+        return [header for header in self.headers if column_key(header) not in known]
 
     def warn_of_look_alikes(self, name: str) -> None:
         """A slip in typing a label makes a new one, which takes that row from the one meant."""
@@ -93,8 +113,8 @@ class Sheet:
             if key and labels[first := seen.setdefault(key, code)] != label:
                 lines = [self.line(int((codes == own).argmax())) for own in (first, code)]
                 warnings.warn(
-                    f"{labels[first]!r} (line {lines[0]}) and {label!r} (line {lines[1]}) are read "
-                    f"as two {name}s. If they are one, spell them alike.",
+                    f"{labels[first]!r} ({self.unit} {lines[0]}) and {label!r} ({self.unit} "
+                    f"{lines[1]}) are read as two {name}s. If they are one, spell them alike.",
                     stacklevel=2,
                 )
                 return
@@ -135,7 +155,7 @@ class Sheet:
         if key not in self._keys or not key:
             raise checks.unknown("column", name, filter(None, self.headers))
         if self._keys.count(key) > 1:
-            raise ValueError(f"line {self._first_line} has the column {name!r} more than once")
+            raise ValueError(f"{self._header} has the column {name!r} more than once")
         return self._keys.index(key)
 
     @functools.cached_property
@@ -156,6 +176,67 @@ class Sheet:
         if mark is None and self._delimiter != ";" and "," not in (unclear or ","):
             return "."
         return mark
+
+
+class _Frame(Sheet):
+    """Its cells are checked as their text would be, but labels keep their values."""
+
+    unit = "row"
+
+    def __init__(
+        self, frame: pd.DataFrame, required: Mapping[str, str], decimal: str | None
+    ) -> None:
+        self._index, levels = frame.index, [name for name in frame.index.names if name is not None]
+        self._frame = frame.reset_index([name for name in levels if name not in frame.columns])
+        self.headers = list(map(clean_label, self._frame.columns))
+        aliases = {column_key(alias): column_key(name) for name, alias in required.items()}
+        self._keys = [aliases.get(key, key) for key in map(column_key, self.headers)]
+        self._decimal, self._delimiter, self._header = decimal, ",", "the frame"
+        for name in required:
+            self._position(name)
+        if not len(frame):
+            raise ValueError("the frame has no rows")
+        self._columns = _Columns(self._frame)  # type: ignore[assignment]
+
+    def line(self, row: int) -> Any:
+        return self._index[row]
+
+    def texts_of(self, given: Any) -> list[str]:
+        return [_text(own) for own in several(given)]
+
+    def values(self, labels: Any, *names: str) -> Any:
+        columns = (self._frame.iloc[:, self._position(name)] for name in reversed(names))
+        known = {_text(own): own for column in columns for own in column.drop_duplicates().tolist()}
+        return Values(known[text] if not isinstance(known[text], str) else text for text in labels)
+
+    def numbers(self, name: str, empty: float = np.nan) -> np.ndarray:
+        column = self._frame.iloc[:, self._position(name)]
+        if column.dtype.kind not in "biuf":
+            return super().numbers(name, empty)
+        values = column.to_numpy(float, na_value=empty)
+        if not np.isfinite(values).all():
+            row = int(np.isfinite(values).argmin())
+            raise self.error(row, name, f"{values[row]} is not a finite number")
+        return values
+
+
+class _Columns(dict):
+    """A frame's columns as `_factorize` gives them, each made when it is first wanted."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self._frame = frame
+
+    def __missing__(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        codes, values = pd.factorize(self._frame.iloc[:, position].to_numpy())
+        texts = [*map(_text, values.tolist()), *[""] * bool((codes < 0).any())]
+        return self.setdefault(position, (codes, np.array(texts, object)))
+
+
+def _text(value: Any) -> str:
+    """A column of whole numbers becomes floats as soon as it has a gap, so 3.0 is 3."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_text, value))})"
+    return clean_label(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _factorize(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:

@@ -3,23 +3,28 @@
 import contextlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from rescrl_jax.files import atomically
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FORMULA = re.compile(r"\s*(?![+-]?\d+(\.\d*)?$)[=+\-@]|[\t\r]")
 
 
 @contextlib.contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def naming(source: Any) -> Iterator[None]:
     """Put the file's name before any complaint."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
+        if not isinstance(source, str | os.PathLike):
+            raise
+        raise ValueError(f"{os.fspath(source)}: {error}") from None
 
 
 def read_text(path: Path) -> str:
@@ -30,12 +35,21 @@ def read_text(path: Path) -> str:
         raise ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
 
 
+def column_key(name: str) -> str:
+    """Headers match whatever their case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()
+
+
+def clean_label(label: object) -> str:
+    return unicodedata.normalize("NFC", str(label)).strip()
+
+
 def printable(text: object) -> str:
     """The text with control characters spelled out, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def write_table(table: pd.DataFrame, path: Path) -> None:
+def write_table(table: "pd.DataFrame", path: Path) -> None:
     """Write a CSV in which a spreadsheet finds no formula: such text gets a leading quote."""
 
     def inert(cell: object) -> object:

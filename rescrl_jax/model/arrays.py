@@ -8,10 +8,9 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.model import checks
+from rescrl_jax.model.labels import Names, are_values, numbers_of, several
 from rescrl_jax.model.memory import require_problem_fits
 from rescrl_jax.model.outcomes import Listed, Outcomes
-
-Names = tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,8 @@ def read_space(shape: tuple[int, int], mask: Any, state_names: Any, action_names
 
 
 def _names(names: Sequence[Any] | None, count: int, kind: str) -> Names:
-    if names is None:
-        return None
+    if names is None or are_values(names):
+        return names
     labels = tuple(map(str, names))
     if len(labels) != count:
         raise ValueError(f"{kind}_names has {len(labels)} names, but there are {count} {kind}s")
@@ -216,19 +215,18 @@ def read_initial(initial: Any, space: Space) -> Any:
 
 def read_states(given: Any, what: str, space: Space) -> np.ndarray:
     """(state,) booleans, from themselves or from some states' numbers or names."""
-    if np.asarray(given).dtype == bool and np.shape(given) == (space.states,):
+    has_values = are_values(space.state_names)
+    could_be_flags = not has_values or getattr(given, "dtype", None) == np.dtype(bool)
+    if could_be_flags and np.asarray(given).dtype == bool and np.shape(given) == (space.states,):
         return np.array(given)
-    numbers = {str(name): i for i, name in enumerate(space.state_names or ())}
     chosen = np.zeros(space.states, bool)
+    if has_values:
+        chosen[numbers_of(space.state_names, several(given), f"state in {what}:")] = True
+        return chosen
+    numbers = {str(name): i for i, name in enumerate(space.state_names or ())}
     for state in [given] if np.ndim(given) == 0 else given:
         if isinstance(state, str) and state not in numbers:
             raise checks.unknown(f"state in {what}:", state, numbers)
         own = numbers[state] if isinstance(state, str) else state
         chosen[checks.whole(own, f"a state in {what}", most=space.states - 1)] = True
     return chosen
-
-
-def labels_at(names: Names, numbers: Any) -> np.ndarray:
-    """The labels of these states or actions, in one row. With no labels they keep their numbers."""
-    numbers = np.ravel(numbers)
-    return numbers if names is None else np.fromiter(names, object, len(names))[numbers]

@@ -1,7 +1,7 @@
 """The constrained MDP."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from rescrl_jax.model.criteria.discounted import Discounted
 from rescrl_jax.model.criteria.horizon import FiniteHorizon, HorizonByRows
 from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun
 from rescrl_jax.model.gymnasium import read_environment
+from rescrl_jax.model.labels import Names, Notes
 from rescrl_jax.model.memory import require_horizon_fits
 from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, transitions_from
 from rescrl_jax.model.outcomes import Outcomes
@@ -44,14 +45,15 @@ class CMDP:
     initial: Array  # (state,)
     action_mask: Any  # (state, action) or (step, state, action), or None to allow all
     _rules: tuple[Rule, ...] = field(metadata={"static": True})
-    state_names: arrays.Names = field(metadata={"static": True})
-    action_names: arrays.Names = field(metadata={"static": True})
+    state_names: Names = field(metadata={"static": True})
+    action_names: Names = field(metadata={"static": True})
     criterion: choice.Name = field(default="discounted", metadata={"static": True})
     _timed: Timed | None = None  # with a horizon, unless each (step, state) has a row of its own
     _idle: Array | None = None  # see `Episodic.idle`
     _sampler: Sampler | None = None  # while `Sampled` runs an algorithm on it
     _outcomes: tuple[Outcomes | None, ...] | None = None  # by signal, if any is by transition
     _goals: Any = None  # (state,) where an episode must end, if the user has said
+    _notes: Notes = field(default=Notes(), metadata={"static": True})
 
     @classmethod
     def from_arrays(
@@ -125,6 +127,56 @@ class CMDP:
             Timed(changing, checks.array_module(finals).stack(finals, axis=-1)) if steps else None,
             _outcomes=outcomes if any(outcomes) else None,
         )._reaching(must_reach)
+
+    @classmethod
+    def from_function(
+        cls,
+        outcomes: Callable[[Any, Any], Iterable[tuple[float, Any, Mapping[str, float]]] | None],
+        start: Any,
+        actions: Iterable[Any] | Callable[[Any], Iterable[Any]],
+        *,
+        discount: float | None = None,
+        horizon: int | None = None,
+        long_run: bool = False,
+        constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        rates: Callable[[Any, Any], Mapping[str, float]] | bool | None = None,
+        terminal: Any = None,
+        final_reward: Any = None,
+        must_reach: Any = None,
+        max_states: int = 1_000_000,
+    ) -> "CMDP":
+        """Explore a model from its start. States and actions are any hashable values.
+
+        The arguments that are not described here are those of `load_problem`.
+
+        Args:
+            outcomes: `(state, action)` gives each (chance, next state, dict of signals). A signal
+                that is left out is 0. With no outcomes, the action is unavailable there.
+            start: a state, a list to start in uniformly, or a dict of chances.
+            actions: a list, or a function from a state to one.
+            rates: for continuous time. An outcome then has a rate in place of a chance, and earns
+                its signals on the jump. `rates(state, action)` gives those that are earned in each
+                unit of time, or it is True if there are none.
+            terminal: the states that nothing follows: one, a list, or a test of a state. True
+                allows any state that has no action with an outcome.
+            final_reward: a function of the state, or a dict by state.
+            must_reach: a state, a list, or a test of a state.
+            max_states: a model with more is refused.
+
+        >>> def sell(stock, price):
+        ...     yield 1 / price, stock - 1, {"reward": price}
+        ...     yield 1 - 1 / price, stock, {"days": 1}
+        >>> CMDP.from_function(sell, 3, [1, 2, 4], discount=1, terminal=0, constraints=["days<=4"])
+        CMDP(states=4, actions=3, discount=1.0, constraints=('days',))
+        """
+        from rescrl_jax.io.building import Asked, build_problem
+        from rescrl_jax.io.function_model import explore
+
+        asked = Asked(discount, horizon, long_run, final_reward, must_reach)
+        model = explore(outcomes, start, actions, rates, terminal, asked, max_states)
+        return build_problem(model, asked, constraints, None, minimize, maximize)
 
     @classmethod
     def from_gymnasium(
@@ -248,6 +300,8 @@ class CMDP:
         name, discount, steps = choice.choose(
             discount, horizon, False if long_run is None else long_run
         )
+        if self._notes.accruing is not None and name != self.criterion:
+            raise ValueError("the problem was made from rates, for its own criterion: make it anew")
         rules = _allowed(self._rules, name)
         problem = dataclasses.replace(self, criterion=name, discount=discount, _rules=rules)
         if steps == self.horizon:
@@ -374,7 +428,8 @@ class CMDP:
     def _unlabelled(self, samples: bool = False) -> "CMDP":
         """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
         outcomes = self._outcomes if samples or self._sampler else None
-        return dataclasses.replace(self, state_names=None, action_names=None, _outcomes=outcomes)
+        bare = dataclasses.replace(self, state_names=None, action_names=None, _notes=Notes())
+        return dataclasses.replace(bare, _outcomes=outcomes)
 
 
 def _checked(constraints: Mapping[str, Constraint] | None) -> Mapping[str, Constraint]:

@@ -19,6 +19,7 @@ from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.criteria.undiscounted import Episodic
+from rescrl_jax.model.labels import Notes
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
@@ -61,6 +62,14 @@ def policy_shape(problem: CMDP) -> tuple[int, ...]:
 def goals_of(problem: CMDP) -> Any:
     """(state,) where an episode must end, or None."""
     return problem._goals
+
+
+def notes_of(problem: CMDP) -> Notes:
+    return problem._notes
+
+
+def with_notes(problem: CMDP, **changes: Any) -> CMDP:
+    return dataclasses.replace(problem, _notes=dataclasses.replace(problem._notes, **changes))
 
 
 def final_values(problem: CMDP) -> Any:

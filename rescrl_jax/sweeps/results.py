@@ -14,6 +14,7 @@ from rescrl_jax.core.solution import (
     Status,
 )
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.labels import labels_at
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.plans import Work
@@ -150,7 +151,8 @@ def version_of(attributes: Mapping[Any, Any]) -> int:
 
 def _common(names: set[Any]) -> np.ndarray | None:
     """The labels, if every instance has the same ones."""
-    return np.array(names.pop(), object) if len(names) == 1 and None not in names else None
+    own = names.pop() if len(names) == 1 else None
+    return None if own is None else labels_at(own, range(len(own)))
 
 
 @functools.cache

@@ -4,22 +4,36 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.cli.terminal import number
 from rescrl_jax.host.graphs import reaching
 from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import is_compiled, matrices_of, meaning_of
+from rescrl_jax.model.interface import (
+    constraints_of,
+    is_compiled,
+    matrices_of,
+    meaning_of,
+    notes_of,
+)
+from rescrl_jax.reports.tables import number
 
 
 def total_words(problem: CMDP) -> str:
     if problem.horizon:
         steps = f"{problem.horizon:,} step" + "s" * (problem.horizon > 1)
         return "discounted " * bool(problem.discount < 1) + f"total over {steps}"
+    if problem.long_run and notes_of(problem).accruing is not None:
+        return "per unit of time in the long run"
     words = {"episodic": "total over an episode", "long_run": "per step in the long run"}
     return words.get(problem.criterion, "discounted total")
 
 
-def goal_words(problem: CMDP, goal: str) -> str:
+def limit_text(problem: CMDP, index: int) -> str:
+    rule = constraints_of(problem).rules[index]
+    return f"{rule.name} {'>=' if rule.sign > 0 else '<='}"
+
+
+def goal_words(problem: CMDP) -> str:
+    goal = notes_of(problem).goal
     if problem.criterion == "discounted":
         return f"discounted {goal}"
     return f"{goal} ({total_words(problem)})"

@@ -1,0 +1,190 @@
+"""What a reader finds, and the problem that a criterion and constraints make of it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rescrl_jax.io.limits import parse_limits
+from rescrl_jax.io.text import clean_label, column_key
+from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.interface import with_notes
+from rescrl_jax.model.labels import are_values, numbers_of, several
+from rescrl_jax.model.outcomes import Listed
+from rescrl_jax.model.steps import ByStep
+
+
+class Reading(NamedTuple):
+    """What a reader may need to be told, in the words of `load_problem`."""
+
+    terminal: Any = None
+    decimal: str | None = None
+    horizon: int | None = None
+    query: str | None = None
+    constants: Any = None
+    soft: bool = False
+    is_log: bool = False
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    arguments: dict[str, Any]  # of CMDP.from_arrays, but for the reward and the constraints
+    signal_names: list[str]
+    signal: Callable[[str], Any]  # by name; it raises ValueError for a missing or bad one
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)
+    absent: Sequence[str] = ()  # the states that have no rows for the first step
+    has_free_order: bool = False  # whether its tables by transition may be (A, S, S)
+    goal: tuple[str, int] | None = None  # a query's signal to optimise, and −1 to minimise it
+    accruing: frozenset[str] | None = None  # in continuous time, the signals earned as it passes
+    logged: Any = None  # (state, action) the rows of a log
+
+
+class Asked(NamedTuple):
+    """A user's words for the criterion."""
+
+    discount: float | None
+    horizon: int | None
+    long_run: bool
+    final_reward: Any = None
+    must_reach: Any = None
+
+    def over(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A file's arguments with these. What it holds is kept, unless it clashes with them."""
+        clashing = ["long_run"] * (self.discount is not None or self.horizon is not None)
+        clashing += ["discount", "horizon"] * self.long_run
+        clashing += ["must_reach"] * (self.discount not in (None, 1) or any(self[1:3]))
+        arguments = {name: value for name, value in stored.items() if name not in clashing}
+        given = self._asdict() | {"long_run": self.long_run or None, "must_reach": None}
+        arguments |= {name: value for name, value in given.items() if value is not None}
+        if not arguments.keys() & {"discount", "horizon", "long_run"}:
+            raise ValueError(
+                "it holds no discount: give one, with --discount or discount=. For plain totals, "
+                "use --discount 1 or --finite-horizon (horizon=), and for means --long-run."
+            )
+        return arguments
+
+
+def build_problem(
+    model: ModelFile,
+    asked: Asked,
+    constraints: Mapping[str, Constraint] | Sequence[str] | None,
+    start: Any,
+    minimize: str | None,
+    maximize: str | None,
+    action_first: bool = False,
+) -> CMDP:
+    if model.goal and (
+        any(own not in (None, False) for own in asked) or start or minimize or maximize
+    ):
+        raise ValueError("the query sets the criterion, the goal and the start, so leave those out")
+    arguments = asked.over(model.arguments)
+    if action_first and not model.has_free_order:
+        raise ValueError(
+            "--action-first (action_first=) is for an .npz of your own (A, S, S) arrays. The order "
+            "of this file is known, so leave it out."
+        )
+    is_by_label = isinstance(asked.final_reward, Mapping) or callable(asked.final_reward)
+    final = arguments.pop("final_reward") if is_by_label else None
+    if minimize and maximize:
+        raise ValueError("give a column to minimize or one to maximize, not both")
+    goal, sign = model.goal or (minimize or maximize or "reward", -1 if minimize else 1)
+    reward = _reward(model, goal, is_named=bool(minimize or maximize))
+    constraints = read_constraints(constraints)
+    names = {
+        n: own.signal
+        for n, own in constraints.items()
+        if isinstance(getattr(own, "signal", 0), str)
+    }
+    resolved = {
+        n: dataclasses.replace(constraints[n], signal=model.signal(names[n])) for n in names
+    }
+    problem = CMDP.from_arrays(
+        reward=_negated(reward, goal) if sign < 0 else reward,
+        constraints={**model.constraints, **constraints, **resolved},
+        action_first=action_first,
+        **arguments,
+    )
+    accruing = model.accruing and frozenset(
+        name for name, own in (names | {"reward": goal}).items() if own in model.accruing
+    )
+    problem = with_notes(problem, goal=goal, sign=sign, accruing=accruing, logged=model.logged)
+    if final is not None:
+        problem = problem.replace(final_reward=_by_state(problem, final))
+    if (goals := _flags(problem, asked.must_reach, "goal state")) is not None:
+        problem = problem.replace(must_reach=goals)
+    if (starts := _flags(problem, start, "start state")) is None:
+        return problem
+    if absent := set(model.absent) and set(label_texts(start)) & set(model.absent):
+        raise ValueError(f"the start state {min(absent)!r} has no rows for step 0")
+    return problem.replace(initial=starts / starts.sum())
+
+
+def read_constraints(given: Any) -> Mapping[str, Constraint]:
+    """From texts such as "damage<=3", unless they are named constraints already."""
+    if isinstance(given, Mapping):
+        return given
+    limits = parse_limits(label_texts(given))
+    if limits.thresholds:
+        name = next(iter(limits.thresholds))
+        raise ValueError(f"{name!r} has several thresholds: sweep over 'threshold.{name}'")
+    return limits.constraints
+
+
+def label_texts(given: Any) -> list[str]:
+    """One text or several, as a sheet's cells are read."""
+    return [
+        clean_label(own)
+        for own in (
+            [] if given is None else [given] if np.ndim(np.array(given, object)) == 0 else given
+        )
+    ]
+
+
+def _numbers(problem: CMDP, given: Any, what: str) -> list[int]:
+    names = problem.state_names or range(problem.num_states)
+    return numbers_of(names, several(given) if are_values(names) else label_texts(given), what)
+
+
+def _flags(problem: CMDP, given: Any, what: str) -> np.ndarray | None:
+    """By state, from labels or from a test of one. None if none is given."""
+    if callable(given):
+        return _by_state(problem, lambda state: bool(given(state))) > 0
+    chosen = _numbers(problem, given, what)
+    return np.isin(np.arange(problem.num_states), chosen) if chosen else None
+
+
+def _by_state(problem: CMDP, given: Any) -> np.ndarray:
+    """From a function of the label, or a dict in which a state that is left out has 0."""
+    if callable(given):
+        return checks.finite(
+            list(map(given, problem.state_names or range(problem.num_states))), "final_reward"
+        )
+    values = np.zeros(problem.num_states)
+    places = _numbers(problem, list(given), "state in final_reward:")
+    values[places] = checks.finite(list(given.values()), "final_reward")
+    return values
+
+
+def _negated(signal: Any, what: str) -> Any:
+    if isinstance(signal, ByStep):
+        return ByStep([_negated(own, what) for own in signal.values])
+    if isinstance(signal, Listed):
+        return Listed(
+            _negated(signal.expected, what), signal.outcomes and signal.outcomes.times(-1)
+        )
+    return 0.0 - checks.as_floats(signal, what)
+
+
+def _reward(model: ModelFile, goal: str, is_named: bool) -> Any:
+    try:
+        return model.signal(goal)
+    except ValueError as error:
+        if is_named or "reward" in map(column_key, map(str, model.signal_names)):
+            raise
+        raise ValueError(
+            f"{error}. Name the one to optimise, with --minimize or --maximize (or minimize=)."
+        ) from None

@@ -1,0 +1,149 @@
+"""A model as a function that says what can happen in one state."""
+
+import difflib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rescrl_jax.core.progress import ticking
+from rescrl_jax.io.building import Asked, ModelFile
+from rescrl_jax.io.exploring import Exploration, asking, finite, mistake
+from rescrl_jax.io.rows import Rows
+from rescrl_jax.model import checks
+from rescrl_jax.model.criteria.choice import choose
+from rescrl_jax.model.labels import Values, several
+
+
+def explore(
+    outcomes: Any, start: Any, actions: Any, rates: Any, terminal: Any, asked: Asked, most: int
+) -> ModelFile:
+    """The arguments are those of `CMDP.from_function`."""
+    criterion = choose(asked.discount, asked.horizon, asked.long_run).name
+    if not callable(outcomes) or not (isinstance(rates, bool | None) or callable(rates)):
+        raise ValueError("outcomes must be a function of (state, action), and rates one or True")
+    if rates and criterion not in ("long_run", "episodic"):
+        raise ValueError("rates are for long_run=True, or for whole episodes with discount=1")
+    with asking("start", "it must be a hashable state, a list of them, or a dict of chances"):
+        starts = (
+            start if isinstance(start, Mapping) else dict.fromkeys(several(start) or [start], 1)
+        )
+    is_terminal, named = _ends(terminal)
+    with ticking() as tick:
+        found = Exploration(starts, checks.whole(most, "max_states", least=1), tick)
+        found.run(outcomes, _actions_of(actions, is_terminal))
+    states, owner = Values(found.states.labels), np.array(found.owner, int)
+    for state in map(
+        states.__getitem__, np.flatnonzero(np.bincount(owner, None, len(states)) == 0)
+    ):
+        if terminal is not True and not is_terminal(state):
+            raise ValueError(
+                f"state {state!r} has no action with an outcome. If nothing follows it, name it in "
+                "terminal=, or pass terminal=True."
+            )
+    if not len(owner):
+        raise ValueError("every start is terminal, so there is nothing to choose")
+    for state in named - found.states.keys():
+        warnings.warn(f"the terminal state {state!r} is never reached", stacklevel=3)
+    initial = np.zeros(len(states))
+    initial[found.starts] = checks.non_negative(list(starts.values()), "a chance in start")
+    if isinstance(start, Mapping):
+        checks.distribution(initial, "start", initial.shape)
+
+    (chance, successor), own = found.moves(), np.arange(len(owner))
+    which = np.repeat(own, np.diff([0, *found.ends]))  # each row's pair
+    sums, by_time = np.bincount(which, chance, len(own)), _by_time(found, rates)
+    clock = sums.max() or 1.0
+    if rates:
+        # Uniformisation (Jensen 1953): time ticks at the highest rate. A spare tick stays put.
+        which, successor = np.append(which, own), np.append(successor, owner)
+        chance = np.append(chance, clock - sums) / clock
+    elif (wrong := abs(sums - 1) > checks.ROUNDING).any():
+        place, total = found.place(wrong.argmax()), sums[wrong.argmax()]
+        raise ValueError(f"{place}: the chances sum to {total:.9g}, but must sum to 1")
+    else:
+        chance = chance / checks.renormaliser(sums)[which]
+    pairs = owner * len(found.actions) + found.action
+    if (twice := np.bincount(pairs)[pairs] > 1).any():
+        raise ValueError(f"{found.place(twice.argmax())}: that action is listed more than once")
+    rows = Rows(pairs[which], successor, chance, states, Values(found.actions.labels))
+    together = {names: found.place_of_row(row) for names, row in found.names.items()}
+    together |= {frozenset([name]): place for name, (_, place) in by_time.items()}
+    names = sorted({name for names in together for name in names}, key=str)
+
+    def signal(name: str) -> Any:
+        _require_spelling(name, names, together)
+        values = found.column(name)
+        if rates:
+            values = np.pad(values, (0, len(own)))
+            values += by_time[name][0][which] / clock if name in by_time else 0
+            values *= clock if asked.long_run else 1
+        return rows.signal(values)
+
+    accruing = frozenset(by_time) if rates else None
+    return ModelFile(rows.arguments(initial), names, signal, accruing=accruing)
+
+
+def _ends(terminal: Any) -> tuple[Callable[[Any], Any], set[Any]]:
+    if callable(terminal):
+        return terminal, set()
+    named = set() if terminal is True or terminal is False else set(several(terminal))
+    return named.__contains__, named
+
+
+def _actions_of(actions: Any, is_terminal: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    if isinstance(actions, str) or not (callable(actions) or hasattr(actions, "__iter__")):
+        raise ValueError(
+            f"actions is {actions!r}, but must be a list, or a function from a state to a list"
+        )
+    fixed = None if callable(actions) else list(actions)
+
+    def actions_of(state: Any) -> Any:
+        try:
+            return () if is_terminal(state) else list(actions(state)) if fixed is None else fixed
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise ValueError(
+                f"state {state!r}: its actions could not be listed: {cause}"
+            ) from error
+
+    return actions_of
+
+
+def _by_time(found: Exploration, rates: Any) -> dict[str, tuple[np.ndarray, str]]:
+    """By pair, what is earned in each unit of time, and the first place where it is."""
+    given: list[dict[str, Any]] = []
+    for state, action in zip(found.owner, found.action, strict=True) if callable(rates) else ():
+        try:
+            given.append({**rates(found.states.labels[state], found.actions.labels[action])})
+        except Exception as error:
+            raise mistake(error, found.place(len(given)), "rates must give a dict") from error
+    return {
+        name: (
+            finite([own.get(name, 0) for own in given], f"the signal {name!r}", found.place),
+            found.place(next(pair for pair, own in enumerate(given) if name in own)),
+        )
+        for name in set().union(*given)
+    }
+
+
+def _require_spelling(name: str, names: list[Any], together: Mapping[frozenset[Any], str]) -> None:
+    """A name left out counts as 0, so a slip in one branch would be a wrong answer in silence.
+
+    A name that is much like a wanted one, and is never given beside it, is taken for a slip.
+    """
+    if name not in names:
+        raise checks.unknown("signal", name, names)
+    for other in names:
+        if other == name or any({name, other} <= own for own in together):
+            continue
+        texts = name.casefold(), str(other).casefold()
+        is_numbered = len({text[:-1] for text in texts}) == 1 and not texts[0][-2:].isalpha()
+        is_close = difflib.SequenceMatcher(None, *texts).ratio() >= 0.75
+        if is_close and texts[0][:1] == texts[1][:1] and not is_numbered:
+            place = next(place for own, place in together.items() if other in own)
+            raise ValueError(
+                f"{place}: the signal {other!r} looks like a slip for {name!r}. If they are two "
+                "signals, give both in some outcome, even as 0."
+            )

@@ -1,0 +1,1 @@
+"""Answers in the user's own words and units."""

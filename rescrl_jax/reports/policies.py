@@ -1,0 +1,74 @@
+"""A policy as a table in the user's labels."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.host.graphs import reached
+from rescrl_jax.host.pairs import Pairs
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import meaning_of, notes_of
+from rescrl_jax.model.labels import labels_at, parts_of
+
+OWN_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "logged"
+
+
+def tables_of(run: Solution) -> list[tuple[float, np.ndarray]]:
+    """Its policy, or those of its mixture if no table will do, each with its weight."""
+    if run.status == Status.NONFINITE:
+        raise ValueError(f"there is no policy. {Status.NONFINITE.advice}")
+    if run.status != Status.NEEDS_MIXTURE or not run.mixture:
+        table = np.asarray(run.policy, float)
+        return [(1.0, table / table.sum(axis=-1, keepdims=True))]
+    tables = np.eye(run.policy.shape[-1])[np.asarray(run.mixture.actions)]
+    return [(float(w), own) for w, own in zip(run.mixture.weights, tables, strict=True) if w > 0]
+
+
+def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
+    model, frames, logged = meaning_of(problem).on_host(), [], notes_of(problem).logged
+    for draw, (weight, table) in enumerate(tables_of(run), 1):
+        visits = model.visits_of(table)
+        shown = (visits > 0 if problem.horizon else _reached(problem, table)) & ~_ends(problem)
+        *step, state, action = taken = np.nonzero(table * shown[..., None])
+        columns: dict[str, Any] = {}
+        columns |= {"draw": draw, "weight": weight} if run.status == Status.NEEDS_MIXTURE else {}
+        columns |= {"step": step[0]} if step else {}
+        columns |= _with_parts("state", problem.state_names, state, columns)
+        columns |= _with_parts("action", problem.action_names, action, columns)
+        columns |= {"chance": table[taken], "share": weight * visits[taken[:-1]] * table[taken]}
+        columns |= {} if logged is None else {"logged": logged[state, action]}
+        frames.append(pd.DataFrame(columns))
+    frame = pd.concat(frames, ignore_index=True)
+    return frame.assign(share=frame["share"] / (frame["share"].sum() or 1))
+
+
+def _reached(problem: CMDP, table: np.ndarray) -> np.ndarray:
+    pairs = Pairs(problem.transition_matrix(), np.arange(table.size) // problem.num_actions)
+    return reached(pairs.graph(table.ravel()), np.asarray(problem.initial) > 0)
+
+
+def _ends(problem: CMDP) -> np.ndarray:
+    """The states in which there is nothing to choose, and nothing more happens."""
+    mask, count = problem.action_mask, problem.num_actions
+    if mask is None or mask.ndim > 2 or np.ndim(problem.utilities) > 3 or problem.reward.ndim > 2:
+        return np.zeros(problem.num_states, bool)
+    pairs = Pairs.of(problem.transition_matrix().copy(), np.arange(mask.size) // count)
+    is_busy = (
+        (pairs.leaving > 0).reshape(mask.shape) | (problem.reward != 0) | problem.utilities.any(0)
+    )
+    return (mask.sum(axis=1) == 1) & ~(is_busy & mask).any(axis=1)
+
+
+def _with_parts(
+    name: str, names: Any, numbers: np.ndarray, taken: dict[str, Any]
+) -> dict[str, Any]:
+    """A column of labels, and one for each of their parts."""
+    if names is None:
+        return {name: numbers}
+    distinct, places = np.unique(numbers, return_inverse=True)
+    labels = [{name: own} | parts_of(own, name) for own in labels_at(names, distinct)]
+    frame = pd.DataFrame(labels, columns=None if labels else [name]).iloc[places]
+    used = {*OWN_COLUMNS, *taken} - {name}
+    return {f"{name}_{key}" if key in used else key: own.to_numpy() for key, own in frame.items()}

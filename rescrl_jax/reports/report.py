@@ -1,0 +1,115 @@
+"""`rc.report`."""
+
+import functools
+import html
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
+from rescrl_jax.host.model import Mixture
+from rescrl_jax.io.text import printable
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import constraints_of, meaning_of, policy_shape
+from rescrl_jax.model.precision import in_float64
+from rescrl_jax.reports.policies import visited_table
+from rescrl_jax.reports.tables import number, table_text
+from rescrl_jax.reports.text import Table, Telling
+from rescrl_jax.sweeps.variables import MIXTURE
+
+
+def report(problem: CMDP, solution: Any) -> "Report":
+    """Tell what a solution means: print it, or read its `limits` and its `policy`.
+
+    Args:
+        problem: the one that was solved.
+        solution: from `solve`, or one run of a sweep, as in `results.sel(alpha=0.1)`.
+    """
+    if not isinstance(problem, CMDP):
+        raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
+    run = one_run(solution)
+    shapes = policy_shape(problem), (len(problem.constraint_names),)
+    if (np.shape(run.policy), np.shape(run.relaxation)) != shapes:
+        raise ValueError(f"the solution is not one run on {problem!r}")
+    rounding = max(1e-9, 8 * float(np.finfo(run.reward_value.dtype).eps))
+    return Report(in_float64(problem), run, rounding)
+
+
+def one_run(given: Any) -> Solution:
+    """As NumPy arrays."""
+    if isinstance(given, Solution):
+        return with_mixture(jax.device_get(given), given)
+    names = [name for name in Solution.__dataclass_fields__ if name[0] != "_"][:-2]
+    if not set(names) <= set(getattr(given, "data_vars", ())) or given["status"].size != 1:
+        raise ValueError("give a Solution, or one whole run of a sweep, chosen with .sel or .isel")
+    given = given.squeeze(given["status"].dims)
+    fields: Any = {name: given[name].values for name in names}
+    fields["status"] = Status[given["status"].item()]
+    if MIXTURE[0] not in given:
+        return Solution(**fields)
+    return MixedSolution(**fields, mixture=Mixture(*(given[name].values for name in MIXTURE)))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """Printing it also solves for what each limit could reach. Its tables solve nothing."""
+
+    problem: CMDP
+    solution: Solution
+    _rounding: float = 1e-9
+    _pricing: str = "A larger α loosens less, and hard=True forbids it."
+    _remarks: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def limits(self) -> pd.DataFrame:
+        """A row for each limit, by the step if it was given so.
+
+        `gain` is by how much the goal's total would improve if the limit were 1% looser, at the
+        present price. The true gain is no more.
+        """
+        limits, run = constraints_of(self.problem), self.solution
+        totals = np.array([limits.totals, run.relaxed_thresholds, run.constraint_values], float)
+        values = np.where(limits.per_step, meaning_of(self.problem).rate(totals), totals)
+        price, sizes = np.array(run.multiplier, float), abs(totals).max(axis=0, initial=0)
+        worth = price * np.where(sizes > 0, sizes, 1)
+        columns = {"limit": np.where(limits.signs > 0, ">=", "<=")}
+        columns |= dict(zip(("asked", "relaxed_to", "achieved"), values, strict=True))
+        columns["binds"] = worth > self._rounding * abs(run.reward_value)
+        columns["gain"] = (
+            price * abs(totals[0]) / 100 * (np.nan if run.status == Status.INFEASIBLE else 1)
+        )
+        columns |= {"hard": limits.hard, "per_step": limits.per_step}
+        return pd.DataFrame(columns, pd.Index(self.problem.constraint_names, name="constraint"))
+
+    @functools.cached_property
+    def policy(self) -> pd.DataFrame:
+        """A row for each action taken in a state that is visited, with its share of all visits."""
+        return visited_table(self.problem, self.solution)
+
+    @functools.cached_property
+    def _lines(self) -> list[str | Table]:
+        telling = Telling(self.problem, self._rounding, self._pricing, self._remarks)
+        return list(telling.lines(self.solution))
+
+    def __repr__(self) -> str:
+        lines = (
+            table_text(*own) if isinstance(own, Table) else printable(own) for own in self._lines
+        )
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        def shown(line: str | Table) -> str:
+            if isinstance(line, str):
+                return f"<p>{html.escape(printable(line))}</p>"
+            cells = [[number(x) if isinstance(x, float) else x for x in row] for row in line.rows]
+            return pd.DataFrame(cells, columns=line.header).to_html(index=False)
+
+        parts = [
+            *map(shown, filter(None, self._lines)),
+            self.policy.to_html(index=False, max_rows=20),
+        ]
+        # The classes keep a notebook from reading users' dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,0 +1,175 @@
+"""What a report says about one solution, line by line."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rescrl_jax.analysis.conflicts import certified_value, holding, in_conflict
+from rescrl_jax.analysis.values import most_of
+from rescrl_jax.core.solution import OPTIMAL, Solution, Status
+from rescrl_jax.host.model import Mixture
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import constraints_of, meaning_of, notes_of
+from rescrl_jax.reports.tables import number
+from rescrl_jax.reports.wording import goal_words, limit_text, limit_words, rates_of, with_rate
+
+_FAR = 0.2  # the share by which a long-run mean must differ from a discounted rate to be shown
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+
+
+Lines = Iterator[str | Table]
+
+
+@dataclass(frozen=True)
+class Telling:
+    problem: CMDP
+    rounding: float  # the share of a number that may be only that
+    pricing: str  # how to loosen less
+    remarks: tuple[str, ...]  # that come before the gap
+
+    @property
+    def labels(self) -> tuple[Any, Any]:
+        """Of the states and of the actions."""
+        problem = self.problem
+        states, actions = range(problem.num_states), range(problem.num_actions)
+        return problem.state_names or states, problem.action_names or actions
+
+    def lines(self, run: Solution) -> Lines:
+        status = Status(int(run.status))
+        if self.problem.constraint_names:
+            yield from self._constraints(run, status)
+            yield from self._randomising(run)
+            yield from self._compare_with_long_run(run)
+        name, value = (
+            goal_words(self.problem),
+            notes_of(self.problem).sign * float(run.reward_value),
+        )
+        name = "D" + name[1:] if self.problem.criterion == "discounted" else name
+        yield f"{name}: {with_rate(self.problem, value)}"
+        yield from self.remarks
+        if status != Status.INFEASIBLE:
+            yield f"Gap: {float(run.gap):.2g}"
+        yield f"Status: {status.name}. {status.advice}"
+
+    def _constraints(self, run: Solution, status: Status) -> Lines:
+        problem, constraints, rows = self.problem, constraints_of(self.problem), []
+        best, words = most_of(problem), limit_words(problem)
+        table = np.stack([constraints.totals, best, run.relaxed_thresholds, run.constraint_values])
+        for i, rule in enumerate(constraints.rules):
+            price = "" if status == Status.INFEASIBLE else run.multiplier[i]
+            name, hard = limit_text(problem, i), "(hard)" * rule.hard
+            rates = rates_of(problem, table[:, i]) * (not words[i].startswith("chance"))
+            rows.append(
+                [name if rates else f"{name} {hard}".strip(), words[i], *table[:, i], price]
+            )
+            rows += [[hard, "per step", *own, ""] for own in rates]
+        yield Table(
+            ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
+        )
+        yield ""
+        if status == Status.INFEASIBLE:
+            conflict = ", ".join(in_conflict(problem, run))
+            yield (f"These hard constraints cannot be met: {conflict}. This policy comes closest.")
+        elif status not in OPTIMAL:
+            yield from self._explain_misses(run)
+        else:
+            yield from self._explain_loosening(run, best)
+            goal, verb = notes_of(problem).goal, "gain" if notes_of(problem).sign > 0 else "save"
+            yield (f"A price is what one more unit of loosening would {verb} in {goal}.")
+        yield ""
+
+    def _beyond(self, limits: Any, totals: Any) -> np.ndarray:
+        """By how much each total is on the wrong side of its limit, where that is not rounding."""
+        excess = constraints_of(self.problem).signs * (limits - totals)
+        return np.where(excess > self.rounding * np.maximum(abs(limits), abs(totals)), excess, 0)
+
+    def _explain_misses(self, run: Solution) -> Lines:
+        missed = self._beyond(run.relaxed_thresholds, run.constraint_values)
+        for name, amount in zip(self.problem.constraint_names, missed, strict=True):
+            if amount:
+                yield (f"This policy misses its limit on {name} by {number(amount)}.")
+        yield ("The answer is not certified, so its limits and prices may be wrong.")
+
+    def _explain_loosening(self, run: Solution, best: np.ndarray) -> Lines:
+        problem, constraints = self.problem, constraints_of(self.problem)
+        amounts, hard = self._beyond(constraints.totals, run.relaxed_thresholds), constraints.hard
+        if not amounts.any():
+            yield ("No limit was loosened.")
+            return
+        together = certified_value(holding(problem, np.ones_like(hard)))
+        out_of_reach = self._beyond(constraints.totals, best) > 0
+        for i in np.flatnonzero(amounts):
+            # A limit that is within reach can clash only with the hard ones.
+            alone = -np.inf if out_of_reach[i] else 0.0
+            if hard.any() and not out_of_reach[i] and together == -np.inf:
+                alone = certified_value(holding(problem, hard | (np.arange(len(hard)) == i)))
+            why = ""
+            if np.isfinite(together):
+                why = " It could have been met, and was loosened by choice."
+            elif alone == -np.inf:
+                why = " No policy meets it" + " and the hard constraints" * bool(hard.any()) + "."
+            elif together == -np.inf and np.isfinite(alone):
+                why = " It could have been met, but not together with all the others."
+            yield (f"{problem.constraint_names[i]} was loosened by {number(amounts[i])}.{why}")
+        if np.isfinite(together):
+            gain = number(float(run.reward_value) - together)
+            yield (f"Loosening improves {notes_of(problem).goal} by {gain}.")
+        yield self.pricing
+
+    def _randomising(self, run: Solution) -> Lines:
+        policy, (states, actions) = np.asarray(run.policy), self.labels
+        if run.status == Status.NEEDS_MIXTURE and run.mixture:
+            yield from self._mixture(run.mixture)
+            return
+        mixed = np.argwhere((policy > 0).sum(axis=-1) > 1)
+        places = "(step, state) pairs" if self.problem.horizon else "states"
+        if not len(mixed):
+            yield (
+                f"The policy takes one action in each state{' at each step' * (policy.ndim > 2)}."
+            )
+        else:
+            yield (f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {places}:")
+        for place in map(tuple, mixed[: len(self.problem.constraint_names)]):
+            row, when = policy[place], f"step {place[0]}, " * (policy.ndim > 2)
+            chances = (f"{actions[a]} {number(row[a])}" for a in row.nonzero()[0])
+            yield (f"  {when}{states[place[-1]]}: {', '.join(chances)}")
+        yield ""
+
+    def _mixture(self, mixture: Mixture) -> Lines:
+        (states, actions), used = self.labels, mixture.weights > 0
+        differing = np.flatnonzero(np.ptp(mixture.actions[used], axis=0))
+        yield ("Draw one of these policies at the start, and keep to it. --out writes them whole.")
+        for weight, own in zip(mixture.weights[used], mixture.actions[used], strict=True):
+            listed = "; ".join(f"{states[s]}: {actions[own[s]]}" for s in differing[:5])
+            yield (f"  with chance {number(weight)}, {listed}{'; …' * (len(differing) > 5)}")
+        yield ""
+
+    def _compare_with_long_run(self, run: Solution) -> Lines:
+        """A discounted rate weighs the first steps most, and can hide where the policy ends up."""
+        problem, per_step = self.problem, constraints_of(self.problem).per_step
+        if (
+            problem.criterion != "discounted"
+            or not per_step.any()
+            or run.status == Status.NONFINITE
+        ):
+            return
+        with np.errstate(all="ignore"):
+            model = meaning_of(problem.replace(long_run=True)).on_host()
+            totals = model.follow(np.asarray(run.policy)).totals
+        means = constraints_of(problem).signs * totals.values[1:] + 0.0
+        (rates,) = rates_of(problem, run.constraint_values)
+        far = per_step & (abs(means - rates) > _FAR * np.maximum(abs(means), abs(rates)))
+        for i in np.flatnonzero(far):
+            yield (
+                f"In the long run this policy's {problem.constraint_names[i]} averages "
+                f"{number(means[i])} a step, not the discounted {number(rates[i])}."
+            )
+        if far.any():
+            yield ("To limit the long-run mean, use --long-run in place of --discount.")
+            yield ""
