@@ -33,7 +33,10 @@ if TYPE_CHECKING:
     from rescrl_jax.algorithms.registry import *  # noqa: F403
     from rescrl_jax.io.problems import load_problem, save_problem
     from rescrl_jax.io.results import load_results, save_results
+    from rescrl_jax.promises.promise import promise
     from rescrl_jax.reports.report import report
+    from rescrl_jax.risk.chance_limits import chance_limit
+    from rescrl_jax.risk.distributions import distribution
 
 __all__ = [
     "CMDP",
@@ -53,8 +56,10 @@ __all__ = [
     "attainable_range",
     "baselines",
     "by_step",
+    "chance_limit",
     "compare",
     "conflicts",
+    "distribution",
     "evaluate_policy",
     "first_policy",
     "load_problem",
@@ -64,6 +69,7 @@ __all__ = [
     "primal_value",
     "problems",
     "project_simplex",
+    "promise",
     "regrets",
     "report",
     "sample_trajectories",
@@ -83,6 +89,9 @@ __version__ = importlib.metadata.version("rescrl-jax")
 _LAZY = {
     "FeaturePolicy": "algorithms.learned.parametric",
     "ResilientDuals": "algorithms.learned.duals",
+    "chance_limit": "risk.chance_limits",
+    "distribution": "risk.distributions",
+    "promise": "promises.promise",
     "report": "reports.report",
     "load_problem": "io.problems",
     "save_problem": "io.problems",

@@ -81,7 +81,8 @@ def test_contract(name, tmp_path):
 
 
 def test_every_built_in_is_held_to_the_contract():
-    assert {entry.label for entry in registry.ALGORITHMS} <= set(ALGORITHMS)
+    """`Deterministic` never runs in the loop, and has tests of its own."""
+    assert {entry.label for entry in registry.ALGORITHMS} <= {*ALGORITHMS, "Deterministic"}
 
 
 def test_the_manuals_natural_gradient_converges():

@@ -16,11 +16,12 @@ from rescrl_jax.analysis import comparison, conflicts, regrets, settling, values
 from rescrl_jax.cli.main import app
 from rescrl_jax.core import solution
 from rescrl_jax.model import evaluation, scaled_cost, trajectories
+from rescrl_jax.promises.promise import Promise
 from rescrl_jax.reports.report import Report
 
 ROOT = Path(__file__).parents[1]
 LAYERS = "batching codegen linalg host model core algorithms solve analysis files sweeps".split()
-LAYERS += ["problems", "io", "reports", "plots", "paper", "cli", "baselines"]
+LAYERS += ["problems", "io", "risk", "reports", "promises", "plots", "paper", "cli", "baselines"]
 # Users get these from public functions, and read their attributes.
 RETURNED = (
     values.PrimalValue,
@@ -28,6 +29,7 @@ RETURNED = (
     regrets.Regrets,
     comparison.Comparison,
     Report,
+    Promise,
     conflicts.Conflicts,
     duals.DualState,
     evaluation.Evaluation,

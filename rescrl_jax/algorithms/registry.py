@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from rescrl_jax.core.settings import layers
 
 if TYPE_CHECKING:  # for users' type checkers
+    from rescrl_jax.algorithms.deterministic.method import Deterministic as Deterministic
     from rescrl_jax.algorithms.exact.method import Exact as Exact
     from rescrl_jax.algorithms.learned.parametric import ParametricPD as ParametricPD
     from rescrl_jax.algorithms.online import Online as Online
@@ -31,6 +32,7 @@ class Entry(NamedTuple):
 
 ALGORITHMS = (
     Entry("Exact", "algorithms.exact.method", "Exact", "curve"),
+    Entry("Deterministic", "algorithms.deterministic.method", "Deterministic"),
     Entry("ResPG-PD", "algorithms.respg", "ResPGPD", "bar"),
     Entry("ResOPG-PD", "algorithms.resopg", "ResOPGPD", "cross"),
     Entry("ParametricPD", "algorithms.learned.parametric", "ParametricPD"),

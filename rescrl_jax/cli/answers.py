@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from rescrl_jax.cli.terminal import say, show_table
-from rescrl_jax.core.solution import MixedSolution, Solution, Status
+from rescrl_jax.core.solution import MixedSolution, Solution, Status, tables_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of, meaning_of, notes_of
 from rescrl_jax.model.labels import as_texts
-from rescrl_jax.reports.policies import tables_of
 from rescrl_jax.reports.wording import rates_of, total_words
 from rescrl_jax.sweeps.variables import choose_variables
 

@@ -12,7 +12,7 @@ import typer
 
 from rescrl_jax import __version__
 from rescrl_jax.batching.cache import mend_cache, use_compilation_cache
-from rescrl_jax.cli import doctor, inspect, paper, run, solve
+from rescrl_jax.cli import doctor, inspect, paper, promise, run, solve
 from rescrl_jax.cli.terminal import complain
 
 app = typer.Typer(
@@ -64,7 +64,14 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-for _command in (solve.solve, inspect.inspect, run.run, paper.paper, doctor.doctor):
+for _command in (
+    solve.solve,
+    inspect.inspect,
+    promise.promise,
+    run.run,
+    paper.paper,
+    doctor.doctor,
+):
     app.command()(_with_plain_errors(_command))
 
 

@@ -50,3 +50,7 @@ Query = Annotated[
 Constants = Annotated[str | None, Option(metavar="N=3,p=0.5", help="Those that it leaves open.")]
 Soft = Annotated[bool, Option("--soft", help="Let the query's bounds give way at a price.")]
 Log = Annotated[bool, Option("--log", help="The CSV has a row for each logged step.")]
+Deterministic = Annotated[
+    bool, Option("--deterministic", help="Take one action in each state, with no dice.")
+]
+PolicyFile = Annotated[Path | None, Option(help="Write the policy to this CSV.")]

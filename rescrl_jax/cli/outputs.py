@@ -32,3 +32,11 @@ def require_picture_format(path: Path) -> None:
     endings = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
     if path.suffix.lower() not in endings:
         raise checks.unknown("format for --plot:", path.suffix, endings)
+
+
+def require_other_files(source: Path, outputs: list[Path | None], overwrite: bool) -> None:
+    """Those that are asked for must be writable, and not what is read."""
+    for path in (paths := [path for path in outputs if path]):
+        if path.resolve() == source.resolve():
+            raise ValueError(f"{path} is the model itself: write somewhere else")
+    require_writable(paths, overwrite)

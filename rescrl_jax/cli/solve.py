@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from rescrl_jax.algorithms.deterministic.method import Deterministic
 from rescrl_jax.analysis.values import precisely
 from rescrl_jax.cli import answers, options
-from rescrl_jax.cli.outputs import require_picture_format, require_writable
+from rescrl_jax.cli.outputs import require_other_files, require_picture_format
 from rescrl_jax.cli.terminal import say, show
 from rescrl_jax.io.building import Asked, Reading, build_problem, label_texts
 from rescrl_jax.io.limits import parse_limits, parse_numbers
@@ -76,7 +77,7 @@ def solve(
         int | None, Option(metavar="N", help="Also give the plain totals over N steps.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the Solution as JSON.")] = False,
-    out: Annotated[Path | None, Option(help="Write the policy to this CSV.")] = None,
+    out: options.PolicyFile = None,
     plot: Annotated[
         Path | None, Option(help="The trade-off's picture. The default is tradeoff.png.")
     ] = None,
@@ -88,6 +89,7 @@ def solve(
     constants: options.Constants = None,
     soft: options.Soft = False,
     log: options.Log = False,
+    deterministic: options.Deterministic = False,
 ) -> None:
     """Find which constraints give way, by how much, and what to do in each state.
 
@@ -132,11 +134,12 @@ def solve(
         f"Loosening by x was priced at α·x{'²' * (cost is not CostKind.linear)}, with α = "
         f"{number(alphas[0])}{'' if alpha else ' (the default)'}."
     )
+    algorithm: Any = Deterministic() if deterministic else None
     if axis:
-        results = sweep(problem, priced, over=over, progress=sys.stderr.isatty())
+        results = sweep(problem, priced, algorithm, over=over, progress=sys.stderr.isatty())
         runs = [one_run(results.isel({axis: i})) for i in range(results.sizes[axis])]
     else:
-        runs = [precisely(functools.partial(solve_one, progress=True), problem, priced)]
+        runs = [precisely(functools.partial(solve_one, progress=True), problem, priced, algorithm)]
     found = answers.Runs(problem, runs, axis, over[axis] if axis else [0.0], horizon)
     if out:
         write_table(answers.policy_table(found, label_texts(terminal)), out)
@@ -149,7 +152,13 @@ def solve(
         found.show_tradeoff(axis, pricing)
     else:
         pricing += " A larger --alpha loosens less, and --hard forbids it."
-        show(str(Report(problem, runs[0], _pricing=pricing, _remarks=_plain_totals(found))))
+        show(
+            str(
+                Report(
+                    problem, runs[0], _cost=priced, _pricing=pricing, _remarks=_plain_totals(found)
+                )
+            )
+        )
     for path in filter(None, (out, plot)):
         say(f"Wrote {path}")
 
@@ -175,13 +184,9 @@ def _parse_scale(text: str) -> tuple[str, Any]:
 
 
 def _check_outputs(model: Path, out: Path | None, plot: Path | None, overwrite: bool) -> None:
-    paths = [path for path in (out, plot) if path]
-    for path in paths:
-        if path.resolve() == model.resolve():
-            raise ValueError(f"{path} is the model itself: write somewhere else")
     if out and plot and out.resolve() == plot.resolve():
         raise ValueError(f"--out and --plot are both {out}: give each its own file")
-    require_writable(paths, overwrite)
+    require_other_files(model, [out, plot], overwrite)
     if plot:
         require_picture_format(plot)
 

@@ -230,7 +230,8 @@ def _loss(setup: Setup, state: Any) -> Array:
     found = evaluate_rows(
         setup.problem, state.policy, hooks_of(setup.algorithm).values_guess(state)
     )
-    return jnp.maximum(setup.optimum - found.reward_value + setup.cost.least(found.slack), 0)
+    paid = setup.cost.value(setup.cost.best_relaxation(found.slack))
+    return jnp.maximum(setup.optimum - found.reward_value + paid, 0)
 
 
 def check_state(problem: CMDP, algorithm: Any, state: Any) -> None:

@@ -21,6 +21,7 @@ class Status(enum.IntEnum):
     INFEASIBLE = 2
     NONFINITE = 3
     NEEDS_MIXTURE = 4
+    FEASIBLE = 5
 
     @property
     def advice(self) -> str:
@@ -39,6 +40,8 @@ _ADVICE = {
     Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
     Status.NEEDS_MIXTURE: "The optimum was found, but no single table of probabilities that earns "
     "it. Draw one policy of the mixture at the start, and keep to it.",
+    Status.FEASIBLE: "The policy meets its limits, after any loosening. A deterministic one may be "
+    "better by up to the gap, and a larger effort may find it.",
 }
 # The fields whose names begin so have a last axis of constraints.
 CONSTRAINT_FIELDS = ("relaxation", "multiplier", "constraint_values", "relaxed_thresholds")
@@ -160,3 +163,14 @@ def with_mixture(
     found = source._find_mixture if isinstance(source, Solution) else source
     object.__setattr__(solution, "_find_mixture", found)
     return solution
+
+
+def tables_of(run: Solution) -> list[tuple[float, np.ndarray]]:
+    """Its policy, or those of its mixture if no table will do, each with its weight."""
+    if run.status == Status.NONFINITE:
+        raise ValueError(f"there is no policy. {Status.NONFINITE.advice}")
+    if run.status != Status.NEEDS_MIXTURE or not run.mixture:
+        table = np.asarray(run.policy, float)
+        return [(1.0, table / table.sum(axis=-1, keepdims=True))]
+    tables = np.eye(run.policy.shape[-1])[np.asarray(run.mixture.actions)]
+    return [(float(w), own) for w, own in zip(run.mixture.weights, tables, strict=True) if w > 0]

@@ -33,12 +33,10 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     """States and actions are numbered in the order of their first rows, terminal states last."""
     sheet, horizon = sheet_of(source, COLUMNS, reading.decimal), reading.horizon
     terminal = sheet.texts_of(reading.terminal)
-    state, states = pd.factorize(sheet.labels("state"))
-    action, actions = pd.factorize(sheet.labels("action"))
-    sheet.warn_of_look_alikes("state")
-    sheet.warn_of_look_alikes("action")
+    (state, states), (action, actions) = sheet.numbered("state"), sheet.numbered("action")
     live = len(states)
-    successor, states = _successors(sheet, pd.Index(states), state, list(dict.fromkeys(terminal)))
+    successor, states = numbered_successors(sheet, pd.Index(states), state, terminal)
+    _require_rows(sheet, states, successor)
     require_problem_fits(len(states), len(actions), len(state), 0)
     shape, pair = (len(states), len(actions)), state * len(actions) + action
 
@@ -120,10 +118,11 @@ def _refuse_several_models(sheet: Sheet, rows: np.ndarray, total: float) -> None
             )
 
 
-def _successors(
+def numbered_successors(
     sheet: Sheet, states: pd.Index, state: np.ndarray, terminal: list[str]
 ) -> tuple[np.ndarray, pd.Index]:
-    targets = sheet.labels("next_state")
+    """−1 for one with no rows that is not terminal. The states gain the terminal ones."""
+    targets, terminal = sheet.labels("next_state"), list(dict.fromkeys(terminal))
     for name in terminal:
         if name in states:
             row = int((state == states.get_loc(name)).argmax())
@@ -131,9 +130,12 @@ def _successors(
         if name not in targets:
             raise checks.unknown("terminal state", name, pd.Index(targets).difference(states))
     states = states.append(pd.Index(terminal, dtype=states.dtype))
-    successor = states.get_indexer(targets)
+    return states.get_indexer(targets), states
+
+
+def _require_rows(sheet: Sheet, states: pd.Index, successor: np.ndarray) -> None:
     if (successor < 0).any():
-        row = int(successor.argmin())
+        row, targets = int(successor.argmin()), sheet.labels("next_state")
         close = difflib.get_close_matches(targets[row], states[:10_000], n=1)
         raise sheet.error(
             row,
@@ -142,4 +144,3 @@ def _successors(
             + (f"Did you mean {close[0]!r}? " if close else "")
             + "If nothing happens after it, declare it with --terminal or terminal=.",
         )
-    return successor, states

@@ -9,6 +9,7 @@ import pandas as pd
 
 from rescrl_jax.io.building import Asked, ModelFile, Reading, build_problem
 from rescrl_jax.io.csv_model import read_csv_model
+from rescrl_jax.io.log_model import Log
 from rescrl_jax.io.npz_model import read_npz_model, write_npz_problem
 from rescrl_jax.io.storm_model import read_storm_model
 from rescrl_jax.io.text import naming
@@ -80,16 +81,26 @@ def save_problem(problem: CMDP, path: str | os.PathLike[str]) -> None:
 def read_model(source: Any, reading: Reading) -> ModelFile:
     if reading.horizon is not None:
         reading = reading._replace(horizon=checks.whole(reading.horizon, "the horizon", least=1))
-    reader: Any = read_csv_model
-    if not isinstance(source, pd.DataFrame):
-        suffix, size = (source := Path(source)).suffix.lower(), source.stat().st_size / 1e9
-        if suffix in (".xlsx", ".xls", ".ods"):
-            raise ValueError("save the sheet as a UTF-8 CSV first")
-        reader, most = _READERS[suffix := suffix if suffix in _READERS else ".csv"]
-        if size > most:
-            raise ValueError(f"it is {size:.2f} GB, and the limit for a {suffix} is {most:g} GB")
+    source, reader = checked_source(source)
     if reader is read_storm_model and (reading.terminal or reading.decimal):
         raise ValueError("terminal states and decimal marks are for CSV files")
     if reader is not read_storm_model and (reading.query or reading.constants or reading.soft):
         raise ValueError("query, constants and soft are for PRISM, JANI and DRN files")
-    return reader(source, reading)
+    if reading.is_log and reader is not read_csv_model:
+        raise ValueError("a log must be a CSV or a DataFrame")
+    return Log.read(source, reading).model() if reading.is_log else reader(source, reading)
+
+
+def checked_source(source: Any) -> tuple[Any, Any]:
+    """A DataFrame or the Path of a file that is not too large, and its reader."""
+    if isinstance(source, pd.DataFrame):
+        return source, read_csv_model
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"give a file's path or a DataFrame, not a {type(source).__name__}")
+    suffix, size = (source := Path(source)).suffix.lower(), source.stat().st_size / 1e9
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise ValueError("save the sheet as a UTF-8 CSV first")
+    reader, most = _READERS[suffix := suffix if suffix in _READERS else ".csv"]
+    if size > most:
+        raise ValueError(f"it is {size:.2f} GB, and the limit for a {suffix} is {most:g} GB")
+    return source, reader

@@ -104,7 +104,13 @@ class Sheet:
         known = {"", *map(column_key, names)}
         return [header for header in self.headers if column_key(header) not in known]
 
-    def warn_of_look_alikes(self, name: str) -> None:
+    def numbered(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's number, and the labels in the order of their first rows."""
+        found = pd.factorize(self.labels(name))
+        self._warn_of_look_alikes(name)
+        return found
+
+    def _warn_of_look_alikes(self, name: str) -> None:
         """A slip in typing a label makes a new one, which takes that row from the one meant."""
         codes, labels = self._columns[self._position(name)]
         seen: dict[str, int] = {}

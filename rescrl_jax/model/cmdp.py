@@ -179,6 +179,38 @@ class CMDP:
         return build_problem(model, asked, constraints, None, minimize, maximize)
 
     @classmethod
+    def from_log(
+        cls,
+        log: Any,
+        *,
+        discount: float | None = None,
+        horizon: int | None = None,
+        long_run: bool = False,
+        constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
+        start: Any = None,
+        terminal: Any = None,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        decimal: str | None = None,
+        final_reward: Any = None,
+        must_reach: Any = None,
+    ) -> "CMDP":
+        """Count a model from a DataFrame or a CSV of logged steps. See `load_problem` for the rest.
+
+        It needs the columns state, action and next_state, and any others are signals. `episode`
+        gives the starts, and `step` the order within one. A pair that it lacks is unavailable.
+        The optimum of a counted model tends to break its limits in the world: see `promise`.
+        """
+        from rescrl_jax.io.building import Asked, Reading, build_problem
+        from rescrl_jax.io.problems import read_model
+        from rescrl_jax.io.text import naming
+
+        with naming(log):
+            model = read_model(log, Reading(terminal, decimal, is_log=True))
+            asked = Asked(discount, horizon, long_run, final_reward, must_reach)
+            return build_problem(model, asked, constraints, start, minimize, maximize)
+
+    @classmethod
     def from_gymnasium(
         cls,
         env: Any,

@@ -195,6 +195,13 @@ def is_sampled(problem: CMDP) -> bool:
     return problem._sampler is not None
 
 
+def with_mask(problem: CMDP, mask: np.ndarray) -> CMDP:
+    """With fewer actions. As a step in a search, it gets no warning that a policy may never end."""
+    is_free = problem.criterion == "episodic" and problem._goals is None
+    goals = np.ones(problem.num_states, bool) if is_free else problem._goals
+    return dataclasses.replace(problem, action_mask=mask, _goals=goals)
+
+
 def with_sampler(problem: CMDP, sampler: Sampler | None) -> CMDP:
     return dataclasses.replace(problem, _sampler=sampler)
 

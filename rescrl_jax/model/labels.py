@@ -46,7 +46,8 @@ class Notes:
     # In continuous time, the limits whose signals are earned by the unit of time, and "reward".
     accruing: frozenset[str] | None = None
     logged: Any = field(default=None, compare=False)  # (state, action) the rows of its log
-    # For each limit on a chance, the signal that is totalled and the limit on that total.
+    chances: frozenset[str] = frozenset()  # the limits that `chance_limit` made
+    # By the name of the latest of those, the constraint whose place it took.
     at_risk: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 

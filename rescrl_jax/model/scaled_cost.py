@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -66,11 +65,13 @@ class ScaledCost:
         """h(ξ)."""
         return applied(_value, self.known, relaxation / self.scale)
 
-    def least(self, slack: Array) -> Array:
-        """The least h(ξ) with ξ ≤ slack: what a policy pays for the soft limits that it misses."""
+    def best_relaxation(self, slack: Any) -> Any:
+        """The cheapest ξ ≤ slack, with which a policy pays for the soft limits that it misses."""
+        xp = checks.array_module(slack)
         if not self.is_general:
-            return self.value(self.project(jnp.minimum(slack, 0)))
-        return self.value(minimize_under(self.value, self.project(slack), self.bound))
+            return xp.where(np.array(self.hard, bool), 0, xp.minimum(slack, 0))
+        scaled = self.project(slack) / self.scale, self.bound / self.scale
+        return self.scale * applied(_least, self.known, *scaled)
 
     def gradient(self, relaxation: Array) -> Array:
         """∇h(ξ)."""
@@ -103,6 +104,10 @@ class ScaledCost:
 
 def _value(cost: Cost, *arrays: Any) -> Any:
     return cost.value(*arrays)
+
+
+def _least(cost: Cost, *arrays: Any) -> Any:
+    return minimize_under(cost.value, *arrays)
 
 
 def _prox(cost: Cost, *arrays: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.core.solution import Solution, Status, tables_of
 from rescrl_jax.host.graphs import reached
 from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.model.cmdp import CMDP
@@ -13,17 +13,6 @@ from rescrl_jax.model.interface import meaning_of, notes_of
 from rescrl_jax.model.labels import labels_at, parts_of
 
 OWN_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "logged"
-
-
-def tables_of(run: Solution) -> list[tuple[float, np.ndarray]]:
-    """Its policy, or those of its mixture if no table will do, each with its weight."""
-    if run.status == Status.NONFINITE:
-        raise ValueError(f"there is no policy. {Status.NONFINITE.advice}")
-    if run.status != Status.NEEDS_MIXTURE or not run.mixture:
-        table = np.asarray(run.policy, float)
-        return [(1.0, table / table.sum(axis=-1, keepdims=True))]
-    tables = np.eye(run.policy.shape[-1])[np.asarray(run.mixture.actions)]
-    return [(float(w), own) for w, own in zip(run.mixture.weights, tables, strict=True) if w > 0]
 
 
 def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:

@@ -9,24 +9,35 @@ import jax
 import numpy as np
 import pandas as pd
 
+from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.host.model import Mixture
 from rescrl_jax.io.text import printable
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, meaning_of, policy_shape
+from rescrl_jax.model.interface import (
+    constraints_of,
+    meaning_of,
+    notes_of,
+    policy_shape,
+    with_totals,
+)
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.reports.policies import visited_table
 from rescrl_jax.reports.tables import number, table_text
 from rescrl_jax.reports.text import Table, Telling
+from rescrl_jax.reports.wording import support_words
+from rescrl_jax.solve import solve
 from rescrl_jax.sweeps.variables import MIXTURE
 
 
-def report(problem: CMDP, solution: Any) -> "Report":
+def report(problem: CMDP, solution: Any, cost: Any = None) -> "Report":
     """Tell what a solution means: print it, or read its `limits` and its `policy`.
 
     Args:
         problem: the one that was solved.
         solution: from `solve`, or one run of a sweep, as in `results.sel(alpha=0.1)`.
+        cost: the one that it was solved with. Without it, what being deterministic costs is found
+            with the limits held where they were loosened to.
     """
     if not isinstance(problem, CMDP):
         raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
@@ -35,7 +46,7 @@ def report(problem: CMDP, solution: Any) -> "Report":
     if (np.shape(run.policy), np.shape(run.relaxation)) != shapes:
         raise ValueError(f"the solution is not one run on {problem!r}")
     rounding = max(1e-9, 8 * float(np.finfo(run.reward_value.dtype).eps))
-    return Report(in_float64(problem), run, rounding)
+    return Report(in_float64(problem), run, rounding, cost)
 
 
 def one_run(given: Any) -> Solution:
@@ -60,6 +71,7 @@ class Report:
     problem: CMDP
     solution: Solution
     _rounding: float = 1e-9
+    _cost: Any = None
     _pricing: str = "A larger α loosens less, and hard=True forbids it."
     _remarks: tuple[str, ...] = ()
 
@@ -91,8 +103,30 @@ class Report:
 
     @functools.cached_property
     def _lines(self) -> list[str | Table]:
-        telling = Telling(self.problem, self._rounding, self._pricing, self._remarks)
+        remarks = [*self._remarks, *self._price_of_no_dice()]
+        if notes_of(self.problem).logged is not None:
+            remarks.append(support_words(self.policy))
+        telling = Telling(self.problem, self._rounding, self._pricing, tuple(remarks))
         return list(telling.lines(self.solution))
+
+    def _price_of_no_dice(self) -> list[str]:
+        """If the policy has one action in each state."""
+        problem, run, limits = self.problem, self.solution, constraints_of(self.problem)
+        is_met = run.status in (Status.CONVERGED, Status.FEASIBLE)
+        if not is_met or not len(limits) or not np.isin(run.policy, (0, 1)).all():
+            return []
+        if self._cost is None:
+            best = precisely(
+                solve, with_totals(problem, limits.totals + limits.signs * run.relaxation)
+            )
+        else:
+            best = precisely(solve, problem, self._cost)
+        own = float(run.reward_value if self._cost is None else run.objective)
+        if (lost := float(best.objective) - own) <= 10 * self._rounding * abs(own):
+            return ["Being deterministic costs nothing: no policy that randomises does better."]
+        share = f" ({lost / abs(best.objective):.2%})" if best.objective else ""
+        most = "at most " * bool(run.status == Status.FEASIBLE)
+        return [f"Being deterministic costs {most}{number(lost)}{share}."]
 
     def __repr__(self) -> str:
         lines = (

@@ -73,10 +73,12 @@ class Telling:
             ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
         )
         yield ""
-        if status == Status.INFEASIBLE:
+        if status == Status.INFEASIBLE and holding(problem, constraints.hard).status in OPTIMAL:
+            yield "Only a policy that randomises can meet the hard limits. This one comes close."
+        elif status == Status.INFEASIBLE:
             conflict = ", ".join(in_conflict(problem, run))
             yield (f"These hard constraints cannot be met: {conflict}. This policy comes closest.")
-        elif status not in OPTIMAL:
+        elif status not in (*OPTIMAL, Status.FEASIBLE):
             yield from self._explain_misses(run)
         else:
             yield from self._explain_loosening(run, best)

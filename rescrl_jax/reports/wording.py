@@ -16,6 +16,8 @@ from rescrl_jax.model.interface import (
 )
 from rescrl_jax.reports.tables import number
 
+_FEW = 10
+
 
 def total_words(problem: CMDP) -> str:
     if problem.horizon:
@@ -54,7 +56,9 @@ def limit_words(problem: CMDP) -> list[str]:
     if problem.long_run or problem.discount < 1:
         return words
     for i, signal in enumerate(problem.utilities):
-        if _happens_once(problem, signal):
+        if problem.constraint_names[i] in notes_of(problem).chances or _happens_once(
+            problem, signal
+        ):
             words[i] = "chance" + total_words(problem).removeprefix("total") * bool(problem.horizon)
     return words
 
@@ -69,3 +73,14 @@ def _happens_once(problem: CMDP, signal: Any) -> bool:
     pairs = Pairs(sum(matrices), owner)
     past = ~reaching(pairs.graph(), pairs.having(by_pair > 0))
     return bool((by_pair <= np.max([m @ past for m in matrices], axis=0) + 1e-12).all())
+
+
+def support_words(policy: Any) -> str:
+    """How much of a log stands behind a report's table of the policy."""
+    ranked = policy.sort_values("logged")
+    usual = ranked["logged"][ranked["share"].cumsum() >= 0.5 * ranked["share"].sum()]
+    thin = ranked["share"][ranked["logged"] < _FEW].sum()
+    return (
+        f"A typical step of this policy rests on {usual.min():,} logged steps, and "
+        f"{thin:.1%} of its steps on fewer than {_FEW}."
+    )

@@ -1,0 +1,61 @@
+"""Evaluating deterministic policies exactly, and keeping the best."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rescrl_jax.host.model import RESOLUTION, Followed
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import constraints_of, meaning_of
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+
+class Candidate(NamedTuple):
+    actions: np.ndarray  # by state, or by (step, state)
+    followed: Followed
+    relaxation: np.ndarray
+    objective: float
+    violation: float
+    shortfall: float  # the sum of the shares by which it misses hard limits; ∞ if it never ends
+
+
+class Candidates:
+    def __init__(self, problem: CMDP, cost: Any, tolerance: float) -> None:
+        self.model, self.cost = meaning_of(problem).on_host(), ScaledCost.of(problem, cost)
+        self.bounds, self.tolerance = constraints_of(problem).bounds, tolerance
+        self.hard, self.evaluations = np.array(self.cost.hard, bool), 0
+        self.best: Any = None
+
+    def table(self, actions: np.ndarray) -> np.ndarray:
+        return 1.0 * (actions[..., None] == np.arange(self.model.shape[-1]))
+
+    def judge(self, actions: np.ndarray) -> Candidate:
+        followed, self.evaluations = self.model.follow(self.table(actions)), self.evaluations + 1
+        totals = followed.totals
+        slack, sizes = (
+            totals.values[1:] - self.bounds,
+            np.maximum(totals.sizes[1:], abs(self.bounds)),
+        )
+        relaxation = np.asarray(self.cost.best_relaxation(slack)) + 0.0
+        objective = totals.values[0] - float(self.cost.value(relaxation))
+        # A wide tolerance is for the gap alone.
+        allowed = (min(self.tolerance, 1e-9) + RESOLUTION) * sizes + 2 * totals.rounding[1:]
+        missed = totals.unsolved[1:] - slack
+        shortfall = (missed / sizes)[self.hard & (missed > allowed)].sum()
+        if not np.isfinite(objective + totals.unsolved.sum()):
+            shortfall = np.inf
+        violation = np.max(-slack[self.hard], initial=0) + 0.0
+        own = Candidate(actions, followed, relaxation, objective, violation, shortfall)
+        if self.best is None or (shortfall, -objective) < (
+            self.best.shortfall,
+            -self.best.objective,
+        ):
+            self.best = own
+        return own
+
+    def is_matched(self, value: Any) -> bool:
+        """Whether the best so far meets the hard limits, and earns this within the tolerance."""
+        best, totals = self.best, self.best.followed.totals
+        size = totals.sizes[0] + abs(totals.values[0] - best.objective)
+        allowed = (self.tolerance + RESOLUTION) * size + totals.rounding[0] - totals.unsolved[0]
+        return not best.shortfall and value - best.objective <= allowed

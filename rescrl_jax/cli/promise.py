@@ -1,0 +1,62 @@
+"""`rescrl promise`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rescrl_jax.algorithms.deterministic.method import Deterministic
+from rescrl_jax.cli import answers, options
+from rescrl_jax.cli.outputs import require_other_files
+from rescrl_jax.cli.terminal import say, show
+from rescrl_jax.io.building import label_texts
+from rescrl_jax.io.limits import parse_limits
+from rescrl_jax.io.text import write_table
+from rescrl_jax.promises.promise import promise as make_promise
+
+
+def promise(
+    log: Annotated[Path, Argument(help="A CSV with a row for each logged step.")],
+    confidence: Annotated[float, Option(help="That all the bounds hold at once.")] = 0.9,
+    discount: options.Discount = None,
+    finite_horizon: options.FiniteHorizon = None,
+    long_run: options.LongRun = False,
+    constraints: options.Constraints = None,
+    per_step: options.PerStep = None,
+    start: options.Start = None,
+    terminal: options.Terminal = None,
+    must_reach: options.MustReach = None,
+    minimize: options.Minimize = None,
+    maximize: options.Maximize = None,
+    decimal: options.Decimal = None,
+    deterministic: options.Deterministic = False,
+    seed: Annotated[int, Option(help="Of the split and the draws.")] = 0,
+    out: options.PolicyFile = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Find a policy from a log, and say whether its limits hold in the world that made the log."""
+    limits = parse_limits(constraints or (), (), per_step or ())
+    if limits.thresholds:
+        raise ValueError("promise takes one threshold for each constraint")
+    require_other_files(log, [out], overwrite)
+    made = make_promise(
+        log,
+        confidence,
+        constraints=limits.joined({}),
+        discount=discount,
+        horizon=finite_horizon,
+        long_run=long_run,
+        start=start,
+        terminal=terminal,
+        minimize=minimize,
+        maximize=maximize,
+        decimal=decimal,
+        must_reach=must_reach,
+        algorithm=Deterministic() if deterministic else None,
+        seed=seed,
+    )
+    show(str(made))
+    if out:
+        found = answers.Runs(made.problem, [made.solution], None, [0.0], None)
+        write_table(answers.policy_table(found, label_texts(terminal)), out)
+        say(f"Wrote {out}")

@@ -1,0 +1,1 @@
+"""A policy from a log, with bounds that hold in the world that made the log."""

@@ -1,0 +1,1 @@
+"""What one episode may total, and not only the mean."""
