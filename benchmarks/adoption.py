@@ -20,11 +20,10 @@ WARDS = {"ward": (), "ward, 30 beds": (30, 2e-4, 0.02)}
 
 
 def deterministic(name):
-    from first_answer import problem_of
     from ward import ward
 
     jax.config.update("jax_enable_x64", True)
-    problem = ward(*WARDS[name]) if name in WARDS else problem_of(MODELS[name]())
+    problem = ward(*WARDS[name]) if name in WARDS else MODELS[name]()[0].problem(hard=True)
     began = time.perf_counter()
     found, seconds = rc.solve(problem, None, rc.Deterministic()), time.perf_counter() - began
     bound = float(rc.solve(problem).objective)

@@ -41,7 +41,7 @@ def all_totals(moves, signals, start, words):
         limit = limit @ limit
         limit /= limit.sum(axis=-1, keepdims=True)
     if "long_run" in words:
-        return start @ limit @ earned
+        return start @ (limit @ earned)
     if words["discount"] < 1:
         return start @ np.linalg.solve(np.eye(states) - words["discount"] * chains, earned)
     ends = (start @ limit)[:, -1] > 1 - 1e-9

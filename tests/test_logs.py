@@ -79,7 +79,8 @@ def test_a_long_log_gives_a_promise_that_is_kept(name):
 
 def test_the_command_with_a_horizon_and_no_dice(tmp_path):
     draw_log(WORLDS["machine"](), 0, 100).to_csv(log := tmp_path / "log.csv", index=False)
-    words = f"promise {log} --finite-horizon 4 --per-step downtime<=0.2 --deterministic --out {tmp_path}/p.csv"
+    words = f"promise {log} --finite-horizon 4 --per-step downtime<=0.2 --deterministic"
+    words += f" --out {tmp_path}/p.csv"
     assert (
         "Every limit holds, at a confidence of 0.9" in CliRunner().invoke(app, words.split()).stdout
     )

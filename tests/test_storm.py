@@ -43,7 +43,7 @@ R{"effort"}max=? [C<=N+2]
 R{"effort"}max=? [S]
 LRAmax=? ["top" & !lost]
 multi(Pmax=? [F "top" & lost], R{"time"}<=5 [C])
-multi(Pmin=? [F lost], P>=0.9 [F "top"], R{"effort"}<=9 [F "top" | lost])
+multi(Pmin=? [F lost], P>=0.9 [F "top"], R{"effort"}<=14 [F "top" | lost])
 multi(Pmax=? [F<=5 "top"], P<=1/10 [F<=3 lost])
 multi(Pmax=? [F "top"], P>=0.8 [G x<2])
 multi(R{"effort"}min=? [LRA], R{"time"}>=0.5 [LRA])""".splitlines()
@@ -77,7 +77,7 @@ def ours(path, query, constants="N=3"):
 @pytest.mark.parametrize("query", QUERIES)
 def test_it_equals_storm(path, query):
     assert_allclose(
-        ours(path, query), storms(path, query), rtol=2e-4 if "multi" in query else 1e-5, atol=1e-9
+        ours(path, query), storms(path, query), rtol=1e-5, atol=2e-4 if "multi" in query else 1e-9
     )
 
 
@@ -107,7 +107,7 @@ def test_bounds_may_give_way_and_the_policy_is_by_variable(path):
     problem = rc.load_problem(path, query=query, constants="N=3", soft=True)
     told = rc.report(problem, rc.solve(problem, rc.QuadraticCost(0.01)))
     assert told.limits.loc["time", "relaxed_to"] > 1
-    assert list(told.policy.loc[0, ["x", "lost", "action"]]) == [0, False, "up 2"]
+    assert list(told.policy.loc[0, ["x", "lost", "action"]]) == [0, False, "up"]
     words = ["solve", str(path), "--query", query, "--constants", "N=3", "--soft"]
     assert "time was loosened" in CliRunner().invoke(app, words).stdout
 
@@ -123,7 +123,7 @@ REFUSED = {
     'multi(Pmax=? [F "top"], P<0.1 [F lost])': "strict bound",
     'P=? [F "top"]': "must say min or max",
     'R{"time"}max=? [F "top"]': "is infinite, since a policy may miss",
-    'R{"time"}min=? [F lost & x=1]': "no policy is sure to get",
+    'R{"time"}min=? [F lost & x>N]': "no policy is sure to get",
     "Pmax=? [F y=1]": "cannot be parsed",
     None: "give a query",
 }

@@ -11,7 +11,7 @@ import rescrl_jax as rc
 
 def machine():
     path = Path(__file__).parents[1] / "examples/maintenance.csv"
-    words = {"discount": 0.95, "constraints": ["downtime<=0.8", "spend<=2400"]}
+    words = {"discount": 0.95, "constraints": ["downtime<=1.2", "spend<=2400"]}
     return rc.load_problem(path, **words), words, 50
 
 

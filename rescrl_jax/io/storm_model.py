@@ -91,7 +91,7 @@ def _parse(storm: Any, path: Path, suffix: str, reading: Reading) -> tuple[Any, 
         )
         options.set_build_state_valuations(with_variables)
         options.set_build_choice_labels()
-        options.set_add_out_of_bounds_state()
+        options.set_add_out_of_bounds_state(not with_variables)  # which works only once
         return storm.build_model(program, options=options)
 
     return build, query, has_always

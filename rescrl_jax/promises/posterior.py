@@ -101,9 +101,9 @@ class Posterior:
             "horizon": problem.horizon,
             "long_run": problem.long_run,
         }
-        unnamed = {"state_names": None, "action_names": None}
+        words |= {"state_names": None, "action_names": None}
         model = meaning_of(
-            CMDP.from_arrays(reward=np.zeros(rows.shape), **arguments | unnamed | words)
+            CMDP.from_arrays(reward=np.zeros(rows.shape), **arguments | words)
         ).on_host()
         flows = np.zeros(rows.shape)
         for weight, table in tables:

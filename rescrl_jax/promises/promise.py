@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from rescrl_jax.analysis.values import most_of, precisely
-from rescrl_jax.core.solution import Solution, tables_of
+from rescrl_jax.core.solution import Solution, Status, tables_of
 from rescrl_jax.io.building import Asked, ModelFile, Reading, build_problem, read_constraints
 from rescrl_jax.io.log_model import Log
 from rescrl_jax.io.problems import checked_source
@@ -124,28 +124,30 @@ def promise(
         )
         problem = build_problem(model, *words)
 
-    def judged(problem: CMDP, half: np.ndarray) -> tuple[Solution, np.ndarray, np.ndarray]:
-        """Its solution, with the mean totals and the limits' bounds that this half gives."""
-        solution = precisely(lambda own: solve(own, None, algorithm), problem)
+    def solved(problem: CMDP) -> Solution:
+        return precisely(lambda own: solve(own, None, algorithm), problem)
+
+    def judged(solution: Solution, half: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean totals and the limits' bounds that this half gives."""
         totals = posterior.totals(half, problem, tables_of(solution), draws, random)
-        return (
-            solution,
-            totals.mean(axis=0),
-            np.quantile(totals[:, 1:], risk, axis=0, method="lower"),
-        )
+        return totals.mean(axis=0), np.quantile(totals[:, 1:], risk, axis=0, method="lower")
 
     def as_given(bounds: np.ndarray) -> np.ndarray:
         totals = limits.signs * bounds + 0.0
         return np.where(limits.per_step, meaning_of(counted).rate(totals), totals)
 
-    _, means, bounds = judged(problem, first)
-    aim = limits.bounds + _TIGHTER * (means[1:] - bounds).clip(0)
-    problem = problem.replace(thresholds=as_given(aim))
-    solution, means, bounds = judged(problem, ~first)
+    means, bounds = judged(solved(problem), first)
+    for tighter in np.linspace(_TIGHTER, 0, 9):  # as far as the limits can be met together
+        aim = limits.bounds + tighter * (means[1:] - bounds).clip(0)
+        problem = problem.replace(thresholds=as_given(aim))
+        if precisely(solve, problem).status != Status.INFEASIBLE:
+            break
+    means, bounds = judged(solution := solved(problem), ~first)
     holds = bounds >= limits.bounds - 1e-9 * abs(limits.bounds)
     table = {"limit": np.where(limits.signs > 0, ">=", "<="), "asked": counted.thresholds}
     table |= {"aimed_at": as_given(aim), "estimate": as_given(means[1:]), "bound": as_given(bounds)}
     more = np.ones(len(holds)) if holds.all() else _more_data(counted, means[1:], bounds)
+    more = np.maximum(more, ((1 + _TIGHTER) / tighter) ** 2 if tighter else 0)
     table |= {"holds": holds, "more_data": np.where(holds, 1, more), "per_step": limits.per_step}
     frame = pd.DataFrame(table, pd.Index(problem.constraint_names, name="constraint"))
     return Promise(problem, solution, frame, bool(holds.all()), confidence, float(means[0]))

@@ -41,7 +41,8 @@ def _reached(problem: CMDP, table: np.ndarray) -> np.ndarray:
 def _ends(problem: CMDP) -> np.ndarray:
     """The states in which there is nothing to choose, and nothing more happens."""
     mask, count = problem.action_mask, problem.num_actions
-    if mask is None or mask.ndim > 2 or np.ndim(problem.utilities) > 3 or problem.reward.ndim > 2:
+    mask = np.ones((problem.num_states, count), bool) if mask is None else mask
+    if mask.ndim > 2 or np.ndim(problem.utilities) > 3 or problem.reward.ndim > 2:
         return np.zeros(problem.num_states, bool)
     pairs = Pairs.of(problem.transition_matrix().copy(), np.arange(mask.size) // count)
     is_busy = (

@@ -62,7 +62,7 @@ class Telling:
         best, words = most_of(problem), limit_words(problem)
         table = np.stack([constraints.totals, best, run.relaxed_thresholds, run.constraint_values])
         for i, rule in enumerate(constraints.rules):
-            price = "" if status == Status.INFEASIBLE else run.multiplier[i]
+            price = "" if status == Status.INFEASIBLE else float(run.multiplier[i])
             name, hard = limit_text(problem, i), "(hard)" * rule.hard
             rates = rates_of(problem, table[:, i]) * (not words[i].startswith("chance"))
             rows.append(
