@@ -45,7 +45,7 @@ def chance_table():
     def outcomes(stock, order):
         for demand in range(8):
             sold = min(stock + order, demand)
-            earned = {"reward": 5 * sold - 2 * order, "lost": demand - sold}
+            earned = {"reward": 3 * sold - 2 * order - stock, "lost": demand - sold}
             yield 1 / 8, min(stock + order - sold, 6), earned
 
     base = rc.CMDP.from_function(outcomes, 0, range(8), horizon=52, constraints=["lost<=12"])

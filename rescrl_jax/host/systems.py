@@ -51,7 +51,9 @@ class Systems:
         if self._iterates is None:
             # An undiscounted chain is cut at some states, so it does not show how the model mixes.
             trial = chain if self._discount < 1 else self._graph()
-            self._iterates = _mixes_quickly(scaled(trial, 1 / trial.sum(axis=1).clip(1)))
+            # Its steps on the spot are left out too, and must not pass for an end.
+            sums = trial.sum(axis=1).clip(1 if self._discount < 1 else 1e-300)
+            self._iterates = _mixes_quickly(scaled(trial, 1 / sums))
             self._iterates &= self._discount < 1 or component_order(trial) is None
         if not self._iterates and (factors := self._factors(chain)):
             return factors

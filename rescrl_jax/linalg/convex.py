@@ -40,14 +40,11 @@ def room(point: Array, direction: Array, lower: Array, upper: Array) -> Array:
     return jnp.where(direction == 0, jnp.inf, jnp.maximum(distance / direction, 0))
 
 
-def minimize_under(function: Callable[[Array], Array], upper: Array, bound: Array) -> Array:
-    """Over −bound ≤ x ≤ upper."""
-    middle, half = (upper - bound) / 2, (upper + bound) / 2
-    return middle + minimize_in_box(lambda x: function(middle + x), -middle, half)
-
-
-def minimize_in_box(function: Callable[[Array], Array], start: Array, bound: Array) -> Array:
-    """Projected Newton steps over |x| ≤ bound."""
+def minimize_in_box(
+    function: Callable[[Array], Array], start: Array, bound: Array, upper: Array | None = None
+) -> Array:
+    """Projected Newton steps over |x| ≤ bound, and x ≤ `upper` if that is given, within the box."""
+    top = bound if upper is None else upper
     gradient = jax.grad(function)
     limits = jnp.finfo(start.dtype)
 
@@ -56,7 +53,7 @@ def minimize_in_box(function: Callable[[Array], Array], start: Array, bound: Arr
         slopes = gradient(point)
 
         def blocked(direction: Array) -> Array:
-            return ((point <= -bound) & (direction <= 0)) | ((point >= bound) & (direction >= 0))
+            return ((point <= -bound) & (direction <= 0)) | ((point >= top) & (direction >= 0))
 
         free = ~blocked(-slopes)
         curvature = jnp.where(free[:, None] & free[None], jax.hessian(function)(point), 0)
@@ -65,14 +62,15 @@ def minimize_in_box(function: Callable[[Array], Array], start: Array, bound: Arr
         matrix = curvature + jnp.diag(jnp.where(free, ridge, 1))
         direction = solve_pivoted(matrix, jnp.where(free, -slopes, 0))
         direction = jnp.where(blocked(direction), 0, direction)
-        space = room(point, direction, -bound, bound)
+        space = room(point, direction, -bound, top)
         length = line_search(
             lambda t: jnp.sum(gradient(point + t * direction) * direction),
             jnp.min(space, initial=1),
         )
         moved = jnp.where(space <= length, jnp.sign(direction) * bound, point + length * direction)
+        moved = moved if upper is None else jnp.minimum(moved, upper)
         moving = jnp.any(jnp.abs(moved - point) > 4 * limits.eps * jnp.abs(point))
         return moved, moving, steps + 1
 
-    first = (jnp.clip(start, -bound, bound), jnp.bool_(True), jnp.int32(0))
+    first = (jnp.clip(start, -bound, top), jnp.bool_(True), jnp.int32(0))
     return lax.while_loop(lambda s: s[1] & (s[2] < _MOST_STEPS), newton, first)[0]

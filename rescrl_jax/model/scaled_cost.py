@@ -9,7 +9,7 @@ from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import Recognised
-from rescrl_jax.linalg.convex import minimize_under
+from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, applied, recognised
@@ -106,8 +106,8 @@ def _value(cost: Cost, *arrays: Any) -> Any:
     return cost.value(*arrays)
 
 
-def _least(cost: Cost, *arrays: Any) -> Any:
-    return minimize_under(cost.value, *arrays)
+def _least(cost: Cost, upper: Array, bound: Array) -> Any:
+    return minimize_in_box(cost.value, 0 * upper, bound, upper)
 
 
 def _prox(cost: Cost, *arrays: Any) -> Any:
