@@ -1,5 +1,6 @@
 """A policy as a table in the user's labels."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
     for draw, (weight, table) in enumerate(tables_of(run), 1):
         visits = model.visits_of(table)
         shown = (visits > 0 if problem.horizon else _reached(problem, table)) & ~_ends(problem)
-        *step, state, action = taken = np.nonzero(table * shown[..., None])
+        taken = np.nonzero(table * shown[..., None])
+        order = np.lexsort((_ranks(problem.state_names, taken[-2]), *taken[:-2]))
+        *step, state, action = taken = tuple(own[order] for own in taken)
         columns: dict[str, Any] = {}
         columns |= {"draw": draw, "weight": weight} if run.status == Status.NEEDS_MIXTURE else {}
         columns |= {"step": step[0]} if step else {}
@@ -31,6 +34,16 @@ def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
         frames.append(pd.DataFrame(columns))
     frame = pd.concat(frames, ignore_index=True)
     return frame.assign(share=frame["share"] / (frame["share"].sum() or 1))
+
+
+def _ranks(names: Any, states: np.ndarray) -> np.ndarray:
+    """Values are sorted if they can be. Text keeps the model's order."""
+    distinct, places = np.unique(states, return_inverse=True)
+    labels = labels_at(names, distinct)
+    with contextlib.suppress(TypeError):
+        if not any(isinstance(own, str) for own in labels):
+            return np.argsort(np.argsort(labels, kind="stable"))[places]
+    return states
 
 
 def _reached(problem: CMDP, table: np.ndarray) -> np.ndarray:

@@ -51,7 +51,11 @@ class Telling:
             notes_of(self.problem).sign * float(run.reward_value),
         )
         name = "D" + name[1:] if self.problem.criterion == "discounted" else name
-        yield f"{name}: {with_rate(self.problem, value)}"
+        goal = notes_of(self.problem).goal
+        is_chance = goal.startswith("P[")  # as a query names one
+        yield (
+            f"{goal}: {number(value)}" if is_chance else f"{name}: {with_rate(self.problem, value)}"
+        )
         yield from self.remarks
         if status != Status.INFEASIBLE:
             yield f"Gap: {float(run.gap):.2g}"
