@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: figures test test-solvers lint benchmarks
+.PHONY: figures test test-slow test-solvers lint benchmarks
 
 figures: $(VENV)/.installed
 	for name in figure4 figure7 figure10; do \
@@ -12,7 +12,11 @@ figures: $(VENV)/.installed
 	done
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow"
+
+# Emulated GPU kernels, several processes, derivatives and long runs.
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile -m slow
 
 # What depends most on the version of JAX.
 SOLVER_TESTS := reference kernels primal_dual protocol exact translation generated derivatives

@@ -112,6 +112,7 @@ plot = { exact = false }
 """
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_ctrl_c_and_kill(tmp_path):
     (tmp_path / "sweep.toml").write_text(CONFIG)
     command = [sys.executable, "-m", "rescrl_jax", "run", "sweep.toml", "--out", "out"]
@@ -136,6 +137,7 @@ def test_the_command_resumes_after_ctrl_c_and_kill(tmp_path):
 
 
 @pytest.mark.parametrize("stop_early", [False, True])
+@pytest.mark.slow
 def test_runs_under_way_go_on_from_where_they_were_stopped(stop_early, tmp_path, monkeypatch):
     monkeypatch.setattr("rescrl_jax.sweeps.chunks._STRETCH_SECONDS", 1e-3)
     seen = []

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pandas as pd
@@ -102,7 +103,7 @@ def test_json_is_strict_when_the_limits_cannot_be_met():
     text = rescrl(f"{SOLVE} --hard 'harm<=-1' --json").stdout
     solution = json.loads(text, parse_constant=pytest.fail)
     assert (solution["status"], solution["objective"]) == ("INFEASIBLE", None)
-    assert set(rc.Solution.__annotations__) - set(solution) == {"history", "average"}
+    assert {own.name for own in fields(rc.Solution)} - set(solution) == {"history", "average"}
     assert "cannot be met: harm" in rescrl(f"{SOLVE} --hard 'harm<=-1'").stdout
 
 

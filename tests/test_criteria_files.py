@@ -140,7 +140,7 @@ def test_the_report_speaks_each_criterions_language():
     drawn = pd.read_csv("policy.csv").query("state == 'shore'")
     assert list(drawn.action) == ["wait", "cross"]
     assert_allclose(drawn.weight, [0.75, 0.25])
-    answer = json.loads(rescrl(f"solve {CROSS} --json"))
+    answer = json.loads(rescrl(f"solve {CROSS} --json").splitlines()[-1])
     assert (answer["format_version"], answer["status"]) == (2, "NEEDS_MIXTURE")
     assert_allclose(answer["mixture"]["weights"], [0.75, 0.25])
 

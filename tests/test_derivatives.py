@@ -33,6 +33,7 @@ POINT = {
     "discount": np.array(0.9),
     "transitions": TABLE,
 }
+pytestmark = pytest.mark.slow
 
 
 def solved(point, algorithm=None):

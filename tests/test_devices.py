@@ -30,6 +30,7 @@ algorithm = { name = "ResOPG-PD", step_size = 0.05, steps = 3000 }
 over = { alpha = { start = 0.001, stop = 0.2, count = 101 }, seed = [0, 1, 2] }
 plot = { exact = false }
 """
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

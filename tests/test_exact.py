@@ -179,6 +179,7 @@ def many_limits(seed, hard, count=40, states=20, actions=5):
 
 
 @pytest.mark.parametrize("hard", [True, False])
+@pytest.mark.slow
 def test_forty_limits_on_the_host_and_under_jit_and_vmap(hard):
     """If they are hard, those of the last problem cannot be met."""
     problems, cost = [many_limits(seed, hard) for seed in range(3)], rc.QuadraticCost(1e6)

@@ -40,6 +40,7 @@ def test_raters_are_loosened_in_proportion_to_their_prices():
     assert_allclose(results.multiplier, -2 * results.relaxation * results.alpha, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_learnt_weight_gives_the_wanted_relaxation():
     cost = rc.QuadraticCost(learn_alpha.main(-3.0))
     assert_allclose(rc.solve(rc.problems.random_cmdp(), cost).relaxation, -3, atol=1e-7)
@@ -51,6 +52,7 @@ def test_tuning_finds_better_step_sizes_than_most():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_resilient_multipliers_settle_where_plain_ones_grow(tmp_path):
     with (  # JAX's defaults, as the example is written for them
         jax.numpy_rank_promotion("allow"),

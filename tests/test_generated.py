@@ -42,6 +42,7 @@ SIZES = {
     "band": (59, 6),
     "wide band": (131, 11),
 }
+pytestmark = pytest.mark.slow
 
 
 def masked(size, seed=0):

@@ -44,6 +44,7 @@ def test_float32_solves_them_or_says_so(kind):
 
 
 @each_engine
+@pytest.mark.slow
 def test_the_sparse_kernel_is_not_blurred_by_a_penalty(exact):
     disguises = ["pit", "unreachable", "rare event", "discount"]
     large = [make_case(seed, "mixed", 44, disguises) for seed in range(3)]

@@ -133,7 +133,7 @@ def test_a_chain_that_mixes_slowly_but_would_fill_in(monkeypatch, widest):
 def test_the_structure_chooses_between_factorising_and_iterating():
     def system(problem):
         model = criterion_of(problem).on_host()
-        return type(model.evaluate(np.ones(problem.num_states, int)).system)
+        return type(model.evaluate(problem.num_states + np.arange(problem.num_states)).system)
 
     assert system(rc.problems.garnet(4000)) is host._Backups
     assert system(rc.problems.age_of_information()) is host.SparseFactors

@@ -90,6 +90,7 @@ def test_gradients_are_exact_or_unbiased_up_to_the_truncation():
 @pytest.mark.parametrize(
     ("trajectories", "steps", "bound"), [(None, 20_000, 0.05), (16, 4000, 0.2)]
 )
+@pytest.mark.slow
 def test_the_average_nears_the_optimum(trajectories, steps, bound):
     algorithm = rc.ParametricPD(0.01, steps, trajectories=trajectories, horizon=60)
     results = rc.sweep(THREE, COST, algorithm, over={"seed": range(16)}, average=True, batch_size=8)

@@ -96,6 +96,7 @@ def test_any_sweep_has_an_overview(part):
     assert all(ax.has_data() and ax.get_xlabel() and ax.get_ylabel() for ax in figure.axes)
 
 
+@pytest.mark.slow
 def test_all_25_figures_are_drawn_from_shared_runs(monkeypatch):
     small = experiments()
     # One 2×2 grid stands in for all three problems, so that their programs are compiled once.

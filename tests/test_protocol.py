@@ -202,7 +202,7 @@ def test_a_direct_method_takes_no_steps():
 def test_the_registry_agrees_with_the_classes(entry):
     kind = entry.load()
     assert kind.__name__ == entry.class_name
-    assert kind is rc.Sampled or kind.name == entry.label
+    assert kind in (rc.Sampled, rc.Online) or kind.name == entry.label
     assert getattr(rc.baselines if entry.module == "baselines" else rc, entry.class_name) is kind
     assert registry.find(entry.label) is registry.find(entry.class_name) is entry
 

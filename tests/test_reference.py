@@ -19,7 +19,7 @@ import structures
 from rescrl_jax.batching.hints import compiler_options, computed_once
 from structures import SWEPT
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 
 def environment(kernels, **more):

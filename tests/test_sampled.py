@@ -61,6 +61,7 @@ def test_the_estimates_are_unbiased(problem, count):
 @pytest.mark.parametrize(
     "algorithm", [rc.ResOPGPD(0.05, 1500), natural_gradient()(0.05, 1500)], ids=["ours", "a user's"]
 )
+@pytest.mark.slow
 def test_a_sampled_run_nears_the_optimum_and_counts_its_steps(algorithm):
     sampled, over = rc.Sampled(algorithm, 5, 12), {"seed": [0, 1], "step_size": [0.05, 0.1]}
     results = rc.sweep(

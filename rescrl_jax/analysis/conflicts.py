@@ -8,7 +8,7 @@ from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.endless import require_an_end
+from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, is_stack, with_only
 from rescrl_jax.solve import solve
 
@@ -39,7 +39,7 @@ def conflicts(problem: CMDP) -> Conflicts:
     each = np.arange(len(constraints))
     together = holding(problem, each >= 0)
     best = [
-        sign * certified_value(holding(problem, each != i, np.eye(1 + len(each))[1 + i]))
+        sign * best_holding(problem, each != i, np.eye(1 + len(each))[1 + i])
         for i, sign in enumerate(constraints.signs)
     ]
     status = Status.CONVERGED if together.status in OPTIMAL else Status(int(together.status))
@@ -50,6 +50,14 @@ def conflicts(problem: CMDP) -> Conflicts:
 def holding(problem: CMDP, held: np.ndarray, goal: Any = None) -> Solution:
     """The best reward, or best mix of signals, with some limits hard and the rest left out."""
     return precisely(solve, with_only(problem, held, goal))
+
+
+def best_holding(problem: CMDP, held: np.ndarray, goal: Any = None) -> float:
+    """The value of that. In an episode it is infinite if only the others held a loop back."""
+    try:
+        return certified_value(holding(problem, held, goal))
+    except EndlessError:
+        return np.inf
 
 
 def certified_value(solution: Solution) -> float:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.analysis.conflicts import certified_value, holding, in_conflict
+from rescrl_jax.analysis.conflicts import best_holding, in_conflict
 from rescrl_jax.analysis.values import most_of
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.host.model import Mixture
@@ -77,7 +77,7 @@ class Telling:
             ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
         )
         yield ""
-        if status == Status.INFEASIBLE and holding(problem, constraints.hard).status in OPTIMAL:
+        if status == Status.INFEASIBLE and best_holding(problem, constraints.hard) > -np.inf:
             yield "Only a policy that randomises can meet the hard limits. This one comes close."
         elif status == Status.INFEASIBLE:
             conflict = ", ".join(in_conflict(problem, run))
@@ -108,19 +108,19 @@ class Telling:
         if not amounts.any():
             yield ("No limit was loosened.")
             return
-        together = certified_value(holding(problem, np.ones_like(hard)))
+        together = best_holding(problem, np.ones_like(hard))
         out_of_reach = self._beyond(constraints.totals, best) > 0
         for i in np.flatnonzero(amounts):
             # A limit that is within reach can clash only with the hard ones.
             alone = -np.inf if out_of_reach[i] else 0.0
             if hard.any() and not out_of_reach[i] and together == -np.inf:
-                alone = certified_value(holding(problem, hard | (np.arange(len(hard)) == i)))
+                alone = best_holding(problem, hard | (np.arange(len(hard)) == i))
             why = ""
             if np.isfinite(together):
                 why = " It could have been met, and was loosened by choice."
             elif alone == -np.inf:
                 why = " No policy meets it" + " and the hard constraints" * bool(hard.any()) + "."
-            elif together == -np.inf and np.isfinite(alone):
+            elif together == -np.inf and alone > -np.inf:
                 why = " It could have been met, but not together with all the others."
             yield (f"{problem.constraint_names[i]} was loosened by {number(amounts[i])}.{why}")
         if np.isfinite(together):
