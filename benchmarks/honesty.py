@@ -79,12 +79,12 @@ def tally(title, keys, findings, function, tasks):
     table(title, [*keys, *findings], rows)
 
 
-def main(parts=(*SIZES, "derivatives")):
+def main(parts=(*SIZES, "derivatives"), share=1):
     tasks = [
-        (criterion, kind, states, range(first, min(first + PART, count)))
+        (criterion, kind, states, range(first, min(first + PART, int(share * count))))
         for criterion, kind in itertools.product(filter(SIZES.get, parts), KINDS)
         for states, count in SIZES[criterion].items()
-        for first in range(0, count, PART)
+        for first in range(0, int(share * count), PART)
     ]
     tally("Awkward problems", ["criterion", "engine", "precision"], FINDINGS, audit_part, tasks)
     if "derivatives" in parts:

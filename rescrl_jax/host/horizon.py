@@ -43,7 +43,7 @@ class _Plan(Policy):
     @property
     def capacity(self) -> int:
         is_small = self._program.shape[1] <= _DENSE_STATES
-        return 12 * len(self.totals) if is_small else super().capacity
+        return 12 * len(self.totals) if is_small else min(super().capacity, 4 * len(self.totals))
 
     def diverted(self, inflows: Any, states: np.ndarray) -> np.ndarray:
         """A small model's steps are dense products, which are several times as quick."""

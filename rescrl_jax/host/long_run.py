@@ -30,6 +30,11 @@ class _TwoPolicies(Policy):
         super().__init__(choice, self.stay.chain.cycle, program.signals[choice], program.initial)
         self.is_slow = self.system.is_slow or self.route.is_slow
 
+    @property
+    def capacity(self) -> int:
+        """Each solve is refined, and so costs several."""
+        return min(super().capacity, 4 * len(self.totals))
+
     @cached_property
     def route(self) -> Policy:
         """Its signals are the gains, and then their sizes."""

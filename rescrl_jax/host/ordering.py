@@ -14,13 +14,18 @@ _SMALL_COMPONENT = 64  # states, which fill in little in any order
 _WIDEST_CUT = 1200
 
 
-def component_order(chain: Any) -> np.ndarray | None:
-    """For a chain with few cycles: its strong components in turn, which is block triangular."""
+def component_order(chain: Any, search: bool = True) -> np.ndarray | None:
+    """For a chain with few cycles: its strong components in turn, which is block triangular.
+
+    The order within large ones takes a `search`.
+    """
     labels = strong_components(chain)
     large = np.flatnonzero(np.bincount(labels)[labels] > _SMALL_COMPONENT)
     order = np.arange(len(labels))
     if len(large):
-        if 2 * len(large) > len(labels) or (own := sparse_order(chain[large][:, large])) is None:
+        if not search or 2 * len(large) > len(labels):
+            return None
+        if (own := sparse_order(chain[large][:, large])) is None:
             return None
         order[large] = large[own]
     return order[np.argsort(-labels[order], kind="stable")]

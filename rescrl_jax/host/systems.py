@@ -68,7 +68,10 @@ class Systems:
     def _factors(self, chain: Any) -> System | None:
         if _is_full(chain):
             return DenseFactors(chain)
-        order = self._order if (own := component_order(chain)) is None else own
+        # With a discount, one order for all policies is quicker than a search for each.
+        own = component_order(chain, search=self._discount == 1)
+        order = self._order if own is None else own
+        order = component_order(chain) if order is None and self._discount < 1 else order
         return None if order is None else SparseFactors(order, chain)
 
     def _own_factors(self, chain: Any) -> System | None:
