@@ -58,7 +58,8 @@ def compare(
     scores = _scores(tuning, bound, variable)
     steps, _, late = scores.data_vars.values()
     chosen: Any = late.clip(max=1e300).where(steps == steps.min(axis), np.inf).argmin(axis)
-    found = _scores(reported, bound, variable).isel({axis: chosen})
+    scores = scores if reported is tuning else _scores(reported, bound, variable)
+    found = scores.isel({axis: chosen})
     order = sorted(found.dims, key=lambda name: name != "instance")
     table = (
         found.to_dataframe(order).reset_index()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rescrl_jax.model.checks import BELOW_ZERO
 from rescrl_jax.model.labels import parts_of
 from rescrl_jax.model.memory import require_problem_fits
 
@@ -87,7 +88,7 @@ class Exploration:
     def _store(self, chances: list[Any], successors: list[int], signals: list[Any]) -> None:
         first = self.rows
         numbers = finite(chances, "a chance or rate", lambda row: self.place_of_row(first + row))
-        if (numbers < -1e-6).any():
+        if (numbers < -BELOW_ZERO).any():
             where = self.place_of_row(first + numbers.argmin())
             raise ValueError(f"{where}: a chance or rate is {numbers.min():g}, which is negative")
         self._moves.append(

@@ -180,8 +180,10 @@ def _ends(product: _Product, objectives: list[Objective], decided: list[np.ndarr
         if own.earned is None or own.decided is None:
             continue
         ends &= is_decided
+        if own.sign < 0:
+            continue
         pairs = Pairs.of(product.moves.copy(), product.owner)
-        if own.sign > 0 and pairs.end_components(~is_decided[product.owner])[1].any():
+        if pairs.end_components(~is_decided[product.owner])[1].any():
             raise ValueError(f"{own.text} is infinite, since a policy may miss the target")
     return ends
 

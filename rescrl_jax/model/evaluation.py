@@ -137,7 +137,7 @@ def _mix_quickly(problem: CMDP, values: Array, multiplier: Array) -> Array:
     return criterion_of(within_precision(problem)).action_values(values, with_reward(multiplier))
 
 
-def checked_policy(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
+def checked_table(problem: CMDP, policy: Any) -> Any:
     shape = policy_shape(problem)
     policy = checks.distribution(policy, "policy", shape if np.ndim(policy) == 3 else shape[-2:])
     xp = checks.array_module(policy, problem.action_mask)
@@ -148,6 +148,11 @@ def checked_policy(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
             xp.broadcast_to(problem.action_mask, shape),
         )
         checks.require(allowed | (policy == 0), policy, "policy", rule)
+    return policy
+
+
+def checked_policy(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
+    policy = checked_table(problem, policy)
     return on_device((problem._unlabelled(), policy))
 
 

@@ -50,7 +50,7 @@ def plot_policy(
     ax, (action, actions) = style.axes_or_new(ax), _numbered(table["action"])
     (column, xs), (row, ys) = (
         _numbered(table[x]),
-        _numbered(table[y or x] if y else 0 * table["share"]),
+        _numbered(table[y] if y else 0 * table["share"]),
     )
     weights, drawn = np.zeros((len(ys), len(xs), len(actions))), (column >= 0) & (row >= 0)
     shares = table["share"] + 1e-200 * table["chance"]  # a state that is only passed has no share

@@ -140,9 +140,10 @@ def promise(
     for tighter in np.linspace(_TIGHTER, 0, 9):  # as far as the limits can be met together
         aim = limits.bounds + tighter * (means[1:] - bounds).clip(0)
         problem = problem.replace(thresholds=as_given(aim))
-        if precisely(solve, problem).status != Status.INFEASIBLE:
+        if (exact := precisely(solve, problem)).status != Status.INFEASIBLE:
             break
-    means, bounds = judged(solution := solved(problem), ~first)
+    solution = exact if algorithm is None else solved(problem)
+    means, bounds = judged(solution, ~first)
     holds = bounds >= limits.bounds - 1e-9 * abs(limits.bounds)
     table = {"limit": np.where(limits.signs > 0, ">=", "<="), "asked": counted.thresholds}
     table |= {"aimed_at": as_given(aim), "estimate": as_given(means[1:]), "bound": as_given(bounds)}

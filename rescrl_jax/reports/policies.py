@@ -18,9 +18,10 @@ OWN_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "l
 
 def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
     model, frames, logged = meaning_of(problem).on_host(), [], notes_of(problem).logged
+    ends = _ends(problem)
     for draw, (weight, table) in enumerate(tables_of(run), 1):
         visits = model.visits_of(table)
-        shown = (visits > 0 if problem.horizon else _reached(problem, table)) & ~_ends(problem)
+        shown = (visits > 0 if problem.horizon else _reached(problem, table)) & ~ends
         taken = np.nonzero(table * shown[..., None])
         order = np.lexsort((_ranks(problem.state_names, taken[-2]), *taken[:-2]))
         *step, state, action = taken = tuple(own[order] for own in taken)

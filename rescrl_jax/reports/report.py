@@ -27,7 +27,7 @@ from rescrl_jax.reports.tables import number, table_text
 from rescrl_jax.reports.text import Table, Telling
 from rescrl_jax.reports.wording import support_words
 from rescrl_jax.solve import solve
-from rescrl_jax.sweeps.variables import MIXTURE
+from rescrl_jax.sweeps.variables import MIXTURE, choose_variables
 
 
 def report(problem: CMDP, solution: Any, cost: Any = None) -> "Report":
@@ -53,7 +53,7 @@ def one_run(given: Any) -> Solution:
     """As NumPy arrays."""
     if isinstance(given, Solution):
         return with_mixture(jax.device_get(given), given)
-    names = [name for name in Solution.__dataclass_fields__ if name[0] != "_"][:-2]
+    names = choose_variables(None, history=False, average=False)
     if not set(names) <= set(getattr(given, "data_vars", ())) or given["status"].size != 1:
         raise ValueError("give a Solution, or one whole run of a sweep, chosen with .sel or .isel")
     given = given.squeeze(given["status"].dims)

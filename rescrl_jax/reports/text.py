@@ -81,13 +81,13 @@ class Telling:
             yield "Only a policy that randomises can meet the hard limits. This one comes close."
         elif status == Status.INFEASIBLE:
             conflict = ", ".join(in_conflict(problem, run))
-            yield (f"These hard constraints cannot be met: {conflict}. This policy comes closest.")
+            yield f"These hard constraints cannot be met: {conflict}. This policy comes closest."
         elif status not in (*OPTIMAL, Status.FEASIBLE):
             yield from self._explain_misses(run)
         else:
             yield from self._explain_loosening(run, best)
             goal, verb = notes_of(problem).goal, "gain" if notes_of(problem).sign > 0 else "save"
-            yield (f"A price is what one more unit of loosening would {verb} in {goal}.")
+            yield f"A price is what one more unit of loosening would {verb} in {goal}."
         yield ""
 
     def _beyond(self, limits: Any, totals: Any) -> np.ndarray:
@@ -99,14 +99,14 @@ class Telling:
         missed = self._beyond(run.relaxed_thresholds, run.constraint_values)
         for name, amount in zip(self.problem.constraint_names, missed, strict=True):
             if amount:
-                yield (f"This policy misses its limit on {name} by {number(amount)}.")
-        yield ("The answer is not certified, so its limits and prices may be wrong.")
+                yield f"This policy misses its limit on {name} by {number(amount)}."
+        yield "The answer is not certified, so its limits and prices may be wrong."
 
     def _explain_loosening(self, run: Solution, best: np.ndarray) -> Lines:
         problem, constraints = self.problem, constraints_of(self.problem)
         amounts, hard = self._beyond(constraints.totals, run.relaxed_thresholds), constraints.hard
         if not amounts.any():
-            yield ("No limit was loosened.")
+            yield "No limit was loosened."
             return
         together = best_holding(problem, np.ones_like(hard))
         out_of_reach = self._beyond(constraints.totals, best) > 0
@@ -122,10 +122,10 @@ class Telling:
                 why = " No policy meets it" + " and the hard constraints" * bool(hard.any()) + "."
             elif together == -np.inf and alone > -np.inf:
                 why = " It could have been met, but not together with all the others."
-            yield (f"{problem.constraint_names[i]} was loosened by {number(amounts[i])}.{why}")
+            yield f"{problem.constraint_names[i]} was loosened by {number(amounts[i])}.{why}"
         if np.isfinite(together):
             gain = number(float(run.reward_value) - together)
-            yield (f"Loosening improves {notes_of(problem).goal} by {gain}.")
+            yield f"Loosening improves {notes_of(problem).goal} by {gain}."
         yield self.pricing
 
     def _randomising(self, run: Solution) -> Lines:
@@ -140,20 +140,20 @@ class Telling:
                 f"The policy takes one action in each state{' at each step' * (policy.ndim > 2)}."
             )
         else:
-            yield (f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {places}:")
+            yield f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {places}:"
         for place in map(tuple, mixed[: len(self.problem.constraint_names)]):
             row, when = policy[place], f"step {place[0]}, " * (policy.ndim > 2)
             chances = (f"{actions[a]} {number(row[a])}" for a in row.nonzero()[0])
-            yield (f"  {when}{states[place[-1]]}: {', '.join(chances)}")
+            yield f"  {when}{states[place[-1]]}: {', '.join(chances)}"
         yield ""
 
     def _mixture(self, mixture: Mixture) -> Lines:
         (states, actions), used = self.labels, mixture.weights > 0
         differing = np.flatnonzero(np.ptp(mixture.actions[used], axis=0))
-        yield ("Draw one of these policies at the start, and keep to it. --out writes them whole.")
+        yield "Draw one of these policies at the start, and keep to it. --out writes them whole."
         for weight, own in zip(mixture.weights[used], mixture.actions[used], strict=True):
             listed = "; ".join(f"{states[s]}: {actions[own[s]]}" for s in differing[:5])
-            yield (f"  with chance {number(weight)}, {listed}{'; …' * (len(differing) > 5)}")
+            yield f"  with chance {number(weight)}, {listed}{'; …' * (len(differing) > 5)}"
         yield ""
 
     def _compare_with_long_run(self, run: Solution) -> Lines:
@@ -177,5 +177,5 @@ class Telling:
                 f"{number(means[i])} a step, not the discounted {number(rates[i])}."
             )
         if far.any():
-            yield ("To limit the long-run mean, use --long-run in place of --discount.")
+            yield "To limit the long-run mean, use --long-run in place of --discount."
             yield ""

@@ -16,12 +16,12 @@ from rescrl_jax.host.systems import Systems
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.evaluation import checked_table
 from rescrl_jax.model.interface import (
     constraints_of,
     final_values,
     matrices_of,
     notes_of,
-    policy_shape,
 )
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.steps import ByStep
@@ -62,7 +62,7 @@ def distribution(problem: CMDP, policy: Any, name: str, unit: float = 1) -> pd.S
     *steps, last = in_units(amounts, unit, name)
     chances: dict[int, float] = collections.defaultdict(float)
     for weight, table in tables_of(policy) if isinstance(policy, Solution) else [(1, policy)]:
-        table = _checked(problem, table)
+        table = checked_table(problem, table)
         found = (
             _over_steps(problem, layers, steps, last, table)
             if problem.horizon
@@ -97,16 +97,6 @@ def _with_constraint(problem: CMDP, name: str, given: Constraint) -> CMDP:
     return CMDP.from_arrays(
         moves, reward, 1, {name: given}, problem.initial, mask, horizon=problem.horizon
     )
-
-
-def _checked(problem: CMDP, table: Any) -> np.ndarray:
-    shape = policy_shape(problem)
-    table = checks.distribution(table, "policy", shape if np.ndim(table) == 3 else shape[-2:])
-    table, mask = np.broadcast_to(table, shape), problem.action_mask
-    checks.require(
-        mask is None or mask | (table == 0), table, "policy", "0, as that action is unavailable"
-    )
-    return table
 
 
 def _by_size(moves: Moves, steps: np.ndarray, table: np.ndarray) -> Iterator[tuple[int, Any]]:

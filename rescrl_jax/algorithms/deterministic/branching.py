@@ -42,8 +42,6 @@ class Tree:
     @property
     def gap(self) -> float:
         best = self._found.best
-        if best is None:
-            return np.inf
         bound = max(self._closed, -self._open[0][0] if self._open else -np.inf)
         gap = bound - best.objective + best.followed.totals.unsolved[0]
         return (gap if self._open else np.inf) if best.shortfall else max(gap, 0)
