@@ -207,6 +207,8 @@ class ActiveSet:
         tableau, (variables, direction, units, *_) = self.tableau, move
         rows, count = tableau.rows, len(variables)
         table = tableau.table[:, variables]
+        if abs(table[:rows]).max(initial=0) > 1 / EPSILON:  # tiny pivots have left no digits
+            return None
         change = table @ direction
         surplus = change[rows + 1 :] + self.terms.compliance @ move.multiplier
         # What only rounding moves must not block, or the next system would be singular.
