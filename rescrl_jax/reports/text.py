@@ -150,10 +150,11 @@ class Telling:
     def _mixture(self, mixture: Mixture) -> Lines:
         (states, actions), used = self.labels, mixture.weights > 0
         differing = np.flatnonzero(np.ptp(mixture.actions[used], axis=0))
-        yield "Draw one of these policies at the start, and keep to it. --out writes them whole."
+        yield "Draw one of these policies at the start, and keep to it."
         for weight, own in zip(mixture.weights[used], mixture.actions[used], strict=True):
             listed = "; ".join(f"{states[s]}: {actions[own[s]]}" for s in differing[:5])
             yield f"  with chance {number(weight)}, {listed}{'; …' * (len(differing) > 5)}"
+        yield "They are whole in solution.mixture (--out)."
         yield ""
 
     def _compare_with_long_run(self, run: Solution) -> Lines:
@@ -177,5 +178,5 @@ class Telling:
                 f"{number(means[i])} a step, not the discounted {number(rates[i])}."
             )
         if far.any():
-            yield "To limit the long-run mean, use --long-run in place of --discount."
+            yield "To limit the long-run mean, use --long-run (long_run=True), not a discount."
             yield ""
