@@ -81,7 +81,8 @@ class _Rows:
         if np.count_nonzero(limits) < 0.1 * limits.size:
             balance = scipy.sparse.vstack([balance, scipy.sparse.csr_array(limits)], "csr")
             limits = limits[:0]
-        self._sparse, self._sparse_t, self._dense = balance, balance.T.tocsr(), limits
+        self._sparse, self._sparse_t = balance, balance.T.tocsr()
+        self._dense = np.asfortranarray(limits)  # or each sparse product would copy it
         self.order: Any = sparse_order(balance @ self._sparse_t)
 
     def times(self, variables: np.ndarray) -> np.ndarray:
