@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 import threadpoolctl
 from numpy.testing import assert_allclose
@@ -12,6 +13,8 @@ import rescrl_jax as rc
 from awkward import KINDS
 from awkward_criteria import audit_all, table_totals
 from awkward_extremes import EXTREMES
+from oracles import random_transitions
+from rescrl_jax.host.long_run import LongRun
 
 
 def deterministic(successors, reward, **options):
@@ -119,6 +122,23 @@ def test_an_episode_on_a_symmetric_grid_randomises_in_two_states():
     assert solution.status == rc.Status.CONVERGED
     assert_allclose(solution.objective, rc.solve(grid).objective, rtol=1e-9)
     assert (np.count_nonzero(solution.policy, axis=1) > 1).sum() <= 2
+
+
+@pytest.mark.parametrize("successors", [1, 2], ids=["periodic", "random"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_loose_bound_on_the_long_run_is_above_the_optimum_and_within_its_margin(seed, successors):
+    random, states = np.random.default_rng(seed), 30
+    moves = random_transitions(random, states, 3, successors, reach=2)
+    moves[:, 0] = np.roll(np.eye(states), 1, axis=1)  # so that every state reaches every other
+    moves, reward = moves.reshape(-1, states), random.normal(size=(states, 3, 1))
+    balance = np.vstack([np.repeat(np.eye(states), 3, axis=1) - moves.T, np.ones(len(moves))])
+    best = -scipy.optimize.linprog(-reward.ravel(), A_eq=balance, b_eq=np.eye(states + 1)[-1]).fun
+    program = LongRun(scipy.sparse.csr_array(moves), reward, np.ones(states), None).program
+    first = program.evaluate(program.first_choice())
+    optimal = program.evaluate(program.best_response(np.ones(1), first, 0).actions)
+    for near in (first, optimal):
+        for margin in (1e-3, 0.1, 10):
+            assert -1e-9 <= program.best_response(np.ones(1), near, margin).bound - best <= margin
 
 
 def test_blas_has_one_thread_whichever_thread_solves():

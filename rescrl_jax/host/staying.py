@@ -17,6 +17,7 @@ from rescrl_jax.host.systems import EPSILON, Systems
 
 _TRACE = 1e-30
 _QUICK_ITERATIONS = 8  # after which a bound may need a policy that mixes slowly
+_LOOSE, _MOST_BACKUPS = 1e-4, 256  # to this share of a signal, so many backups may bound its mean
 
 
 class Stay:
@@ -147,6 +148,10 @@ class Staying(Iteration):
 
     def best_response(self, signal: Any, sizes: Any, choice: Any, enough: float = 0) -> BestStay:
         """For one signal by row, whose terms have these sizes. It is tight to `enough`."""
+        if enough > _LOOSE * sizes.max() and (
+            found := self._loosely(signal, sizes, choice, enough)
+        ):
+            return found
         stay = self._iterate(signal, choice, np.full(self.count, enough / 2))
         gains, biases = stay.gains[:, 0], stay.biases[:, 0]
         if stay.chain.cycle.is_slow:
@@ -169,6 +174,21 @@ class Staying(Iteration):
         shortfalls = np.maximum(largest_by(self.row_component, leads, self.count), 0)
         noises = stay.chain.stationary[:, 0] * (noise + 4 * own_noise)[stay.choice]
         return BestStay(gains + further + shortfalls, stay.chain.by_class(noises), stay.choice)
+
+    def _loosely(self, signal: Any, sizes: Any, choice: Any, enough: float) -> BestStay | None:
+        """Value iteration's bound (Odoni 1969), if it comes within `enough` of this choice.
+
+        It evaluates no other policy, and those on the way to the best one may mix slowly.
+        """
+        values, gains = np.zeros(self.states), self.evaluate(choice, signal[:, None]).gains[:, 0]
+        for _ in range(_MOST_BACKUPS):
+            change = self.most(self.backup(values, signal)) - values
+            if (change <= gains[self.component] + enough / 2).all():
+                shaped, noise = self.rows.reshaped(signal, sizes, values, choice)
+                bounds = largest_by(self.row_component, shaped + 8 * noise, self.count)
+                return BestStay(bounds, EPSILON * abs(bounds), choice)
+            values += change / 2  # half steps settle on a periodic chain too
+        return None
 
     def _iterate(self, signal: np.ndarray, choice: np.ndarray, enough: np.ndarray) -> Stay:
         for done in range(MOST_ITERATIONS):
