@@ -4,14 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import scipy.optimize
 import scipy.sparse
 import threadpoolctl
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from awkward import KINDS
-from awkward_criteria import audit_all, table_totals
+from awkward_criteria import LongRunTwin, audit_all, table_totals
 from awkward_extremes import EXTREMES
 from oracles import random_transitions
 from rescrl_jax.host.long_run import LongRun
@@ -130,10 +129,11 @@ def test_a_loose_bound_on_the_long_run_is_above_the_optimum_and_within_its_margi
     random, states = np.random.default_rng(seed), 30
     moves = random_transitions(random, states, 3, successors, reach=2)
     moves[:, 0] = np.roll(np.eye(states), 1, axis=1)  # so that every state reaches every other
-    moves, reward = moves.reshape(-1, states), random.normal(size=(states, 3, 1))
-    balance = np.vstack([np.repeat(np.eye(states), 3, axis=1) - moves.T, np.ones(len(moves))])
-    best = -scipy.optimize.linprog(-reward.ravel(), A_eq=balance, b_eq=np.eye(states + 1)[-1]).fun
-    program = LongRun(scipy.sparse.csr_array(moves), reward, np.ones(states), None).program
+    reward = random.normal(size=(states, 3))
+    twin = LongRunTwin(moves, np.stack([reward] * 3), 1, None, None, False)
+    best = -twin.highs(-twin.totals()[0])
+    matrix = scipy.sparse.csr_array(moves.reshape(-1, states))
+    program = LongRun(matrix, reward[..., None], np.ones(states), None).program
     first = program.evaluate(program.first_choice())
     optimal = program.evaluate(program.best_response(np.ones(1), first, 0).actions)
     for near in (first, optimal):

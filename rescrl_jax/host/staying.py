@@ -17,7 +17,8 @@ from rescrl_jax.host.systems import EPSILON, Systems
 
 _TRACE = 1e-30
 _QUICK_ITERATIONS = 8  # after which a bound may need a policy that mixes slowly
-_LOOSE, _MOST_BACKUPS = 1e-4, 256  # to this share of a signal, so many backups may bound its mean
+_WIDE_MARGIN = 1e-4  # of a signal's size, past which value iteration is tried for a bound
+_MOST_BACKUPS = 256
 
 
 class Stay:
@@ -148,9 +149,8 @@ class Staying(Iteration):
 
     def best_response(self, signal: Any, sizes: Any, choice: Any, enough: float = 0) -> BestStay:
         """For one signal by row, whose terms have these sizes. It is tight to `enough`."""
-        if enough > _LOOSE * sizes.max() and (
-            found := self._loosely(signal, sizes, choice, enough)
-        ):
+        is_wide = enough > _WIDE_MARGIN * sizes.max()
+        if is_wide and (found := self._loosely(signal, sizes, choice, enough)):
             return found
         stay = self._iterate(signal, choice, np.full(self.count, enough / 2))
         gains, biases = stay.gains[:, 0], stay.biases[:, 0]
