@@ -29,7 +29,7 @@ os.environ["CXXFLAGS"] = "-O0 -fsanitize=address,bounds -fno-sanitize-recover=al
 
 
 def pytest_configure(config):
-    """Workers and subprocesses share one new compilation cache, and leave the user's alone."""
+    """Workers and subprocesses share one new cache folder, and leave the user's alone."""
     if not hasattr(config, "workerinput"):
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder))

@@ -1,20 +1,35 @@
 """ResOPG-PD as one would first write it: a NumPy loop, and jit(vmap(scan)) in plain JAX."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 
+class Arrays(NamedTuple):
+    transitions: np.ndarray  # (state, action, state)
+    signals: np.ndarray  # (state, action, 1 + constraint)
+    initial: np.ndarray
+    thresholds: np.ndarray
+    discount: np.ndarray
+
+    @classmethod
+    def of(cls, problem):
+        if isinstance(problem, cls):
+            return problem
+        transitions = problem.transition_matrix().toarray().reshape(*problem.reward.shape, -1)
+        signals = np.stack([problem.reward, *problem.utilities], axis=-1)
+        return cls(transitions, signals, problem.initial, problem.thresholds, problem.discount)
+
+
 def method(xp, problem, step_size, dtype=np.float64):
     """The first state, and one step, in `xp`: dense products, a library solve and a sort."""
-    states, actions = problem.reward.shape
-    transitions = problem.transition_matrix().toarray().reshape(states, actions, states)
-    signals = np.stack([problem.reward, *problem.utilities], axis=-1)
-    discount = float(problem.discount)
-    surplus = signals[..., 1:] - (1 - discount) * problem._totals
-    bound = np.maximum(1, np.abs(surplus).max((0, 1))) / (1 - discount)
-    data = transitions, signals, problem.initial, problem._totals, bound
-    transitions, signals, initial, thresholds, bound = (xp.asarray(x, dtype) for x in data)
+    arrays = Arrays.of(problem)
+    (states, actions, _), discount = arrays.transitions.shape, float(arrays.discount)
+    surplus = arrays.signals[..., 1:] - (1 - discount) * arrays.thresholds
+    bound = xp.asarray(np.maximum(1, np.abs(surplus).max((0, 1))) / (1 - discount), dtype)
+    transitions, signals, initial, thresholds = (xp.asarray(x, dtype) for x in arrays[:4])
 
     def project(points):
         ordered = -xp.sort(-points, axis=1)

@@ -11,11 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray
-from jax._src.compilation_cache import compress_executable
 from typer.testing import CliRunner
 
 import rescrl_jax as rc
-from rescrl_jax.batching import cache
 from rescrl_jax.cli import main, run, solve
 from rescrl_jax.files import atomically
 from rescrl_jax.sweeps import folders
@@ -25,7 +23,6 @@ from rescrl_jax.sweeps.progress import track
 
 DATA = Path(__file__).parent / "data/format1"
 SOLVE, RUN = f"solve {DATA}/problem.npz", f"run {DATA}/config.toml"
-CACHE = "jax_compilation_cache_dir"
 
 
 @pytest.fixture(autouse=True)
@@ -176,40 +173,6 @@ def test_a_save_in_progress_is_not_taken_for_a_killed_one():
 def test_saving_makes_no_folder():
     with pytest.raises(FileNotFoundError, match="nowhere/problem.npz"):
         rc.save_problem(rc.problems.three_locations(), "nowhere/problem.npz")
-
-
-COMPILE = """
-import jax, pathlib
-from rescrl_jax import use_compilation_cache
-from rescrl_jax.batching import cache
-from rescrl_jax.cli import main
-
-def compile_():
-    jax.clear_caches()
-    jax.jit(lambda x: x + 1)(1)
-
-compile_()
-use_compilation_cache("cache")
-compile_()
-(entry,) = pathlib.Path("cache").iterdir()
-entry.write_bytes(entry.read_bytes()[:100])
-main._with_plain_errors(compile_)()
-print(cache._is_whole(entry.read_bytes()))
-"""
-
-
-def test_a_cut_off_entry_in_the_cache_is_replaced_in_silence():
-    settings = os.environ | {"JAX_PLATFORMS": "cpu"}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=settings, capture_output=True)
-    assert (done.stdout, done.stderr) == (b"True\n", b"")
-
-
-def test_whole_entries_and_other_warnings_are_left_alone(monkeypatch):
-    monkeypatch.setattr(cache.jax, "config", type("", (), {"values": {CACHE: "."}}))
-    Path("jit_f-1-cache").write_bytes(compress_executable(b"program"))
-    assert not cache.mend_cache("Error reading persistent compilation cache entry for 'jit_f': ")
-    assert not cache.mend_cache("the step size is large")
-    assert names() == {"jit_f-1-cache"}
 
 
 def test_progress_in_a_log_is_one_line(capsys, monkeypatch):

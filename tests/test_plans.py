@@ -71,7 +71,7 @@ def test_a_narrow_sweep_stays_on_the_cpu_unless_the_gpu_is_named(monkeypatch):
 
 
 def test_a_single_solve_stays_on_the_cpu_unless_it_is_large_or_placed(monkeypatch):
-    solving, cpu = importlib.import_module("rescrl_jax.solve"), jax.devices("cpu")[0]
+    solving, cpu = importlib.import_module("rescrl_jax.solving"), jax.devices("cpu")[0]
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
     def is_moved(problem, inputs=()):

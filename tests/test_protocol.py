@@ -79,6 +79,7 @@ def by_sweep(problem, cost, algorithm):
 def one_trace(monkeypatch):
     """A second trace of any part of the loop raises. The list names the parts that were traced."""
     chex.clear_trace_counter()
+    monkeypatch.setattr("rescrl_jax.batching.cache.cache_folder", lambda: None)
     traced = []
 
     def limit(part):
@@ -89,7 +90,7 @@ def one_trace(monkeypatch):
         noted.__name__ = noted.__qualname__ = part.__name__
         return chex.assert_max_traces(noted, n=1)
 
-    for part in (loop.start, loop.advance, loop.finish):
+    for part in (loop.start, loop.advance, loop.ending):
         monkeypatch.setattr(loop, part.__name__, limit(part))
     return traced
 
@@ -101,7 +102,7 @@ def test_other_numbers_and_counts_trace_nothing(kind, run, one_trace):
     assert run(problem, COST, kind(0.1, 20)).steps_taken == 20
     other = problem.replace(discount=0.8, thresholds=[1], reward=[[2, 0]])
     assert run(other, rc.QuadraticCost(3), kind(0.02, 7, window=3)).steps_taken == 7
-    assert one_trace == ["start", "advance", "finish"]
+    assert one_trace == ["start", "advance", "ending"]
 
 
 def test_other_numbers_trace_nothing_in_a_compiled_exact_solve(one_trace):

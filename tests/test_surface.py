@@ -20,7 +20,7 @@ from rescrl_jax.promises.promise import Promise
 from rescrl_jax.reports.report import Report
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "batching codegen linalg host model core algorithms solve analysis files sweeps".split()
+LAYERS = "batching codegen linalg host model core algorithms solving analysis files sweeps".split()
 LAYERS += ["problems", "io", "risk", "reports", "promises", "plots", "paper", "cli", "baselines"]
 # Users get these from public functions, and read their attributes.
 RETURNED = (

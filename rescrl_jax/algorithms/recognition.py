@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rescrl_jax.algorithms import registry
-from rescrl_jax.batching.user_code import traced_key
+from rescrl_jax.batching.user_code import Trace
 from rescrl_jax.core import loop
 from rescrl_jax.core.on_host import solution_shapes
 from rescrl_jax.core.protocol import first_state, hooks_of, steps_of, tolerance_of
@@ -38,12 +38,12 @@ def key_of_run(
     if calls_host:  # which runs the algorithm's own Python
         method = jax.tree.structure(algorithm)
     elif _has_users_code(algorithm):
-        method = traced_key(lambda *own: _uses(*on_device(own[0]), *own[1:]), inputs, key, start)
+        method = Trace(lambda *own: _uses(*on_device(own[0]), *own[1:]), inputs, key, start)
     else:
         counts = [name for name in ("steps", "window") if numeric_fields(algorithm).get(name)]
         method = jax.tree.structure(with_settings(algorithm, dict.fromkeys(counts, 1)))
     shapes = recording.metrics and metric_inputs(problem)
-    metrics = [(name, traced_key(metric, shapes)) for name, metric in recording.metrics]
+    metrics = [(name, Trace(metric, shapes)) for name, metric in recording.metrics]
     price = recognised(cost, len(constraints_of(problem))).code
     return price, *map(type, layers(algorithm)), *hooks_of(algorithm).metrics, method, *metrics
 
@@ -77,10 +77,7 @@ def first_step(
     start: Point | None,
     stepping: bool,
 ) -> Any:
-    """The first two states, and all that the loop reads from the second.
-
-    Checkpoints store a digest of this program, so what it computes, and in what order, must stay.
-    """
+    """The first two states, and all that the loop reads from the second."""
     problem = by_rows(problem)
     price = ScaledCost.of(problem, cost)
     start = start and start._replace(policy=start.policy.reshape(problem.reward.shape))

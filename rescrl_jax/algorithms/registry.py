@@ -1,21 +1,12 @@
-"""The built-in algorithms. An entry here makes one public, and usable in configs and checkpoints.
+"""The built-in algorithms. An entry here makes one usable in configs, plots and checkpoints.
 
 Each is imported only when it is used, because optax is slow to import.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rescrl_jax.core.settings import layers
-
-if TYPE_CHECKING:  # for users' type checkers
-    from rescrl_jax.algorithms.deterministic.method import Deterministic as Deterministic
-    from rescrl_jax.algorithms.exact.method import Exact as Exact
-    from rescrl_jax.algorithms.learned.parametric import ParametricPD as ParametricPD
-    from rescrl_jax.algorithms.online import Online as Online
-    from rescrl_jax.algorithms.resopg import ResOPGPD as ResOPGPD
-    from rescrl_jax.algorithms.respg import ResPGPD as ResPGPD
-    from rescrl_jax.algorithms.sampled import Sampled as Sampled
 
 Mark = Literal["curve", "bar", "cross", "dot"]
 

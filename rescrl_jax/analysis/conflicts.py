@@ -10,7 +10,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, is_stack, with_only
-from rescrl_jax.solve import solve
+from rescrl_jax.solving import solve
 
 
 class Conflicts(NamedTuple):

@@ -13,7 +13,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
-from rescrl_jax.solve import solve
+from rescrl_jax.solving import solve
 
 
 class Regrets(NamedTuple):

@@ -21,7 +21,7 @@ from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, footprint_of, with_only, with_totals
 from rescrl_jax.model.precision import in_float64
-from rescrl_jax.solve import solve
+from rescrl_jax.solving import solve
 
 
 class Range(NamedTuple):

@@ -1,55 +1,139 @@
-"""JAX's cache of compiled programs on disk."""
+"""The folder in which compiled code waits for later processes.
 
-import glob
+Loading an entry runs it, so only a folder that nobody else can write to is used. Any failure to
+read or write costs only the time to compile.
+"""
+
+import contextlib
+import hashlib
 import os
-import re
+import stat
+import tempfile
+import warnings
 from pathlib import Path
 
 import jax
 import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
 
-_COMPLAINT = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(.+?)'")
+MOST_BYTES = 2**28
+_HEADER = b"rescrl-jax cache entry, format 1\n"
+_PACKAGE = Path(__file__).parents[1]
+_chosen_folder: Path | None = None
 
 
 def use_compilation_cache(folder: str | os.PathLike[str] | None = None) -> None:
-    """Keep compiled programs on disk, as the commands do, so that a later process finds them.
+    """Keep compiled programs in this folder, for later processes.
 
-    It changes JAX's settings for the whole process. The default folder is
-    `JAX_COMPILATION_CACHE_DIR`, or else the user's cache folder.
+    The default is `JAX_COMPILATION_CACHE_DIR`, or else the user's cache folder. To keep none, set
+    `JAX_ENABLE_COMPILATION_CACHE=false`, or JAX's option of that name.
     """
-    chosen = folder or jax.config.values["jax_compilation_cache_dir"]
-    chosen = chosen or platformdirs.user_cache_dir("rescrl-jax")
-    jax.config.update("jax_compilation_cache_dir", os.fspath(chosen))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()  # or JAX keeps to what it found at its first compiling
+    global _chosen_folder
+    _chosen_folder = Path(folder).expanduser().absolute() if folder else None
 
 
-def mend_cache(warning: object) -> bool:
-    """If JAX warns of a cut-off entry, remove it and return True.
-
-    JAX writes an entry in place and never replaces one, so a kill or a full disk spoils it for
-    good. Its warning is the only sign of that, short of reading the whole cache at every start.
-    """
-    complaint = _COMPLAINT.match(str(warning))
-    if not complaint:
-        return False
-    folder = Path(jax.config.values["jax_compilation_cache_dir"])
+def cache_folder() -> Path | None:
+    """Where the entries are, or None if the cache is switched off or cannot be trusted."""
+    if not jax.config.jax_enable_compilation_cache:
+        return None
+    root = _chosen_folder or _default_folder()
+    entries = root / "programs"
     try:
-        entries = folder.glob(f"{glob.escape(complaint[1])}-*-cache")
-        damaged = [entry for entry in entries if not _is_whole(entry.read_bytes())]
-        for entry in damaged:
-            entry.unlink(missing_ok=True)
+        for folder in (root, entries):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _is_private(folder.stat()):
+                warnings.warn(
+                    f"others can write to {folder}, so compiled programs are not kept there. Make "
+                    "it yours alone (chmod go-w), or choose another with use_compilation_cache.",
+                    stacklevel=1,
+                )
+                return None
     except OSError:
-        return False
-    return bool(damaged)
+        return None
+    return entries
 
 
-def _is_whole(entry: bytes) -> bool:
-    from jax._src.compilation_cache import decompress_executable
+def _default_folder() -> Path:
+    folder = jax.config.jax_compilation_cache_dir
+    is_local = folder and "://" not in folder
+    return Path(folder if is_local else platformdirs.user_cache_dir("rescrl-jax"))
 
+
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):  # Windows, whose mode bits say nothing of other users
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def _preamble(key: str, content: bytes) -> bytes:
+    """Its checksum covers the key too, so that a renamed entry is not taken for another."""
+    return _HEADER + hashlib.sha256(key.encode() + content).digest()
+
+
+def read_entry(key: str) -> bytes | None:
+    """None if there is no sound entry. One that is cut off is replaced by the next write."""
+    if (folder := cache_folder()) is None:
+        return None
     try:
-        decompress_executable(entry)
-    except Exception:  # JAX picks one of three compressors, each with its own error
-        return False
-    return True
+        with (folder / key).open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            preamble, content = file.read(len(_preamble("", b""))), file.read()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(folder / key)  # so that it is the last to be evicted
+    return content if preamble == _preamble(key, content) else None
+
+
+def write_entry(key: str, content: bytes) -> None:
+    if (folder := cache_folder()) is None or len(content) > MOST_BYTES // 4:
+        return
+    with contextlib.suppress(OSError):
+        descriptor, scratch = tempfile.mkstemp(dir=folder, suffix=".partial")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_preamble(key, content) + content)
+            os.replace(scratch, folder / key)
+        finally:
+            Path(scratch).unlink(missing_ok=True)
+        _evict(folder)
+
+
+def _evict(folder: Path) -> None:
+    """Keep the most recently used entries that fit. Those of killed writers age like any other."""
+    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        total += status.st_size
+        if total > MOST_BYTES:
+            os.unlink(path)
+
+
+def _source_files() -> dict[str, tuple[int, int]]:
+    """The size and the time of each of the package's files."""
+    files = {}
+    for folder, subfolders, names in os.walk(_PACKAGE):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".h")) and not name.startswith("."):
+                status = os.stat(path := os.path.join(folder, name))
+                files[path] = status.st_size, status.st_mtime_ns
+    return files
+
+
+_SOURCE_AT_IMPORT = _source_files()
+
+
+def source_digest() -> str | None:
+    """Of the package's code. None once that has changed on disk, as this process may run either."""
+    contents = hashlib.sha256()
+    try:
+        for path in _SOURCE_AT_IMPORT:
+            contents.update(Path(path).read_bytes())
+        return contents.hexdigest() if _source_files() == _SOURCE_AT_IMPORT else None
+    except OSError:
+        return None

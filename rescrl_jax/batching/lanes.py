@@ -117,23 +117,22 @@ def product(spec: str, left: Array, right: Array) -> Array:
     names = inputs.split(",")
     (summed,) = set(inputs) - set(kept) - {","}
 
-    def align(array: Array, own: str, term: int | None) -> Array:
-        """An operand's part in one term, shaped to broadcast with the result.
+    def stacked_terms(array: Array, indices: str) -> Array:
+        """With the summed index first, and the rest shaped to broadcast with the result."""
+        new = [1 + i for i, name in enumerate(kept) if name not in indices]
+        return jnp.expand_dims(jnp.moveaxis(array, indices.index(summed), 0), new)
 
-        With `term=None` it holds all the terms, along a new first axis.
-        """
-        new = [i for i, name in enumerate(kept) if name not in own]
-        if term is None:
-            return jnp.expand_dims(jnp.moveaxis(array, own.index(summed), 0), [1 + i for i in new])
-        return jnp.expand_dims(lax.index_in_dim(array, term, own.index(summed), False), new)
+    def listed_terms(array: Array, indices: str) -> list[Array]:
+        """One split and a reshape each is the quickest form to trace and to compile."""
+        sizes = dict(zip(indices, array.shape, strict=False))
+        shape = *(sizes.get(name, 1) for name in kept), array.shape[-1]
+        parts = lax.split(array, [1] * sizes[summed], indices.index(summed))
+        return [lax.reshape(part, shape) for part in parts]
 
-    def multiply(term: int | None) -> Array:
-        return align(left, names[0], term) * align(right, names[1], term)
-
-    count = left.shape[names[0].index(summed)]
-    if not 0 < count <= UNROLL_LIMIT:
-        return total(multiply(None))
-    return functools.reduce(operator.add, map(multiply, range(count)))
+    if not 0 < left.shape[names[0].index(summed)] <= UNROLL_LIMIT:
+        return total(stacked_terms(left, names[0]) * stacked_terms(right, names[1]))
+    terms = map(operator.mul, listed_terms(left, names[0]), listed_terms(right, names[1]))
+    return functools.reduce(operator.add, terms)
 
 
 @functools.cache

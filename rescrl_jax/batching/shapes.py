@@ -1,9 +1,7 @@
 """Checks of shapes, made while tracing, where one part of the package hands arrays to another."""
 
-from typing import Any
+from jax import Array
 
 
-def assert_shape(array: Any, shape: tuple[int | None, ...]) -> None:
-    import chex  # slow to import, and not needed until something is compiled
-
-    chex.assert_shape(array, shape)
+def assert_shape(array: Array, shape: tuple[int, ...]) -> None:
+    assert array.shape == shape, f"an array has shape {array.shape}, but must have {shape}"

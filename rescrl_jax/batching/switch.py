@@ -12,8 +12,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 _VARIABLE = "RESCRL_KERNELS"
 _SETTINGS = ("tuned", "reference", "xla", "warp", "generated")
 _OVERRIDE = jax.make_user_context(None)  # which JAX's caches tell apart
-# On while a program is traced only for a checkpoint's digest, which no later release may change.
-FOR_A_DIGEST = jax.make_user_context(False)
 
 
 @functools.cache

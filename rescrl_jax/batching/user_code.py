@@ -5,6 +5,7 @@ program after a variable that a function reads has changed, and compile again fo
 that is a new object. Code is therefore traced at every call, and known by the result alone.
 """
 
+import contextlib
 import functools
 import hashlib
 import weakref
@@ -14,20 +15,44 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
-from rescrl_jax.batching.switch import FOR_A_DIGEST, is_tuned, kernels_as
+from rescrl_jax.batching.cache import digest
+from rescrl_jax.batching.stored import stored_jit
+from rescrl_jax.batching.switch import is_tuned, kernels_as
 
 
-def traced_key(function: Callable[..., Any], *inputs: Any) -> Hashable:
-    """What the function computes, for this process. Only the inputs' shapes are read."""
-    return _described(jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs))
+class Trace:
+    """What a function computes, as a key. Only the inputs' shapes are read."""
+
+    def __init__(self, function: Callable[..., Any], *inputs: Any) -> None:
+        program = jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)
+        self._description = _described(program)
+        is_known = not any(isinstance(x, jax.core.Tracer | jax.Ref) for x in program.consts)
+        self._program = program if is_known else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trace) and self._description == other._description
+
+    def __hash__(self) -> int:
+        return hash(self._description)
+
+    def __repr__(self) -> str:
+        """A digest of its StableHLO, which is equal in every process, or else its address."""
+        if self._program is not None:
+            platforms = sorted({"cpu", jax.export.default_export_platform()})
+            inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._program.in_avals]
+            # A callback cannot be lowered for two platforms, and is never stored anyway.
+            with kernels_as("xla"), contextlib.suppress(NotImplementedError, ValueError):
+                traced = jax.jit(jaxpr_as_fun(self._program), keep_unused=True).trace(*inputs)
+                return digest(traced.lower(lowering_platforms=tuple(platforms)).as_text())
+        return super().__repr__()
 
 
 def lowered_text(function: Callable[..., Any], *inputs: Any, keep_unused: bool = False) -> str:
     """The same as StableHLO, which is slower to make but is equal in every process."""
     # Never with an emulated kernel.
-    with kernels_as("tuned" if is_tuned() else "reference"), FOR_A_DIGEST(True):
+    with kernels_as("tuned" if is_tuned() else "reference"):
         traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
         return traced.lower(lowering_platforms=("cpu",)).as_text()
 
@@ -71,6 +96,15 @@ class Code:
     """The one object for a key. It holds the latest functions that were seen to trace to it."""
 
     structure: Any
+    key: Hashable
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return repr(self.key)
+
+    def __repr__(self) -> str:
+        """What a stored program knows it by."""
+        return self._text
 
 
 _KNOWN: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
@@ -90,8 +124,9 @@ class Recognised:
     @classmethod
     def of(cls, tree: Any, key: Any) -> "Recognised":
         leaves, structure = jax.tree.flatten_with_path(tree)
-        code = _KNOWN.setdefault((key, *(path for path, _ in leaves)), Code())
-        code.structure = structure
+        key = key, *(path for path, _ in leaves)
+        code = _KNOWN.setdefault(key, Code())
+        code.structure, code.key = structure, key
         return cls(code, (leaf for _, leaf in leaves))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Code]:
@@ -104,8 +139,8 @@ class Recognised:
 
 @functools.lru_cache(maxsize=256)
 def compiled_for(code: Code, function: Callable[..., Any], *fixed: Hashable) -> Any:
-    """`function` under `jax.jit`, with its first arguments fixed.
+    """`function` under `stored_jit`, with its first arguments fixed.
 
     Each piece of code has its own, so that the programs of old edits are freed.
     """
-    return jax.jit(functools.partial(function, *fixed))
+    return stored_jit(function, *fixed)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 WIDEST_BATCH = 2**16
 _WIDTH_WITHOUT_STEPS = 32
+_NARROW_BATCH = 8
 
 
 class Footprint(NamedTuple):
@@ -24,14 +25,17 @@ class Footprint(NamedTuple):
         """Whether this many runs are worth a batch of their own."""
         return 2 * runs >= self.tile
 
-    def cpu_width(self, runs: int, takes_steps: bool) -> int:
+    def cpu_width(self, runs: int, cores: int, takes_steps: bool) -> int:
         """How many runs a CPU batch holds. A batch that is short of runs is padded.
 
         A fixed width lets sweeps of any size share one compiled program. But padding is dear in a
-        kernel that iterates, so there a few runs go one at a time.
+        kernel that iterates, so there a few runs go one at a time. And a job that gives each core
+        only a few runs takes narrow batches, which end in half the time or less.
         """
         if self.iterates:
             return self.tile if 4 * runs >= self.tile else 1
+        if takes_steps and self.is_small and runs <= _NARROW_BATCH * cores:
+            return _NARROW_BATCH
         return self.tile if takes_steps or not self.is_small else _WIDTH_WITHOUT_STEPS
 
 

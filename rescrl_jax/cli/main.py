@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 from rescrl_jax import __version__
-from rescrl_jax.batching.cache import mend_cache, use_compilation_cache
 from rescrl_jax.cli import doctor, inspect, paper, promise, run, solve
 from rescrl_jax.cli.terminal import complain
 
@@ -39,8 +38,7 @@ def _rescrl(
 
 
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    if not mend_cache(message):
-        complain("warning", message)
+    complain("warning", message)
 
 
 def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -76,7 +74,6 @@ for _command in (
 
 
 def main() -> None:
-    use_compilation_cache()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Tracing makes many objects and little garbage, and the process's end frees it all anyway.

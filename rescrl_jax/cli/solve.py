@@ -26,7 +26,7 @@ from rescrl_jax.model.interface import constraints_of, notes_of
 from rescrl_jax.reports.report import Report, one_run
 from rescrl_jax.reports.tables import number
 from rescrl_jax.reports.wording import goal_words
-from rescrl_jax.solve import solve as solve_one
+from rescrl_jax.solving import solve as solve_one
 from rescrl_jax.sweeps.sweep import sweep
 
 if TYPE_CHECKING:

@@ -1,19 +1,14 @@
 """Where verdicts and emulated kernels are kept for later processes."""
 
-import hashlib
+import functools
+import tempfile
 from pathlib import Path
 
-import jax
-import platformdirs
+from rescrl_jax.batching.cache import cache_folder, digest
 
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+_scratch = functools.cache(tempfile.TemporaryDirectory)
 
 
 def cached(suffix: str, *key: object) -> Path:
-    """Beside JAX's compiled programs if those are kept on this machine, or in the user's cache."""
-    folder = jax.config.values["jax_compilation_cache_dir"]
-    if not folder or "://" in folder:
-        folder = platformdirs.user_cache_dir("rescrl-jax")
-    return Path(folder, "kernels", digest(*key) + suffix)
+    """Beside the compiled programs. If none are kept, it lasts only as long as this process."""
+    return (cache_folder() or Path(_scratch().name)) / (digest(*key) + suffix)

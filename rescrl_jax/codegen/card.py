@@ -9,8 +9,8 @@ from typing import Any
 import warp as wp
 from jax import Array
 
+from rescrl_jax.batching.cache import digest
 from rescrl_jax.batching.placement import devices_of
-from rescrl_jax.codegen.cache import digest
 from rescrl_jax.codegen.neighbours import WARP
 
 wp.config.log_level = max(wp.config.log_level, wp.LOG_WARNING)

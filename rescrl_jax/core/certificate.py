@@ -31,7 +31,8 @@ def certify(
     """Evaluate and judge a point. The fields that describe the run are those of zero steps."""
     policy, relaxation, multiplier = point
     assert_shape(policy, problem.reward.shape)
-    assert_shape([relaxation, multiplier], (len(constraints_of(problem)),))
+    assert_shape(relaxation, (len(constraints_of(problem)),))
+    assert_shape(multiplier, relaxation.shape)
     evidence = _measure(problem, cost, point, tolerance, guess)
     verdict = judge(evidence, cost, relaxation, tolerance)
     return solution_of(problem, point, evidence.totals.values, verdict)

@@ -196,20 +196,44 @@ def _close_block(setup: Setup, recording: Recording, now: Array, run: Run) -> Ru
     return run._replace(block_range=empty, history=history, done=done)
 
 
+class Ending(NamedTuple):
+    """Where a run stands, before it is certified."""
+
+    point: Point
+    tolerance: Array
+    relaxation_min: Array
+    relaxation_max: Array
+    steps_taken: Array
+
+    def described(self, solution: Solution) -> Solution:
+        """The point's certified solution, with the fields that describe the run."""
+        return dataclasses.replace(
+            solution,
+            relaxation_min=self.relaxation_min,
+            relaxation_max=self.relaxation_max,
+            steps_taken=self.steps_taken,
+        )
+
+
+def ending(setup: Setup, run: Run) -> Ending:
+    state, work = run.state, hooks_of(setup.algorithm).work
+    negated_min, largest = jnp.max(run.window, axis=0)
+    return Ending(
+        Point(state.policy, state.relaxation, state.multiplier),
+        tolerance=jnp.asarray(tolerance_of(setup.algorithm), float),
+        relaxation_min=jnp.minimum(-negated_min, state.relaxation),
+        relaxation_max=jnp.maximum(largest, state.relaxation),
+        steps_taken=work(state) if work else run.steps,
+    )
+
+
 def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
-    solution, history = _certify(setup, run.state), run.history
+    solution, history = ending(setup, run).described(_certify(setup, run.state)), run.history
     if history is not None:
         steps = recording.block * jnp.arange(1, len(history.gap) + 1, dtype=jnp.int32)
         history = dataclasses.replace(history, step=steps)
-    negated_min, largest = jnp.max(run.window, axis=0)
-    return dataclasses.replace(
-        solution,
-        relaxation_min=jnp.minimum(-negated_min, solution.relaxation),
-        relaxation_max=jnp.maximum(largest, solution.relaxation),
-        steps_taken=work(run.state) if (work := hooks_of(setup.algorithm).work) else run.steps,
-        history=history,
-        average=_average(setup, run) if recording.average else None,
-    )
+    average = _average(setup, run) if recording.average else None
+    return dataclasses.replace(solution, history=history, average=average)
 
 
 def _step(setup: Setup, carry: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from rescrl_jax.core.solution import (
     Status,
     with_mixture,
 )
-from rescrl_jax.host.model import Mixture
+from rescrl_jax.host.records import Mixture
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import is_compiled, policy_shape

@@ -54,7 +54,9 @@ class Recording:
     ranges: int
     averages: bool = False  # in the history
     # These are told apart by their traces, with the cost and the algorithm.
-    metrics: tuple[tuple[str, Callable[[Solution], Any]], ...] = field(default=(), compare=False)
+    metrics: tuple[tuple[str, Callable[[Solution], Any]], ...] = field(
+        default=(), compare=False, repr=False
+    )
 
     @classmethod
     def plan(

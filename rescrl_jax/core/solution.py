@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.host.model import Mixture
+from rescrl_jax.host.records import Mixture
 
 
 class Status(enum.IntEnum):

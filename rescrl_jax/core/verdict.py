@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rescrl_jax.core.solution import Solution, Status
-from rescrl_jax.host.model import RESOLUTION, Totals
+from rescrl_jax.host.records import RESOLUTION, Totals
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rescrl_jax.host.iteration import MOST_ITERATIONS
-from rescrl_jax.host.model import Endless, Flows, Followed, Mixture, Model, Totals, table_of
+from rescrl_jax.host.model import Flows, Followed, Model, table_of
+from rescrl_jax.host.records import Endless, Mixture, Totals
 from rescrl_jax.host.vertex import Optimum
 
 _NEAR = 1e-7  # as a share: a table's totals are worth judging if they are this near the optimum's

@@ -1,5 +1,6 @@
 """Discounted totals. A discount is a chance of 1 − γ of ending at each step, so all end."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.host.graphs import reached, with_columns
-from rescrl_jax.host.model import Followed, Model, Totals, available_places
-from rescrl_jax.host.program import BestResponse, Improvement, Policy, Program
-from rescrl_jax.host.systems import EPSILON, Systems
+from rescrl_jax.host.model import Followed, Model, available_places
+from rescrl_jax.host.program import Improvement, Policy, Program
+from rescrl_jax.host.records import BestResponse, Totals
+from rescrl_jax.host.systems import EPSILON, System, Systems
 
 _MOST_POLISHES = 60
 _ROUGHEST = 1e-3
@@ -43,7 +45,7 @@ class Discounted(Model, Program):
         return self
 
     @cached_property
-    def _systems(self) -> Systems:
+    def system_of(self) -> Callable[[scipy.sparse.csr_array], System]:
         return Systems(lambda: self.summing() @ self.ahead, self.discount)
 
     def elsewhere(self, weights: np.ndarray) -> tuple[np.ndarray, Program] | None:
@@ -60,7 +62,7 @@ class Discounted(Model, Program):
         return places
 
     def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
-        system = self._systems(self.ahead[choice])
+        system = self.system_of(self.ahead[choice])
         policy = Policy(choice, system, self.signals_of(choice), self.initial)
         # The states' errors largely cancel in a total over many starts.
         policy.guess, policy.error = guess, min(error / np.linalg.norm(self.initial), _ROUGHEST)
@@ -74,7 +76,7 @@ class Discounted(Model, Program):
         taken, own = scipy.sparse.csr_array(parts, (self.states, len(pairs))), near
         chain, signals = taken @ self.ahead[pairs], self.signals_of(pairs)
         if near is None or near.is_rough or not (chances[near.choice] == 1).all():
-            own = Policy(near and near.choice, self._systems(chain), taken @ signals, self.initial)
+            own = Policy(near and near.choice, self.system_of(chain), taken @ signals, self.initial)
             own.guess = near and near.values
         residual = abs(own.earned + chain @ own.values - own.values)
         # Sizes and errors need only a few digits.
@@ -106,7 +108,7 @@ class Discounted(Model, Program):
             margin, gain = margins[choice], advantage[choice]
             only_rounding = bool((gain <= margin / EPSILON**0.5).all())
             if polishes or not only_rounding:
-                system = self._systems(self.ahead[choice])
+                system = self.system_of(self.ahead[choice])
             if only_rounding or polishes > _MOST_POLISHES // 2:
                 change, lifts = system.solve(np.column_stack([gain + margin, margin])).T
                 values, lift = values + change, self.initial @ lifts

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.host.graphs import closed_classes, reached, renumbered
-from rescrl_jax.host.model import Endless, Flows, Followed, Model
+from rescrl_jax.host.model import Flows, Followed, Model
 from rescrl_jax.host.program import Program
+from rescrl_jax.host.records import Endless
 from rescrl_jax.host.staying import Staying
 from rescrl_jax.host.stopping import Stopping
 from rescrl_jax.host.undiscounted import Undiscounted

@@ -3,8 +3,7 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import breadth_first_order, connected_components
+import scipy.sparse  # SciPy imports its slow submodules when they are first used
 
 
 def rows_of(matrix: Any) -> np.ndarray:
@@ -50,7 +49,7 @@ def reached(graph: Any, sources: np.ndarray) -> np.ndarray:
     starts = np.append(graph.indptr, len(targets)).astype(np.int32)
     joined = scipy.sparse.csr_array((np.ones(len(targets)), targets, starts), (count + 1,) * 2)
     found = np.zeros(count + 1, bool)
-    found[breadth_first_order(joined, count, return_predecessors=False)] = True
+    found[scipy.sparse.csgraph.breadth_first_order(joined, count, return_predecessors=False)] = True
     return found[:count]
 
 
@@ -64,7 +63,7 @@ def strong_components(graph: Any) -> np.ndarray:
 
     SciPy numbers them from the last that is reached to the first (Pearce 2016).
     """
-    return connected_components(graph, connection="strong")[1]
+    return scipy.sparse.csgraph.connected_components(graph, connection="strong")[1]
 
 
 def closed_classes(graph: Any) -> np.ndarray:

@@ -12,9 +12,10 @@ import scipy.sparse
 from scipy.linalg.blas import daxpy
 
 from rescrl_jax.host.graphs import one_in_each_row
-from rescrl_jax.host.model import Followed, Model, Totals, available_places
+from rescrl_jax.host.model import Followed, Model, available_places
 from rescrl_jax.host.passes import Passes
-from rescrl_jax.host.program import BestResponse, Improvement, Policy, Program
+from rescrl_jax.host.program import Improvement, Policy, Program
+from rescrl_jax.host.records import BestResponse, Totals
 from rescrl_jax.host.systems import EPSILON, SparseFactors
 
 _DENSE_STATES = 64

@@ -14,7 +14,8 @@ import scipy.sparse
 from rescrl_jax.host.episodes import Episodes
 from rescrl_jax.host.graphs import one_in_each_row, reached
 from rescrl_jax.host.model import Flows, Model, table_of
-from rescrl_jax.host.program import BestResponse, Improvement, Policy, Program
+from rescrl_jax.host.program import Improvement, Policy, Program
+from rescrl_jax.host.records import BestResponse
 from rescrl_jax.host.staying import Staying
 from rescrl_jax.host.stopping import Stopping
 from rescrl_jax.host.systems import EPSILON

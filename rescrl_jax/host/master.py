@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.host.active_set import ActiveSet, Terms
-from rescrl_jax.host.model import RESOLUTION
+from rescrl_jax.host.records import RESOLUTION
 from rescrl_jax.host.tableau import Tableau
 
 _MOST_NEWTON_STEPS = 200

@@ -3,9 +3,7 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import breadth_first_order, connected_components
-from scipy.sparse.linalg import spilu, splu
+import scipy.sparse  # SciPy imports its slow submodules when they are first used
 
 from rescrl_jax.host.graphs import strong_components
 
@@ -51,7 +49,7 @@ def sparse_order(matrix: Any) -> np.ndarray | None:
     # SciPy gives its minimum-degree order only with a factorisation. An incomplete one is quickest.
     dominant = scipy.sparse.diags_array(2 * links.sum(axis=1) + 1, format="csr") - links
     options = {"SymmetricMode": True}
-    trial = spilu(
+    trial = scipy.sparse.linalg.spilu(
         dominant.T, 0.5, 1, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options
     )
     return np.concatenate([kept[np.argsort(trial.perm_c)], np.flatnonzero(is_hub)])
@@ -59,9 +57,9 @@ def sparse_order(matrix: Any) -> np.ndarray | None:
 
 def _widest_cut(links: scipy.sparse.csr_array) -> int:
     """About the most states at one distance from a start, in the largest connected part."""
-    part = connected_components(links, directed=False)[1]
+    part = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     start = int((part == np.bincount(part).argmax()).argmax())
-    order, parents = breadth_first_order(links, start)
+    order, parents = scipy.sparse.csgraph.breadth_first_order(links, start)
     position = np.empty(links.shape[0], int)
     position[order] = np.arange(len(order))
     return int(np.max(position[order[1:]] - position[parents[order[1:]]], initial=0))
@@ -76,7 +74,9 @@ class OrderedFactors:
         rows = matrix[order]
         parts = rows.data, self._position[rows.indices], rows.indptr
         transposed = scipy.sparse.csc_array(parts, shape=matrix.shape)
-        self._factors = splu(transposed, "NATURAL", 0.0, 1, 1, {"SymmetricMode": True})
+        self._factors = scipy.sparse.linalg.splu(
+            transposed, "NATURAL", 0.0, 1, 1, {"SymmetricMode": True}
+        )
         self.nnz = self._factors.nnz
 
     def solve(self, rhs: np.ndarray, transpose: bool = False) -> np.ndarray:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.csgraph import dijkstra
 
 from rescrl_jax.host import graphs
 from rescrl_jax.host.graphs import reaching, renumbered, rows_of, strong_components
@@ -205,6 +204,8 @@ class Pairs(Choices):
         )
         graph = scipy.sparse.csr_array(parts, (count, count))
         options = {"return_predecessors": True, "min_only": True}
-        via = dijkstra(graph, indices=np.flatnonzero(targets), **options)[1][: self.states]
+        via = scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(targets), **options)[1][
+            : self.states
+        ]
         routes[via >= 0] = pairs[via[via >= 0] - self.states]
         return routes

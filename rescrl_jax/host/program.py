@@ -14,6 +14,7 @@ import scipy.sparse
 
 from rescrl_jax.host.graphs import one_in_each_row
 from rescrl_jax.host.iteration import Iteration
+from rescrl_jax.host.records import BestResponse
 
 _BLOCK = 2**22  # numbers in one set of right-hand sides
 
@@ -86,12 +87,6 @@ class Improvement(NamedTuple):
     choice: np.ndarray
     shortfall: float  # about how much the best policy gains; 0 if it is this one
     loop: Column | None = None  # that gains for ever
-
-
-class BestResponse(NamedTuple):
-    bound: Any  # no policy earns more
-    rounding: Any  # the part of the bound that allows for rounding
-    actions: Any  # (state,) that earn it
 
 
 class Program(Iteration, abc.ABC):

@@ -18,7 +18,8 @@ from rescrl_jax.host.columns import Generation, Pool, Watcher
 from rescrl_jax.host.dual import near_prices
 from rescrl_jax.host.interior import near_optimum
 from rescrl_jax.host.master import Goal, Master
-from rescrl_jax.host.model import Endless, Model
+from rescrl_jax.host.model import Model
+from rescrl_jax.host.records import Endless
 from rescrl_jax.host.simplex import Simplex
 from rescrl_jax.host.tableau import Mixtures
 from rescrl_jax.host.vertex import Optimum, Vertex

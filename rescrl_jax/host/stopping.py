@@ -13,15 +13,9 @@ import scipy.sparse
 from rescrl_jax.host import graphs
 from rescrl_jax.host.chain import Chain, Recurrence
 from rescrl_jax.host.iteration import MOST_ITERATIONS
-from rescrl_jax.host.model import RESOLUTION
 from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.host.program import (
-    BestResponse,
-    Column,
-    Improvement,
-    Policy,
-    Program,
-)
+from rescrl_jax.host.program import Column, Improvement, Policy, Program
+from rescrl_jax.host.records import RESOLUTION, BestResponse
 from rescrl_jax.host.systems import EPSILON, Systems
 
 _ROUNDS_OF_A_LOOP = 1e24  # in its column, which therefore has next to no weight in a mixture

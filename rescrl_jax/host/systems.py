@@ -8,9 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-import scipy.sparse
-from scipy.linalg.lapack import dgetrf, dgetrs
-from scipy.sparse.linalg import LinearOperator, bicgstab, gcrotmk
+import scipy.sparse  # SciPy imports its slow submodules when they are first used
 
 from rescrl_jax.host.graphs import scaled
 from rescrl_jax.host.ordering import OrderedFactors, component_order, sparse_order
@@ -103,13 +101,34 @@ class DenseFactors:
     def __init__(self, chain: scipy.sparse.csr_array) -> None:
         matrix, states = -chain.toarray(), chain.shape[0]
         matrix.flat[:: states + 1] += 1
-        self._factors = dgetrf(matrix.T, overwrite_a=True)[:2]
+        self._factors = scipy.linalg.lapack.dgetrf(matrix.T, overwrite_a=True)[:2]
         self.work, self.solve_work = 1e5 + 4 * states**2 + states**3 / 50, states**2 / 10
 
     def solve(
         self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
     ) -> np.ndarray:
-        return dgetrs(*self._factors, rhs, trans=int(not transpose))[0]
+        return scipy.linalg.lapack.dgetrs(*self._factors, rhs, trans=int(not transpose))[0]
+
+
+class Inverse:
+    """For a few solves of a small system, which take less time than importing SciPy's LAPACK."""
+
+    iterates = False
+
+    def __init__(self, chain: scipy.sparse.csr_array) -> None:
+        self._matrix = np.eye(chain.shape[0]) - chain.toarray()
+        try:
+            self._inverse = np.linalg.inv(self._matrix.T).T  # pivoting as `DenseFactors` does
+        except np.linalg.LinAlgError:  # the table is no policy
+            self._inverse = np.full_like(self._matrix, np.nan)
+        self.work, self.solve_work = len(self._matrix) ** 3 / 10, len(self._matrix) ** 2 / 3
+
+    def solve(
+        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+    ) -> np.ndarray:
+        matrix, inverse = (x.T if transpose else x for x in (self._matrix, self._inverse))
+        rough = inverse @ rhs
+        return rough + inverse @ (rhs - matrix @ rough)
 
 
 class SparseFactors:
@@ -147,17 +166,21 @@ class _Krylov:
         operator, solution = _operator(self._chain, transpose), np.zeros(rhs.shape)
         for k, size in enumerate(abs(rhs).max(axis=0)):
             if not self._factors and 0 < size < np.inf:
-                column, failed = bicgstab(operator, rhs[:, k] / size, rtol=1e-8, maxiter=150)
+                column, failed = scipy.sparse.linalg.bicgstab(
+                    operator, rhs[:, k] / size, rtol=1e-8, maxiter=150
+                )
                 self._factors = self._factorise() if failed else None
                 if failed and not self._factors:
-                    column = gcrotmk(operator, rhs[:, k] / size, rtol=1e-8, maxiter=100)[0]
+                    column = scipy.sparse.linalg.gcrotmk(
+                        operator, rhs[:, k] / size, rtol=1e-8, maxiter=100
+                    )[0]
                 solution[:, k] = size * column
         return self._factors.solve(rhs, None, transpose) if self._factors else solution
 
 
-def _operator(chain: Any, transpose: bool) -> LinearOperator:
+def _operator(chain: Any, transpose: bool) -> "scipy.sparse.linalg.LinearOperator":
     chain = chain.T if transpose else chain
-    return LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
+    return scipy.sparse.linalg.LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
 
 
 class _Backups(_Krylov):
@@ -230,7 +253,13 @@ class _Backups(_Krylov):
             if not (size := abs(residual).max()) > 0:
                 break
             wanted = np.clip(error * abs(rhs).max() / size / 10, 1e-9, 1e-2)
-            tried = point + size * bicgstab(operator, residual / size, rtol=wanted, maxiter=1000)[0]
+            tried = (
+                point
+                + size
+                * scipy.sparse.linalg.bicgstab(
+                    operator, residual / size, rtol=wanted, maxiter=1000
+                )[0]
+            )
             left = self._unsettled(rhs, tried, rhs - operator @ tried, error)
             if not abs(left).max() < size:
                 break

@@ -6,8 +6,9 @@ import numpy as np
 
 from rescrl_jax.host.chain import Recurrence
 from rescrl_jax.host.graphs import reached
-from rescrl_jax.host.model import Followed, Model, Totals, available_places
+from rescrl_jax.host.model import Followed, Model, available_places
 from rescrl_jax.host.pairs import Pairs
+from rescrl_jax.host.records import Totals
 from rescrl_jax.host.systems import Systems
 
 _TRACE = 1e-290  # is kept by a state that can be reached, however rare it is

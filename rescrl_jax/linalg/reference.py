@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import scipy.sparse
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
-from jax.scipy.linalg import lu_factor, lu_solve
 
 from rescrl_jax.linalg.transitions import Transitions, as_table
 
@@ -77,6 +76,8 @@ def solve_directly(matrix: Array, rhs: Array, transpose: bool) -> Array:
 
     Swapping rows would mix each state's rounding error with that of states that it never reaches.
     """
+    from jax.scipy.linalg import lu_factor, lu_solve  # slow to import
+
     return lu_solve(lu_factor(matrix.T), rhs, trans=int(not transpose))
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT
 from rescrl_jax.codegen.graph import Untranslatable
@@ -95,6 +94,8 @@ def _spreads_too_fast(graph: scipy.sparse.csr_array, width: int) -> bool:
 
 
 def _narrowest_order(graph: scipy.sparse.csr_array) -> tuple[np.ndarray, int]:
+    from scipy.sparse.csgraph import reverse_cuthill_mckee  # which imports all of scipy.linalg
+
     source, target = graph.nonzero()
     # Self-loops distort the degrees from which reverse Cuthill–McKee picks its first state.
     moves = source != target

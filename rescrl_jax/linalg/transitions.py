@@ -9,7 +9,7 @@ import scipy.sparse
 from jax import Array
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT
-from rescrl_jax.batching.switch import FOR_A_DIGEST, is_tuned
+from rescrl_jax.batching.switch import is_tuned
 
 
 class Transitions(Protocol):
@@ -67,7 +67,7 @@ def as_table(policy: Array, actions: int) -> Array:
 
 def quantile(probabilities: Array, uniform: Array) -> Array:
     """The index drawn by `uniform` in [0, 1). Rounding never picks one of probability 0."""
-    if len(probabilities) > UNROLL_LIMIT or FOR_A_DIGEST.value or not is_tuned():
+    if len(probabilities) > UNROLL_LIMIT or not is_tuned():
         sums = jnp.cumsum(probabilities)
         return jnp.sum(sums[:-1] <= uniform * sums[-1], dtype=jnp.int32)
     # Written out, the sums and the count are one loop over the draws, and store nothing.

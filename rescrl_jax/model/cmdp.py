@@ -18,8 +18,6 @@ from rescrl_jax.model.criteria import choice
 from rescrl_jax.model.criteria.criterion import Criterion
 from rescrl_jax.model.criteria.discounted import Discounted
 from rescrl_jax.model.criteria.horizon import FiniteHorizon, HorizonByRows
-from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun
-from rescrl_jax.model.gymnasium import read_environment
 from rescrl_jax.model.labels import Names, Notes
 from rescrl_jax.model.memory import require_horizon_fits
 from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, transitions_from
@@ -231,6 +229,8 @@ class CMDP:
         Only `P` is read, so give a time limit as `horizon`. A warning names anything else that it
         leaves out, such as a wrapper that changes the rewards.
         """
+        from rescrl_jax.model.gymnasium import read_environment
+
         chosen = choice.choose(discount, horizon, long_run)
         model = read_environment(env, _checked(constraints), chosen, final_reward)
         return cls.from_arrays(discount=discount, horizon=horizon, long_run=long_run, **model)
@@ -426,13 +426,15 @@ class CMDP:
         if self.criterion == "discounted":
             kernel = kernel if is_tuned() else Reference(kernel)
             return Discounted(kernel, *data, self.discount, outcomes=self._outcomes)
+        if self.criterion == "horizon" and self._timed is None:
+            return HorizonByRows(kernel, *data, self.discount, outcomes=self._outcomes)
+        if self._timed is not None:
+            return FiniteHorizon(kernel, *data, self.discount, self._timed)
+        from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun  # and SciPy's graphs
+
         if self.criterion == "episodic":
             return Episodic(kernel, *data, self._idle, self._goals, outcomes=self._outcomes)
-        if self.criterion == "long_run":
-            return LongRun(kernel, *data, outcomes=self._outcomes)
-        if self._timed is None:
-            return HorizonByRows(kernel, *data, self.discount, outcomes=self._outcomes)
-        return FiniteHorizon(kernel, *data, self.discount, self._timed)
+        return LongRun(kernel, *data, outcomes=self._outcomes)
 
     @property
     def _signs(self) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.batching.user_code import Recognised, compiled_for, traced_key
+from rescrl_jax.batching.user_code import Recognised, Trace, compiled_for
 from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
 from rescrl_jax.model.precision import on_device
@@ -142,7 +142,7 @@ def recognised(cost: Cost, count: int) -> Recognised:
         return jax.jvp(jax.value_and_grad(cost.value), (at[0],), (at[1],)), moved
 
     shape = jax.ShapeDtypeStruct((3, count), jnp.result_type(float))
-    return Recognised.of(cost, (type(cost), traced_key(uses, cost, shape)))
+    return Recognised.of(cost, (type(cost), Trace(uses, cost, shape)))
 
 
 def applied(function: Callable[..., Any], cost: Recognised, *arrays: Any) -> Any:
@@ -181,7 +181,7 @@ def _check_function(cost: CustomCost, count: int) -> None:
     if not callable(cost.fn):
         raise ValueError(f"CustomCost takes a function and then alpha, but got {cost.fn!r} first")
     plain, zeros = CustomCost(cost.fn), np.zeros(count)
-    at_zero = applied(_terms, Recognised.of(plain, traced_key(cost.fn, zeros)), zeros)
+    at_zero = applied(_terms, Recognised.of(plain, Trace(cost.fn, zeros)), zeros)
     if at_zero.shape not in (cost.alpha.shape, (count,)):
         raise ValueError(
             f"CustomCost's function gives shape {at_zero.shape}, but must give one term for each "

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.host.model import Endless
+from rescrl_jax.host.records import Endless
 from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.checks import is_traced
 from rescrl_jax.model.cmdp import CMDP

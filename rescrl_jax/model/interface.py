@@ -18,7 +18,6 @@ from rescrl_jax.model.constraints import Rule
 from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
-from rescrl_jax.model.criteria.undiscounted import Episodic
 from rescrl_jax.model.labels import Notes
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
@@ -256,5 +255,5 @@ def with_only(problem: CMDP, kept: np.ndarray, goal: Any = None) -> CMDP:
         _timed=timed,
         _outcomes=None,
         # A loop that costs only in a signal that is left out is still no way to end.
-        _idle=criterion.resting_pairs() if isinstance(criterion, Episodic) else None,
+        _idle=criterion.resting_pairs() if problem.criterion == "episodic" else None,  # type: ignore[attr-defined]
     )

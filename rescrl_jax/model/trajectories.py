@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rescrl_jax.batching.switch import FOR_A_DIGEST
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import checked_policy
@@ -41,8 +40,7 @@ class Trajectories(_Played):
     @property
     def next_states(self) -> Array:
         """(trajectory, step)"""
-        last = self.states[..., 0] if FOR_A_DIGEST.value else self._last
-        return jnp.concatenate([self.states[..., 1:], last[..., None]], axis=-1)
+        return jnp.concatenate([self.states[..., 1:], self._last[..., None]], axis=-1)
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each step, with the problem's own labels. `CMDP.from_log` reads it."""
@@ -105,7 +103,7 @@ def _sample(problem: CMDP, policy: Array, key: Array, count: int, horizon: int) 
     model, policy = by_rows(problem)._criterion, policy.reshape(-1, problem.num_actions)
     path = from_the_start(model, policy, key, count, horizon)
     states, actions = path.states.T, path.actions.T
-    last = None if FOR_A_DIGEST.value else path.last % problem.num_states
+    last = path.last % problem.num_states
     if model.outcomes:
         earned = earned_on(model, path, key).swapaxes(0, 1)
     else:

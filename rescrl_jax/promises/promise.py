@@ -28,7 +28,7 @@ from rescrl_jax.promises.posterior import Posterior
 from rescrl_jax.reports.report import Report
 from rescrl_jax.reports.tables import number, table_text
 from rescrl_jax.reports.wording import goal_words, support_words
-from rescrl_jax.solve import solve
+from rescrl_jax.solving import solve
 
 _TIGHTER = 2  # margins
 _BEYOND_A_BOUND, _MOST_DRAWS = 50, 100_000

@@ -11,7 +11,7 @@ import pandas as pd
 
 from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
-from rescrl_jax.host.model import Mixture
+from rescrl_jax.host.records import Mixture
 from rescrl_jax.io.text import printable
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import (
@@ -26,7 +26,7 @@ from rescrl_jax.reports.policies import visited_table
 from rescrl_jax.reports.tables import number, table_text
 from rescrl_jax.reports.text import Table, Telling
 from rescrl_jax.reports.wording import support_words
-from rescrl_jax.solve import solve
+from rescrl_jax.solving import solve
 from rescrl_jax.sweeps.variables import MIXTURE, choose_variables
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from rescrl_jax.analysis.conflicts import best_holding, in_conflict
 from rescrl_jax.analysis.values import most_of
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status
-from rescrl_jax.host.model import Mixture
+from rescrl_jax.host.records import Mixture
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of, meaning_of, notes_of
 from rescrl_jax.reports.tables import number

@@ -1,14 +1,14 @@
 """Finished chunks on disk.
 
 Each is an .npz with `format_version`, the sweep's `fingerprint`, the numbers of its `runs`, the
-`kernels` that ran, and a row for each run in every kept variable.
+`kernels` that ran, the libraries' `versions`, and a row for each run in every kept variable.
 As chunks name their runs, other hardware can resume. Their `sources` and `keys` (see `Identity`)
 let a larger sweep use them. A chunk that lacks those gains them when its own sweep resumes.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ import numpy as np
 from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.sweeps.fingerprint import Identity
 from rescrl_jax.sweeps.folders import LOCK_PREFIX, claimed
+from rescrl_jax.sweeps.results import versions
 from rescrl_jax.sweeps.snapshots import UNREADABLE, Snapshot
+from rescrl_jax.sweeps.upgrade import Matcher, Rows
 
 FORMAT_VERSION = 1
 
@@ -30,12 +32,12 @@ class Checkpoint:
     def __init__(self, folder: Path, identity: Identity) -> None:
         self._folder, self._identity = folder, identity
 
-    def load(self) -> Iterator[tuple[dict[str, np.ndarray], bool]]:
+    def load(self, rerun: Callable[[np.ndarray], Rows]) -> Iterator[tuple[Rows, bool]]:
         """The sound chunks, in this sweep's numbering, and whether each is from another sweep.
 
-        A damaged one is passed over, so its runs are computed again.
+        A damaged one is passed over, so its runs are computed again. `rerun` is for `Matcher`.
         """
-        own = self._identity.fingerprint
+        own, matcher = self._identity.fingerprint, Matcher(self._identity, rerun)
         for path in sorted(self._folder.glob("chunk-*.npz")):
             try:
                 with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
@@ -46,18 +48,28 @@ class Checkpoint:
                 continue
             require_known_format(version, FORMAT_VERSION, path)
             is_own = fingerprint in (own, own.partition("+")[0])
-            if not is_own and not set(chunk.get("sources", [None])) <= self._sources:
-                older = " One from an older release can grow once its own sweep has resumed it."
-                raise ForeignCheckpointError(
-                    f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
-                    "algorithms, axes or options differ. Use another folder, or delete that one."
-                    + older
-                    * ("sources" not in chunk)
-                )
-            if whole and is_own and "keys" not in chunk:
-                self._write(path, chunk)
-            if whole:
-                yield (chunk, False) if is_own else (self._renumbered(chunk), True)
+            if not whole:
+                continue
+            runs = chunk["runs"] if is_own else self._runs_of_another(chunk, matcher)
+            if "keys" not in chunk:
+                self._write(path, chunk | {"fingerprint": own})
+            rows = {name: chunk[name][runs >= 0] for name in chunk["variables"]}
+            yield chunk | rows | {"runs": runs[runs >= 0]}, not is_own
+
+    def _runs_of_another(self, chunk: Rows, matcher: Matcher) -> np.ndarray:
+        """This sweep's number for each of its runs, or −1."""
+        if set(chunk.get("sources", [None])) <= self._sources:
+            return np.array([self._run_of.get(key, -1) for key in chunk["keys"]])
+        code_may_differ = self._identity.has_code and str(chunk.get("versions")) != versions()
+        if code_may_differ and (runs := matcher.runs_of(chunk)) is not None:
+            return runs
+        older = " One from an older release can grow once its own sweep has resumed it."
+        raise ForeignCheckpointError(
+            f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
+            "algorithms, axes or options differ. Use another folder, or delete that one."
+            + older
+            * ("sources" not in chunk)
+        )
 
     @functools.cached_property
     def _sources(self) -> set[bytes]:
@@ -67,19 +79,15 @@ class Checkpoint:
     def _run_of(self) -> dict[bytes, int]:
         return {key: run for run, key in enumerate(self._identity.keys)}
 
-    def _renumbered(self, chunk: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        runs = np.array([self._run_of.get(key, -1) for key in chunk["keys"]])
-        rows = {name: chunk[name][runs >= 0] for name in chunk["variables"]}
-        return chunk | rows | {"runs": runs[runs >= 0]}
-
-    def snapshot(self, first: int, versions: str) -> Snapshot:
-        identity = f"{self._identity.fingerprint} {versions}"
+    def snapshot(self, first: int) -> Snapshot:
+        identity = f"{self._identity.fingerprint} {versions()}"
         return Snapshot(self._folder / f"state-{first:012d}.npz", identity)
 
     def save(self, runs: np.ndarray, values: Mapping[str, Any], kernels: Iterable[str]) -> None:
         header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "fingerprint": self._identity.fingerprint,
+            "versions": versions(),
             "variables": [*values, "runs"],
             "kernels": np.array(sorted(kernels), str),
         }
@@ -87,7 +95,7 @@ class Checkpoint:
         self._write(self._folder / name, {"runs": runs, **header, **values})
 
     def _write(self, path: Path, chunk: dict[str, Any]) -> None:
-        _, sources, keys = self._identity
+        sources, keys = self._identity.sources, self._identity.keys
         with atomically(path) as scratch:
             np.savez(
                 scratch,

@@ -14,8 +14,9 @@ import numpy as np
 from rescrl_jax.core.loop import Run
 from rescrl_jax.core.protocol import steps_of, window_of
 from rescrl_jax.core.solution import Solution
+from rescrl_jax.sweeps.host_runs import certified_on_host
 from rescrl_jax.sweeps.jobs import Job
-from rescrl_jax.sweeps.programs import Program
+from rescrl_jax.sweeps.programs import Ends, Program
 from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.signature import cast
 from rescrl_jax.sweeps.snapshots import restored
@@ -34,6 +35,7 @@ class _Batch(NamedTuple):
 class Runner:
     job: Job
     program: Program
+    ends: Ends
     shared: Any  # on the devices
     width: int  # over all devices
     report: Callable[[float], None]  # takes the work just done, in runs
@@ -56,10 +58,13 @@ class Runner:
         afresh = ((0, [self._start(part) for part in group]) for group in groups)
         for now, batches in itertools.chain([(steps, resumed)], afresh):
             for batch in self._advance(batches, now, saver):
-                yield (
-                    batch.runs,
-                    self.program.part("finish")(self.shared, batch.inputs, batch.state),
-                )
+                yield batch.runs, self._finish(batch)
+
+    def _finish(self, batch: _Batch) -> Solution:
+        finished = self.program.part(self.ends.last)(self.shared, batch.inputs, batch.state)
+        if self.ends.last != "ending":
+            return finished
+        return certified_on_host(self.job, batch.runs, jax.device_get(finished))
 
     def _resume(self, runs: np.ndarray, saver: Saver) -> tuple[int, list[_Batch]]:
         """The batches that an earlier try left under way, if all of them can go on."""
@@ -83,7 +88,7 @@ class Runner:
 
     def _start(self, runs: np.ndarray) -> _Batch:
         inputs = self.inputs(runs)
-        return _Batch(runs, inputs, self.program.part("start")(self.shared, inputs))
+        return _Batch(runs, inputs, self.program.part(self.ends.first)(self.shared, inputs))
 
     def _advance(self, batches: list[_Batch], now: int, saver: Saver) -> Iterator[_Batch]:
         """Step the batches together, and give each run up once it has ended."""

@@ -44,16 +44,21 @@ class Identity(NamedTuple):
     fingerprint: str  # of the whole sweep, in its own numbering of the runs
     sources: Any = None  # (run,) a digest of all that a run depends on, but its swept numbers
     keys: Any = None  # (run,) of that and those numbers. A run that only repeats another has b""
+    points: Any = None  # (run,) those numbers, as bytes
+    shape: tuple[int, ...] = ()  # of the grid
+    has_code: bool = False  # whether a digest of traced code is part of it
 
 
 def identify(grid: Grid, jobs: Sequence[Job], options: tuple[Any, ...], metrics: Any) -> Identity:
     """A run has the same key in every sweep that holds it, which is what lets a sweep grow."""
     codes = {choice: list(_users_code(job)) for choice, job in _distinct(jobs).items()}
     recorded = list(_metrics(grid, metrics or {}))
-    whole = _digest(itertools.chain(_parts(grid, options), *codes.values(), recorded))
+    settings = list(_owners((*grid.costs, *grid.algorithms), grid.problems[0]))
+    whole = _digest(itertools.chain(_parts(grid, options), settings, *codes.values(), recorded))
     # Signals by transition have a digest of their own after a "+", which old checkpoints lack.
     outcomes = jax.tree.leaves(list(map(outcomes_of, grid.problems)))
     sources, keys = np.zeros((2, grid.size), "S16")
+    swept = np.full(grid.size, b"", object)
     models = [_digest([*_model(p), *jax.tree.leaves(outcomes_of(p))]) for p in grid.problems]
     for job in jobs:
         # What is swept has no value of its own.
@@ -67,8 +72,16 @@ def identify(grid: Grid, jobs: Sequence[Job], options: tuple[Any, ...], metrics:
         sources[runs] = [own[instance] for instance in job.instances(runs)]
         points = job.points(runs, float)
         rows = _rounded([np.zeros(len(runs)), *(points[name] for name in sorted(points))]).T
-        keys[runs] = [_short(s + row.tobytes()) for s, row in zip(sources[runs], rows, strict=True)]
-    return Identity(f"{whole}+{_digest(outcomes)}" if outcomes else whole, sources, keys)
+        swept[runs] = [row.tobytes() for row in rows]
+        keys[runs] = list(map(run_key, sources[runs], swept[runs]))
+    fingerprint = f"{whole}+{_digest(outcomes)}" if outcomes else whole
+    parts = itertools.chain(settings, *codes.values(), recorded)
+    has_code = any(isinstance(part, str) and part.startswith("module @") for part in parts)
+    return Identity(fingerprint, sources, keys, swept, grid.shape, has_code)
+
+
+def run_key(source: bytes, point: bytes) -> bytes:
+    return _short(source + point)
 
 
 def _short(content: bytes) -> bytes:
@@ -99,7 +112,6 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
         yield repr(grid.dimension_of)
     for problem in grid.problems:
         yield from _model(problem)
-    yield from _owners((*grid.costs, *grid.algorithms), grid.problems[0])
 
 
 def _model(problem: CMDP) -> Iterator[Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.core.protocol import checked_algorithm, name_of, require_served
 from rescrl_jax.core.settings import for_constraints
 from rescrl_jax.model import checks
@@ -39,7 +38,10 @@ class Grid:
         names = tuple(dict.fromkeys(name for p in problems for name in p.constraint_names))
         costs = NoRelaxation() if costs is None else costs
         costs = listed(costs, "cost", labels, lambda cost: type(cost).__name__)
-        algorithms = Exact() if algorithms is None else algorithms
+        if algorithms is None:
+            from rescrl_jax.algorithms.exact.method import Exact  # a large import
+
+            algorithms = Exact()
         algorithms = listed(algorithms, "algorithm", labels, name_of)
         costs = [with_checked_alpha(cost, names) for cost in costs]
         algorithms = [for_constraints(checked_algorithm(each), names) for each in algorithms]

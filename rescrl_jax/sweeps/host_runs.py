@@ -1,5 +1,6 @@
-"""Taking one chunk of runs through an algorithm's host solver, one after another."""
+"""Runs that NumPy takes one after another: by an algorithm's host solver, or to certify them."""
 
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -9,9 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from rescrl_jax.core.loop import Ending
 from rescrl_jax.core.on_host import run_on_host
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point
@@ -31,15 +35,8 @@ class HostRunner:
 
     def solve(self, runs: np.ndarray, saver: Saver) -> Iterator[tuple[np.ndarray, Solution]]:
         """Each chunk has a solver of its own, so its answers do not depend on the other chunks."""
-        job, solver = self.job, self.new_solver()
-        instances, points = job.instances(runs), job.points(runs, np.float64)
-        shared = in_float64(({i: job.problems[i] for i in set(instances)}, job.cost, job.algorithm))
-        # Runs on one model go together, so that each can use what the last one found.
-        for at in np.lexsort((points.get("discount", instances), instances)):
-            point = {name: values[at] for name, values in points.items()}
-            inputs = apply_point(point, shared[0][instances[at]], *shared[1:])
-            names = job.grid.problems[instances[at]].state_names  # for messages
-            inputs = replace(inputs[0], state_names=names), *inputs[1:]
+        solver = self.new_solver()
+        for at, inputs in _inputs_by_model(self.job, runs):
             self._watch(np.inf)
             solution = run_on_host(solver, inputs, self.recording, self.dtype, self._watch)
             yield runs[at : at + 1], jax.tree.map(lambda leaf: leaf[None], solution)
@@ -50,3 +47,29 @@ class HostRunner:
             raise CancelledError
         if gap < np.inf:
             self.report(0, gap)
+
+
+def certified_on_host(job: Job, runs: np.ndarray, endings: Ending) -> Solution:
+    """The solutions of a batch that a compiled program has stepped."""
+    from rescrl_jax.core.host_certificate import Certifier  # no other run needs the host's model
+
+    certify, solutions = Certifier(), {}
+    for at, (problem, cost, _) in _inputs_by_model(job, runs):
+        ending = jax.tree.map(operator.itemgetter(at), endings)
+        solutions[at] = ending.described(certify(problem, cost, ending.point, ending.tolerance))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(solutions.get, range(len(runs))))
+
+
+def _inputs_by_model(job: Job, runs: np.ndarray) -> Iterator[tuple[int, tuple[CMDP, Cost, Any]]]:
+    """Each run's place in `runs`, with its problem, cost and algorithm in float64.
+
+    Runs on one model come together, so that each can use what the last one found.
+    """
+    instances, points = job.instances(runs), job.points(runs, np.float64)
+    problems = {instance: job.problems[instance] for instance in set(instances)}
+    problems, *method = in_float64((problems, job.cost, job.algorithm))
+    for at in np.lexsort((points.get("discount", instances), instances)):
+        point = {name: values[at] for name, values in points.items()}
+        problem, cost, algorithm = apply_point(point, problems[instances[at]], *method)
+        names = job.grid.problems[instances[at]].state_names  # for messages
+        yield at, (replace(problem, state_names=names), cost, algorithm)

@@ -1,59 +1,80 @@
-"""The loop's three parts, compiled for a batch of runs on a set of devices."""
+"""The loop's parts for a batch of runs on a set of devices, each loaded or compiled."""
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Traced
 
 from rescrl_jax.batching.hints import unoptimised_options
+from rescrl_jax.batching.stored import compile_program, load_program, program_key
 from rescrl_jax.batching.switch import is_tuned, kernel_setting, kernels_as
 from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.codegen.launch import Kernel, noting_kernels
-from rescrl_jax.sweeps.signature import SPAN, Signature, batched
+from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.signature import SPAN, Parts, Signature
 
+_FEW_RUNS = 16  # which NumPy certifies in less time than narrow batches save
 _FEW_BATCHES = 2
-_FINISHING = threading.Lock()
+
+
+class Ends(NamedTuple):
+    """The names of the parts that begin and end a job's runs."""
+
+    first: str
+    last: str  # "ending" leaves the certificate to NumPy
+
+    @classmethod
+    def of(cls, job: Job, signature: Signature, width: int) -> "Ends":
+        """For a few small runs, compiling these takes far longer than running them."""
+        is_few = job.size <= max(_FEW_RUNS, _FEW_BATCHES * width)
+        if not (is_few and signature.small and signature.takes_steps):
+            return cls("start", "finish")
+        # With records or checks, the last certificate must agree with those in the program.
+        recording = signature.recording
+        is_plain = not (recording.block or recording.average or signature.iterates)
+        suits_numpy = signature.dtype == np.float64 and job.problem.criterion == "discounted"
+        on_host = job.size <= _FEW_RUNS and is_plain and suits_numpy
+        return cls("unoptimised start", "ending" if on_host else "unoptimised finish")
 
 
 class Program:
-    """The compiled parts. XLA lets go of the interpreter, so they compile while more is traced."""
+    """XLA lets go of the interpreter, so one part compiles while the next is traced."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.stretch = 1  # steps in one call of `advance`, learnt as the program runs
         self.kernel = "xla" if is_tuned() else "reference"  # the path that it takes
-        start, _, finish = batched(signature.recording)
-        shared, own = signature.inputs
-        has_kernels = signature.takes_steps and trial.is_available(signature.platform)
-        # What runs once for a batch does not repay a kernel's compiling and trial.
-        once = functools.partial(kernels_as, "xla") if has_kernels else contextlib.nullcontext
-        with once():
-            lowered = self._lower(signature.trace(start, signature.small, shared, own))
-        self._parts, self._run = {"start": _in_background(lowered.compile)}, _shapes(lowered)
-        self._candidate = self._generated() if has_kernels and kernel_setting() != "warp" else None
-        if signature.takes_steps and not self._candidate:
-            self._parts["advance"] = _in_background(self._lower(self._advance()).compile)
-        with once():
-            traced = signature.trace(finish, signature.small, shared, own, self._run)
-            self._finish = self._lower(traced)
+        self._functions = Parts(signature.recording)
+        self._compiled: dict[str, Future] = {}
+        self._has_kernels = signature.takes_steps and trial.is_available(signature.platform)
+        self._key = program_key(signature, self._has_kernels)
+        self._run: Any = None  # the shapes of what `start` gives
+        self._candidate: tuple[Future, Kernel] | None = None
 
-    def prepare(self, batches: int) -> "Program":
-        """Compile `finish`. For a few small batches, optimising it costs more than it saves."""
-        signature, parts = self.signature, self._parts
-        unoptimised = batches <= _FEW_BATCHES and signature.small and signature.takes_steps
-        name = "unoptimised finish" if unoptimised else "finish"
-        if not parts.keys() & {name, "finish"}:
-            options = unoptimised_options(signature.platform) if unoptimised else None
-            parts[name] = _in_background(_compile_finish, self._finish, options)
+    def prepare(self, ends: Ends) -> "Program":
+        """Load or begin to compile what is not yet there. `advance` takes longest, so it leads."""
+        if self._run is None:
+            start = self._load(ends.first)
+            self._run = jax.tree.map(_shape_of, (start or self._start).out_info)
+            if self._has_kernels and kernel_setting() != "warp":
+                self._candidate = self._generated()
+            if self.signature.takes_steps and not self._candidate:
+                self._provide("advance")
+        for name in ends:
+            self._provide(name)
         return self
 
-    def choose_path(self, shared: Any, first_batch: Callable[[], Any]) -> None:
+    def part(self, name: str) -> Any:
+        """Wait until it is compiled."""
+        return self._compiled[name].result()
+
+    def choose_path(self, shared: Any, ends: Ends, first_batch: Callable[[], Any]) -> None:
         """If the step is one kernel, settle whether to use it, by a trial on real runs."""
         if not self._candidate:
             return
@@ -61,38 +82,64 @@ class Program:
 
         def contenders() -> Any:
             with kernels_as("xla"):
-                theirs = self._advance().lower().compile()
+                theirs = self._trace("advance").lower().compile()
             own = jax.device_put(first_batch(), signature.sharding(by_run=True))
             both = (functools.partial(_stepped, advance) for advance in (ours.result(), theirs))
-            return *both, (shared, own, self.part("start")(shared, own))
+            return *both, (shared, own, self.part(ends.first)(shared, own))
 
         sizes = signature.shapes, signature.recording.block, len(signature.devices)
         if trial.passes(str(signature), kernel.source, sizes, signature.devices[0], contenders):
-            self._parts["advance"], self.kernel = ours, "generated"
+            self._compiled["advance"], self.kernel = ours, "generated"
         else:
-            self._parts["advance"] = _in_background(self._lower(self._advance()).compile)
+            self._provide("advance")
         self._candidate = None
 
-    def part(self, name: str) -> Any:
-        """Wait until it is compiled."""
-        return (self._parts.get(name) or self._parts[f"unoptimised {name}"]).result()
+    def _key_of(self, name: str) -> str | None:
+        return self._key and f"{self._key}-{name.replace(' ', '-')}"
 
-    def _advance(self, generated: bool = False) -> Any:
-        signature, (shared, own) = self.signature, self.signature.inputs
-        advance = batched(signature.recording, generated)[1]
-        brief = signature.small and not signature.iterates
-        return signature.trace(advance, brief, (shared, SPAN), own, self._run)
+    def _inputs(self, name: str) -> tuple[Any, ...]:
+        shared, own = self.signature.inputs
+        if name.endswith("start"):
+            return shared, own
+        return (shared, SPAN) if name == "advance" else shared, own, self._run
 
-    def _lower(self, traced: Any) -> Any:
-        with noting_kernels() as kernels:
-            lowered = traced.lower()
+    def _load(self, name: str) -> Compiled | None:
+        if stored := load_program(self._key_of(name), *self._inputs(name)):
+            self._compiled[name] = Future()
+            self._compiled[name].set_result(stored)
+        return stored
+
+    def _provide(self, name: str) -> None:
+        if name in self._compiled or self._load(name):
+            return
+        with self._kernels_for(name), noting_kernels() as kernels:
+            lowered = (self._start if name.endswith("start") else self._trace(name)).lower()
         self.kernel = "warp" if kernels else self.kernel
-        return lowered
+        is_brief = name == "ending" or name.startswith("unoptimised")
+        options = unoptimised_options(self.signature.platform) if is_brief else None
+        self._compiled[name] = _in_background(compile_program, self._key_of(name), lowered, options)
+
+    def _kernels_for(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        """What runs once for a batch does not repay a kernel's compiling and trial."""
+        runs_once = self._has_kernels and name != "advance"
+        return kernels_as("xla") if runs_once else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _start(self) -> Traced:
+        signature = self.signature
+        with self._kernels_for("start"):
+            return signature.trace(self._functions.start, signature.small, *signature.inputs)
+
+    def _trace(self, name: str, **options: Any) -> Traced:
+        self._start  # noqa: B018, as its trace gives the structure of the state
+        signature, function = self.signature, getattr(self._functions, name.split()[-1])
+        brief = signature.small and not (name == "advance" and signature.iterates)
+        return signature.trace(functools.partial(function, **options), brief, *self._inputs(name))
 
     def _generated(self) -> tuple[Future, Kernel] | None:
         """`advance` with the step as one kernel, and that kernel, which is yet to be tried."""
         try:
-            traced = self._advance(generated=True)
+            traced = self._trace("advance", generated=True)
         except Untranslatable:
             return None
         with trial.guarded(str(self.signature)), noting_kernels() as kernels:
@@ -106,13 +153,6 @@ def _stepped(advance: Any, inputs: Any, steps: int) -> Any:
     return after.state, after.sums, after.window, after.regret
 
 
-def _compile_finish(lowered: Any, options: Any) -> Any:
-    """Algorithms often have the same `finish`. In turn, the second finds it in JAX's disk cache."""
-    is_cached = jax.config.values["jax_compilation_cache_dir"]
-    with _FINISHING if is_cached else contextlib.nullcontext():
-        return lowered.compile(options)
-
-
 def _in_background(function: Callable[..., Any], *arguments: Any) -> Future:
     pool = ThreadPoolExecutor(1)
     future = pool.submit(function, *arguments)
@@ -120,8 +160,8 @@ def _in_background(function: Callable[..., Any], *arguments: Any) -> Future:
     return future
 
 
-def _shapes(lowered: Any) -> Any:
-    return jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info)
+def _shape_of(output: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(output.shape, output.dtype)
 
 
 program_for = functools.lru_cache(maxsize=64)(Program)

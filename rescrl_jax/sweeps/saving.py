@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.sweeps.checkpoint import Checkpoint
-from rescrl_jax.sweeps.results import Results, versions
+from rescrl_jax.sweeps.results import Results
 from rescrl_jax.sweeps.snapshots import Saved
 
 SECONDS_BETWEEN = 120.0
@@ -18,7 +18,7 @@ class Saver:
 
     def __init__(self, store: Checkpoint | None, results: Results, first: int, kernels: set[str]):
         self._store, self._results, self._kernels = store, results, kernels
-        self._snapshot = store and store.snapshot(first, versions())
+        self._snapshot = store and store.snapshot(first)
         self._unsaved: list[np.ndarray] = []
         self._last = time.monotonic()
 

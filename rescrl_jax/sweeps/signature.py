@@ -1,5 +1,6 @@
 """What a job's programs depend on, and the loop's three parts traced for a batch of its runs."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rescrl_jax.algorithms.recognition import key_of_run
 from rescrl_jax.batching.hints import compiler_options
+from rescrl_jax.batching.stored import storable, tracing_once
 from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import name_of, steps_of
 from rescrl_jax.core.recording import Recording
+from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point, key_of
@@ -30,19 +33,45 @@ def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
     return loop.Setup.of(problem, cost, algorithm, method.code, own["optimum"])
 
 
-def batched(recording: Recording, generated: bool = False) -> tuple[Callable[..., Any], ...]:
-    """`start`, `advance` and `finish` for a batch. The first argument is what its runs share."""
+class Parts:
+    """The loop's parts for a batch. The first argument of each is what its runs share.
 
-    def start(shared: Any, own: Any) -> loop.Run:
-        return loop.start(_setup(shared, own), recording, key_of(own["point"]))
+    Between them the algorithm's state is a flat list, so a stored program holds no user's class.
+    """
 
-    def advance(shared: Any, own: Any, run: loop.Run) -> loop.Run:
-        return loop.advance(_setup(shared[0], own), recording, run, tuple(shared[1]), generated)
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._state_structure: Any = None  # known once `start` has been traced
 
-    def finish(shared: Any, own: Any, run: loop.Run) -> Any:
-        return loop.finish(_setup(shared, own), recording, run)
+    def start(self, shared: Any, own: Any) -> loop.Run:
+        def one_run(own: Any) -> loop.Run:
+            run = loop.start(_setup(shared, own), self._recording, key_of(own["point"]))
+            leaves, self._state_structure = jax.tree.flatten(run.state)
+            return run._replace(state=leaves)
 
-    return jax.vmap(start, (None, 0)), *(jax.vmap(f, (None, 0, 0)) for f in (advance, finish))
+        return jax.vmap(one_run)(own)
+
+    def advance(self, shared: Any, own: Any, run: loop.Run, generated: bool = False) -> loop.Run:
+        """Here `shared` is a pair, whose second part is the span of steps."""
+
+        def one_run(setup: loop.Setup, run: loop.Run) -> loop.Run:
+            run = loop.advance(setup, self._recording, run, tuple(shared[1]), generated)
+            return run._replace(state=jax.tree.leaves(run.state))
+
+        return self._over_runs(one_run, shared[0], own, run)
+
+    def finish(self, shared: Any, own: Any, run: loop.Run) -> Solution:
+        def one_run(setup: loop.Setup, run: loop.Run) -> Solution:
+            return loop.finish(setup, self._recording, run)
+
+        return self._over_runs(one_run, shared, own, run)
+
+    def ending(self, shared: Any, own: Any, run: loop.Run) -> loop.Ending:
+        return self._over_runs(loop.ending, shared, own, run)
+
+    def _over_runs(self, part: Callable[..., Any], shared: Any, own: Any, run: loop.Run) -> Any:
+        run = run._replace(state=self._state_structure.unflatten(run.state))
+        return jax.vmap(lambda own, run: part(_setup(shared, own), run))(own, run)
 
 
 def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> Any:
@@ -109,7 +138,7 @@ class Signature:
         return NamedSharding(Mesh(np.array(self.devices), ("run",)), _BY_RUN if by_run else _SHARED)
 
     def trace(self, function: Callable[..., Any], brief: bool, *inputs: Any) -> Any:
-        """One of `batched`, for these devices. `brief` is that of `compiler_options`."""
+        """One of `Parts`, for these devices. `brief` is that of `compiler_options`."""
         by_run = self.sharding(True)
         shardings = (self.sharding(False), *[by_run] * (len(inputs) - 1))
         if len(self.devices) > 1:
@@ -119,15 +148,21 @@ class Signature:
             )
         options = compiler_options(self.platform, brief)
         jitted = jax.jit(
-            function, in_shardings=shardings, out_shardings=by_run, compiler_options=options
+            storable(function),
+            in_shardings=shardings,
+            out_shardings=by_run,
+            compiler_options=options,
         )
-        return jitted.trace(*inputs)
+        with tracing_once():
+            return jitted.trace(*inputs)
 
     def obstacle(self) -> str | None:
         """What keeps the step from being one kernel, if anything does. This compiles nothing."""
-        (start, advance, _), (shared, own) = batched(self.recording, True), self.inputs
+        parts, (shared, own) = Parts(self.recording), self.inputs
+        run = jax.eval_shape(parts.start, shared, own)
         try:
-            jax.eval_shape(advance, (shared, SPAN), own, jax.eval_shape(start, shared, own))
+            advance = functools.partial(parts.advance, generated=True)
+            jax.eval_shape(advance, (shared, SPAN), own, run)
         except Untranslatable as stop:
             return str(stop)
         return None

@@ -43,7 +43,7 @@ def _fitting(width: int, run_bytes: int, room: float) -> int:
 
 def cpu_width(job: Job, run_bytes: int, cores: int) -> int:
     """Runs on one device at a time. Rollouts gain little from a batch, so theirs is not padded."""
-    wanted = footprint_of(job.problem).cpu_width(job.size, steps_of(job.algorithm) > 0)
+    wanted = footprint_of(job.problem).cpu_width(job.size, cores, steps_of(job.algorithm) > 0)
     if setting_of(job.algorithm, "trajectories"):
         wanted = min(wanted, gpu_width(math.ceil(job.size / cores)))
     return _fitting(wanted, run_bytes, _CPU_BATCH_BYTES)

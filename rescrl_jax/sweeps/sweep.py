@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from rescrl_jax.algorithms.unused import Runs
+from rescrl_jax.batching.collector import collector_paused
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import LOSSES, checked_history
 from rescrl_jax.model import checks
@@ -30,7 +31,7 @@ from rescrl_jax.sweeps.host_runs import HostRunner
 from rescrl_jax.sweeps.jobs import Chunk, Job, make_jobs
 from rescrl_jax.sweeps.optima import optima_of
 from rescrl_jax.sweeps.plans import GPU_WORKERS, Hardware, Work, count_workers, plan_work
-from rescrl_jax.sweeps.programs import program_for
+from rescrl_jax.sweeps.programs import Ends, program_for
 from rescrl_jax.sweeps.progress import Listener, track
 from rescrl_jax.sweeps.results import Results, provenance
 from rescrl_jax.sweeps.saving import Saver
@@ -192,15 +193,35 @@ def _compute(
     """Fill in these chunks' results, from the checkpoint or anew. Give the kernels that ran."""
     done, inherited = np.zeros((2, results.grid.size), bool)
     kernels: set[str] = set()
-    for saved, is_inherited in store.load() if store else ():
+
+    def rerun(runs: np.ndarray) -> dict[str, np.ndarray]:
+        job = next(w.job for w in work if runs[0] in w.job.runs(0, w.job.size))
+        _run_all(work, [(job, runs)], results, None, 1, lambda *_: None)
+        return results.read(runs)
+
+    for saved, is_inherited in store.load(rerun) if store else ():
         results.write(saved["runs"], saved)
         done[saved["runs"]], inherited[saved["runs"]] = True, is_inherited
         kernels.update(map(str, saved.get("kernels", ())))
-    found = [int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks]
+    found = sum(int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks)
     pending = [(job, runs) for job, runs in _joined(chunks, inherited) if not done[runs].all()]
-    needed = {id(job) for job, _ in pending}
-    cancelled, total = threading.Event(), sum(end - begin for _, begin, end in chunks)
+    total = sum(end - begin for _, begin, end in chunks)
+    with track(progress, found, max(total, 1)) as report:
+        return kernels | _run_all(work, pending, results, store, workers, report, done)
 
+
+def _run_all(
+    work: Sequence[Work],
+    pending: Sequence[tuple[Job, np.ndarray]],
+    results: Results,
+    store: Checkpoint | None,
+    workers: int,
+    report: Callable[..., None],
+    done: np.ndarray | None = None,
+) -> set[str]:
+    """Make each chunk's runs that are not `done`. Give the kernels that ran."""
+    needed, cancelled = {id(job) for job, _ in pending}, threading.Event()
+    kernels: set[str] = set()
     on_gpu, gpu_turns = (
         {id(part.job) for part in work if part.on_gpu},
         threading.Semaphore(GPU_WORKERS),
@@ -209,13 +230,14 @@ def _compute(
     def compute(runner: Runner | HostRunner, runs: np.ndarray) -> None:
         saver, turn = Saver(store, results, runs[0], {runner.kernel}), id(runner.job) in on_gpu
         kernels.add(runner.kernel)
+        to_do = runs if done is None else runs[~done[runs]]
         # The precision is a setting of each thread.
         with (
             jax.enable_x64(runner.dtype == np.float64),
             gpu_turns if turn else contextlib.nullcontext(),
         ):
             try:
-                for batch, solution in runner.solve(runs[~done[runs]], saver):
+                for batch, solution in runner.solve(to_do, saver):
                     results.add(batch, solution, runner.job.problem)
                     saver.finished(batch)
             except CancelledError:
@@ -223,13 +245,14 @@ def _compute(
                 raise
         saver.close()
 
-    with track(progress, sum(found), max(total, 1)) as report, ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers) as pool:
         try:
-            runners = {
-                id(w.job): runner_for(w, report, cancelled) for w in work if id(w.job) in needed
-            }
-            futures = [pool.submit(compute, runners[id(job)], runs) for job, runs in pending]
-            importlib.import_module("xarray")  # which is slow, so while the runs are under way
+            with collector_paused():
+                runners = {
+                    id(w.job): runner_for(w, report, cancelled) for w in work if id(w.job) in needed
+                }
+                futures = [pool.submit(compute, runners[id(job)], runs) for job, runs in pending]
+                importlib.import_module("xarray")  # which is slow, so while XLA compiles and runs
             for future in as_completed(futures):
                 future.result()
         finally:
@@ -257,8 +280,9 @@ def runner_for(
         return HostRunner(work.job, work.new_solver, work.recording, work.dtype, report, cancelled)
     job, shared = work.job, shared_inputs(work.job, work.recording, work.dtype)
     signature = Signature.of(job, shared, work.recording, work.width, work.dtype, work.devices)
-    program = program_for(signature).prepare(-(-job.size // work.width))
+    ends = Ends.of(job, signature, work.width)
+    program = program_for(signature).prepare(ends)
     shared = jax.device_put(shared, signature.sharding(by_run=False))
-    runner = Runner(job, program, shared, work.width, report, cancelled)
-    program.choose_path(shared, lambda: runner.inputs(job.runs(0, min(job.size, work.width))))
+    runner = Runner(job, program, ends, shared, work.width, report, cancelled)
+    program.choose_path(shared, ends, lambda: runner.inputs(job.runs(0, min(job.size, work.width))))
     return runner

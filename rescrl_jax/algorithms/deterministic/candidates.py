@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rescrl_jax.host.model import RESOLUTION, Followed
+from rescrl_jax.host.model import Followed
+from rescrl_jax.host.records import RESOLUTION
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of, meaning_of
 from rescrl_jax.model.scaled_cost import ScaledCost

@@ -15,7 +15,7 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import Hooks
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Verdict, solution_of
-from rescrl_jax.host.model import Mixture
+from rescrl_jax.host.records import Mixture
 from rescrl_jax.host.threads import one_blas_thread
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.choice import ASKED_BY

@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from rescrl_jax.algorithms.exact.master import Master, optimise, start_master
-from rescrl_jax.host.model import RESOLUTION
+from rescrl_jax.host.records import RESOLUTION
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.criterion import Compiled

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.algorithms.exact.columns import shortfall_units
-from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
+from rescrl_jax.core.host_certificate import measure
+from rescrl_jax.core.solution import MixedSolution, Point, Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
 from rescrl_jax.host.answers import Answer
 from rescrl_jax.host.master import Goal
-from rescrl_jax.host.model import Mixture, table_of
+from rescrl_jax.host.model import table_of
+from rescrl_jax.host.records import Mixture
 from rescrl_jax.host.search import Search
-from rescrl_jax.host.systems import EPSILON
 from rescrl_jax.host.threads import one_blas_thread
 from rescrl_jax.host.vertex import Vertex
 from rescrl_jax.model.cmdp import CMDP
@@ -69,10 +70,17 @@ class HostSolver:
     def _best_answer(self, goal: Goal, watch: Any) -> tuple[Answer, Evidence, Verdict]:
         judged = []
         for answer in self._candidates(goal, watch):
-            evidence = self._measure(goal, answer)
-            verdict = judge(
-                evidence, goal.cost, goal.cost.project(answer.relaxation), goal.tolerance
+            relaxation = goal.cost.project(answer.relaxation)
+            evidence = measure(
+                self._search.program,
+                goal.cost,
+                goal.bounds,
+                Point(answer.table, relaxation, answer.multiplier),
+                totals=answer.followed.totals,
+                near=answer.policy,
+                tolerance=goal.tolerance,
             )
+            verdict = judge(evidence, goal.cost, relaxation, goal.tolerance)
             # A mixture stands in for a table only if it is the optimum.
             if verdict.status == Status.CONVERGED or not answer.needs_mixture:
                 judged.append((answer, evidence, verdict))
@@ -98,25 +106,6 @@ class HostSolver:
                 inside = dataclasses.replace(goal, bounds=goal.bounds + margins)
                 other = next(self._search.answers(inside, watch))
                 yield other._replace(relaxation=np.minimum(other.relaxation + margins, 0))
-
-    def _measure(self, goal: Goal, answer: Answer) -> Evidence:
-        model, relaxation = self._search.program, goal.cost.project(answer.relaxation)
-        multiplier, conjugate = map(np.asarray, goal.cost.dual(answer.multiplier, relaxation))
-        size = answer.followed.totals.sizes[0] + abs(float(goal.cost.value(relaxation)))
-        # A proof of infeasibility is sought only if the policy clearly misses the hard limits.
-        proof, hard_upper = np.append(0, multiplier * goal.hard), np.inf
-        short = proof[1:] @ (goal.bounds - answer.followed.totals.values[1:])
-        if short > goal.tolerance / 16 * (proof @ answer.followed.totals.sizes):
-            hard_upper = model.best_response(proof, answer.policy, short / 2).bound
-        # Once the limits are proved impossible, a tight gap is not worth the work.
-        is_impossible = hard_upper < (multiplier * goal.bounds)[goal.hard].sum()
-        enough = np.inf if is_impossible else size * min(goal.tolerance / 8, 1e-10)
-        most, lift, _ = model.best_response(np.append(1, multiplier), answer.policy, enough)
-        upper = most + conjugate + 4 * EPSILON * abs(conjugate)
-        errors = EPSILON * abs(goal.bounds)
-        return Evidence(
-            answer.followed.totals, goal.bounds, errors, multiplier, upper, lift, hard_upper
-        )
 
     def _after_rounding(
         self, goal: Goal, answer: Answer, evidence: Evidence, verdict: Verdict, dtype: np.dtype

@@ -7,15 +7,17 @@ signals, such as r + λ·u. A policy is a (state, action) table, or one action f
 
 import abc
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.batching.lanes import contract
-from rescrl_jax.host.model import Model, Totals
-from rescrl_jax.host.program import BestResponse
+from rescrl_jax.host.records import BestResponse, Totals
 from rescrl_jax.model.checks import array_module
+
+if TYPE_CHECKING:
+    from rescrl_jax.host.model import Model
 
 
 class Improvement(NamedTuple):
@@ -43,8 +45,8 @@ class Criterion(abc.ABC):
         """The inverse of `total`."""
 
     @abc.abstractmethod
-    def on_host(self) -> Model:
-        """For the host engine. The data must be NumPy's float64."""
+    def on_host(self) -> "Model":
+        """For the host engine, which this imports. The data must be NumPy's float64."""
 
     def widest_miss(self, bounds: Any) -> Any:
         """No policy's total is further than this from each constraint's bound."""

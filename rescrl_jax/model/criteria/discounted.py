@@ -1,7 +1,7 @@
 """Discounted totals: step t counts γᵗ, so a policy's values solve (I − γPπ)v = c."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,15 @@ from jax import Array, lax
 
 from rescrl_jax.batching.lanes import contract
 from rescrl_jax.batching.shapes import assert_shape
-from rescrl_jax.host.discounted import Discounted as DiscountedOnHost
-from rescrl_jax.host.model import Totals
-from rescrl_jax.host.program import BestResponse
+from rescrl_jax.host.records import BestResponse, Totals
 from rescrl_jax.linalg.transitions import as_table
 from rescrl_jax.model.criteria.criterion import Compiled, Improvement
 from rescrl_jax.model.criteria.discounted_bound import bound_best_value
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
+
+if TYPE_CHECKING:
+    from rescrl_jax.host.model import Model
 
 
 def largest_discount() -> float:
@@ -40,14 +41,16 @@ class Discounted(Compiled):
     def step_weights(self, steps: int) -> Array:
         return self.discount ** jnp.arange(steps, dtype=float)
 
-    def on_host(self) -> DiscountedOnHost:
+    def on_host(self) -> "Model":
+        from rescrl_jax.host.discounted import Discounted as DiscountedOnHost
+
         matrix = self.transitions.to_scipy()
         return DiscountedOnHost(matrix, self.signals, self.initial, self.mask, float(self.discount))
 
     def solve(self, policy: Array, rhs: Array, guess: Array | None, transpose: bool) -> Array:
         """Solve (I − γPπ)x = rhs, or its transpose."""
         assert_shape(policy, self.signals.shape[: policy.ndim])
-        assert_shape(rhs, (len(self.signals), None))
+        assert_shape(rhs, (len(self.signals), rhs.shape[-1]))
         solution = self.transitions.solve(policy, self.discount, rhs, guess, transpose)
         assert_shape(solution, rhs.shape)
         return solution

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rescrl_jax.batching.lanes import contract
-from rescrl_jax.host.program import BestResponse
+from rescrl_jax.host.records import BestResponse
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
 

@@ -1,14 +1,13 @@
 """Totals over steps 0 to T−1, in which step t counts γᵗ and the final values γᵀ."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rescrl_jax.host.horizon import Horizon as HorizonOnHost
-from rescrl_jax.host.program import BestResponse
+from rescrl_jax.host.records import BestResponse
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.criteria.criterion import Criterion, Improvement
@@ -16,6 +15,9 @@ from rescrl_jax.model.criteria.discounted import Discounted
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.steps import Timed
+
+if TYPE_CHECKING:
+    from rescrl_jax.host.model import Model
 
 
 class _OverSteps:
@@ -55,7 +57,9 @@ class FiniteHorizon(_OverSteps, Criterion):
         largest = abs(self.signals).max(axis=(0, 1)) + xp.asarray(changing, self.signals.dtype)
         return (self.total(largest) + abs(self.timed.final).max(axis=0))[1:] + abs(bounds) + 1
 
-    def on_host(self) -> HorizonOnHost:
+    def on_host(self) -> "Model":
+        from rescrl_jax.host.horizon import Horizon as HorizonOnHost
+
         matrices, which = self.transitions.matrices()
         moves = [float(self.discount) * matrix for matrix in matrices], which
         timed = self.timed.signals, self.timed.final

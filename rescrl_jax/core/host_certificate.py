@@ -1,0 +1,80 @@
+"""Measuring a point (π, ξ, λ) in NumPy, for `verdict.judge`. It compiles nothing."""
+
+import typing
+
+import jax
+import numpy as np
+
+from rescrl_jax.core.solution import Point, Solution
+from rescrl_jax.core.verdict import Evidence, judge, solution_of
+from rescrl_jax.host.discounted import Discounted
+from rescrl_jax.host.program import Policy, Program
+from rescrl_jax.host.records import Totals
+from rescrl_jax.host.systems import EPSILON, Inverse
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.interface import constraints_of, meaning_of, shares_model
+from rescrl_jax.model.scaled_cost import ScaledCost
+
+_TIGHTNESS = 1e-10  # of the upper bound, as a share of the objective's size
+_INVERTED_STATES = 64
+
+
+class Certifier:
+    """Certifies points of discounted problems. Those that follow one another may share a model."""
+
+    def __init__(self) -> None:
+        self._problem: CMDP | None = None
+
+    def __call__(self, problem: CMDP, cost: Cost, point: Point, tolerance: float) -> Solution:
+        if self._problem is None or not shares_model(problem, self._problem):
+            self._model = typing.cast(Discounted, meaning_of(problem).on_host())
+            self._problem = problem
+            if problem.num_states <= _INVERTED_STATES:
+                self._model.system_of = Inverse
+        # A run that has diverged gets a status that says so.
+        with np.errstate(all="ignore"), jax.enable_x64(True):
+            scaled, followed = ScaledCost.of(problem, cost), self._model.follow(point.policy)
+            assert followed.policy is not None
+            evidence = measure(
+                self._model.program,
+                scaled,
+                constraints_of(problem).bounds,
+                point,
+                totals=followed.totals,
+                near=followed.policy,
+                tolerance=tolerance,
+            )
+            verdict = judge(evidence, scaled, point.relaxation, tolerance)
+            return solution_of(problem, point, evidence.totals.values, verdict)
+
+
+def measure(
+    program: Program,
+    cost: ScaledCost,
+    bounds: np.ndarray,
+    point: Point,
+    *,
+    totals: Totals,
+    near: Policy,
+    tolerance: float,
+) -> Evidence:
+    """`totals` are what the point's policy earns, and best responses start from `near`."""
+    hard = np.array(cost.hard, bool)
+    dual = cost.dual(np.maximum(point.multiplier, 0), point.relaxation)
+    multiplier, conjugate = map(np.asarray, dual)
+
+    # A proof of infeasibility is sought only if the policy clearly misses the hard limits.
+    proof, hard_upper = np.append(0, multiplier * hard), np.inf
+    shortfall = proof[1:] @ (bounds - totals.values[1:])
+    if shortfall > tolerance / 16 * (proof @ totals.sizes):
+        hard_upper = program.best_response(proof, near, shortfall / 2).bound
+
+    # Once the limits are proved impossible, a tight gap is not worth the work.
+    is_impossible = hard_upper < (multiplier * bounds)[hard].sum()
+    size = totals.sizes[0] + abs(float(cost.value(point.relaxation)))
+    enough = np.inf if is_impossible else size * min(tolerance / 8, _TIGHTNESS)
+    best = program.best_response(np.append(1, multiplier), near, enough)
+    upper = best.bound + conjugate + 4 * EPSILON * abs(conjugate)
+    bound_errors = EPSILON * abs(bounds)
+    return Evidence(totals, bounds, bound_errors, multiplier, upper, best.rounding, hard_upper)

@@ -1,0 +1,45 @@
+"""What the NumPy engine and the JAX one both give back. It imports no solver."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The share of a constraint's size that float64 data does not pin down.
+RESOLUTION = 256 * float(np.finfo(np.float64).eps)
+
+
+class Totals(NamedTuple):
+    """What a policy earns from the start distribution, by signal."""
+
+    values: Any
+    sizes: Any  # the totals of |signal|
+    rounding: Any  # how far rounding may have moved `values`
+    unsolved: Any  # how much further an inexact solve may have
+
+    @classmethod
+    def of(cls, values: Any, sizes: Any, held: Any, residual: Any) -> "Totals":
+        """`held` and `residual` are |V| and |Bellman residual| by state, summed over the visits."""
+        noise = float(np.finfo(values.dtype).eps) * (sizes + held)
+        within = residual.clip(None, 4 * noise)
+        return cls(values, sizes, noise + within, residual - within)
+
+
+class Mixture(NamedTuple):
+    """Draw one of k policies at the start, and follow it throughout."""
+
+    weights: np.ndarray  # (k,) the chance of each, largest first
+    actions: np.ndarray  # (k, state), or (k, step, state) with a horizon
+
+
+class BestResponse(NamedTuple):
+    bound: Any  # no policy earns more
+    rounding: Any  # the part of the bound that allows for rounding
+    actions: Any  # (state,) that earn it
+
+
+class Endless(ValueError):
+    """A signal can be gained for ever at `state`, or from `start` it cannot be kept from paying."""
+
+    def __init__(self, signal: int, state: int, start: int | None = None) -> None:
+        super().__init__(signal, state, start)
+        self.signal, self.state, self.start = signal, state, start

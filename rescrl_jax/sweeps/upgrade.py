@@ -1,0 +1,74 @@
+"""Recognising the chunks of a checkpoint that other versions of the libraries wrote.
+
+A sweep's identity holds a digest of users' code as it is lowered, which changes with JAX and with
+this package's kernels. So a stored run is made again, and its numbers decide.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from rescrl_jax.sweeps.fingerprint import Identity, run_key
+
+Rows = Mapping[str, np.ndarray]  # each variable, by run
+_AGREEMENT = {4: 1e-3, 8: 1e-7}  # by the bytes in a number, as a share of a run's largest
+
+
+class Matcher:
+    """`rerun` computes some of this sweep's runs, and gives their rows."""
+
+    def __init__(self, identity: Identity, rerun: Callable[[np.ndarray], Rows]) -> None:
+        self._identity, self._rerun = identity, rerun
+        self._run_of: dict[bytes, int] = {}  # by stored key
+        self._matched_sources: set[bytes] = set()
+        self._matched_positions: set[tuple[str, int, int]] = set()
+
+    def runs_of(self, chunk: Rows) -> np.ndarray | None:
+        """This sweep's number for each stored run, or −1. None if the chunk is another sweep's."""
+        if "keys" not in chunk:
+            return chunk["runs"] if self._has_same_numbering(chunk) else None
+        if not all(self._match(source, chunk) for source in chunk["sources"]):
+            return None
+        return np.array([self._run_of.get(key, -1) for key in chunk["keys"]])
+
+    def _match(self, stored_source: bytes, chunk: Rows) -> bool:
+        """Find the one source of ours that gives the stored numbers. Keys vouch for the axes."""
+        if stored_source in self._matched_sources:
+            return True
+        identity, agreeing = self._identity, []
+        row_of = {key: row for row, key in enumerate(chunk["keys"])}
+        for source in set(identity.sources) - {b""}:
+            runs = np.flatnonzero(identity.sources == source)
+            keys = np.array([run_key(stored_source, identity.points[run]) for run in runs], "S16")
+            run_of = dict(zip(keys, runs, strict=True))
+            key = next((key for key in keys if key in row_of), None)
+            if key and self._agrees(chunk, run_of[key], row_of[key]):
+                agreeing.append(run_of)
+        if len(agreeing) != 1:
+            return False
+        self._run_of |= agreeing[0]
+        self._matched_sources.add(stored_source)
+        return True
+
+    def _has_same_numbering(self, chunk: Rows) -> bool:
+        """With no keys, each position on each axis is vouched for by one run."""
+        shape, fingerprint = self._identity.shape, str(chunk["fingerprint"])
+        for row, run in enumerate(chunk["runs"]):
+            if run >= len(self._identity.keys) or not self._identity.keys[run]:
+                return False
+            positions = {(fingerprint, *at) for at in enumerate(np.unravel_index(run, shape))}
+            if not positions <= self._matched_positions and not self._agrees(chunk, run, row):
+                return False
+            self._matched_positions |= positions
+        return True
+
+    def _agrees(self, chunk: Rows, run: int, row: int) -> bool:
+        fresh = self._rerun(np.array([run]))
+        if {*fresh, "runs"} != set(chunk["variables"]):
+            return False
+        pairs = [(new[0], chunk[name][row]) for name, new in fresh.items() if new.dtype.kind == "f"]
+        if not pairs or any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
+            return False
+        size = max(np.abs(new[np.isfinite(new)]).max(initial=0) for new, _ in pairs)
+        allowed = _AGREEMENT[pairs[0][0].itemsize] * size
+        return all(np.allclose(*pair, rtol=0, atol=allowed, equal_nan=True) for pair in pairs)
