@@ -1,6 +1,7 @@
 """One run, as a pure function."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -33,15 +34,15 @@ from rescrl_jax.core.protocol import (
 )
 from rescrl_jax.core.recording import Recording, checked_history
 from rescrl_jax.core.settings import for_constraints
-from rescrl_jax.core.solution import OPTIMAL, Point, Solution, with_mixture
+from rescrl_jax.core.solution import Point, Solution, with_mixture
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
 from rescrl_jax.model.endless import EndlessError, require_an_end
-from rescrl_jax.model.evaluation import checked_policy
+from rescrl_jax.model.evaluation import checked_table
 from rescrl_jax.model.interface import gpu_threshold, is_stack, unlabelled
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.model.precision import in_float64, on_device
+from rescrl_jax.model.precision import in_float64, on_device, rounded, would_lose_digits
 
 
 def solve(
@@ -61,7 +62,8 @@ def solve(
 ) -> Solution:
     """Maximise Vr(ρ) − h(ξ) subject to Vg ≥ ξ, over the policy and the relaxation together.
 
-    It works under `jax.jit` and `jax.vmap`. The answer is in JAX's current precision.
+    It works under `jax.jit` and `jax.vmap`. Outside those it computes in float64. The answer is
+    in JAX's current precision.
 
     Args:
         problem: the constrained MDP.
@@ -104,7 +106,7 @@ def solve(
     steps, hooks = steps_of(algorithm), hooks_of(algorithm)
     numbers = recording.numbers(problem) + numbers_held(algorithm, problem)
     require_memory(
-        numbers * jnp.result_type(float).itemsize,
+        8 * numbers,
         f"a run of {steps:,} steps",
         "Use a larger record_every, a shorter window or fewer samples",
     )
@@ -121,10 +123,26 @@ def solve(
         message = "progress has no effect: a compiled run cannot report. `sweep` can show a bar."
         warnings.warn(message, stacklevel=2)
     require_an_end(problem)
-    span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
     plan = _Plan(recording, solver is not None, name_of(algorithm))
+    if not would_lose_digits():
+        return _compiled_run(plan, inputs, key, point, record_loss)
+    with jax.enable_x64(True):
+        found = jax.device_get(_compiled_run(plan, inputs, key, point, record_loss))
+    return rounded(_with_gap_for_float32(found))
+
+
+def _compiled_run(
+    plan: "_Plan",
+    inputs: tuple[CMDP, Cost, Any],
+    key: Array | None,
+    point: Point | None,
+    record_loss: bool,
+) -> Solution:
+    problem, cost, algorithm = inputs
+    steps = steps_of(algorithm)
+    span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
     bare = unlabelled(problem, may_sample(algorithm))
-    code = key_of_run((bare, cost, algorithm), recording, key, point, plan.calls_host)
+    code = key_of_run((bare, cost, algorithm), plan.recording, key, point, plan.calls_host)
     method = Recognised.of((cost, algorithm), code)
     run = _with_derivatives if isinstance(algorithm, Exact) and not steps else _without_derivatives
     optimum = _optimum(problem, cost) if record_loss and steps else None
@@ -133,9 +151,16 @@ def solve(
         return compiled_for(method.code, run, plan)(*data, key, span)
 
 
+def _with_gap_for_float32(solution: Solution) -> Solution:
+    """The status stays that of the float64 answer, and the gap grows to cover its rounding."""
+    priced = solution.multiplier @ abs(solution.constraint_values)
+    size = abs(solution.reward_value) + priced + abs(np.nan_to_num(solution.objective, neginf=0))
+    return dataclasses.replace(solution, gap=solution.gap + 2 * np.finfo(np.float32).eps * size)
+
+
 def _optimum(problem: CMDP, cost: Cost) -> Array:
     best = jax.lax.stop_gradient(solve(problem, cost))
-    return jnp.where(jnp.isin(best.status, jnp.array(OPTIMAL, jnp.int32)), best.objective, jnp.nan)
+    return jnp.where(best.is_optimal, best.objective, jnp.nan)
 
 
 def _placed(problem: CMDP, inputs: Any) -> contextlib.AbstractContextManager[Any]:
@@ -156,7 +181,7 @@ def _checked_start(problem: CMDP, start: Any) -> Point:
     checks.non_negative(multiplier, with_name[1][0])
     if not relaxation.shape == multiplier.shape == (len(problem.constraint_names),):
         raise ValueError(f"the start is not for the constraints {problem.constraint_names}")
-    return Point(checked_policy(problem, start.policy)[1], relaxation, multiplier)
+    return Point(checked_table(problem, start.policy), relaxation, multiplier)
 
 
 class _Plan(NamedTuple):

@@ -29,8 +29,8 @@ class Online(Wrapper):
         algorithm: any iterative one, your own included. Its settings can be swept too.
         trajectories: played in each step. A run with no seed samples as seed 0 does.
         horizon: of a rollout. A problem with a finite horizon is played to its end instead.
-        bonus: every signal gains bonus/√(1 + visits), so that rare actions are tried. An action
-            that has never been tried counts as earning the largest signals.
+        bonus: every signal gains bonus/√(1 + visits) of its largest absolute value, so that rare
+            actions are tried. One that has never been tried counts as earning the largest signals.
     """
 
     trajectories: int = field(default=1, metadata=STATIC)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,6 +16,8 @@ from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.interface import constraints_of, footprint_of
 from rescrl_jax.model.scaled_cost import ScaledCost
+
+_MARGIN = 0.95  # just inside its limit, the paper's step is stable but all but stands still
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,15 @@ class PrimalDual:
     max_multiplier: Any = None
     tolerance: Any = None
     window: int = field(default=DEFAULT_WINDOW, metadata=STATIC)
-    proximal: bool = field(default=False, metadata=STATIC)
+    proximal: bool | None = field(default=None, metadata=STATIC)
+
+    hooks = Hooks(
+        check=lambda method: _checked(method), values_guess=lambda state: state.warm_start
+    )
+    _unstable_from: ClassVar[float]  # the η·α from which the paper's step on ξ is unstable
 
     def _is_proximal(self, cost: ScaledCost) -> bool:
-        return self.proximal or cost.has_kink
+        return bool(self.proximal) or cost.has_kink
 
     def _first_point(self, problem: CMDP, key: Array | None) -> Point:
         zeros = jnp.zeros(len(constraints_of(problem)))
@@ -61,9 +68,15 @@ class PrimalDual:
         return gradient, values.state_values if footprint_of(problem).iterates else None
 
     def _move(
-        self, problem: CMDP, cost: ScaledCost, point: Point, gradient: Point, count: Array | None
+        self,
+        problem: CMDP,
+        cost: ScaledCost,
+        point: Point,
+        gradient: Point,
+        at: Point,
+        count: Array | None,
     ) -> Point:
-        """A projected step: up the gradient in π and ξ, and down it in λ."""
+        """A projected step from `point` along G(`at`): up it in π and ξ, and down it in λ."""
         with optax_promotion():
             factor = 1.0 if self.schedule is None or count is None else self.schedule(count)
         sized = for_constraints(self, problem.constraint_names)
@@ -76,14 +89,27 @@ class PrimalDual:
             )
         )
         relaxation = point.relaxation + for_relaxation * gradient.relaxation
-        proximal = self._is_proximal(cost)
+        if self._is_proximal(cost):
+            relaxation = cost.prox(relaxation, for_relaxation)
+        elif self.proximal is None:
+            relaxation = self._stabilised(cost, relaxation, at.relaxation, for_relaxation)
         return Point(
             ascend(point.policy, for_policy, gradient.policy, problem.action_mask),
-            cost.prox(relaxation, for_relaxation) if proximal else cost.project(relaxation),
+            cost.project(relaxation),
             jnp.clip(
                 point.multiplier - for_multiplier * gradient.multiplier, 0, self.max_multiplier
             ),
         )
+
+    def _stabilised(self, cost: ScaledCost, moved: Array, at: Array, step_size: Array) -> Array:
+        """The paper's step on ξ where it is stable, and elsewhere the proximal one.
+
+        That is taken on h's quadratic model around `at`, which for the quadratic cost is h itself.
+        """
+        stiffness = step_size * cost.curvature(at)  # 2ηα
+        is_unstable = (stiffness > 2 * _MARGIN * self._unstable_from) & jnp.isfinite(stiffness)
+        damping = jnp.where(is_unstable, stiffness, 0)
+        return (moved + damping * at) * (1 / (1 + damping))
 
 
 def _checked(method: PrimalDual) -> PrimalDual:
@@ -91,14 +117,10 @@ def _checked(method: PrimalDual) -> PrimalDual:
         raise ValueError(
             f"schedule is {method.schedule!r}, but must be an optax schedule or an rc.Schedule"
         )
+    if method.proximal not in (None, False, True):
+        raise ValueError(f"proximal is {method.proximal!r}, but must be True, False or None")
     return with_checked_numbers(
         method, "step_size", "policy_step_size", "max_multiplier", "tolerance"
-    )
-
-
-def hooks_with(stable_up_to: float) -> Hooks:
-    return Hooks(
-        check=_checked, values_guess=lambda state: state.warm_start, stable_up_to=stable_up_to
     )
 
 

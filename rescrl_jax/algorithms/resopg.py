@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import PrimalDual, counted, hooks_with
+from rescrl_jax.algorithms.primal_dual import PrimalDual, counted
 from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.solution import Point
@@ -39,11 +39,12 @@ class ResOPGPD(PrimalDual):
         max_multiplier: an upper bound on λ.
         tolerance: for the status. The default is 1e-6 in float64 and 1e-4 in float32.
         window: the range of ξ is kept over this many last steps.
-        proximal: move ξ by a proximal step, which is stable at any α. `LinearCost` always does.
+        proximal: move ξ by a proximal step, which is stable at any α. By default it takes the
+            paper's step wherever η·α lets that be stable. With `LinearCost` it never does.
     """
 
     name = "ResOPG-PD"
-    hooks = hooks_with(stable_up_to=1 / 3)
+    _unstable_from = 1 / 3
 
     def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
@@ -56,7 +57,7 @@ class ResOPGPD(PrimalDual):
     def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
         reported = Point(*state[:3])
-        played = self._move(problem, cost, reported, state.gradient, state.steps)
+        played = self._move(problem, cost, reported, state.gradient, state.played, state.steps)
         gradient, guess = self._gradient(problem, cost, played, state.warm_start)
-        reported = self._move(problem, cost, reported, gradient, state.steps)
+        reported = self._move(problem, cost, reported, gradient, played, state.steps)
         return _State(*reported, played, gradient, guess, counted(state.steps))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import PrimalDual, counted, hooks_with
+from rescrl_jax.algorithms.primal_dual import PrimalDual, counted
 from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.solution import Point
@@ -33,7 +33,7 @@ class ResPGPD(PrimalDual):
     """
 
     name = "ResPG-PD"
-    hooks = hooks_with(stable_up_to=1.0)
+    _unstable_from = 1.0
 
     def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
@@ -49,5 +49,5 @@ class ResPGPD(PrimalDual):
         problem, cost = fitted(problem, cost)
         point = Point(*state[:3])
         gradient, guess = self._gradient(problem, cost, point, state.warm_start)
-        point = self._move(problem, cost, point, gradient, state.steps)
+        point = self._move(problem, cost, point, gradient, point, state.steps)
         return _State(*point, guess, counted(state.steps))

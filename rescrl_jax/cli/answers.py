@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rescrl_jax.cli.outcome import is_usable
 from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, tables_of
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, meaning_of, notes_of
+from rescrl_jax.model.interface import meaning_of, notes_of
 from rescrl_jax.model.labels import as_texts
 from rescrl_jax.reports.wording import rates_of, total_words
 from rescrl_jax.sweeps.variables import choose_variables
@@ -51,7 +52,7 @@ class Runs:
         say(f"What each policy achieves ({total_words(self.problem)}):")
         say()
         show_table([*header, "gap", "status"], rows)
-        if axis != "alpha" and not constraints_of(self.problem).hard.all():
+        if axis != "alpha" and pricing:
             say(f"A limit may have been loosened. {pricing}")
 
     def plain_totals(self, run: Solution, sign: int) -> list[float]:
@@ -88,6 +89,7 @@ def as_json(found: Runs) -> str:
         }
         fields = {name: strict(getattr(run, name)) for name in choose_variables(None, False, False)}
         fields["status"] = Status(int(run.status)).name
+        fields["is_optimal"] = bool(run.is_optimal)
         if found.axis:
             labels[found.axis] = place
         if found.horizon:
@@ -106,13 +108,9 @@ def as_json(found: Runs) -> str:
 
 
 def policy_table(found: Runs, terminal: list[str]) -> pd.DataFrame:
-    """A row for each action that is taken. `occupancy` is the state's visits."""
+    """A row for each action that a usable run takes. `occupancy` is the state's visits."""
     tables, (states, actions) = [], found.labels
-    runs = [
-        own
-        for own in zip(found.runs, found.places, strict=True)
-        if own[0].status != Status.NONFINITE
-    ]
+    runs = [pair for pair in zip(found.runs, found.places, strict=True) if is_usable(pair[0])]
     draws = any(run.status == Status.NEEDS_MIXTURE for run, _ in runs)
     model = meaning_of(found.problem).on_host()
     for run, place in runs:
@@ -130,6 +128,4 @@ def policy_table(found: Runs, terminal: list[str]) -> pd.DataFrame:
                 "occupancy": model.visits_of(policy)[taken[:-1]],
             }
             tables.append(pd.DataFrame(columns))
-    if not tables:
-        raise ValueError(f"there is no policy to write. {Status.NONFINITE.advice}")
     return pd.concat(tables)

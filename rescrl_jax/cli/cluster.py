@@ -1,17 +1,9 @@
-"""Joining the processes of a distributed sweep, and stopping when a scheduler asks."""
+"""Joining the processes of a distributed sweep."""
 
-import contextlib
 import os
-import signal
-import threading
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which stops a sweep as Ctrl-C does."""
 
 
 def join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: Any) -> None:
@@ -37,18 +29,3 @@ def join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: Any
             "--distributed found no cluster, such as Slurm: give --coordinator, "
             "--num-processes and --process-id"
         ) from None
-
-
-@contextlib.contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    def stop(*_: object) -> NoReturn:
-        raise Terminated
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

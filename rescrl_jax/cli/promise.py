@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from rescrl_jax.algorithms.deterministic.method import Deterministic
 from rescrl_jax.cli import answers, options
+from rescrl_jax.cli.outcome import NO_POLICY
 from rescrl_jax.cli.outputs import require_other_files
-from rescrl_jax.cli.terminal import say, show
+from rescrl_jax.cli.terminal import complain, say, show
 from rescrl_jax.io.building import label_texts
 from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.text import write_table
@@ -56,6 +57,9 @@ def promise(
         seed=seed,
     )
     show(str(made))
+    if not made.holds:
+        complain("no promise", "a limit may not hold" + f", so {out} was not written" * bool(out))
+        raise Exit(NO_POLICY)
     if out:
         found = answers.Runs(made.problem, [made.solution], None, [0.0], None)
         write_table(answers.policy_table(found, label_texts(terminal)), out)

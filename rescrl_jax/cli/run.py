@@ -13,9 +13,10 @@ from typer import Argument, Exit, Option
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.analysis.comparison import compare
 from rescrl_jax.cli import options
-from rescrl_jax.cli.cluster import Terminated, join_hosts, stopping_on_sigterm
+from rescrl_jax.cli.cluster import join_hosts
+from rescrl_jax.cli.outcome import NO_POLICY
 from rescrl_jax.cli.outputs import require_writable
-from rescrl_jax.cli.summary import show_runs, show_statuses
+from rescrl_jax.cli.summary import show_conflicts, show_runs, show_statuses
 from rescrl_jax.cli.terminal import complain, say, show_table
 from rescrl_jax.io.results import run_axes, run_columns, save_results, summary
 from rescrl_jax.io.text import write_table
@@ -24,6 +25,7 @@ from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoi
 from rescrl_jax.sweeps.folders import claimed
 from rescrl_jax.sweeps.points import OF_THE_PROBLEM
 from rescrl_jax.sweeps.sweep import sweep
+from rescrl_jax.sweeps.termination import Terminated, raising_on_sigterm
 from rescrl_jax.sweeps.waiting import let_all_stop, wait_for_all
 
 if TYPE_CHECKING:
@@ -84,6 +86,7 @@ def run(
     if compared is None:
         show_runs(results, rows)
         show_statuses(results, rows)
+        show_conflicts(rows, loaded.arguments)
     else:
         what = "loss stays" if loaded.plot.variable == "loss" else "gap and violation stay"
         say(f"Steps until the {what} under {loaded.plot.bound:g}, at each method's best:")
@@ -95,6 +98,8 @@ def run(
             compared.replace({"median steps": {np.inf: "never"}}).itertuples(index=False),
         )
     say(f"Wrote {', '.join(map(str, [netcdf, table, *ranking]))} and {picture}")
+    if "status" in rows and rows["status"].isin(["INFEASIBLE", "NONFINITE"]).all():
+        raise Exit(NO_POLICY)
 
 
 @contextlib.contextmanager
@@ -102,7 +107,7 @@ def _resumable(checkpoint: Path) -> Iterator[None]:
     """After Ctrl-C, SIGTERM or a failed write, say that the work is not lost."""
     kept = f"runs are in {checkpoint}. The same command resumes."
     try:
-        with stopping_on_sigterm():
+        with raising_on_sigterm():
             yield
     except KeyboardInterrupt as stop:
         complain("interrupted", f"finished {kept}")

@@ -8,20 +8,22 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from rescrl_jax.algorithms.deterministic.method import Deterministic
 from rescrl_jax.analysis.values import precisely
 from rescrl_jax.cli import answers, options
+from rescrl_jax.cli.outcome import NO_POLICY, is_usable, what_a_price_would_do
 from rescrl_jax.cli.outputs import require_other_files, require_picture_format
-from rescrl_jax.cli.terminal import say, show
+from rescrl_jax.cli.terminal import complain, say, show
+from rescrl_jax.core.solution import Status
 from rescrl_jax.io.building import Asked, Reading, build_problem, label_texts
 from rescrl_jax.io.limits import parse_limits, parse_numbers
 from rescrl_jax.io.problems import read_model
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import LinearCost, QuadraticCost
+from rescrl_jax.model.costs import Cost, LinearCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of, notes_of
 from rescrl_jax.reports.report import Report, one_run
 from rescrl_jax.reports.tables import number
@@ -52,7 +54,7 @@ def solve(
         list[str] | None,
         Option(
             metavar="NUMBER",
-            help="The weight of loosening (default 1). Several give the trade-off.",
+            help="The price of loosening. With none, limits hold. Several give the trade-off.",
         ),
     ] = None,
     cost: Annotated[
@@ -97,7 +99,12 @@ def solve(
     """
     scales = dict(map(_parse_scale, scale or ()))
     limits = parse_limits(constraints or (), hard or (), per_step or (), scales, relative)
-    alphas = [value for text in alpha or ["1"] for value in parse_numbers(text, "--alpha")]
+    alphas = [value for text in alpha or () for value in parse_numbers(text, "--alpha")]
+    pricing_flags = {"--cost": cost, "--relative": relative, "--scale": scale, "--soft": soft}
+    if not alphas and (flag := next(filter(pricing_flags.get, pricing_flags), None)):
+        raise ValueError(
+            f"{flag} is for limits that may be loosened: give their price with --alpha"
+        )
     over = {f"threshold.{name}": values for name, values in limits.thresholds.items()}
     over |= {"alpha": alphas} if len(alphas) > 1 else {}
     if len(over) > 1:
@@ -125,15 +132,7 @@ def solve(
     if axis and not constraints_of(problem).rules:
         raise ValueError("there is no trade-off without a --constraint")
 
-    priced: Any = (LinearCost if cost is CostKind.linear else QuadraticCost)(alphas[0])
-    if constraints_of(problem).hard.all():
-        priced, flags = None, {"--alpha": alpha, "--cost": cost, "--relative": relative}
-        for flag in filter(flags.get, flags):
-            warnings.warn(f"{flag} has no effect: no limit may be loosened", stacklevel=1)
-    pricing = (
-        f"Loosening by x was priced at α·x{'²' * (cost is not CostKind.linear)}, with α = "
-        f"{number(alphas[0])}{'' if alpha else ' (the default)'}."
-    )
+    priced, pricing = _price(problem, alphas, cost)
     algorithm: Any = Deterministic() if deterministic else None
     if axis:
         results = sweep(problem, priced, algorithm, over=over, progress=sys.stderr.isatty())
@@ -141,26 +140,48 @@ def solve(
     else:
         runs = [precisely(functools.partial(solve_one, progress=True), problem, priced, algorithm)]
     found = answers.Runs(problem, runs, axis, over[axis] if axis else [0.0], horizon)
-    if out:
+    has_policy = any(map(is_usable, runs))
+    if out and has_policy:
         write_table(answers.policy_table(found, label_texts(terminal)), out)
     if plot:
         _draw(results, problem, str(axis), plot)
     if as_json:
         print(answers.as_json(found))
-        return
-    if axis:
-        found.show_tradeoff(axis, pricing)
+    else:
+        _show(found, priced, pricing)
+        for path in filter(None, (has_policy and out, plot)):
+            say(f"Wrote {path}")
+    if not has_policy:
+        complain("no policy", "none meets the limits" + f", so {out} was not written" * bool(out))
+        raise Exit(NO_POLICY)
+
+
+def _price(problem: CMDP, alphas: list[float], kind: CostKind | None) -> tuple[Cost | None, str]:
+    """The cost, if any limit may be loosened, and how to tell of it."""
+    if alphas and constraints_of(problem).hard.all():
+        warnings.warn("--alpha has no effect: no limit may be loosened", stacklevel=1)
+    if not alphas or constraints_of(problem).hard.all():
+        return None, ""
+    make, power = (LinearCost, "") if kind is CostKind.linear else (QuadraticCost, "²")
+    return make(
+        alphas[0]
+    ), f"Loosening by x was priced at α·x{power}, with α = {number(alphas[0])}."
+
+
+def _show(found: answers.Runs, cost: Cost | None, pricing: str) -> None:
+    if found.axis:
+        found.show_tradeoff(found.axis, pricing)
     else:
         pricing += " A larger --alpha loosens less, and --hard forbids it."
+        remarks = _plain_totals(found)
         show(
             str(
-                Report(
-                    problem, runs[0], _cost=priced, _pricing=pricing, _remarks=_plain_totals(found)
-                )
+                Report(found.problem, found.runs[0], _cost=cost, _pricing=pricing, _remarks=remarks)
             )
         )
-    for path in filter(None, (out, plot)):
-        say(f"Wrote {path}")
+    conflict = cost is None and any(run.status == Status.INFEASIBLE for run in found.runs)
+    if conflict and (advice := what_a_price_would_do(found.problem, "--alpha")):
+        say(advice)
 
 
 def _plain_totals(found: answers.Runs) -> tuple[str, ...]:

@@ -1,14 +1,16 @@
 """What `rescrl run` prints about its runs."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from rescrl_jax.cli.outcome import what_a_price_would_do
 from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.results import run_columns
 from rescrl_jax.reports.tables import number
+from rescrl_jax.sweeps.labels import listed
 
 if TYPE_CHECKING:
     import xarray
@@ -61,6 +63,19 @@ def show_statuses(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
         if name in ("NOT_CONVERGED", "NONFINITE"):
             for line in _where(rows, rows["status"] == name, run_columns(results)):
                 say(f"  {line}")
+
+
+def show_conflicts(rows: pd.DataFrame, arguments: Mapping[str, Any]) -> None:
+    """Which limits conflict in the runs that are INFEASIBLE. `arguments` are those of `sweep`."""
+    if "status" not in rows or not (infeasible := rows["status"] == "INFEASIBLE").any():
+        return
+    prices = rows[infeasible].filter(regex=r"^multiplier\.")
+    if names := [column.partition(".")[2] for column in prices if (prices[column] > 0).any()]:
+        say(f"The limits with a price in those runs: {', '.join(names)}.")
+    problem = listed(arguments["problem"], "instance", {}, None)[0]
+    how = 'A [cost] table with name = "quadratic" and an alpha'
+    if arguments["cost"] is None and (advice := what_a_price_would_do(problem, how)):
+        say(advice)
 
 
 def _where(rows: pd.DataFrame, failed: pd.Series, columns: list[str]) -> Iterator[str]:

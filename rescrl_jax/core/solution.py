@@ -1,5 +1,6 @@
 """What a run returns."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.host.records import Mixture
+from rescrl_jax.model.checks import is_traced
+from rescrl_jax.model.evaluation import refuse_missing_table
 
 
 class Status(enum.IntEnum):
@@ -33,8 +36,7 @@ _ADVICE = {
     Status.CONVERGED: "The policy meets its limits, after any loosening, and is the best, within "
     "the tolerance.",
     Status.NOT_CONVERGED: "The policy may miss a limit, or fall short of the best by up to the "
-    "gap. In float32, use float64: dtype='float64' in a sweep, or jax_enable_x64. With an "
-    "iterative method, try more steps, another step size, or Exact.",
+    "gap. With an iterative method, try more steps, another step size, or Exact.",
     Status.INFEASIBLE: "No policy meets the hard constraints. Those with a positive multiplier "
     "conflict: loosen one, or let it relax.",
     Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
@@ -46,6 +48,8 @@ _ADVICE = {
 # The fields whose names begin so have a last axis of constraints.
 CONSTRAINT_FIELDS = ("relaxation", "multiplier", "constraint_values", "relaxed_thresholds")
 OPTIMAL = (Status.CONVERGED, Status.NEEDS_MIXTURE)
+STATUS_NAMES = np.array([status.name for status in Status], object)  # by code
+_NESTED = ("history", "average", "mixture")
 
 
 @pytree
@@ -103,12 +107,12 @@ class Point(NamedTuple):
 
 
 @pytree
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Solution:
     """A policy and a relaxation, with a certificate of how far they are from the best.
 
     Values are totals under the problem's criterion, for `per_step` constraints too. They are those
-    of `policy`, unless the status is NEEDS_MIXTURE.
+    of `policy`. Under NEEDS_MIXTURE they are those of `mixture`, and `policy` is NaN.
     """
 
     policy: Array  # (state, action) π, or (step, state, action) with a horizon
@@ -129,6 +133,24 @@ class Solution:
     # The mixture, or a function that finds it. `with_mixture` sets it.
     _find_mixture: ClassVar[Any] = None
 
+    @property
+    def is_optimal(self) -> Array:
+        """Whether it is certified as the optimum: CONVERGED or NEEDS_MIXTURE."""
+        return (self.status == Status.CONVERGED.value) | (self.status == Status.NEEDS_MIXTURE.value)
+
+    def __repr__(self) -> str:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        status = fields.pop("status")
+        if isinstance(status, np.ndarray | np.integer | int | Array) and not is_traced(status):
+            status = STATUS_NAMES[np.asarray(status)]
+        lines = [f"status={status}"]
+        with np.printoptions(threshold=50, edgeitems=2):
+            for name, value in fields.items():
+                if value is not None:
+                    text = f"{type(value).__name__}(...)" if name in _NESTED else str(value)
+                    lines.append(f"{name}={text}".replace("\n", "\n" + " " * (5 + len(name))))
+        return "Solution(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+
     @functools.cached_property
     def mixture(self) -> Mixture | None:
         """The same values as one draw among deterministic policies, from `Exact`'s host engine.
@@ -139,7 +161,7 @@ class Solution:
 
 
 @pytree
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class MixedSolution(Solution):
     """Of an episode or the long run, where the mixture may be the only answer.
 
@@ -170,6 +192,7 @@ def tables_of(run: Solution) -> list[tuple[float, np.ndarray]]:
     if run.status == Status.NONFINITE:
         raise ValueError(f"there is no policy. {Status.NONFINITE.advice}")
     if run.status != Status.NEEDS_MIXTURE or not run.mixture:
+        refuse_missing_table(run.policy)
         table = np.asarray(run.policy, float)
         return [(1.0, table / table.sum(axis=-1, keepdims=True))]
     tables = np.eye(run.policy.shape[-1])[np.asarray(run.mixture.actions)]

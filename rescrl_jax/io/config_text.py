@@ -74,6 +74,16 @@ def _takes(table: dict[str, Any], key: str) -> bool:
     return key in [field.name for field in dataclasses.fields(entry.load())]
 
 
+def _belongs_inside(table: dict[str, Any], key: str) -> bool:
+    """Whether the table is a wrapper, such as `Online`, that leaves this key to its algorithm."""
+    if (entry := registry.find(table.get("name"))) is None:
+        inner = table.get("algorithm") if "name" in table else None  # of a user's own wrapper
+        return isinstance(inner, dict) and key in inner and key not in table
+    fields = dataclasses.fields(entry.load())
+    is_wrapper = any(field.metadata.get("wraps") for field in fields)
+    return is_wrapper and key not in ("name", "label", *(field.name for field in fields))
+
+
 def _set(table: Any, path: list[str], value: Any, key: str) -> None:
     first, *rest = path
     if isinstance(table, list) and all(isinstance(item, dict) for item in table):
@@ -97,13 +107,7 @@ def _set(table: Any, path: list[str], value: Any, key: str) -> None:
         is_seed = rest[-1] == "seed" and isinstance(over.get(".".join(rest[:-1])), dict)
         spaced = len(rest) > 1 and (rest[-1] in _SPACING or is_seed)
         _set(over, [".".join(rest[:-1]), rest[-1]] if spaced else [".".join(rest)], value, key)
-    elif table.get("name") == "Sampled" and first not in (
-        "trajectories",
-        "horizon",
-        "algorithm",
-        "label",
-        "name",
-    ):
+    elif _belongs_inside(table, first):
         _set(table.setdefault("algorithm", {}), path, value, key)
     elif rest:
         _set(table.setdefault(first, {}), rest, value, key)

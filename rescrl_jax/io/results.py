@@ -12,6 +12,7 @@ from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.labels import as_texts
 from rescrl_jax.sweeps.results import FORMAT_VERSION, version_of
+from rescrl_jax.sweeps.variables import with_is_optimal
 
 if TYPE_CHECKING:
     import xarray
@@ -47,6 +48,7 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
         if "format_version" not in stored.attrs:
             raise ValueError("it has no format_version, so rescrl-jax did not write it")
         require_known_format(stored.attrs["format_version"], FORMAT_VERSION)
+    stored = with_is_optimal(stored)
     return stored.rename({n: unquote(str(n)) for n in stored.coords if "%" in str(n)})
 
 

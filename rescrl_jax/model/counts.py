@@ -61,7 +61,8 @@ class Counts(NamedTuple):
         states, visits = self.moves.shape[-1], self.visits.astype(float)[..., None]
         allowed = True if problem.action_mask is None else problem.action_mask[..., None]
         largest = jnp.where(allowed, problem._signals, -jnp.inf).max(axis=(0, 1), keepdims=True)
-        signals = jnp.where(visits > 0, self.earned, largest) + bonus / jnp.sqrt(1 + visits)
+        sizes = jnp.where(allowed, abs(problem._signals), 0).max(axis=(0, 1), keepdims=True)
+        signals = jnp.where(visits > 0, self.earned, largest) + bonus * sizes / jnp.sqrt(1 + visits)
         chances = jnp.where(visits > 0, self.moves.astype(float) * (1 / visits), 1 / states)
         moves: Dense | Layered = Dense(chances)
         if steps := problem.horizon:

@@ -21,7 +21,7 @@ from rescrl_jax.model.interface import (
     within_precision,
 )
 from rescrl_jax.model.policies import with_reward
-from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.precision import computed_in_float64, on_device
 
 
 @pytree
@@ -47,6 +47,7 @@ class Evaluation:
         return jnp.sum(self.action_values * weights, axis=-1)
 
 
+@computed_in_float64
 def evaluate_policy(problem: CMDP, policy: Any, *, horizon: int | None = None) -> Evaluation:
     """The values of a (state, action) table of probabilities, under the problem's criterion.
 
@@ -67,6 +68,7 @@ def evaluate_policy(problem: CMDP, policy: Any, *, horizon: int | None = None) -
     return _evaluate(problem, policy, horizon)
 
 
+@computed_in_float64
 def occupancy_measure(problem: CMDP, policy: Any) -> Array:
     """The visits to each (state, action), counted as the criterion counts steps.
 
@@ -137,7 +139,17 @@ def _mix_quickly(problem: CMDP, values: Array, multiplier: Array) -> Array:
     return criterion_of(within_precision(problem)).action_values(values, with_reward(multiplier))
 
 
+def refuse_missing_table(policy: Any) -> None:
+    if not checks.is_traced(policy) and np.isnan(checks.as_floats(policy, "policy")).all():
+        raise ValueError(
+            "the policy is all NaN. Under the status NEEDS_MIXTURE no single table earns the "
+            "optimum: draw one of the policies in solution.mixture, and keep to it"
+        )
+
+
 def checked_table(problem: CMDP, policy: Any) -> Any:
+    policy = checks.dense_if(policy, policy_shape(problem)[-2:])
+    refuse_missing_table(policy)
     shape = policy_shape(problem)
     policy = checks.distribution(policy, "policy", shape if np.ndim(policy) == 3 else shape[-2:])
     xp = checks.array_module(policy, problem.action_mask)

@@ -1,11 +1,17 @@
 """JAX's current precision."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def epsilon() -> float:
@@ -30,3 +36,32 @@ def in_float64(tree: Any) -> Any:
         return leaf.astype(np.float64, copy=False) if leaf.dtype.kind == "f" else leaf
 
     return jax.tree.map(convert, tree)
+
+
+def would_lose_digits() -> bool:
+    """Whether JAX is set to float32 where float64 could serve: outside every transformation."""
+    if jax.config.jax_enable_x64:
+        return False
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(now == get_opaque_trace_state())
+
+
+def computed_in_float64(function: Callable[P, T]) -> Callable[P, T]:
+    """Outside a JAX transformation it computes in float64, and only its result is rounded."""
+
+    @functools.wraps(function)
+    def precise(*arguments: P.args, **options: P.kwargs) -> T:
+        if not would_lose_digits():
+            return function(*arguments, **options)
+        with jax.enable_x64(True):
+            found = jax.device_get(function(*arguments, **options))
+        return rounded(found)
+
+    return precise
+
+
+def rounded(tree: T) -> T:
+    """NumPy's arrays as JAX's, in its current precision. What is too large for that is infinite."""
+    with np.errstate(over="ignore"):
+        return jax.device_put(tree)

@@ -12,7 +12,7 @@ from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import Cost, NoRelaxation, applied, recognised
+from rescrl_jax.model.costs import Cost, NoRelaxation, QuadraticCost, applied, recognised
 
 
 @pytree
@@ -76,6 +76,12 @@ class ScaledCost:
     def gradient(self, relaxation: Array) -> Array:
         """∇h(ξ)."""
         return jax.grad(self.value)(relaxation)
+
+    def curvature(self, relaxation: Array) -> Array:
+        """(constraint,) a diagonal that bounds ∇²h(ξ) from above."""
+        if type(self.unscaled) in (QuadraticCost, NoRelaxation):
+            return self.unscaled._curvature() / self.scale**2
+        return abs(jax.hessian(self.value)(relaxation)).sum(axis=1)
 
     def derivatives(self, relaxation: Any) -> tuple[Any, Any]:
         """∇h(ξ) and ∇²h(ξ)."""

@@ -60,8 +60,8 @@ class Checkpoint:
         """This sweep's number for each of its runs, or −1."""
         if set(chunk.get("sources", [None])) <= self._sources:
             return np.array([self._run_of.get(key, -1) for key in chunk["keys"]])
-        code_may_differ = self._identity.has_code and str(chunk.get("versions")) != versions()
-        if code_may_differ and (runs := matcher.runs_of(chunk)) is not None:
+        may_be_ours = self._identity.varies_by_version and str(chunk.get("versions")) != versions()
+        if may_be_ours and (runs := matcher.runs_of(chunk)) is not None:
             return runs
         older = " One from an older release can grow once its own sweep has resumed it."
         raise ForeignCheckpointError(

@@ -22,8 +22,9 @@ from rescrl_jax.algorithms.settings import optax_promotion
 from rescrl_jax.algorithms.wrapper import Wrapper
 from rescrl_jax.batching.user_code import lowered_text
 from rescrl_jax.core.protocol import hooks_of, steps_of, window_of
+from rescrl_jax.core.settings import layers, setting_of
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.costs import Cost, CustomCost
 from rescrl_jax.model.interface import (
     constraints_of,
     final_values,
@@ -46,7 +47,7 @@ class Identity(NamedTuple):
     keys: Any = None  # (run,) of that and those numbers. A run that only repeats another has b""
     points: Any = None  # (run,) those numbers, as bytes
     shape: tuple[int, ...] = ()  # of the grid
-    has_code: bool = False  # whether a digest of traced code is part of it
+    varies_by_version: bool = False  # whether other versions may have known it by another
 
 
 def identify(grid: Grid, jobs: Sequence[Job], options: tuple[Any, ...], metrics: Any) -> Identity:
@@ -77,7 +78,9 @@ def identify(grid: Grid, jobs: Sequence[Job], options: tuple[Any, ...], metrics:
     fingerprint = f"{whole}+{_digest(outcomes)}" if outcomes else whole
     parts = itertools.chain(settings, *codes.values(), recorded)
     has_code = any(isinstance(part, str) and part.startswith("module @") for part in parts)
-    return Identity(fingerprint, sources, keys, swept, grid.shape, has_code)
+    # Version 1 left proximal=False out, as its default.
+    has_papers_step = any(setting_of(method, "proximal") is False for method in grid.algorithms)
+    return Identity(fingerprint, sources, keys, swept, grid.shape, has_code or has_papers_step)
 
 
 def run_key(source: bytes, point: bytes) -> bytes:
@@ -166,19 +169,31 @@ def _distinct(jobs: Sequence[Job]) -> dict[Hashable, Job]:
 
 
 def _users_code(job: Job) -> Iterator[str]:
-    """What a user's classes do in this job. Static fields and class attributes show in it."""
-    if _is_built_in(job.cost) and _is_built_in(job.algorithm):
+    """What a user's code does in this job. Static fields and class attributes show in it."""
+    in_cost = isinstance(job.cost, CustomCost) or not _is_built_in(job.cost)
+    in_algorithm = not _is_built_in(job.algorithm) or _has_users_functions(job.algorithm)
+    if not (in_cost or in_algorithm):
         return
     point = {name: values[0] for name, values in job.inputs(job.runs(0, 1), float)["point"].items()}
     inputs = on_device((point, unlabelled(job.problem), job.cost, job.algorithm))
     # Without the unused inputs, code that reads one field would look like code that reads another.
-    if not _is_built_in(job.cost):
+    if in_cost:
         yield lowered_text(
             _prices, *inputs, jnp.zeros((2, len(constraints_of(job.problem)))), keep_unused=True
         )
-    if not _is_built_in(job.algorithm):
+    if in_algorithm:
         yield repr((steps_of(job.algorithm), int(window_of(job.algorithm))))
         yield lowered_text(_first_step, *inputs, keep_unused=True)
+
+
+def _has_users_functions(algorithm: Any) -> bool:
+    """An optimiser or a policy, whose effect shows only in a whole step."""
+    fields = ((layer, field) for layer in layers(algorithm) for field in dataclasses.fields(layer))
+    return any(
+        getattr(layer, field.name) is not field.default
+        for layer, field in fields
+        if field.name in ("optimizer", "multiplier_optimizer", "policy")
+    )
 
 
 def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:

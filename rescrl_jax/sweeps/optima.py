@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.core.solution import OPTIMAL
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.points import OF_THE_PROBLEM
 
@@ -25,6 +24,6 @@ def optima_of(grid: Grid, sweep: Callable[..., Any]) -> np.ndarray:
     with warnings.catch_warnings(action="ignore"):  # the sweep itself has given them
         costs = dict(enumerate(grid.costs))
         found = sweep(grid.problems, costs, over=over, keep=["objective", "status"])
-    optima = found.objective.where(found.status.isin([status.name for status in OPTIMAL])).values
+    optima = found.objective.where(found.is_optimal).values
     optima = optima.reshape([place.max() + 1 for place in places])
     return np.broadcast_to(optima[np.ix_(*places)], grid.shape)

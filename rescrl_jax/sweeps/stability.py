@@ -1,4 +1,4 @@
-"""The warning for the paper's step on ξ, which a large α makes unstable."""
+"""The warning that a user's algorithm can ask for, where a large α unsettles its step on ξ."""
 
 import warnings
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ def warn_if_unstable(jobs: Sequence[Job]) -> None:
         if product > limit:
             warnings.warn(
                 f"step_size × alpha reaches {product:.3g}, and {name_of(job.algorithm)}'s step on "
-                f"the relaxation is unstable above about {limit:.2g}. Set proximal=True, which "
-                "is stable at any alpha, or lower relaxation_step_size.",
+                f"the relaxation is unstable above about {limit:.2g}. Lower its step size, or "
+                "move the relaxation by cost.prox, which is stable at any alpha.",
                 stacklevel=3,
             )
             return

@@ -6,7 +6,7 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,15 +37,16 @@ from rescrl_jax.sweeps.results import Results, provenance
 from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from rescrl_jax.sweeps.stability import warn_if_unstable
-from rescrl_jax.sweeps.variables import MIXTURE, RECORDED_AVERAGES, choose_variables
+from rescrl_jax.sweeps.termination import delaying_sigterm
+from rescrl_jax.sweeps.variables import (
+    MIXTURE,
+    RECORDED_AVERAGES,
+    choose_variables,
+    with_is_optimal,
+)
 
 if TYPE_CHECKING:
     import xarray
-
-_SIGTERM_IS_TAKEN = (
-    "SIGTERM will not stop this sweep, because JAX's preemption service takes it. Call "
-    'jax.config.update("jax_enable_preemption_service", False) before jax.distributed.initialize().'
-)
 
 
 def sweep(
@@ -82,7 +83,8 @@ def sweep(
         keep: the variables to store. The default is all but "history_policy".
         dtype: "float64" or "float32".
         checkpoint: a folder for finished runs. The same call resumes from it, and one with more
-            values on an axis makes only the new runs. It serves one sweep at a time.
+            values on an axis makes only the new runs. Ctrl-C and SIGTERM save the runs under way.
+            It serves one sweep at a time.
         progress: show a bar, or call `progress(runs_done, runs)`.
         batch_size: runs that a device steps together. The default suits the device and problem.
         devices: the default is all of this process's, but the CPU for runs too few for a GPU.
@@ -128,8 +130,6 @@ def sweep(
         work = plan_work(jobs, options, dtype, Hardware.of(devices), batch_size)
         if batch_size and all(part.new_solver for part in work):
             warnings.warn("batch_size has no effect: the host solves run by run.", stacklevel=2)
-        if count > 1 and jax.config.values["jax_enable_preemption_service"]:
-            warnings.warn(_SIGTERM_IS_TAKEN, stacklevel=2)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
         for each in grid.problems:
             require_an_end(each)
@@ -149,7 +149,7 @@ def sweep(
             hosts.exchange(results, chunks)
     for job in jobs:
         results.repeat(job)
-    return results.to_dataset(provenance(work, count, kernels))
+    return with_is_optimal(results.to_dataset(provenance(work, count, kernels)))
 
 
 def _other_variables(grid: Grid, history: bool, averages: bool, metrics: Any) -> list[str]:
@@ -159,10 +159,15 @@ def _other_variables(grid: Grid, history: bool, averages: bool, metrics: Any) ->
     return RECORDED_AVERAGES * bool(averages) + recorded * history + [*MIXTURE] * mixes
 
 
+@contextlib.contextmanager
 def _store(
     folder: str | os.PathLike[str] | None, identity: Identity
-) -> contextlib.AbstractContextManager[Checkpoint | None]:
-    return contextlib.nullcontext() if folder is None else open_checkpoint(Path(folder), identity)
+) -> Iterator[Checkpoint | None]:
+    if folder is None:
+        yield None
+        return
+    with delaying_sigterm(), open_checkpoint(Path(folder), identity) as checkpoint:
+        yield checkpoint
 
 
 def _empty_results(

@@ -2,12 +2,22 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rescrl_jax.core.solution import CONSTRAINT_FIELDS, Average, History, MixedSolution, Solution
+from rescrl_jax.core.solution import (
+    CONSTRAINT_FIELDS,
+    OPTIMAL,
+    Average,
+    History,
+    MixedSolution,
+    Solution,
+)
 from rescrl_jax.model import checks
+
+if TYPE_CHECKING:
+    import xarray
 
 MIXTURE = ("mixture_weights", "mixture_actions")
 
@@ -29,6 +39,7 @@ def choose_variables(
     if keep is None:
         return [name for name in available if name != "history_policy"]
     keep = [keep] if isinstance(keep, str) else list(keep)
+    keep = ["status" if name == "is_optimal" else name for name in keep]  # which it follows from
     if not keep:
         raise ValueError("keep is empty, so nothing would be stored")
     for name in keep:
@@ -62,3 +73,10 @@ def value_of(solution: Solution, name: str) -> np.ndarray | None:
             part, name = getattr(part, prefix), name.removeprefix(f"{prefix}_")
     value = (getattr(part, "metrics", None) or {}).get(name, getattr(part, name, None))
     return None if value is None else np.asarray(value)
+
+
+def with_is_optimal(results: "xarray.Dataset") -> "xarray.Dataset":
+    """It follows from the status, so a checkpoint and an older file need not hold it."""
+    if "status" not in results or "is_optimal" in results:
+        return results
+    return results.assign(is_optimal=results["status"].isin([status.name for status in OPTIMAL]))

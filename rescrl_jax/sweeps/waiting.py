@@ -1,5 +1,6 @@
 """Waiting for the other processes, for however long they take."""
 
+import functools
 import itertools
 import math
 import time
@@ -20,6 +21,7 @@ def wait_for_all() -> None:
     _meet(str(next(_MEETINGS)), math.inf)
 
 
+@functools.cache  # a process stops once
 def let_all_stop() -> None:
     """Give the others a while to save their work, since process 0's exit ends them at once."""
     _meet("stopped", _SECONDS_TO_STOP)

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rescrl_jax.core.solution import OPTIMAL, Average, MixedSolution, Solution
+from rescrl_jax.core.solution import Average, MixedSolution, Solution
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
@@ -87,8 +87,7 @@ def tangent_of(solution: Solution, inputs: tuple[CMDP, Cost], changes: tuple[Any
         "multiplier": multiplier,
         **dict.fromkeys(("relaxation", "relaxation_min", "relaxation_max"), relaxation),
     }
-    is_optimal = jnp.isin(solution.status, np.array(OPTIMAL, np.int32))
-    defined = jnp.where(is_optimal & active.is_clear, 1.0, jnp.nan)
+    defined = jnp.where(solution.is_optimal & active.is_clear, 1.0, jnp.nan)
     fields, chances = jax.tree.map(lambda value: defined * value, (fields, chances))
     zero = jax.tree.map(_zero_tangent, solution)
     if isinstance(solution, MixedSolution):

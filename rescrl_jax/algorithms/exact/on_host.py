@@ -59,7 +59,8 @@ class HostSolver:
         if answer.needs_mixture:
             verdict = verdict._replace(status=np.int32(Status.NEEDS_MIXTURE))
         warn_if_waiting(problem, model, answer.followed.staying)
-        point = answer.table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
+        table = np.full_like(answer.table, np.nan) if answer.needs_mixture else answer.table
+        point = table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
         solution = solution_of(problem, point, evidence.totals.values, verdict)
         evaluations: Any = np.int32(self._search.pool.evaluations - before)
         solution = dataclasses.replace(solution, steps_taken=evaluations)

@@ -1,0 +1,28 @@
+"""What the commands say and do when there is no policy that can be used."""
+
+import numpy as np
+
+from rescrl_jax.core.solution import Solution, Status
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.interface import constraints_of
+
+NO_POLICY = 3  # the exit code
+
+
+def is_usable(run: Solution) -> bool:
+    """Whether its policy meets its limits, after any loosening. It need not be the best."""
+    if run.status == Status.NOT_CONVERGED:
+        return bool(run.violation == 0)
+    return run.status not in (Status.INFEASIBLE, Status.NONFINITE)
+
+
+def what_a_price_would_do(problem: CMDP, how: str) -> str | None:
+    """For limits that held for want of a price, and conflict. `how` says how to give one."""
+    soft = np.array(problem.constraint_names)[~constraints_of(problem).hard]
+    if not len(soft):
+        return None
+    return (
+        f"No price was given, so every limit had to hold. {how} puts one on loosening "
+        f"{', '.join(soft)}: a limit then gives way by x at a cost of α·x², and a larger α "
+        "loosens less."
+    )
