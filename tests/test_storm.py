@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 import stormpy
 from numpy.testing import assert_allclose
@@ -32,7 +33,11 @@ Pmin=? [F "top" | lost]
 Pmax=? [x!=1 | !lost U "top" & lost]
 Pmax=? [F<=4 "top"]
 Pmax=? [!lost U<4 "top"]
+Pmax=? [!"top" U<=2 x=2]
+Pmax=? [F[0,4] "top"]
 Pmin=? [F<=2 x=0]
+Tmin=? [F "top" | lost]
+R{"effort"}max=? [C<floor(N/2)+2]
 Pmax=? [F x=0]
 Pmin=? [G !"top"]
 Pmax=? [G x>0]
@@ -85,15 +90,73 @@ def test_a_bounded_always_is_the_other_side_of_a_bounded_eventually(path):
     assert_allclose(ours(path, "Pmin=? [G<=4 x<N]"), 1 - storms(path, "Pmax=? [F<=4 x=N]"))
 
 
+def test_a_bounded_always_beside_an_until_from_false(path):
+    query = 'multi(Pmin=? [G<=4 x<N], P<=0 [false U<=4 x<0 | "top"])'
+    assert_allclose(ours(path, query), ours(path, "Pmin=? [G<=4 x<N]"))
+
+
+def test_a_limit_may_be_repeated(path):
+    once = 'multi(Pmax=? [F "top"], R{"time"}<=5 [C]'
+    assert_allclose(ours(path, once + 2 * ', R{"time"}<=5 [C]' + ")"), ours(path, once + ")"))
+
+
+def test_a_reward_until_a_target_must_reach_it_inside_multi_too(tmp_path):
+    (path := tmp_path / "quit.prism").write_text("""mdp module m x : [0..2];
+        [finish] x=0 -> (x'=1); [quit] x=0 -> (x'=2); endmodule
+        rewards "cost" [finish] true : 5; [quit] true : 1; endrewards""")
+    assert_allclose(ours(path, 'multi(R{"cost"}min=? [F x=1], P>=0.5 [F x=1])', None), 5)
+    assert_allclose(ours(path, 'multi(R{"cost"}min=? [C], P>=0.5 [F x=1])', None), 3)
+
+
+COIN = """\
+// not a dtmc
+const double p; const bool fair; const int SIDES = 2; {}
+formula heads = x=1;
+module coin x : [0..1]; [toss] x=0 -> (fair ? 1/SIDES : p):(x'=1) + (fair ? 1/SIDES : 1-p):true;
+  [wait] x=0 -> true; endmodule
+rewards x=0 : 1; endrewards
+"""
+
+
+@pytest.mark.parametrize("model_type", ["mdp", "nondeterministic", ""])
+def test_constants_and_the_model_type_are_read_as_prism_reads_them(path, model_type):
+    path.write_text(COIN.format(model_type))
+    within = "Pmax=? [F<=deadline heads]"
+    assert_allclose(ours(path, within, {"p": 1, "fair": False, "deadline": np.int64(2)}), 1)
+    assert_allclose(ours(path, within, "p=1/4, fair=false, deadline=2"), 1 - 0.75**2)
+    assert_allclose(ours(path, "Rmin=? [C<=SIDES]", {"p": 1e-5, "fair": np.True_}), 1.5)
+    limited = "multi(Rmin=? [C<=2], P<=risk [F<=1 heads])"
+    assert_allclose(ours(path, limited, {"p": 1, "fair": False, "risk": 0.25}), 1.75)
+
+
+@pytest.mark.parametrize(
+    ("constants", "message"),
+    [
+        ("p=1,fair=true,faire=true", "unknown constant 'faire'"),
+        ("p=1,fair=true,x=1", "unknown constant 'x'"),
+        ("p=1,fair=true,SIDES=3", "already gives the constant SIDES"),
+        ("p=1,fair=1", "must be true or false"),
+        ("p=true,fair=true", "must be a number"),
+        ("p=nan,fair=true", "must be a number"),
+        ("p=0,5,fair=true", "give each constant once"),
+    ],
+)
+def test_a_faulty_constant_is_named(path, constants, message):
+    path.write_text(COIN.format("mdp"))
+    with pytest.raises(ValueError, match=message):
+        ours(path, "Pmax=? [F heads]", constants)
+
+
 def test_the_other_formats(path):
     program, model, asked = built(path, query := 'Pmax=? [F<=4 "top"]')
     stormpy.io.export_to_drn(model, drn := path.with_suffix(".drn"))
-    jani, (own,) = program.to_jani([asked])
-    stormpy.io.export_jani_to_file(jani_path := path.with_suffix(".jani"), jani, [own])
+    jani, (stored,) = program.to_jani([asked])
+    stormpy.io.export_jani_to_file(jani_path := path.with_suffix(".jani"), jani, [stored])
     (windows := path.with_suffix(".NM")).write_text(MODEL, "utf-8-sig", newline="\r\n")
     found = (
         ours(drn, query, None),
-        ours(jani_path, own.get_name(), None),
+        ours(drn, query.replace("4", "deadline"), "deadline=4"),
+        ours(jani_path, stored.get_name(), None),
         ours(windows, query, {"N": 3}),
     )
     assert_allclose(found, storms(path, query))
@@ -124,6 +187,15 @@ REFUSED = {
     'P=? [F "top"]': "must say min or max",
     'R{"time"}max=? [F "top"]': "is infinite, since a policy may miss",
     'R{"time"}min=? [F lost & x>N]': "no policy is sure to get",
+    'filter(max, Pmax=? [F<=1 "top"], !"init")': "a filter is not supported",
+    'filter(count, Pmax=? [F<=1 "top"], "init")': "a filter is not supported",
+    'multilex(Pmax=? [F "top"], P<=0.1 [F lost])': "is not supported",
+    'R{"time"}max=? [C{"effort"}<=3]': "is not supported",
+    'R{"time"}max=? [Cdiscount=0.9]': "is not supported",
+    'R{"time"}max=? [C<=N/2]': "must be a whole number",
+    'R{"time"}max=? [C<=x]': "must be a constant",
+    "Rmax=? [C<=2]": "name a reward structure",
+    'Pmax=? [F G "top"]': "nested formula",
     "Pmax=? [F y=1]": "cannot be parsed",
     None: "give a query",
 }

@@ -1,134 +1,192 @@
 """From Storm's formulas to what each asks of the model. Anything else is refused by name."""
 
-import re
-from typing import Any
+import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rescrl_jax.io.queries import Objective
+from rescrl_jax.io.storm_parsing import BOUNDED_ALWAYS, DEFAULT_REWARD, SUPPORTED, Parsed, as_typed
+from rescrl_jax.io.storm_syntax import Tree, is_temporal, syntax_tree, value_of
 from rescrl_jax.model import checks
 
-_SUPPORTED = (
-    "A query is P over F, U or G, with or without a step bound; R over F, C, C<=k, LRA or S; LRA "
-    "or S of some states; or multi(...) of them."
-)
-_ALWAYS = re.compile(r"\[\s*G\s*(?=<)")
+if TYPE_CHECKING:
+    from stormpy.logic import Formula, OperatorFormula
+    from stormpy.models import SparseModel
 
 
-def parse_query(storm: Any, text: str, program: Any) -> tuple[Any, bool]:
-    """And whether it has a bounded G. Storm parses none, so "false U" stands in for it."""
+def read_objectives(model: "SparseModel", parsed: Parsed, owner: np.ndarray) -> list[Objective]:
+    """The one to optimise, and then the bounded ones. `owner` is each choice's state."""
+    whole = parsed.query.get_raw_formula()
+    operators = whole.subformulas if whole.is_multi_objective_formula else [whole]
+    rewards = [entry.reward_name for entry in operators if entry.is_reward_operator_formula]
+    variables = parsed.program.expression_manager.get_variables()
     try:
-        return storm.parse_property(_ALWAYS.sub("[false U", text), program), bool(
-            _ALWAYS.search(text)
-        )
-    except RuntimeError as error:
+        trees = [syntax_tree(whole, rewards, variables)]
+    except RuntimeError:
+        raise _unsupported(whole) from None
+    if whole.is_multi_objective_formula:
+        if trees[0]["type"] != "tradeoff":
+            raise _unsupported(whole)
+        trees = [entry["exp"] for entry in trees[0]["properties"]]
+    found = list(map(_Reader(model, owner).objective, operators, trees))
+    goals = [objective for objective in found if objective.threshold is None]
+    if len(goals) != 1:
         raise ValueError(
-            f"the query {text!r} cannot be parsed. Check its variables and labels. {_SUPPORTED}"
-        ) from error
-
-
-def read_objectives(
-    storm: Any, model: Any, query: Any, has_always: bool, owner: np.ndarray
-) -> list[Objective]:
-    """The one to optimise, and then the bounded ones."""
-    if '"init"' not in str(query).partition("described by")[0]:
-        raise ValueError("a filter over other states than the initial one is not supported")
-    whole = query.get_raw_formula()
-    formulas = whole.subformulas if whole.is_multi_objective_formula else [whole]
-    reader = _Reader(storm, model, has_always, owner)
-    found = sorted(map(reader.objective, formulas), key=lambda own: own.threshold is not None)
-    if (count := sum(own.threshold is None for own in found)) != 1:
-        raise ValueError(f"{whole} must have one objective, with min=? or max=?, but has {count}")
-    return found
+            f"{as_typed(whole)} must have one objective, with min=? or max=?, but has {len(goals)}"
+        )
+    bounded = {entry.text: entry for entry in found if entry.threshold is not None}
+    return [*goals, *bounded.values()]
 
 
 class _Reader:
-    def __init__(self, storm: Any, model: Any, has_always: bool, owner: np.ndarray) -> None:
-        self._storm, self._model, self._has_always, self._owner = storm, model, has_always, owner
+    """Each method takes a formula both as Storm's object and as its syntax tree."""
 
-    def objective(self, formula: Any) -> Objective:
-        kind, path = _kind(formula), getattr(formula, "subformula", None)
-        asked: dict[str, Any] | None = None
-        if kind == "ProbabilityOperator":
-            asked = self._probability(path)
-        elif kind == "RewardOperator":
-            asked = self._reward(formula, path)
-        elif kind == "LongRunAverageOperator":
-            earned = 1.0 * self._states(path)[self._owner]
-            asked = {"name": f"LRA[{path}]", "criterion": "long_run", "earned": earned}
-        if asked is None:
-            raise ValueError(f"{formula} is not supported. {_SUPPORTED}")
-        return Objective(str(formula), *self._direction(formula), **asked)
+    def __init__(self, model: "SparseModel", owner: np.ndarray) -> None:
+        self._model, self._owner = model, owner
 
-    def _direction(self, formula: Any) -> tuple[int, float | None]:
-        if formula.has_bound:
-            if formula.comparison_type.name not in ("GEQ", "LEQ"):
-                raise ValueError(
-                    f"{formula} has a strict bound, which no optimum meets: use <= or >="
-                )
-            sign = 1 if formula.comparison_type.name == "GEQ" else -1
-            return sign, formula.threshold_expr.evaluate_as_double()
-        if formula.has_optimality_type:
-            return 1 if formula.optimality_type.name == "MAXIMIZE" else -1, None
+    def objective(self, operator: "Formula", tree: Tree) -> Objective:
+        from stormpy import logic
+
+        read = {
+            logic.ProbabilityOperatorFormula: self._probability,
+            logic.RewardOperatorFormula: self._reward,
+            logic.TimeOperatorFormula: self._time,
+            logic.LongRunAverageOperatorFormula: self._share_of_time,
+        }.get(type(operator))
+        if read is None:
+            raise _unsupported(operator)
+        objective = read(operator, tree["left"] if operator.has_bound else tree)
+        sign, threshold = self._direction(operator)
+        return dataclasses.replace(
+            objective, text=as_typed(operator), sign=sign, threshold=threshold
+        )
+
+    def _direction(self, operator: "OperatorFormula") -> tuple[int, float | None]:
+        text = as_typed(operator)
+        if operator.has_bound:
+            if operator.comparison_type.name not in ("GEQ", "LEQ"):
+                raise ValueError(f"{text} has a strict bound, which no optimum meets: use <= or >=")
+            if operator.threshold_expr.contains_variables():
+                raise ValueError(f"the bound of {text} must be a constant")
+            sign = 1 if operator.comparison_type.name == "GEQ" else -1
+            return sign, operator.threshold_expr.evaluate_as_double()
+        if operator.has_optimality_type:
+            return 1 if operator.optimality_type.name == "MAXIMIZE" else -1, None
         if len(self._owner) > self._model.nr_states:
-            raise ValueError(f"{formula} must say min or max, since the model has choices")
+            raise ValueError(f"{text} must say min or max, since the model has choices")
         return 1, None
 
-    def _probability(self, path: Any) -> dict[str, Any] | None:
-        kind, steps, name = _kind(path), None, str(path).replace("true U", "F")
-        if kind == "BoundedUntil" and (steps := self._steps(path)) is None:
-            return None
-        if kind in ("Eventually", "Globally"):
-            target, is_always = self._states(path.subformula), kind == "Globally"
-            allowed = np.ones_like(target)
-        elif kind in ("Until", "BoundedUntil"):
-            allowed, target = map(self._states, (path.left_subformula, path.right_subformula))
-            is_always = self._has_always and str(path.left_subformula) == "false"
+    def _probability(self, operator: "OperatorFormula", tree: Tree) -> Objective:
+        from stormpy import logic
+
+        path, tree = operator.subformula, tree["exp"]
+        steps, is_always = None, False
+        if path.is_bounded_until_formula:
+            if path.is_multi_dimensional or "step-bounds" not in tree:
+                raise _unsupported(operator)
+            steps = _last_step(operator, tree["step-bounds"])
+        if isinstance(path, logic.GloballyFormula):
+            decided = target = ~self._states(path.subformula, tree["exp"])
+            is_always = True
+        elif path.is_eventually_formula:
+            decided = target = self._states(path.subformula, tree["right"])
+        elif not (path.is_until_formula or path.is_bounded_until_formula):
+            raise _unsupported(operator)
+        elif tree["left"] == BOUNDED_ALWAYS:
+            decided = target = ~self._states(path.right_subformula, tree["right"])
+            is_always = True
         else:
-            return None
-        if is_always:
-            target, allowed, name = ~target, np.ones_like(target), name.replace("false U", "G")
-        asked = {"name": f"P[{name}]", "criterion": "episodic" if steps is None else "horizon"}
-        return asked | {
-            "steps": steps,
-            "target": target,
-            "decided": target | ~allowed,
-            "is_always": is_always,
-        }
+            target = self._states(path.right_subformula, tree["right"])
+            decided = target | ~self._states(path.left_subformula, tree["left"])
+        return Objective(
+            name=f"P[{as_typed(path)}]",
+            criterion="episodic" if steps is None else "horizon",
+            steps=steps,
+            target=target,
+            decided=decided,
+            is_always=is_always,
+        )
 
-    def _reward(self, formula: Any, path: Any) -> dict[str, Any] | None:
-        models = self._model.reward_models
-        name = formula.reward_name if formula.has_reward_model_name() else None
-        name = next(iter(models)) if name is None and len(models) == 1 else name or ""
-        if name not in models:
-            raise checks.unknown("reward structure", name, models)
-        rewards, earned = models[name], np.zeros(len(self._owner))
-        earned += np.array(rewards.state_rewards)[self._owner] if rewards.has_state_rewards else 0
-        earned += rewards.state_action_rewards if rewards.has_state_action_rewards else 0
-        asked = {"name": name or "reward", "earned": earned, "criterion": "episodic"}
-        if _kind(path) == "Eventually":
-            return asked | {"decided": self._states(path.subformula)}
-        if _kind(path) == "LongRunAverageReward":
-            return asked | {"criterion": "long_run"}
-        if str(path).startswith("C<"):  # whose bound Storm does not show
-            same = self._storm.parse_property(f"P=? [F{str(path)[1:]} true]").get_raw_formula()
-            return asked | {"criterion": "horizon", "steps": self._steps(same.subformula)}
-        return asked if str(path) == "C" else None
+    def _reward(self, operator: "OperatorFormula", tree: Tree) -> Objective:
+        from stormpy import logic
 
-    def _steps(self, until: Any) -> int | None:
-        """None unless its only bound is an upper one on the steps."""
-        bound = str(until).removeprefix(f"{until.left_subformula} U")
-        if until.is_multi_dimensional or not bound.removeprefix("steps").startswith("<"):
-            return None
-        steps = until.upper_bound_expression.evaluate_as_int() - ("<=" not in bound[:7])
-        return checks.whole(steps, f"the step bound of {until}")
+        path = operator.subformula
+        if "accumulate" not in tree:  # a reward at one instant
+            raise _unsupported(operator)
+        if not tree["accumulate"]:
+            raise ValueError(f'{as_typed(operator)} must accumulate "steps", "exit" or both')
+        structure = self._structure(operator.reward_name)
+        name, earned = structure or "reward", self._earned(structure, tree["accumulate"])
+        limits = tree.keys() - {"op", "exp", "accumulate"}
+        if isinstance(path, logic.LongRunAverageRewardFormula):
+            return Objective(name, "long_run", earned=earned)
+        if limits == {"reach"} and path.is_eventually_formula:
+            decided = self._states(path.subformula, tree["reach"])
+            return Objective(name, "episodic", earned=earned, decided=decided)
+        if limits == {"step-instant"}:
+            steps = _last_step(operator, {"upper": tree["step-instant"]})
+            return Objective(name, "horizon", earned=earned, steps=steps)
+        if limits:
+            raise _unsupported(operator)
+        return Objective(name, "episodic", earned=earned)
 
-    def _states(self, formula: Any) -> np.ndarray:
-        if "[" in re.sub(r'"[^"]*"', "", str(formula)):
-            raise ValueError(f"the nested formula {formula} is not supported. {_SUPPORTED}")
-        holds = self._storm.model_checking(self._model, formula).get_truth_values_vector()
+    def _time(self, operator: "OperatorFormula", tree: Tree) -> Objective:
+        if tree.get("accumulate") != ["steps"] or "reach" not in tree:
+            raise _unsupported(operator)
+        decided = self._states(operator.subformula.subformula, tree["reach"])
+        return Objective("steps", "episodic", earned=np.ones(len(self._owner)), decided=decided)
+
+    def _share_of_time(self, operator: "OperatorFormula", tree: Tree) -> Objective:
+        inside = self._states(operator.subformula, tree["exp"])
+        name = f"LRA[{as_typed(operator.subformula)}]"
+        return Objective(name, "long_run", earned=inside[self._owner].astype(float))
+
+    def _structure(self, name: str) -> str:
+        """The reward structure that a name stands for."""
+        structures = sorted(self._model.reward_models)
+        if name in structures:
+            return name
+        if name != DEFAULT_REWARD:
+            raise checks.unknown("reward structure", name, structures)
+        if not structures:
+            raise ValueError("the query asks for a reward, but the model has none")
+        if len(structures) > 1 and "" not in structures:
+            raise ValueError(f'name a reward structure, as in R{{"{structures[0]}"}}')
+        return structures[0]  # the unnamed one sorts first
+
+    def _earned(self, structure: str, accumulate: list[str]) -> np.ndarray:
+        """By choice. A state's reward is earned on its "exit", and an action's by "steps"."""
+        rewards, earned = self._model.reward_models[structure], np.zeros(len(self._owner))
+        if "exit" in accumulate and rewards.has_state_rewards:
+            earned += np.array(rewards.state_rewards)[self._owner]
+        if "steps" in accumulate and rewards.has_state_action_rewards:
+            earned += rewards.state_action_rewards
+        return earned
+
+    def _states(self, formula: "Formula", tree: Tree) -> np.ndarray:
+        import stormpy
+
+        if is_temporal(tree):
+            raise ValueError(
+                f"the nested formula {as_typed(formula)} is not supported. {SUPPORTED}"
+            )
+        holds = stormpy.model_checking(self._model, formula).get_truth_values_vector()
         return np.bincount(np.fromiter(holds, int), minlength=self._model.nr_states) > 0
 
 
-def _kind(formula: Any) -> str:
-    return type(formula).__name__.removesuffix("Formula")
+def _last_step(operator: "OperatorFormula", interval: Tree) -> int:
+    """Of an interval of steps that starts at 0."""
+    what = f"the step bound of {as_typed(operator)}"
+    try:
+        first = value_of(interval.get("lower", 0)) + interval.get("lower-exclusive", False)
+        if first != 0 or "upper" not in interval:
+            raise _unsupported(operator)
+        last = value_of(interval["upper"]) - interval.get("upper-exclusive", False)
+    except RuntimeError:
+        raise ValueError(f"{what} must be a constant") from None
+    return checks.whole(last, what)
+
+
+def _unsupported(formula: "Formula") -> ValueError:
+    return ValueError(f"{as_typed(formula)} is not supported. {SUPPORTED}")
