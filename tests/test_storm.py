@@ -147,6 +147,14 @@ def test_a_faulty_constant_is_named(path, constants, message):
         ours(path, "Pmax=? [F heads]", constants)
 
 
+def test_a_bare_reward_is_refused_where_prism_and_storm_differ(path):
+    path.write_text(MODEL + "rewards true : 7; endrewards")
+    with pytest.raises(ValueError, match="name a reward structure"):
+        ours(path, "Rmax=? [C<=1]")
+    path.write_text(MODEL.replace('rewards "time"', "rewards"))
+    assert_allclose(ours(path, "Rmax=? [C<=1]"), 1)
+
+
 def test_the_other_formats(path):
     program, model, asked = built(path, query := 'Pmax=? [F<=4 "top"]')
     stormpy.io.export_to_drn(model, drn := path.with_suffix(".drn"))
@@ -194,6 +202,9 @@ REFUSED = {
     'R{"time"}max=? [Cdiscount=0.9]': "is not supported",
     'R{"time"}max=? [C<=N/2]': "must be a whole number",
     'R{"time"}max=? [C<=x]': "must be a constant",
+    'Pmax=? [F<=1/(N-3) "top"]': "must be a finite constant",
+    'multi(Pmax=? [F "top"], P<=1/0 [F lost])': "must be a finite constant",
+    '"top"': "is not supported",
     "Rmax=? [C<=2]": "name a reward structure",
     'Pmax=? [F G "top"]': "nested formula",
     "Pmax=? [F y=1]": "cannot be parsed",
@@ -214,6 +225,7 @@ def test_a_faulty_file_or_install_is_named(path, monkeypatch):
     for old, new, message in (
         ("x>0 ->", "true ->", "out of its range"),
         ("init 0;", "", "error at 5"),
+        (MODEL, "", "it has no module"),
     ):
         path.write_text(MODEL.replace(old, new))
         with pytest.raises(ValueError, match=message):

@@ -19,6 +19,8 @@ def read_objectives(model: "SparseModel", parsed: Parsed, owner: np.ndarray) -> 
     """The one to optimise, and then the bounded ones. `owner` is each choice's state."""
     whole = parsed.query.get_raw_formula()
     operators = whole.subformulas if whole.is_multi_objective_formula else [whole]
+    for operator in operators:
+        _require_finite_bounds(operator)
     rewards = [entry.reward_name for entry in operators if entry.is_reward_operator_formula]
     variables = parsed.program.expression_manager.get_variables()
     try:
@@ -39,13 +41,27 @@ def read_objectives(model: "SparseModel", parsed: Parsed, owner: np.ndarray) -> 
     return [*goals, *bounded.values()]
 
 
+def _require_finite_bounds(operator: "Formula") -> None:
+    """In floating point, since a division by zero in Storm's exact arithmetic ends the process."""
+    from stormpy import logic
+
+    if not isinstance(operator, logic.OperatorFormula):
+        raise _unsupported(operator)
+    path, bounds = operator.subformula, [operator.threshold_expr] if operator.has_bound else []
+    if path.is_bounded_until_formula and not (path.is_multi_dimensional or path.has_lower_bound):
+        bounds.append(path.upper_bound_expression)
+    for bound in bounds:
+        if bound.contains_variables() or not np.isfinite(bound.evaluate_as_double()):
+            raise ValueError(f"the bound {bound} in {as_typed(operator)} must be a finite constant")
+
+
 class _Reader:
     """Each method takes a formula both as Storm's object and as its syntax tree."""
 
     def __init__(self, model: "SparseModel", owner: np.ndarray) -> None:
         self._model, self._owner = model, owner
 
-    def objective(self, operator: "Formula", tree: Tree) -> Objective:
+    def objective(self, operator: "OperatorFormula", tree: Tree) -> Objective:
         from stormpy import logic
 
         read = {
@@ -53,9 +69,7 @@ class _Reader:
             logic.RewardOperatorFormula: self._reward,
             logic.TimeOperatorFormula: self._time,
             logic.LongRunAverageOperatorFormula: self._share_of_time,
-        }.get(type(operator))
-        if read is None:
-            raise _unsupported(operator)
+        }[type(operator)]
         objective = read(operator, tree["left"] if operator.has_bound else tree)
         sign, threshold = self._direction(operator)
         return dataclasses.replace(
@@ -67,8 +81,6 @@ class _Reader:
         if operator.has_bound:
             if operator.comparison_type.name not in ("GEQ", "LEQ"):
                 raise ValueError(f"{text} has a strict bound, which no optimum meets: use <= or >=")
-            if operator.threshold_expr.contains_variables():
-                raise ValueError(f"the bound of {text} must be a constant")
             sign = 1 if operator.comparison_type.name == "GEQ" else -1
             return sign, operator.threshold_expr.evaluate_as_double()
         if operator.has_optimality_type:

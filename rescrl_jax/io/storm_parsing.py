@@ -58,6 +58,13 @@ def parse(
     else:
         scratch.write_text(_with_model_type_first(text), "utf-8")
         program = stormpy.parse_prism_program(scratch, prism_compatibility=True)
+        if not program.nr_modules:
+            raise ValueError("it has no module")
+        structures = [structure.name for structure in program.reward_models]
+        if "" in structures[1:] and _UNNAMED_R.search(str(query)):
+            raise ValueError(
+                "name a reward structure: a bare R is the first to PRISM, but the unnamed to Storm"
+            )
     named = {entry.get_name(): entry for entry in stored}
     if not isinstance(query, str):
         hint = f" The file's own are: {', '.join(named)}." if named else ""
