@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from rescrl_jax.io.storm_syntax import empty_model
 from rescrl_jax.model import checks
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from stormpy.io import JaniModel, PrismProgram
     from stormpy.logic import Property
 
-    Program = PrismProgram | JaniModel
+    Program: TypeAlias = PrismProgram | JaniModel
 
 SUPPORTED = (
     "A query is P over F, U or G, with or without a step bound; R over F, C, C<=k, LRA or S; T "
