@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
@@ -145,6 +146,69 @@ def test_data_by_step_final_values_and_a_second_limit_carry_over():
     plain = rc.evaluate_policy(base, rc.first_policy(base))
     assert_allclose(values.reward_value, plain.reward_value)
     assert_allclose([own @ own.index for own in wanted], plain.constraint_values)
+
+
+def repeated(amounts, limit, **criterion):
+    """One of these amounts at each step, all equally likely. An episode lasts 100 on average."""
+
+    def outcomes(state, action):
+        for amount in amounts:
+            yield 0.99 / len(amounts), state, {"reward": 0, "load": amount}
+            yield 0.01 / len(amounts), state if "horizon" in criterion else 1, {"load": amount}
+
+    problem = rc.CMDP.from_function(outcomes, 0, [0], constraints=[limit], **criterion)
+    return problem, rc.first_policy(problem)
+
+
+@pytest.mark.parametrize("size", [0.1, np.float32(0.1), 1 / 3, 2.5e-9, 3e9, math.pi])
+def test_the_unit_is_found_from_the_signal(size):
+    amounts = [float(2 * size), float(3 * size)]
+    found = rc.distribution(*repeated(amounts, f"load<={11 * size}", horizon=4), "load")
+    assert_allclose(found.index, size * np.arange(8, 13), rtol=1e-7)
+    assert_allclose(found, scipy.stats.binom.pmf(range(5), 4, 0.5))
+    assert_allclose(found.attrs["broken"], 1 / 16)
+
+
+def test_four_tenths_are_under_a_half():
+    found = rc.distribution(*repeated([0.1], "load<=0.5", horizon=4), "load")
+    assert (list(found.index), found.attrs["broken"]) == ([0.4], 0)
+
+
+def test_money_is_counted_to_the_cent():
+    found = rc.distribution(*repeated([12345.67, 8901.23], "load<=1", horizon=2), "load")
+    assert list(found.index) == [17802.46, 21246.9, 24691.34]
+
+
+def test_with_no_exact_unit_one_must_be_given():
+    with pytest.raises(ValueError, match="not multiples of any one unit.*unit=0.01"):
+        rc.distribution(*repeated([1, math.sqrt(2)], "load<=1", horizon=2), "load")
+
+
+@pytest.mark.parametrize("amounts", [(-1, 1), (-2, 3), (-1, 0), (-1000, 1000)])
+def test_a_long_episode_is_a_geometric_mixture_of_binomials(amounts):
+    found = rc.distribution(*repeated(amounts, "load<=0", discount=1, terminal=1), "load")
+    (low, high), lengths = amounts, np.arange(1, 4000)[:, None]
+    highs = (found.index.to_numpy() - low * lengths) / (high - low)
+    wanted = scipy.stats.geom.pmf(lengths, 0.01) * scipy.stats.binom.pmf(highs, lengths, 0.5)
+    assert_allclose(found, wanted.sum(axis=0), atol=1e-13)
+    assert_allclose(found.sum(), 1, rtol=1e-11)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_corridor_takes_a_negative_binomial_time(sign):
+    def corridor(place, action):
+        yield 0.8, place + 1, {"reward": 0}
+        yield 0.2, place, {"reward": sign}
+
+    problem = rc.CMDP.from_function(corridor, 0, [0], discount=1, terminal=40)
+    found = rc.distribution(problem, rc.first_policy(problem), "reward")
+    assert_allclose(found, scipy.stats.nbinom.pmf(sign * found.index, 40, 0.8))
+    assert_allclose(found.sum(), 1)
+
+
+def test_a_policy_that_is_all_nan_points_to_the_mixture():
+    with pytest.raises(ValueError, match="solution.mixture"):
+        rc.distribution(waiting("days<=3"), np.full((2, 2), np.nan), "days")
 
 
 def test_rounding_is_against_the_user_and_says_so():

@@ -1,5 +1,6 @@
 """A problem as a list of moves, each with what it earns of every signal."""
 
+import math
 import warnings
 from typing import Any, NamedTuple
 
@@ -9,7 +10,11 @@ from rescrl_jax.host.graphs import rows_of
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.choice import ASKED_BY
-from rescrl_jax.model.interface import matrices_of, notes_of, outcomes_of, signal_of
+from rescrl_jax.model.interface import final_values, matrices_of, notes_of, outcomes_of, signal_of
+
+_MOST_UNITS = 2**40  # in one step, so that totals stay exact
+_MOST_DIGITS = 9  # from the largest amount down to a decimal unit
+_MOST_PARTS = 1000  # of the smallest amount, in a unit such as a third
 
 
 class Moves(NamedTuple):
@@ -71,8 +76,45 @@ def _split(problem: CMDP, outcomes: list[Any], step: int, pair: Any, successor: 
     return move[high > low], low[high > low], high[high > low]
 
 
-def require_totals(problem: Any, name: str, unit: Any) -> float:
-    """Give the checked unit, if an episode of this problem has a total of that signal."""
+def amounts_of(problem: CMDP, layers: list[Moves], index: int) -> list[np.ndarray]:
+    """What each layer's moves earn of the reward (0) or a constraint, and then its final values."""
+    final = final_values(problem)[:, index] if problem.horizon else np.zeros(problem.num_states)
+    return [*(layer.earned[index] for layer in layers), final]
+
+
+def unit_of(problem: CMDP, name: str, unit: float | None) -> float:
+    """The unit in which to count an episode's total of a constraint, or of the goal.
+
+    Unless one is given, it is the largest of which every amount is a multiple.
+    """
+    _require_totals(problem, name)
+    if unit is not None:
+        return float(checks.single(checks.positive(unit, "unit"), "unit"))
+    names = problem.constraint_names
+    index = 1 + names.index(name) if name in names else 0
+    sizes = np.unique(abs(np.concatenate(amounts_of(problem, moves_of(problem), index))))
+    sizes = sizes[sizes > 1e-15 * sizes[-1]]  # the rest is what rounding leaves of a 0
+    if not len(sizes):
+        return 1.0
+    leading = math.floor(math.log10(sizes[-1]))
+    decimals = [10.0**power for power in range(leading, min(leading - _MOST_DIGITS, 0) - 1, -1)]
+    parts = sizes[0] / np.arange(1, _MOST_PARTS + 1)
+    for candidate in (*decimals, *parts.tolist()):
+        # A few amounts rule out nearly every candidate.
+        if _divides(candidate, sizes[:16]) and _divides(candidate, sizes):
+            common = np.gcd.reduce(np.round(sizes / candidate).astype(int))
+            return float(f"{common * candidate:.15g}")
+    raise ValueError(
+        f"the amounts of {name!r}, from {sizes[0]:.12g} to {sizes[-1]:.12g}, are not multiples of "
+        f"any one unit. Give one, such as unit={10.0 ** (leading - 2):g}: each step is then "
+        "rounded to it, against you."
+    )
+
+
+require_totals = unit_of
+
+
+def _require_totals(problem: CMDP, name: str) -> None:
     if not isinstance(problem, CMDP) or checks.is_traced(problem):
         raise ValueError("the problem must be a CMDP, outside jax.jit and jax.vmap")
     if problem.long_run or problem.discount < 1:
@@ -83,23 +125,43 @@ def require_totals(problem: Any, name: str, unit: Any) -> float:
         )
         asked = ASKED_BY["long_run" if problem.long_run else "discounted"]
         raise ValueError(f"the problem has {asked}, and {why}. Use a horizon, or discount=1")
-    if name in (notes_of(problem).accruing or ()):
+    notes, names = notes_of(problem), problem.constraint_names
+    if name not in (*names, "reward", notes.goal):
+        raise checks.unknown("signal", name, [notes.goal, *names])
+    if (name if name in names else "reward") in (notes.accruing or ()):
         raise ValueError(f"{name!r} is earned by the unit of time, but only jumps can be counted")
-    return float(checks.single(checks.positive(unit, "unit"), "unit"))
+
+
+def _is_multiple(amounts: np.ndarray, unit: float) -> np.ndarray:
+    """To within rounding, which is float32's for an amount that may have been held in one."""
+    counts = abs(amounts) / unit
+    with np.errstate(over="ignore"):
+        is_float32 = amounts.astype(np.float32) == amounts
+    rounding = np.where(is_float32, 2e-7, 1e-12) * counts
+    return abs(counts - np.round(counts)) <= np.clip(rounding, 1e-9, 1e-4)
+
+
+def _divides(unit: float, sizes: np.ndarray) -> bool:
+    """Of positive amounts in rising order."""
+    is_in_range = sizes[0] > unit / 2 and sizes[-1] <= _MOST_UNITS * unit
+    return bool(is_in_range and _is_multiple(sizes, unit).all())
 
 
 def in_units(amounts: list[np.ndarray], unit: float, name: str) -> list[np.ndarray]:
     """Rounded up to whole units. More must be worse."""
-    whole = [np.ceil(own / unit - 1e-9 * (1 + abs(own / unit))) for own in amounts]
-    pairs = zip(whole, amounts, strict=True)
-    if (most := max(np.max(own * unit - exact, initial=0) for own, exact in pairs)) > 1e-7 * unit:
-        warnings.warn(
-            f"{name!r} is not always a multiple of the unit {unit:g}, so each step is rounded "
-            f"against you, by up to {most:.3g}",
-            stacklevel=3,
-        )
-    if max(np.max(abs(own), initial=0) for own in whole) > 2**40:
+    if max(np.max(abs(part), initial=0) for part in amounts) > _MOST_UNITS * unit:
         raise ValueError(
             f"one step of {name!r} is over 1e12 units: use a larger unit than {unit:g}"
         )
-    return [own.astype(int) for own in whole]
+    counts, most_added = [], 0.0
+    for part in amounts:
+        is_exact = _is_multiple(part, unit)
+        counts.append(np.where(is_exact, np.round(part / unit), np.ceil(part / unit)).astype(int))
+        most_added = np.max((counts[-1] * unit - part)[~is_exact], initial=most_added)
+    if most_added:
+        warnings.warn(
+            f"{name!r} is not always a multiple of the unit {unit:g}, so each step is rounded "
+            f"against you, by up to {most_added:.3g}",
+            stacklevel=3,
+        )
+    return counts

@@ -1,0 +1,132 @@
+"""The distribution of a total over an episode, from the visits to each (total so far, state)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.host import graphs
+from rescrl_jax.host.chain import Chain
+from rescrl_jax.host.pairs import Pairs
+from rescrl_jax.host.systems import Systems
+from rescrl_jax.model.memory import require_memory
+
+_LEFT_OUT = 1e-13  # the chance of an episode's furthest totals
+_NEGLIGIBLE = 1e-6 * _LEFT_OUT  # the chance of arriving at one total, below which it is dropped
+_FEW_STATES = 32  # with more, it pays to use one factorisation for every total
+_WINDOW_MOVES = 1_000_000  # past this many moves between its totals, a window stops widening
+_BYTES_PER_MOVE = 400
+_MOST_SOLVES, _MOST_TOTALS = 200_000, 20_000_000
+_REMEDY = "Give the problem a horizon, or use a larger unit if single steps add many units"
+
+Chances = tuple[np.ndarray, np.ndarray]  # totals, which may repeat, and the chance of each
+
+
+class Walk(NamedTuple):
+    """The moves of one policy's chain. A `target` of −1 is a state after which nothing is added."""
+
+    source: np.ndarray
+    target: np.ndarray
+    chance: np.ndarray
+    units: np.ndarray  # what the move adds to the total
+
+
+def until_the_end(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+    """The chance of each final total, in parts."""
+    count = len(initial)
+    graph = scipy.sparse.csr_array((walk.chance, (walk.source, walk.target)), (count, count))
+    adds = np.bincount(walk.source[walk.units != 0], minlength=count) > 0
+    live = graphs.reached(graph, initial > 0)
+    if (live & adds & (graphs.closed_classes(graph) >= 0)).any():
+        raise ValueError("under this policy an episode may never end, and its total has no limit")
+    is_going = live & graphs.reaching(graph, adds)
+    yield np.zeros(1, int), initial[~is_going].sum(keepdims=True)
+    if not is_going.any():
+        return
+    number, kept = np.where(is_going, np.cumsum(is_going) - 1, -1), is_going[walk.source]
+    divisor = np.gcd.reduce(walk.units[kept])
+    source, target = number[walk.source[kept]], number[walk.target[kept]]
+    walk = Walk(source, target, walk.chance[kept], walk.units[kept] // divisor)
+    has_both_signs = walk.units.min() < 0 < walk.units.max()
+    method = _by_windows if has_both_signs or is_going.sum() <= _FEW_STATES else _total_by_total
+    found = 0
+    for solves, (totals, chances) in enumerate(method(walk, initial[is_going])):
+        found += len(totals)
+        if solves > _MOST_SOLVES or found > _MOST_TOTALS:
+            raise ValueError(f"an episode has too many likely totals to list. {_REMEDY}")
+        yield totals * divisor, chances
+
+
+def summed(totals: np.ndarray, chances: np.ndarray) -> Chances:
+    """Each total once, in order."""
+    distinct, group = np.unique(totals, return_inverse=True)
+    return distinct, np.bincount(group.ravel(), chances.ravel(), len(distinct))
+
+
+def _chain(source: np.ndarray, target: np.ndarray, chance: np.ndarray, count: int) -> Chain:
+    """It ends on a move whose target is negative."""
+    stays = target >= 0
+    moves = scipy.sparse.csr_array((chance[stays], (source[stays], target[stays])), (count, count))
+    pairs = Pairs.of(moves, np.arange(count), np.bincount(source, chance * ~stays, count))
+    return Chain(pairs, Systems(pairs.graph))
+
+
+def _visits(chain: Chain, inflow: np.ndarray) -> np.ndarray:
+    return chain.solve(inflow.reshape(-1, 1), transpose=True).clip(0).reshape(inflow.shape)
+
+
+def _total_by_total(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+    """For a signal of one sign, whose total never returns to a value that it has left."""
+    count, ends = len(initial), walk.target < 0
+    chain = _chain(walk.source, np.where(walk.units == 0, walk.target, -1), walk.chance, count)
+    sizes = np.unique(walk.units[~ends & (walk.units != 0)])
+    onward = {size: np.flatnonzero(~ends & (walk.units == size)) for size in sizes.tolist()}
+    pending = {0: initial}
+    while sum(inflow.sum() for inflow in pending.values()) > _LEFT_OUT:
+        total = min(pending, key=abs)
+        flows = _visits(chain, pending.pop(total))[walk.source] * walk.chance
+        yield summed(total + walk.units[ends], flows[ends])
+        for size, moves in onward.items():
+            inflow = np.bincount(walk.target[moves], flows[moves], count)
+            if inflow.sum() > _NEGLIGIBLE:
+                pending[total + size] = pending.get(total + size, 0) + inflow
+
+
+def _by_windows(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+    """Solve for a window of totals at once, and go on from the totals at which it is left.
+
+    Each window is twice as wide as the last, so the number of solves does not grow with the
+    number of times that a total rises and falls.
+    """
+    count, ends = len(initial), walk.target < 0
+    falls, rises = int(walk.units.min() < 0), int(walk.units.max() > 0)
+    entered, inflow, reach = np.zeros(1, int), initial[None], 8
+    while inflow.sum() > _LEFT_OUT:
+        window = _around(entered, below=falls * reach, above=rises * reach)
+        size = len(window) * len(walk.source)
+        require_memory(_BYTES_PER_MOVE * size, "the distribution", _REMEDY)
+        after = window[:, None] + walk.units  # (total, move)
+        place = np.searchsorted(window, after).clip(max=len(window) - 1)
+        leaves = (window[place] != after) & ~ends
+        source = np.arange(len(window))[:, None] * count + walk.source
+        target = np.where(leaves | ends, -1, place * count + walk.target)
+        chance = np.tile(walk.chance, len(window))
+        chain = _chain(source.ravel(), target.ravel(), chance, len(window) * count)
+        start = np.zeros((len(window), count))
+        start[np.searchsorted(window, entered)] = inflow
+        flows = _visits(chain, start)[:, walk.source] * walk.chance
+        yield summed(after[:, ends], flows[:, ends])
+
+        entered, row = np.unique(after[leaves], return_inverse=True)
+        inflow = np.zeros((len(entered), count))
+        np.add.at(inflow, (row, walk.target[np.nonzero(leaves)[1]]), flows[leaves])
+        matters = inflow.sum(axis=1) > _NEGLIGIBLE
+        entered, inflow = entered[matters], inflow[matters]
+        reach *= 2 if size < _WINDOW_MOVES else 1
+
+
+def _around(totals: np.ndarray, below: int, above: int) -> np.ndarray:
+    """All whole numbers within these distances of the sorted `totals`, in order."""
+    lengths = np.append(below + above + 1, np.diff(totals).clip(max=below + above + 1))
+    return np.repeat(totals + above + 1 - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
