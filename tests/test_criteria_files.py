@@ -110,8 +110,7 @@ def test_a_tree_starts_at_its_root(ending):
 def test_a_signal_called_step_reads_as_before():
     rows = "1,a,go,b,1,1\n7,b,go,a,1,0\n"
     assert_array_equal(load(rows, discount=0.5, constraints=["step<=3"]).utilities, [[[1], [7]]])
-    with pytest.warns(UserWarning, match="read as a signal"):
-        assert load(rows, horizon=2, constraints=["step<=3"]).utilities.shape == (1, 2, 1)
+    assert load(rows, horizon=2, constraints=["step<=3"]).utilities.shape == (1, 2, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,15 @@
 """Models as CSV files, as people save them."""
 
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rescrl_jax as rc
+from rescrl_jax.io.text import write_table
 
 CLEAN = """\
 state,action,next_state,probability,reward,cost
@@ -13,6 +19,7 @@ NA,fix,NA,1,1,1200.5
 007,fix,NA,1,-2,3
 """
 HEADER, *ROWS = CLEAN.splitlines()
+MAINTENANCE = (Path(__file__).parents[1] / "examples/maintenance.csv").read_text()
 
 
 @pytest.fixture
@@ -150,19 +157,87 @@ def test_an_infinite_reward_says_how_to_rule_an_action_out(load):
         load(CLEAN.replace("-2", "-Inf"))
 
 
+SLIPS = {
+    "case": str.capitalize,
+    "full stop": "{}.".format,
+    "full width": lambda word: "".join(chr(ord(letter) + 0xFEE0) for letter in word),
+    "tag": "<b>{}</b>".format,
+    "emphasis": "**{}**".format,
+    "terminal code": "\x1b[31m{}\x1b[0m".format,
+    "zero width": "{}\u200b".format,
+}
+
+
+@pytest.mark.parametrize("slip", SLIPS)
 @pytest.mark.parametrize(
-    ("row", "said", "shape"),
-    [
-        ("na,fix,", r"'NA' \(line 2\) and 'na' \(line 4\) are read as two states", (3, 2)),
-        ("NA.,fix,", "two states", (3, 2)),
-        ("\uff2e\uff21,fix,", "two states", (3, 2)),
-        ("NA,Fix,", r"'Fix' \(line 4\) and 'fix' \(line 5\) are read as two actions", (2, 3)),
-    ],
+    ("line", "column", "other"),
+    [(14, 0, 12), (13, 0, 12), (13, 1, 2), (8, 2, 12)],
+    ids=["a whole action", "part of one", "an action", "a next state"],
 )
-def test_labels_that_look_alike_stay_apart_with_a_warning(load, row, said, shape):
-    with pytest.warns(UserWarning, match=said):
-        problem = load(CLEAN.replace("NA,fix,", row))
-    assert problem.action_mask.shape == shape
+def test_a_slip_in_one_cell_is_refused_with_both_lines(load, slip, line, column, other):
+    rows = [row.split(",") for row in MAINTENANCE.splitlines()]
+    rows[line - 1][column] = SLIPS[slip](rows[line - 1][column])
+    with pytest.raises(ValueError, match=r"line \d+, column.*\(line \d+\)") as caught:
+        load("\n".join(map(",".join, rows)), constraints=[])
+    assert {line, other} == set(map(int, re.findall(r"line (\d+)", str(caught.value))))
+
+
+def test_a_slip_in_an_action_of_one_row_is_refused(load):
+    with pytest.raises(ValueError, match=r"line 4.*'Fix' looks like a slip for 'fix' \(line 5\)"):
+        load(CLEAN.replace("NA,fix,", "NA,Fix,"))
+
+
+@pytest.mark.parametrize("action", ["self", "keep"])
+def test_genotypes_are_whole_states(load, action):
+    rows = [f"Aa,self,{child},{chance},0,0" for child, chance in [("AA", 0.25), ("Aa", 0.5)]]
+    rows += ["Aa,self,aa,0.25,0,0", f"AA,{action},AA,1,1,0", f"aa,{action},aa,1,0,0"]
+    problem = load("\n".join([HEADER, *rows]), start="Aa")
+    assert problem.state_names == ("Aa", "AA", "aa")
+    assert_allclose(rc.solve(problem).reward_value, 0.9 * 0.25 * 10 / (1 - 0.9 * 0.5))
+
+
+def test_actions_that_one_state_offers_side_by_side_are_two(load):
+    assert load(f"{HEADER}\ns,a,s,1,1,0\ns,A,s,1,2,0").action_names == ("a", "A")
+
+
+def test_flags_are_ones_and_zeros(load):
+    problem = load(f"{HEADER}\ns,a,s,1,0,True\ns,b,s,1,0,False\ns,c,s,1,0,TRUE")
+    assert_array_equal(problem.utilities, [[[1, 0, 1]]])
+
+
+DAYS = pd.date_range("2024-01-01", periods=3, unit="ns")
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [DAYS, DAYS.as_unit("s"), DAYS.tz_localize("UTC"), DAYS - DAYS[0], pd.Categorical(DAYS)],
+    ids=["dates", "in seconds", "with a zone", "durations", "categories"],
+)
+def test_dates_and_durations_are_labels(labels):
+    columns = {"state": labels[:2], "action": labels[:2], "next_state": labels[1:]}
+    frame = pd.DataFrame(columns | {"probability": 1, "reward": [1, 10]})
+    last = np.asarray(labels)[2]
+    problem = rc.load_problem(frame, discount=1, start=labels[0], terminal=last)
+    assert list(problem.state_names) == list(labels)
+    solution = rc.solve(problem)
+    assert_allclose(solution.reward_value, 11)
+    assert list(rc.report(problem, solution).policy.state) == list(labels[:2])
+
+
+def test_steps_are_time_even_where_no_pair_repeats(load):
+    text = f"{HEADER},step\ns,sow,s,1,1,0,0\ns,reap,s,1,10,0,1"
+    assert_allclose(rc.solve(load(text, discount=1, horizon=2)).reward_value, 11)
+    with pytest.raises(ValueError, match="'step' cannot be a signal.*rename it"):
+        load(text, horizon=2, constraints=["step<=1"])
+    with pytest.raises(ValueError, match="'2024' is no step"):
+        load(f"{HEADER},step\ns,sow,s,1,1,0,2024\ns,reap,s,1,10,0,2025", horizon=2)
+
+
+def test_a_written_label_cannot_steer_a_terminal(tmp_path):
+    labels = ["\x1b[2Jworn", "a\rb\x9b", "=1\x07", "two\nlines\u00a0می\u200cرود"]
+    write_table(pd.DataFrame({"state\x1b": labels}), tmp_path / "out.csv")
+    wanted = [r"\x1b[2Jworn", r"a\rb\x9b", r"'=1\x07", labels[3]]
+    assert pd.read_csv(tmp_path / "out.csv").to_dict("list") == {r"state\x1b": wanted}
 
 
 @pytest.mark.filterwarnings("error")

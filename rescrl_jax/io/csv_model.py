@@ -1,13 +1,15 @@
 """A model as a table with a row for each transition."""
 
 import difflib
+import functools
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from rescrl_jax.io.building import ModelFile, Reading
-from rescrl_jax.io.csv_steps import Layers, is_staged, read_steps
+from rescrl_jax.io.csv_steps import STEP_IS_TIME, Layers, is_signal, read_steps
+from rescrl_jax.io.look_alikes import likeness, plainly_whole
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.io.sheet import Sheet, sheet_of
 from rescrl_jax.io.text import column_key
@@ -33,10 +35,11 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     """States and actions are numbered in the order of their first rows, terminal states last."""
     sheet, horizon = sheet_of(source, COLUMNS, reading.decimal), reading.horizon
     terminal = sheet.texts_of(reading.terminal)
-    (state, states), (action, actions) = sheet.numbered("state"), sheet.numbered("action")
+    state, states = sheet.numbered("state", functools.partial(_whole_states, sheet, horizon))
+    action, actions = sheet.numbered("action", functools.partial(_whole_actions, sheet, horizon))
     live = len(states)
     successor, states = numbered_successors(sheet, pd.Index(states), state, terminal)
-    _require_rows(sheet, states, successor)
+    _require_rows(sheet, states, state, successor)
     require_problem_fits(len(states), len(actions), len(state), 0)
     shape, pair = (len(states), len(actions)), state * len(actions) + action
 
@@ -47,8 +50,8 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     require_horizon_fits(horizon, size := shape[0] * shape[1])
     sums = np.bincount(pair, chance)[pair]
     is_whole = bool((abs(sums - 1) <= checks.ROUNDING).all())
-    is_whole = is_whole and not (horizon and is_staged(sheet, state, successor))
-    steps = read_steps(sheet, horizon, is_whole)
+    has_steps = bool(horizon) and sheet.has("step") and not (is_whole and is_signal(sheet))
+    steps = read_steps(sheet, horizon) if horizon and has_steps else None
     group = pair if steps is None else pd.factorize(steps * size + pair)[0]
     sums = np.bincount(group, chance)[group]
     if (wrong := abs(sums - 1) > checks.ROUNDING).any():
@@ -65,12 +68,37 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     rows = Rows(pair, successor, chance, *labels, layers.table)
     starts = np.bincount(state[layers.rows(0)], minlength=len(states)) > 0
     names = sheet.other_headers(*COLUMNS, *COLUMNS.values(), *["step"] * (steps is not None))
-    return ModelFile(
-        rows.arguments(starts),
-        names,
-        lambda name: rows.signal(sheet.numbers(name)),
-        absent=states[:live][~starts[:live]].tolist(),
-    )
+
+    def signal(name: str) -> object:
+        if is_whole and has_steps and column_key(name) == "step":
+            raise ValueError(f"the column 'step' cannot be a signal. {STEP_IS_TIME}")
+        return rows.signal(sheet.numbers(name))
+
+    absent = states[:live][~starts[:live]].tolist()
+    return ModelFile(rows.arguments(starts), names, signal, absent=absent)
+
+
+def _whole_states(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
+    """A state is vouched for by a row that leads to it, unless that row only stays put."""
+    state, successor = sheet.labels("state"), sheet.labels("next_state")
+    entered = successor[(successor != state) | (sheet.numbers("probability") < 1)]
+    rows = _with_places(sheet, horizon, rows, "action")
+    return plainly_whole(rows.assign(is_vouched_for=pd.Series(state).isin(entered)))
+
+
+def _whole_actions(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
+    """An action is vouched for by being available in several states."""
+    states = pd.Series(sheet.labels("state")).groupby(sheet.labels("action")).transform("nunique")
+    rows = _with_places(sheet, horizon, rows, "state")
+    return plainly_whole(rows.assign(is_vouched_for=states > 1))
+
+
+def _with_places(sheet: Sheet, horizon: int | None, rows: pd.DataFrame, other: str) -> pd.DataFrame:
+    """A label's place is the `other` half of its pair, at the row's step."""
+    place = sheet.labels(other)
+    if horizon and sheet.has("step"):
+        place = place + "\n" + sheet.texts("step")
+    return rows.assign(place=pd.Series(place), chance=pd.Series(sheet.numbers("probability")))
 
 
 def _bad_sum(sheet: Sheet, rows: np.ndarray, place: str, total: float) -> ValueError:
@@ -92,13 +120,14 @@ def _require_rows_ahead(
 ) -> None:
     """A state that is entered needs rows for the next step, or it would be a free exit."""
     if not len(layers.rows(0)):
-        raise ValueError("no row applies at step 0. Steps count from 0.")
+        raise ValueError(f"no row applies at step 0. Steps count from 0. {STEP_IS_TIME}")
     for step in range(1, len(layers)):
         before = layers.rows(step - 1)
         before = before[successor[before] < len(live)]
         if len(lost := before[~np.isin(successor[before], state[layers.rows(step)])]):
             problem = f"the state {live[successor[lost[0]]]!r} has no rows for step {step}"
-            raise sheet.error(lost[0], "next_state", f"{problem}, but this row leads there")
+            problem += f", but this row leads there. {STEP_IS_TIME}"
+            raise sheet.error(lost[0], "next_state", problem)
 
 
 def _refuse_several_models(sheet: Sheet, rows: np.ndarray, total: float) -> None:
@@ -133,14 +162,18 @@ def numbered_successors(
     return states.get_indexer(targets), states
 
 
-def _require_rows(sheet: Sheet, states: pd.Index, successor: np.ndarray) -> None:
-    if (successor < 0).any():
-        row, targets = int(successor.argmin()), sheet.labels("next_state")
-        close = difflib.get_close_matches(targets[row], states[:10_000], n=1)
-        raise sheet.error(
-            row,
-            "next_state",
-            f"the state {targets[row]!r} has no rows of its own. "
-            + (f"Did you mean {close[0]!r}? " if close else "")
-            + "If nothing happens after it, declare it with --terminal or terminal=.",
+def _require_rows(sheet: Sheet, states: pd.Index, state: np.ndarray, successor: np.ndarray) -> None:
+    if (successor >= 0).all():
+        return
+    row = int(successor.argmin())
+    target = sheet.labels("next_state")[row]
+    problem = f"the state {target!r} has no rows of its own. "
+    close = [label for label in states if likeness(label) == likeness(target)]
+    if close := close or difflib.get_close_matches(target, states[:10_000], n=1):
+        meant = states.get_loc(close[0])
+        is_named = state == meant if meant in state else successor == meant
+        problem += (
+            f"Did you mean {close[0]!r} ({sheet.unit} {sheet.line(int(is_named.argmax()))})? "
         )
+    problem += "If nothing happens after it, declare it with --terminal or terminal=."
+    raise sheet.error(row, "next_state", problem)

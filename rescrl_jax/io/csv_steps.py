@@ -1,6 +1,5 @@
 """A CSV's `step` column: which rows apply at each step of a finite horizon."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,38 +11,30 @@ from rescrl_jax.io.sheet import Sheet
 from rescrl_jax.model.steps import ByStep
 
 EVERY_STEP = -1
+STEP_IS_TIME = (
+    "With a horizon, 'step' says when a row applies: if it means something else, rename it."
+)
 
 
-def is_staged(sheet: Sheet, state: np.ndarray, successor: np.ndarray) -> bool:
-    """Whether each state has one step, and leads to those of the next, as in a decision tree."""
-    try:
-        steps = sheet.numbers("step")
-    except ValueError:  # there is no such column, or it holds something else
-        return False
-    if (steps != np.round(steps)).any():
-        return False
-    stage = np.full(max(state.max(), successor.max()) + 1, -1.0)
-    stage[state] = steps
-    follows = (stage[successor] == steps + 1) | (stage[successor] < 0) | (steps == steps.max())
-    return bool(steps.min() == 0 < steps.max() and (follows & (stage[state] == steps)).all())
+def is_signal(sheet: Sheet) -> bool:
+    """In a file that is a whole model without `step`, whether that column cannot be counting time.
 
-
-def read_steps(sheet: Sheet, horizon: int | None, is_one_model: bool) -> np.ndarray | None:
-    """Each row's step, or None if the file is the same at all.
-
-    A file that is a whole model without the column has it as a signal, unless it `is_staged`.
+    Time is in whole numbers that begin at 0, or that rise evenly as years do.
     """
-    if horizon is None or not sheet.has("step"):
-        return None
+    texts = set(sheet.texts("step"))
+    if "" in texts or len(texts) == 1:
+        return "" not in texts
+    values = np.unique(sheet.numbers("step"))
+    if len(values) == 1 or values[0] < 0 or (values != np.round(values)).any():
+        return True
+    gaps = np.diff(values)
+    rises_evenly = (gaps == gaps[0]).all() and (gaps[0] == 1 or len(gaps) > 1)
+    return not (values[0] == 0 or rises_evenly)
+
+
+def read_steps(sheet: Sheet, horizon: int) -> np.ndarray:
+    """Each row's step."""
     texts = sheet.texts("step")
-    if is_one_model and (texts != "").all():
-        if len(set(texts)) > 1:
-            warnings.warn(
-                "each state and action sums to 1 over the whole file, so the column 'step' is read "
-                "as a signal, and every row applies at every step",
-                stacklevel=2,
-            )
-        return None
     steps = sheet.numbers("step", empty=EVERY_STEP)
     wrong = (texts != "") & ((steps != np.round(steps)) | (steps < 0) | (steps >= horizon))
     if wrong.any():
@@ -52,7 +43,7 @@ def read_steps(sheet: Sheet, horizon: int | None, is_one_model: bool) -> np.ndar
             row,
             "step",
             f"{texts[row]!r} is no step of a horizon of {horizon}. Steps count from 0 to "
-            f"{horizon - 1}, and an empty cell means every step.",
+            f"{horizon - 1}, and an empty cell means every step. {STEP_IS_TIME}",
         )
     return steps.astype(int)
 
@@ -67,8 +58,8 @@ class Layers:
         order, common = np.argsort(steps, kind="stable"), np.flatnonzero(steps == EVERY_STEP)
         starts = np.searchsorted(steps[order], np.arange((horizon or 0) + 1))
         named = np.diff(starts) > 0
-        own = (order[starts[step] : starts[step + 1]] for step in np.flatnonzero(named))
-        self._distinct = [np.append(x, common[~np.isin(pair[common], pair[x])]) for x in own]
+        by_step = (order[starts[step] : starts[step + 1]] for step in np.flatnonzero(named))
+        self._distinct = [np.append(x, common[~np.isin(pair[common], pair[x])]) for x in by_step]
         self._which = np.where(named, np.cumsum(named) - 1, len(self._distinct))
         self._distinct += [common] * (not named.all())
 

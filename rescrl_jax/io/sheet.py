@@ -1,14 +1,13 @@
 """A CSV as people save it, or a DataFrame, as columns of text that remember their places."""
 
 import csv
+import datetime
 import functools
 import io
 import itertools
 import math
 import re
-import unicodedata
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from rescrl_jax.io.building import label_texts
+from rescrl_jax.io.look_alikes import families_of
 from rescrl_jax.io.numbers import decimal_mark, parse_number
 from rescrl_jax.io.text import clean_label, column_key, read_text
 from rescrl_jax.model import checks
@@ -25,6 +25,14 @@ from rescrl_jax.model.memory import require_memory
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
 _MEMORY_PER_BYTE = 25
+_FLAGS = {"true": 1.0, "false": 0.0}
+
+# From rows with a `label` and its `family` of look-alikes, whether each label is meant as typed.
+Judge = Callable[[pd.DataFrame], pd.Series]
+
+
+def _is_on_several_rows(rows: pd.DataFrame) -> pd.Series:
+    return rows.groupby("label").size() > 1
 
 
 def sheet_of(
@@ -104,26 +112,32 @@ class Sheet:
         known = {"", *map(column_key, names)}
         return [header for header in self.headers if column_key(header) not in known]
 
-    def numbered(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's number, and the labels in the order of their first rows."""
-        found = pd.factorize(self.labels(name))
-        self._warn_of_look_alikes(name)
-        return found
+    def numbered(
+        self, name: str, is_whole: Judge = _is_on_several_rows
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's number, and the labels in the order of their first rows.
 
-    def _warn_of_look_alikes(self, name: str) -> None:
-        """A slip in typing a label makes a new one, which takes that row from the one meant."""
-        codes, labels = self._columns[self._position(name)]
-        seen: dict[str, int] = {}
-        for code, label in enumerate(labels):
-            key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-            if key and labels[first := seen.setdefault(key, code)] != label:
-                lines = [self.line(int((codes == own).argmax())) for own in (first, code)]
-                warnings.warn(
-                    f"{labels[first]!r} ({self.unit} {lines[0]}) and {label!r} ({self.unit} "
-                    f"{lines[1]}) are read as two {name}s. If they are one, spell them alike.",
-                    stacklevel=2,
-                )
-                return
+        A slip in typing a label makes a new one, which takes that row from the one meant. So a
+        label that looks like another is refused, unless it `is_whole`.
+        """
+        codes, labels = pd.factorize(self.labels(name))
+        families = families_of(labels)
+        has_look_alike = np.bincount(families)[families] > 1
+        if not has_look_alike.any():
+            return codes, labels
+        rows = pd.DataFrame({"label": codes, "family": families[codes]})[has_look_alike[codes]]
+        verdicts = is_whole(rows)
+        if verdicts.all():
+            return codes, labels
+        slip = rows["label"].value_counts()[verdicts.index[~verdicts]].idxmin()
+        others = rows[(rows["family"] == families[slip]) & (rows["label"] != slip)]
+        row, other = int((codes == slip).argmax()), int(others.index[0])
+        raise self.error(
+            row,
+            name,
+            f"{labels[slip]!r} looks like a slip for {labels[codes[other]]!r} ({self.unit} "
+            f"{self.line(other)}). Spell them alike, or if they are two {name}s, rename one.",
+        )
 
     def texts(self, name: str) -> np.ndarray:
         """Like `labels`, but a cell may be empty."""
@@ -141,9 +155,12 @@ class Sheet:
                 f"{unclear!r} could have thousands or decimals, and no other number shows which. "
                 "Give the decimal mark, with --decimal or decimal=.",
             )
-        values = np.array([parse_number(text, mark or ".") if text else empty for text in texts])[
-            codes
+        known = _FLAGS | {"": empty}
+        parsed = [
+            known[text.lower()] if text.lower() in known else parse_number(text, mark or ".")
+            for text in texts
         ]
+        values = np.array(parsed)[codes]
         if not np.isfinite(values).all():
             row = int(np.isfinite(values).argmin())
             text = texts[codes[row]]
@@ -208,11 +225,11 @@ class _Frame(Sheet):
         return self._index[row]
 
     def texts_of(self, given: Any) -> list[str]:
-        return [_text(own) for own in several(given)]
+        return [_text(label) for label in several(given)]
 
     def values(self, labels: Any, *names: str) -> Any:
         columns = (self._frame.iloc[:, self._position(name)] for name in reversed(names))
-        known = {_text(own): own for column in columns for own in column.drop_duplicates().tolist()}
+        known = {_text(x): x for column in columns for x in column.drop_duplicates().tolist()}
         return Values(known[text] if not isinstance(known[text], str) else text for text in labels)
 
     def numbers(self, name: str, empty: float = np.nan) -> np.ndarray:
@@ -233,13 +250,19 @@ class _Columns(dict):
         self._frame = frame
 
     def __missing__(self, position: int) -> tuple[np.ndarray, np.ndarray]:
-        codes, values = pd.factorize(self._frame.iloc[:, position].to_numpy())
+        column = self._frame.iloc[:, position]
+        # The values come from pandas, since NumPy would turn dates and durations into integers.
+        codes, values = pd.factorize(column.to_numpy())[0], column.dropna().drop_duplicates()
         texts = [*map(_text, values.tolist()), *[""] * bool((codes < 0).any())]
         return self.setdefault(position, (codes, np.array(texts, object)))
 
 
 def _text(value: Any) -> str:
     """A column of whole numbers becomes floats as soon as it has a gap, so 3.0 is 3."""
+    if isinstance(value, np.datetime64):
+        return str(pd.Timestamp(value))
+    if isinstance(value, np.timedelta64 | datetime.timedelta):
+        return str(pd.Timedelta(value))
     if isinstance(value, tuple):
         return f"({', '.join(map(_text, value))})"
     return clean_label(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FORMULA = re.compile(r"\s*(?![+-]?\d+(\.\d*)?$)[=+\-@]|[\t\r]")
+# Control characters but for tabs and line ends, and the marks that reorder the text after them.
+_STEERING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
 
 @contextlib.contextmanager
@@ -50,10 +52,16 @@ def printable(text: object) -> str:
 
 
 def write_table(table: "pd.DataFrame", path: Path) -> None:
-    """Write a CSV in which a spreadsheet finds no formula: such text gets a leading quote."""
+    """Write a CSV that neither a spreadsheet nor a terminal acts on.
+
+    Text that looks like a formula gets a leading quote, and control characters are spelled out.
+    """
 
     def inert(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+        if isinstance(cell, str) and _FORMULA.match(cell):
+            cell = f"'{cell}"
+        text, count = _STEERING.subn(lambda found: printable(found[0]), str(cell))
+        return text if count else cell
 
     texts = table.select_dtypes(exclude="number").columns
     table = table.assign(**{name: table[name].map(inert) for name in texts}).rename(columns=inert)
