@@ -383,5 +383,5 @@ def test_bad_words_are_refused(words, message):
 
 
 def test_a_time_limit_offers_a_horizon():
-    with pytest.warns(UserWarning, match="Pass horizon=100"):
+    with pytest.raises(ValueError, match="Pass horizon=100"):
         rc.CMDP.from_gymnasium(gymnasium.make("FrozenLake-v1"), 1)

@@ -1,5 +1,7 @@
 """Gymnasium's tables, against the environments themselves."""
 
+import types
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,8 +12,6 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import dense_values
-
-pytestmark = pytest.mark.filterwarnings("error:the model is read from")
 
 
 def value_iteration(env, discount):
@@ -86,10 +86,23 @@ class Windy(CliffWalkingEnv):
     ],
     ids=range(7),
 )
-def test_what_the_table_leaves_out_is_named(wrap, left_out):
-    with pytest.warns(UserWarning, match=f"`P`, which leaves out .*{left_out}") as caught:
+def test_what_the_table_leaves_out_is_refused(wrap, left_out):
+    with pytest.raises(ValueError, match=f"`P`, which leaves out .*{left_out}"):
         rc.CMDP.from_gymnasium(wrap(gymnasium.make("FrozenLake-v1")), 0.9)
-    assert caught[-1].filename == __file__
+
+
+def test_a_bare_table_is_read():
+    env = Windy()
+    table = types.SimpleNamespace(P=env.P, initial_state_distrib=env.initial_state_distrib)
+    assert_allclose(rc.solve(rc.CMDP.from_gymnasium(table, 1)).reward_value, -13)
+
+
+@pytest.mark.parametrize("criterion", [{"discount": 1}, {"long_run": True}, {"horizon": 6}])
+def test_the_model_cannot_outlast_the_time_limit(criterion):
+    env = wrappers.TimeLimit(CliffWalkingEnv(), 5)
+    with pytest.raises(ValueError, match="Pass horizon=5"):
+        rc.CMDP.from_gymnasium(env, **criterion)
+    assert_allclose(rc.solve(rc.CMDP.from_gymnasium(env, horizon=5)).reward_value, -5)
 
 
 def test_wrappers_that_only_watch_change_nothing_and_a_signal_may_be_sparse():

@@ -1,7 +1,7 @@
 """Reading the `P` table of a Gymnasium environment. Gymnasium itself is not imported."""
 
 import dataclasses
-import warnings
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -48,20 +48,7 @@ def read_environment(
                 f"{type(core).__name__} has no `{needed}`, so its model is unknown. Use a tabular "
                 "environment, such as FrozenLake, CliffWalking or Taxi, or CMDP.from_arrays."
             )
-    if missing := list(_left_out(env, core)):
-        warnings.warn(
-            f"the model is read from {type(core).__name__}'s table `P`, which leaves out "
-            f"{' and '.join(missing)}. The answer is for the table alone. To model the rest, use "
-            "CMDP.from_arrays or problem.replace.",
-            stacklevel=3,
-        )
-    limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-    if limit and env is not core and criterion.name in ("episodic", "long_run"):
-        warnings.warn(
-            f"the environment cuts an episode off after {limit} steps, but the model does not. "
-            f"Pass horizon={limit} to keep the time limit, or env.unwrapped to drop it.",
-            stacklevel=3,
-        )
+    _require_whole_model(env, core, criterion)
     space = arrays.Space(len(core.P), len(core.P[0]))
     moves = [
         (float(chance), (state, action, int(successor), float(reward), bool(terminated)))
@@ -106,7 +93,7 @@ def read_environment(
     def read(name: str, signal: Any) -> Any:
         what = f"the signal of {name!r}"
         if isinstance(signal, ByStep):
-            return ByStep([read(name, own) for own in each_step(signal, what, criterion.steps)])
+            return ByStep([read(name, layer) for layer in each_step(signal, what, criterion.steps)])
         if callable(signal):
             earned = checks.as_floats([signal(*move) for _, move in moves], what)
         else:
@@ -139,13 +126,47 @@ def read_environment(
     }
 
 
-def _left_out(env: Any, core: Any) -> Iterator[str]:
-    """What the environment does beyond its table."""
+def _require_whole_model(env: object, core: object, criterion: Chosen) -> None:
+    """Refuse an environment that does more than its table says."""
+    source = f"the model is read from {type(core).__name__}'s table `P`, which leaves out"
+    if added := " and ".join(_added_to_table(core)):
+        raise ValueError(
+            f"{source} {added}. Model that with CMDP.from_function. To read the table alone, pass "
+            "types.SimpleNamespace(P=..., initial_state_distrib=...) with those of env.unwrapped."
+        )
+    wrappers = list(_wrappers(env, core))
+    if changes := " and ".join(_changes(wrappers)):
+        raise ValueError(
+            f"{source} {changes}. Pass env.unwrapped to read the table alone, and make any change "
+            "to its rewards or transitions with problem.replace."
+        )
+    limits = [
+        getattr(getattr(wrapper, "spec", None), "max_episode_steps", 0) for wrapper in wrappers
+    ]
+    limits += [vars(wrapper).get("_max_episode_steps") for wrapper in wrappers]
+    limit = min(filter(None, limits), default=math.inf)
+    # A discounted return looks past a truncation, as Gymnasium's `truncated` asks learners to.
+    if criterion.name != "discounted" and limit < (criterion.steps or math.inf):
+        raise ValueError(
+            f"the environment cuts an episode off after {limit} steps, but the model would go on. "
+            f"Pass horizon={limit} to keep the time limit, or env.unwrapped to drop it."
+        )
+
+
+def _wrappers(env: object, core: object) -> Iterator[object]:
     while env is not core:
-        if acting := [kind.__name__ for kind in _acting(env) if kind.__name__ not in _PASSIVE]:
-            changed = _CHANGES.get(acting[-1], "steps or starts")
-            yield f"what the wrapper {type(env).__name__} does to the {changed}"
+        yield env
         env = getattr(env, "env", core)
+
+
+def _changes(wrappers: list[object]) -> Iterator[str]:
+    for wrapper in wrappers:
+        if acting := [kind.__name__ for kind in _acting(wrapper) if kind.__name__ not in _PASSIVE]:
+            changed = _CHANGES.get(acting[-1], "steps or starts")
+            yield f"what the wrapper {type(wrapper).__name__} does to the {changed}"
+
+
+def _added_to_table(core: object) -> Iterator[str]:
     built_in = [kind.__module__.startswith("gymnasium.envs") for kind in _acting(core)]
     if any(built_in) and not built_in[0]:
         yield f"what {type(core).__name__} adds in its own `step` or `reset`"
