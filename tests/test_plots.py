@@ -1,11 +1,14 @@
 """What the plots draw."""
 
+import dataclasses
 import io
 
 import numpy as np
 import pytest
+import scipy.stats
 import xarray
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
@@ -50,6 +53,38 @@ def test_a_sweep_has_bars_crosses_and_a_band(ax):
     assert_allclose(ends.T, [VALUES[0, ..., 0].min(1) - 1, VALUES[0, ..., 0].max(1) + 1])
     assert_allclose(band.get_paths()[0].vertices[:, 1].max(), VALUES[1, ..., 0].max())
     assert ax.get_xscale() == "log"
+
+
+def test_bars_show_the_confidence_interval_when_asked(ax):
+    rc.plots.plot_sweep(RESULTS.isel(algorithm=0, constraint=0), ax, band="confidence")
+    values = VALUES[0, ..., 0]
+    wanted = scipy.stats.t.interval(0.95, 2, values.mean(axis=1), scipy.stats.sem(values, axis=1))
+    assert_allclose(np.array(ax.collections[0].get_segments())[..., 1].T, wanted)
+
+
+def test_a_solution_has_its_history_drawn(ax):
+    problem, cost = rc.problems.three_locations(), rc.QuadraticCost(0.1)
+    solution = rc.solve(problem, cost, rc.ResOPGPD(0.05, 20), record_every=5)
+    rc.plots.plot_convergence(solution, ax)
+    rc.plots.plot_convergence(solution, ax, variable="relaxation")
+    history = solution.history
+    assert_allclose([line.get_ydata() for line in ax.lines], [history.gap, *history.relaxation.T])
+    assert_allclose(ax.lines[0].get_xdata(), [5, 10, 15, 20])
+    with pytest.raises(ValueError, match="no history"):
+        rc.plots.plot_convergence(dataclasses.replace(solution, history=None), ax)
+    with pytest.raises(ValueError, match="a Dataset from sweep, not a Solution"):
+        rc.plots.plot_sweep(solution, ax)
+
+
+@pytest.mark.parametrize("plot", [rc.plots.plot_sweep, rc.plots.plot_tradeoff])
+def test_an_escape_character_is_spelled_out(ax, plot):
+    labels = [f"\x1b[2J{number}" for number in range(4)]
+    results = RESULTS.assign_coords(alpha=labels, constraint=labels[:2]).rename(alpha="\x1b$x$")
+    plot(results, ax, x="\x1b$x$")
+    ax.figure.savefig(io.BytesIO())
+    drawn = "".join(text.get_text() for text in ax.figure.findobj(Text))
+    assert "\x1b" not in drawn
+    assert r"\x1b[2J0" in drawn
 
 
 def test_names_are_neither_mathematics_nor_hidden(ax):

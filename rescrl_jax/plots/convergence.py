@@ -6,15 +6,17 @@ import numpy as np
 import xarray
 from matplotlib.axes import Axes
 
+from rescrl_jax.core.solution import Solution
 from rescrl_jax.model import checks
 from rescrl_jax.plots import style
+from rescrl_jax.sweeps.variables import RECORDED_AVERAGES, choose_variables, dimensions_of, value_of
 
 X_AXES = "step", "environment_steps"
 _FLOOR = 1e-16  # what a gap of exactly 0 is drawn as, on a log axis
 
 
 def plot_convergence(
-    results: xarray.Dataset,
+    results: xarray.Dataset | Solution,
     ax: Axes | None = None,
     *,
     variable: str = "gap",
@@ -22,12 +24,12 @@ def plot_convergence(
     band: str = "range",
     x: str = "step",
 ) -> Axes:
-    """Draw a variable's history, which needs a sweep with `record_every`.
+    """Draw a variable's history, which needs a sweep or a solve with `record_every`.
 
     Seeds and instances give their median, in a band from the least to the most.
 
     Args:
-        results: from `sweep`.
+        results: from `sweep`, or from `solve`.
         ax: where to draw. The default is a new figure.
         variable: "gap", "relaxation", "reward_value" or another field of the history.
         log: draw its size on a logarithmic axis, as is the default for a gap, loss or violation.
@@ -35,20 +37,40 @@ def plot_convergence(
         x: "step", or "environment_steps" on a logarithmic axis, for the methods that sample.
     """
     variable = variable.removeprefix("history_")
+    results = _history_of(results) if isinstance(results, Solution) else results
+    style.require_dataset(results)
     if not results.sizes.get("step"):
         raise ValueError(
-            "the results have no history: sweep an iterative algorithm, with a record_every that "
+            "the results have no history: run an iterative algorithm, with a record_every that "
             "is at most its steps. Exact takes no steps."
         )
     if x not in X_AXES:
         raise checks.unknown("x", x, X_AXES)
     if x != "step" and f"history_{x}" not in results:
-        raise ValueError(f"the results have no history_{x}: sweep Online or Sampled, and keep it")
+        raise ValueError(f"the results have no history_{x}: run Online or Sampled, and keep it")
     if log is None:
         log = variable.removeprefix("average_") in ("gap", "violation", "loss")
     history = style.variable_of(results, f"history_{variable}")
     title, along = style.title_of(variable, results), results.get(f"history_{x}")
     return draw_history(history, style.axes_or_new(ax), title, log, band, along)
+
+
+def _history_of(solution: Solution) -> xarray.Dataset:
+    """As a sweep labels it. A solution knows neither its constraints' names nor its criterion."""
+    if solution.history is None:
+        return xarray.Dataset()
+    if np.ndim(solution.status):
+        raise ValueError("the solution is a batch of runs: draw one of them, or use sweep")
+    metrics = [f"history_{name}" for name in solution.history.metrics or ()]
+    names = choose_variables(None, history=True, average=False, others=RECORDED_AVERAGES + metrics)
+    variables = {
+        name: (dimensions_of(name, has_horizon=False), values)
+        for name in names
+        if name.startswith("history_") and (values := value_of(solution, name)) is not None
+    }
+    constraints = [f"constraint {number}" for number in range(len(solution.relaxation))]
+    coords = {"step": np.asarray(solution.history.step), "constraint": constraints}
+    return xarray.Dataset(variables, coords, {"criterion": "unknown"})
 
 
 def draw_history(

@@ -63,7 +63,7 @@ def total_of(text: str, results: xarray.Dataset | None) -> str:
 
 def title_of(name: str, results: xarray.Dataset | None = None) -> str:
     kind, _, constraint = name.partition(".")
-    title = _TITLES.get(kind, kind.replace("_", " "))
+    title = _TITLES.get(kind, literal(kind.replace("_", " ")))
     if kind in ("reward_value", "constraint_values"):
         title = total_of(title, results)
     if kind == "schedule":
@@ -95,6 +95,13 @@ def finish(ax: Axes, x: str, y: str) -> Axes:
     if handles := ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small", ncols=1 + len(handles) // 10)
     return ax
+
+
+def require_dataset(results: object) -> None:
+    if not isinstance(results, xarray.Dataset):
+        raise ValueError(
+            f"the results must be a Dataset from sweep, not a {type(results).__name__}"
+        )
 
 
 def variable_of(results: xarray.Dataset, name: str) -> xarray.DataArray:

@@ -24,6 +24,7 @@ def default_axis(results: xarray.Dataset) -> str | None:
 
 def along(results: xarray.Dataset, x: str | None) -> tuple[xarray.Dataset, str]:
     """The results with `x` as an axis, even if it was a column of a table."""
+    style.require_dataset(results)
     x = x or default_axis(results)
     if x not in run_columns(results):
         raise checks.unknown("axis to plot along:", x, run_columns(results))
@@ -52,7 +53,7 @@ def plot_sweep(
         x: the axis, or a column of a table. The default is α.
         log: a logarithmic x axis. The default is one if the values span a factor of 30.
         exact: a second sweep, of `Exact`, to draw as the reference.
-        band: "confidence" draws the mean and its 95% interval instead.
+        band: "confidence" draws the mean and its 95% interval instead, as ResPG-PD's bars too.
     """
     (results, x), ax = along(results, x), style.axes_or_new(ax)
     for dataset in (results, exact):
@@ -94,6 +95,9 @@ def _draw(
         if np.isnan(middle).all():
             continue
         look: dict[str, Any] = {"color": colour, "label": label}
+        if mark_of(method) == "bar" and ranged and band == "confidence":
+            ax.errorbar(places, middle, (high - low) / 2, fmt=".", capsize=4, **look)
+            continue
         if mark_of(method) == "bar" and ranged:
             low = style.spread(results["relaxation_min"].isel(where), x)[0]
             high = style.spread(results["relaxation_max"].isel(where), x)[2]
@@ -158,6 +162,9 @@ def _name_points(ax: Axes, across: Any, up: Any, values: Any, symbol: str) -> No
     named: list[Any] = []
     for point, value in zip(points, values, strict=True):
         if not np.ma.is_masked(point) and all((abs(point - at) > spans / 12).any() for at in named):
-            text = f"{symbol} = {value:.3g}" if symbol else f"{value:.4g}"
+            if isinstance(value, str):
+                text = style.literal(value)
+            else:
+                text = f"{symbol} = {value:.3g}" if symbol else f"{value:.4g}"
             ax.annotate(text, tuple(point), (5, 5), textcoords="offset points", fontsize="small")
             named.append(point)
