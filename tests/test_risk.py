@@ -206,6 +206,21 @@ def test_a_corridor_takes_a_negative_binomial_time(sign):
     assert_allclose(found.sum(), 1)
 
 
+def test_a_walk_over_many_states_has_the_totals_of_a_walk_over_one():
+    def ring(place, action, places):
+        for amount in (-1, 0, 2):
+            yield 0.25, (place + amount) % places, {"reward": amount}
+        yield 0.25, "done", {"reward": 1}
+
+    found = []
+    for places in (1, 200):
+        outcomes = functools.partial(ring, places=places)
+        problem = rc.CMDP.from_function(outcomes, 0, [0], discount=1, terminal="done")
+        found.append(rc.distribution(problem, rc.first_policy(problem), "reward").loc[-20:40])
+    assert_allclose(*found, atol=1e-13)
+    assert_allclose(found[1] @ found[1].index, 2, rtol=1e-4)
+
+
 def test_a_policy_that_is_all_nan_points_to_the_mixture():
     with pytest.raises(ValueError, match="solution.mixture"):
         rc.distribution(waiting("days<=3"), np.full((2, 2), np.nan), "days")

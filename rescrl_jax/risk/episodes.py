@@ -14,7 +14,8 @@ from rescrl_jax.model.memory import require_memory
 
 _LEFT_OUT = 1e-13  # the chance of an episode's furthest totals
 _NEGLIGIBLE = 1e-6 * _LEFT_OUT  # the chance of arriving at one total, below which it is dropped
-_FEW_STATES = 32  # with more, it pays to use one factorisation for every total
+# A window's factors grow with the cube of the states, so past these it pays to do without.
+_FEW_STATES, _FEW_STATES_WITH_BOTH_SIGNS = 32, 128
 _WINDOW_MOVES = 1_000_000  # past this many moves between its totals, a window stops widening
 _BYTES_PER_MOVE = 400
 _MOST_SOLVES, _MOST_TOTALS = 200_000, 20_000_000
@@ -48,8 +49,10 @@ def until_the_end(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
     divisor = np.gcd.reduce(walk.units[kept])
     source, target = number[walk.source[kept]], number[walk.target[kept]]
     walk = Walk(source, target, walk.chance[kept], walk.units[kept] // divisor)
-    has_both_signs = walk.units.min() < 0 < walk.units.max()
-    method = _by_windows if has_both_signs or is_going.sum() <= _FEW_STATES else _total_by_total
+    if walk.units.min() < 0 < walk.units.max():
+        method = _by_windows if is_going.sum() <= _FEW_STATES_WITH_BOTH_SIGNS else _change_by_change
+    else:
+        method = _by_windows if is_going.sum() <= _FEW_STATES else _total_by_total
     found = 0
     for solves, (totals, chances) in enumerate(method(walk, initial[is_going])):
         found += len(totals)
@@ -91,6 +94,29 @@ def _total_by_total(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
             inflow = np.bincount(walk.target[moves], flows[moves], count)
             if inflow.sum() > _NEGLIGIBLE:
                 pending[total + size] = pending.get(total + size, 0) + inflow
+
+
+def _change_by_change(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+    """Follow all totals together, up to the next move that changes each."""
+    count, is_still = len(initial), (walk.units == 0) & (walk.target >= 0)
+    chain = _chain(walk.source, np.where(is_still, walk.target, -1), walk.chance, count)
+    sizes, onward = np.unique(walk.units[~is_still]), []
+    for size in sizes:
+        moves = ~is_still & (walk.units == size)
+        # The last row takes the moves that end the episode.
+        entries = walk.chance[moves], (walk.target[moves] % (count + 1), walk.source[moves])
+        onward.append(scipy.sparse.csr_array(entries, (count + 1, count)))
+    totals, inflow = np.zeros(1, int), initial[:, None]  # (state, total)
+    while inflow.sum() > _LEFT_OUT:
+        visits = chain.solve(inflow, transpose=True).clip(0) if is_still.any() else inflow
+        after = np.unique(totals + sizes[:, None])
+        require_memory(40 * len(after) * count, "the distribution", _REMEDY)
+        arriving = np.zeros((len(after), count + 1))
+        for size, matrix in zip(sizes, onward, strict=True):
+            arriving[np.searchsorted(after, totals + size)] += (matrix @ visits).T
+        yield after, arriving[:, -1].copy()
+        matters = arriving[:, :-1].sum(axis=1) > _NEGLIGIBLE
+        totals, inflow = after[matters], arriving[matters, :-1].T
 
 
 def _by_windows(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
