@@ -245,6 +245,31 @@ def test_a_config_wraps_an_algorithm_in_sampled(tmp_path):
     assert found == rc.Sampled(rc.baselines.NPGPD(0.1, 7), 3)
 
 
+@pytest.mark.parametrize("hard", [True, False])
+def test_a_low_loss_does_not_excuse_a_missed_hard_limit(hard):
+    """Each unit of reward is one of spending. With a frozen price, the policy spends all it can."""
+    limit = {"spend": rc.at_most([[0, 1]], 2.8, hard=hard)}
+    problem = rc.CMDP.from_arrays(np.ones((1, 2, 1)), [[0, 1]], 0.9, limit)
+    cost, over = None if hard else COST, {"multiplier_step_size": [1e-9, 0.05]}
+    options = {"over": over, "record_every": 101, "record_loss": True}
+    results = rc.sweep(problem, cost, rc.ResOPGPD(0.05, 2020), **options)
+    assert_allclose(results.violation[0], 7.2, rtol=1e-3)
+    found = rc.compare(results, "multiplier_step_size", 1e-3, variable="loss")
+    assert found.best.multiplier_step_size == 0.05
+    assert found.table["median steps"].item() < 2020
+    bare = results.drop_vars("history_violation")
+    with pytest.raises(ValueError, match="no history_violation"):
+        rc.settling_step(bare, 1e-3)
+    if hard:
+        with pytest.raises(ValueError, match="no history_violation"):
+            rc.compare(bare, "multiplier_step_size", variable="loss")
+    else:
+        assert rc.compare(bare, "multiplier_step_size", 1e-3, variable="loss").table.equals(
+            found.table
+        )
+
+
+@pytest.mark.filterwarnings("ignore:over.*changes nothing")
 def test_the_comparison_is_chosen_on_some_seeds_and_reported_on_others(tmp_path):
     config = Path(__file__).parents[1] / "configs/compare.toml"
     methods = '[{name="ResOPG-PD", steps=1500}, {name="NPG-PD", steps=1500}, {name="Exact"}]'

@@ -41,8 +41,8 @@ def compare(
         results: from a sweep with `record_every`.
         axis: a swept setting, or a table of them.
         bound: as in `settling_step`.
-        variable: "gap", which counts the violation too, or "loss", from `record_loss`. The loss
-            does not see a missed hard limit.
+        variable: "gap", or "loss" from `record_loss`. The violation counts too, so a run that
+            misses a hard limit has not settled.
         tuning_seeds: choose on these seeds, and report on the others. Choosing and reporting on
             the same ones flatters a noisy method.
     """
@@ -50,8 +50,11 @@ def compare(
     axes = set(distance_of(results, variable).dims) - {"step", "seed"}
     if axis not in axes:
         raise checks.unknown("axis", axis, axes)
+    known = results[f"history_{variable}"].notnull()
+    if not known.any():
+        why = "Exact takes no steps, and there is no loss where the hard limits cannot be met"
+        raise ValueError(f"no run has a {variable} to compare: {why}")
     if "algorithm" in results.dims:  # a direct method has no history
-        known = results[f"history_{variable}"].notnull()
         results = results.isel(algorithm=known.any(set(known.dims) - {"algorithm"}).values)
     results = results if "seed" in results.dims else results.expand_dims("seed")
     tuning, reported = _split(results, tuning_seeds)
@@ -66,7 +69,7 @@ def compare(
         if order
         else found.expand_dims("row").to_dataframe()
     )
-    settings = [str(name) for name, own in results.coords.items() if own.dims == (axis,)]
+    settings = [str(name) for name, coord in results.coords.items() if coord.dims == (axis,)]
     for name in settings if "method" in table else ():
         table[name] = table[name].mask([_lacks(method, name) for method in table["method"]])
     table = table[[*order, *settings, *found.data_vars]]
@@ -108,7 +111,7 @@ def _lacks(method: str, setting: str) -> bool:
     """Whether this is a built-in method, and the setting one that only other methods have."""
 
     def has_it(entry: registry.Entry) -> bool:
-        return setting.partition(".")[0] in {own.name for own in dataclasses.fields(entry.load())}
+        return setting.partition(".")[0] in {x.name for x in dataclasses.fields(entry.load())}
 
     entry = registry.find(method)
     return entry is not None and not has_it(entry) and any(map(has_it, registry.ALGORITHMS))

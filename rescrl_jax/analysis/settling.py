@@ -1,7 +1,8 @@
 """When runs settle."""
 
-import warnings
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from rescrl_jax.model import checks
 
@@ -15,25 +16,40 @@ class Settling(NamedTuple):
 
 
 def distance_of(results: "xarray.Dataset", variable: str = "gap") -> "xarray.DataArray":
-    """The larger of |gap| and the violation. A policy that misses a limit can have any gap.
+    """The larger of the violation and |gap| or the loss, which a missed limit can make small.
 
-    The loss stands alone, as it has paid for the soft limits that the policy misses.
+    Where every limit is soft the loss stands alone, as it has paid for what the policy misses.
     """
+    if not hasattr(results, "data_vars"):
+        raise ValueError(
+            f"the results must be a Dataset from sweep, not a {type(results).__name__}"
+        )
     if variable not in ("gap", "loss"):
         raise checks.unknown("variable", variable, ("gap", "loss"))
     if not results.sizes.get("step") or f"history_{variable}" not in results:
         needs = "record_every=" + " and record_loss=True" * (variable == "loss")
         raise ValueError(f"the results have no history_{variable}: sweep with {needs}")
-    gap = abs(results[f"history_{variable}"])
-    if variable == "loss":
-        return gap
-    if "history_violation" in results:
-        return gap.where(~(results["history_violation"] > gap), results["history_violation"])
-    warnings.warn(
-        "history_violation was not kept, so a run that misses a limit may seem to settle",
-        stacklevel=3,
-    )
-    return gap
+    distance = abs(results[f"history_{variable}"])
+    can_miss = _may_have_hard_limits(results) if variable == "loss" else True
+    if not np.any(can_miss) or results.sizes.get("constraint") == 0:
+        return distance
+    if "history_violation" not in results:
+        raise ValueError(
+            "the results have no history_violation, without which a run that misses a hard limit "
+            "would seem to settle. Add it to the sweep's keep."
+        )
+    violation = results["history_violation"]
+    return distance.where(~((violation > distance) & can_miss), violation)
+
+
+def _may_have_hard_limits(results: "xarray.Dataset") -> "xarray.DataArray | bool":
+    """By problem and cost. A limit is known to be soft once any run has relaxed it."""
+    relaxation = results.get("history_relaxation", results.get("relaxation"))
+    if relaxation is None or "constraint" not in relaxation.dims:
+        return True
+    runs = set(relaxation.dims) - {"instance", "cost", "constraint"}
+    is_soft, is_present = (abs(relaxation) > 0).any(runs), relaxation.notnull().any(runs)
+    return (is_present & ~is_soft).any("constraint")
 
 
 def settling_step(results: "xarray.Dataset", bound: float) -> Settling:
