@@ -161,7 +161,7 @@ SLIPS = {
     "case": str.capitalize,
     "full stop": "{}.".format,
     "full width": lambda word: "".join(chr(ord(letter) + 0xFEE0) for letter in word),
-    "tag": "<b>{}</b>".format,
+    "tag": "<b>{}</b>&nbsp;".format,
     "emphasis": "**{}**".format,
     "terminal code": "\x1b[31m{}\x1b[0m".format,
     "zero width": "{}\u200b".format,

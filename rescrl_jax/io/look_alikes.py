@@ -1,5 +1,6 @@
 """Labels that differ only as a slip of typing or pasting would make them."""
 
+import html
 import re
 import unicodedata
 
@@ -15,7 +16,7 @@ _LAST_FULL_STOP = re.compile(r"[.。]+0*$")
 
 def likeness(label: str) -> str:
     """The label without case, width, markup, invisible characters, spacing or a last full stop."""
-    text = unicodedata.normalize("NFKC", label).casefold()
+    text = unicodedata.normalize("NFKC", html.unescape(label)).casefold()
     text = " ".join(_TAG_OR_TERMINAL_CODE.sub("", text).split())
     if not text.isprintable():
         text = "".join(filter(str.isprintable, text))
