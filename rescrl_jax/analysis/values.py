@@ -104,6 +104,9 @@ def _primal_values(problem: CMDP, totals: Any) -> tuple[Any, Any, Any]:
         found = [fields(run_on_host(solver, inputs, *options)) for inputs in runs]
         return jax.tree.map(lambda *each: np.stack(each), *found)
     # Whole batches only, since a remainder would be compiled a second time.
-    shape = footprint_of(problem).cpu_width(len(totals), takes_steps=False), totals.shape[1]
+    shape = (
+        footprint_of(problem).cpu_width(len(totals), cores=1, takes_steps=False),
+        totals.shape[1],
+    )
     parts = [batched(np.resize(totals[at:], shape)) for at in range(0, len(totals), shape[0])]
     return jax.tree.map(lambda *each: np.concatenate(each)[: len(totals)], *parts)

@@ -33,7 +33,7 @@ def use_compilation_cache(folder: str | os.PathLike[str] | None = None) -> None:
 
 def cache_folder() -> Path | None:
     """Where the entries are, or None if the cache is switched off or cannot be trusted."""
-    if not jax.config.jax_enable_compilation_cache:
+    if not jax.config.values["jax_enable_compilation_cache"]:
         return None
     root = _chosen_folder or _default_folder()
     entries = root / "programs"
@@ -53,7 +53,7 @@ def cache_folder() -> Path | None:
 
 
 def _default_folder() -> Path:
-    folder = jax.config.jax_compilation_cache_dir
+    folder = jax.config.values["jax_compilation_cache_dir"]
     is_local = folder and "://" not in folder
     return Path(folder if is_local else platformdirs.user_cache_dir("rescrl-jax"))
 

@@ -165,7 +165,8 @@ def stored_jit(function: Callable[..., Any], *fixed: Hashable) -> Callable[..., 
 
     def call(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        if jax.config.jax_disable_jit or any(isinstance(x, jax.core.Tracer) for x in leaves):
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        if is_traced or jax.config.values["jax_disable_jit"]:
             return jitted(*arguments)
         kinds = tuple(
             (jax.typeof(leaf), leaf.sharding if getattr(leaf, "committed", False) else None)

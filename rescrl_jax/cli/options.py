@@ -47,7 +47,9 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output."
 Query = Annotated[
     str | None, Option(help="For a model checker's file: a formula, or a JANI property's name.")
 ]
-Constants = Annotated[str | None, Option(metavar="N=3,p=0.5", help="Those that it leaves open.")]
+Constants = Annotated[
+    str | None, Option(metavar="N=3,p=0.5", help="Those left open in it or the query.")
+]
 Soft = Annotated[bool, Option("--soft", help="Let the query's bounds give way at a price.")]
 Log = Annotated[bool, Option("--log", help="The CSV has a row for each logged step.")]
 Deterministic = Annotated[

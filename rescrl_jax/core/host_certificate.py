@@ -34,13 +34,15 @@ class Certifier:
                 self._model.system_of = Inverse
         # A run that has diverged gets a status that says so.
         with np.errstate(all="ignore"), jax.enable_x64(True):
-            scaled, followed = ScaledCost.of(problem, cost), self._model.follow(point.policy)
+            scaled = ScaledCost.of(problem, cost)
+            followed = self._model.follow(np.asarray(point.policy))
             assert followed.policy is not None
             evidence = measure(
                 self._model.program,
                 scaled,
                 constraints_of(problem).bounds,
-                point,
+                relaxation=np.asarray(point.relaxation),
+                multiplier=np.asarray(point.multiplier),
                 totals=followed.totals,
                 near=followed.policy,
                 tolerance=tolerance,
@@ -53,15 +55,16 @@ def measure(
     program: Program,
     cost: ScaledCost,
     bounds: np.ndarray,
-    point: Point,
     *,
+    relaxation: np.ndarray,
+    multiplier: np.ndarray,
     totals: Totals,
     near: Policy,
     tolerance: float,
 ) -> Evidence:
-    """`totals` are what the point's policy earns, and best responses start from `near`."""
+    """`totals` are what the policy earns, and best responses start from `near`."""
     hard = np.array(cost.hard, bool)
-    dual = cost.dual(np.maximum(point.multiplier, 0), point.relaxation)
+    dual = cost.dual(np.maximum(multiplier, 0), relaxation)
     multiplier, conjugate = map(np.asarray, dual)
 
     # A proof of infeasibility is sought only if the policy clearly misses the hard limits.
@@ -72,7 +75,7 @@ def measure(
 
     # Once the limits are proved impossible, a tight gap is not worth the work.
     is_impossible = hard_upper < (multiplier * bounds)[hard].sum()
-    size = totals.sizes[0] + abs(float(cost.value(point.relaxation)))
+    size = totals.sizes[0] + abs(float(cost.value(relaxation)))
     enough = np.inf if is_impossible else size * min(tolerance / 8, _TIGHTNESS)
     best = program.best_response(np.append(1, multiplier), near, enough)
     upper = best.bound + conjugate + 4 * EPSILON * abs(conjugate)

@@ -66,6 +66,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
             "metrics": {n: _imported(own, f"metrics.{n}") for n, own in config.metrics.items()},
             "devices": _devices(config.devices),
         }
+    if config.plot.best and config.keep:  # a run that misses a limit has not settled
+        arguments["keep"] = [*config.keep, "history_violation", "relaxation"]
     return SweepConfig(arguments, config.plot, json.dumps(settings, default=str))
 
 

@@ -40,7 +40,7 @@ def in_float64(tree: Any) -> Any:
 
 def would_lose_digits() -> bool:
     """Whether JAX is set to float32 where float64 could serve: outside every transformation."""
-    if jax.config.jax_enable_x64:
+    if jnp.result_type(float) == jnp.float64:
         return False
     now = get_opaque_trace_state()
     with jax.core.eval_context():

@@ -42,7 +42,7 @@ class Matcher:
             keys = np.array([run_key(stored_source, identity.points[run]) for run in runs], "S16")
             run_of = dict(zip(keys, runs, strict=True))
             key = next((key for key in keys if key in row_of), None)
-            if key and self._agrees(chunk, run_of[key], row_of[key]):
+            if key and self._agrees(chunk, int(run_of[key]), row_of[key]):
                 agreeing.append(run_of)
         if len(agreeing) != 1:
             return False

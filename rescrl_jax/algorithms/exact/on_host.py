@@ -10,7 +10,7 @@ import numpy as np
 
 from rescrl_jax.algorithms.exact.columns import shortfall_units
 from rescrl_jax.core.host_certificate import measure
-from rescrl_jax.core.solution import MixedSolution, Point, Solution, Status, with_mixture
+from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
 from rescrl_jax.host.answers import Answer
 from rescrl_jax.host.master import Goal
@@ -76,7 +76,8 @@ class HostSolver:
                 self._search.program,
                 goal.cost,
                 goal.bounds,
-                Point(answer.table, relaxation, answer.multiplier),
+                relaxation=relaxation,
+                multiplier=answer.multiplier,
                 totals=answer.followed.totals,
                 near=answer.policy,
                 tolerance=goal.tolerance,
