@@ -3,13 +3,14 @@
 import collections
 import functools
 import itertools
+import tempfile
 import time
 from pathlib import Path
 
 import jax
 
 import rescrl_jax as rc
-from common import best_of, in_new_process, table
+from common import best_of, in_new_process, peak_memory, table
 
 FOLDER = Path(__file__).with_name("prism")
 CASES = {
@@ -46,6 +47,30 @@ def exploring(levels):
     whole = functools.partial(rc.CMDP.from_function, outcomes, 0, orders, **words)
     calls, ours = best_of({"calls": calling, "ours": whole}, 5).values()
     return f"{500 * levels:,}", f"{calls:.2f}", f"{ours:.2f}", f"{ours / calls:.1f}×"
+
+
+def ring(states):
+    """Explore, solve, report and save a ring whose two actions are named by where they lead."""
+
+    def outcomes(state, target):
+        yield 1, target, {"reward": target % 7, "back": target < state}
+
+    def neighbours(state):
+        return [(state + 1) % states, (state - 1) % states]
+
+    explore, before = rc.CMDP.from_function, peak_memory()
+    problem = explore(outcomes, 0, neighbours, discount=0.9, constraints=["back<=2"])
+    built = peak_memory()
+    told = rc.report(problem, rc.solve(problem))
+    told._repr_html_()  # its text and its table of the policy
+    with tempfile.TemporaryDirectory() as folder:
+        rc.save_problem(problem, Path(folder, "ring.npz"))
+    return before, built
+
+
+def ring_memory(states):
+    (before, built), peak = in_new_process("reading", "ring", states)
+    return f"{states:,}", *(f"{1000 * size:,.0f}" for size in (before, built, peak))
 
 
 def with_storm(path, constants, query):
@@ -85,6 +110,11 @@ def race(name, *case):
 def main():
     header = ["transitions", "calling the function", "`from_function`", "ratio"]
     table("Exploring an inventory: seconds", header, map(exploring, (200, 2000)))
+    table(
+        "A ring whose actions are named by where they lead: peak MB",
+        ["states", "before", "after `from_function`", "after solving, reporting and saving"],
+        map(ring_memory, (3000, 30_000)),
+    )
     table(
         "PRISM files, from a new process: seconds",
         ["case", "states", "loading", "Storm", "solving", "Storm", "status", "values differ by"],

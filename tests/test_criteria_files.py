@@ -55,9 +55,9 @@ def test_a_saved_problem_loads_bit_for_bit(criterion):
         assert rc.solve(loaded, cost).objective == rc.solve(problem, cost).objective
 
 
-def test_discounted_files_stay_at_version_1_where_the_new_words_are_signals():
+def test_in_a_file_of_plain_arrays_the_later_versions_words_are_signals():
     rc.save_problem(rc.problems.three_locations(), "old.npz")
-    assert np.load("old.npz")["format_version"] == 1
+    assert np.load("old.npz")["format_version"] == 4
     assert rc.load_problem("old.npz", long_run=True).long_run
     np.savez("own.npz", transitions=np.ones((1, 1, 1)), reward=[1], horizon=[2], long_run=[3])
     problem = rc.load_problem("own.npz", discount=0.5, constraints=["horizon<=1", "long_run>=1"])

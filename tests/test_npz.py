@@ -51,7 +51,7 @@ def test_plain_arrays_are_a_model(tmp_path):
     [
         ({"transitions": np.array([{}], object)}, "Python objects"),
         ({"P": TABLE}, "no array 'transitions', only"),
-        ({"transitions": TABLE, "format_version": 4}, "format version 4: upgrade"),
+        ({"transitions": TABLE, "format_version": 5}, "format version 5: upgrade"),
         ({"transitions": TABLE, "constraints": "[1]"}, "not as save_problem writes them"),
     ],
 )

@@ -126,8 +126,7 @@ def test_an_episode_with_both_signs():
     )
     found, ratio = rc.distribution(base, [[1], [1]], "loss"), 2 - math.sqrt(3)
     assert_allclose(found.loc[-3:3], ratio ** abs(np.arange(-3, 4)) / math.sqrt(3))
-    with pytest.warns(UserWarning, match="both signs"):
-        problem = rc.chance_limit(base, "loss", 1)
+    problem = rc.chance_limit(base, "loss", 1)
     assert_allclose(rc.solve(problem).constraint_values, found.attrs["broken"])
 
 

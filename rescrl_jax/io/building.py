@@ -12,8 +12,10 @@ from rescrl_jax.io.text import clean_label, column_key
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
-from rescrl_jax.model.interface import with_notes
+from rescrl_jax.model.criteria.choice import Chosen, choose
+from rescrl_jax.model.interface import notes_of, with_default_start, with_notes
 from rescrl_jax.model.labels import are_values, numbers_of, several
+from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Listed
 from rescrl_jax.model.steps import ByStep
 
@@ -30,6 +32,14 @@ class Reading(NamedTuple):
     is_log: bool = False
 
 
+class Saved(NamedTuple):
+    """What `save_problem` wrote, besides a model."""
+
+    notes: Notes
+    reward: Any  # as the solvers see it
+    finals: Mapping[str, np.ndarray]  # by signal, with a horizon
+
+
 @dataclass(frozen=True)
 class ModelFile:
     arguments: dict[str, Any]  # of CMDP.from_arrays, but for the reward and the constraints
@@ -41,6 +51,8 @@ class ModelFile:
     goal: tuple[str, int] | None = None  # a query's signal to optimise, and −1 to minimise it
     accruing: frozenset[str] | None = None  # in continuous time, the signals earned as it passes
     logged: Any = None  # (state, action) the rows of a log
+    has_start: bool = False  # whether it says where to start, as a query and a log also do
+    saved: Saved | None = None
 
 
 class Asked(NamedTuple):
@@ -91,36 +103,83 @@ def build_problem(
     final = arguments.pop("final_reward") if is_by_label else None
     if minimize and maximize:
         raise ValueError("give a column to minimize or one to maximize, not both")
-    goal, sign = model.goal or (minimize or maximize or "reward", -1 if minimize else 1)
-    reward = _reward(model, goal, is_named=bool(minimize or maximize))
-    constraints = read_constraints(constraints)
-    names = {
-        n: own.signal
-        for n, own in constraints.items()
-        if isinstance(getattr(own, "signal", 0), str)
-    }
-    resolved = {
-        n: dataclasses.replace(constraints[n], signal=model.signal(names[n])) for n in names
-    }
+    limits = read_constraints(constraints)
+    notes = _notes(model, limits, minimize, maximize)
+    if model.saved and (notes.chances or notes.accruing is not None):
+        notes.require_criterion_kept(_criterion(model.arguments), _criterion(arguments))
+    if model.saved and not (minimize or maximize):
+        reward = model.saved.reward
+    else:
+        reward = _reward(model, notes.goal, is_named=bool(minimize or maximize))
+        reward = negated(reward, notes.goal) if notes.sign < 0 else reward
+        if model.saved and asked.final_reward is None and notes.goal in model.saved.finals:
+            arguments["final_reward"] = notes.sign * model.saved.finals[notes.goal]
     problem = CMDP.from_arrays(
-        reward=_negated(reward, goal) if sign < 0 else reward,
-        constraints={**model.constraints, **constraints, **resolved},
+        reward=reward,
+        constraints={**model.constraints, **{n: _resolved(model, x) for n, x in limits.items()}},
         action_first=action_first,
         **arguments,
     )
-    accruing = model.accruing and frozenset(
-        name for name, own in (names | {"reward": goal}).items() if own in model.accruing
-    )
-    problem = with_notes(problem, goal=goal, sign=sign, accruing=accruing, logged=model.logged)
+    labels = {"state_names": problem.state_names, "action_names": problem.action_names}
+    problem = with_notes(problem, **vars(notes) | labels)
     if final is not None:
         problem = problem.replace(final_reward=_by_state(problem, final))
     if (goals := _flags(problem, asked.must_reach, "goal state")) is not None:
         problem = problem.replace(must_reach=goals)
-    if (starts := _flags(problem, start, "start state")) is None:
+    return _started(problem, model, start)
+
+
+def _criterion(arguments: Mapping[str, Any]) -> Chosen:
+    long_run = arguments.get("long_run", False)
+    return choose(arguments.get("discount"), arguments.get("horizon"), long_run)
+
+
+def _notes(
+    model: ModelFile, limits: Mapping[str, Constraint], minimize: str | None, maximize: str | None
+) -> Notes:
+    """All but the labels, for this choice of the goal and of further limits."""
+    notes = model.saved.notes if model.saved else Notes(logged=model.logged)
+    column = minimize or maximize
+    asked = (column, -1 if minimize else 1) if column else (notes.goal, notes.sign)
+    goal, sign = model.goal or asked
+    columns = {name: _column_of(limit) for name, limit in limits.items()}
+    if restated := notes.chances & {column, *columns, *columns.values()}:
+        raise ValueError(
+            f"{min(restated)!r} limits a chance, and is no longer a signal: change its limit with "
+            "replace(thresholds=), or by a sweep"
+        )
+    if model.accruing is None:
+        return dataclasses.replace(notes, goal=goal, sign=sign)
+    uses = [*columns.items(), ("reward", goal)]
+    kept = (notes.accruing or frozenset()) & model.constraints.keys() - columns.keys()
+    accruing = frozenset(kept).union(name for name, used in uses if used in model.accruing)
+    return dataclasses.replace(notes, goal=goal, sign=sign, accruing=accruing)
+
+
+def _column_of(limit: Constraint) -> str | None:
+    signal = getattr(limit, "signal", None)
+    return signal if isinstance(signal, str) else None
+
+
+def _resolved(model: ModelFile, limit: Constraint) -> Constraint:
+    """With the signal that it names. A saved one brings its final values."""
+    if (column := _column_of(limit)) is None:
+        return limit
+    final = model.saved.finals.get(column) if model.saved and limit.final is None else limit.final
+    return dataclasses.replace(limit, signal=model.signal(column), final=final)
+
+
+def _started(problem: CMDP, model: ModelFile, start: Any) -> CMDP:
+    if (starts := _flags(problem, start, "start state")) is not None:
+        if absent := set(model.absent) and set(label_texts(start)) & set(model.absent):
+            raise ValueError(f"the start state {min(absent)!r} has no rows for step 0")
+        return with_notes(problem.replace(initial=starts / starts.sum()), may_start=None)
+    if model.has_start or model.goal or model.logged is not None:
         return problem
-    if absent := set(model.absent) and set(label_texts(start)) & set(model.absent):
-        raise ValueError(f"the start state {min(absent)!r} has no rows for step 0")
-    return problem.replace(initial=starts / starts.sum())
+    may_start = notes_of(problem).may_start
+    if may_start is None:
+        may_start = np.broadcast_to(model.arguments.get("initial", 1), problem.num_states) > 0
+    return with_default_start(problem, may_start)
 
 
 def read_constraints(given: Any) -> Mapping[str, Constraint]:
@@ -169,13 +228,11 @@ def _by_state(problem: CMDP, given: Any) -> np.ndarray:
     return values
 
 
-def _negated(signal: Any, what: str) -> Any:
+def negated(signal: Any, what: str) -> Any:
     if isinstance(signal, ByStep):
-        return ByStep([_negated(own, what) for own in signal.values])
+        return ByStep([negated(own, what) for own in signal.values])
     if isinstance(signal, Listed):
-        return Listed(
-            _negated(signal.expected, what), signal.outcomes and signal.outcomes.times(-1)
-        )
+        return Listed(negated(signal.expected, what), signal.outcomes and signal.outcomes.times(-1))
     return 0.0 - checks.as_floats(signal, what)
 
 

@@ -110,7 +110,8 @@ class Exploration:
                 f"{_growth(self.states.labels)} Cap it in your function, or raise max_states."
             )
         if len(self._moves) % 32 == 0:
-            require_problem_fits(len(self.states), len(self.actions), self.rows, 0)
+            actions_each = len(self.owner) // len(self.states)
+            require_problem_fits(len(self.states), actions_each, self.rows, 0)
         self._tick(lambda: f"{len(self.states):,} states and {self.rows:,} transitions")
 
 

@@ -1,11 +1,11 @@
 """A model as a function that says what can happen in one state."""
 
 import difflib
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from rescrl_jax.core.progress import ticking
 from rescrl_jax.io.building import Asked, ModelFile
@@ -34,30 +34,19 @@ def explore(
         found = Exploration(starts, checks.whole(most, "max_states", least=1), tick)
         found.run(outcomes, _actions_of(actions, is_terminal))
     states, owner = Values(found.states.labels), np.array(found.owner, int)
-    for state in map(
-        states.__getitem__, np.flatnonzero(np.bincount(owner, None, len(states)) == 0)
-    ):
-        if terminal is not True and not is_terminal(state):
-            raise ValueError(
-                f"state {state!r} has no action with an outcome. If nothing follows it, name it in "
-                "terminal=, or pass terminal=True."
-            )
-    if not len(owner):
-        raise ValueError("every start is terminal, so there is nothing to choose")
-    for state in named - found.states.keys():
-        warnings.warn(f"the terminal state {state!r} is never reached", stacklevel=3)
+    _require_ends(states, owner, is_terminal, named, is_any=terminal is True)
     initial = np.zeros(len(states))
     initial[found.starts] = checks.non_negative(list(starts.values()), "a chance in start")
     if isinstance(start, Mapping):
         checks.distribution(initial, "start", initial.shape)
 
-    (chance, successor), own = found.moves(), np.arange(len(owner))
-    which = np.repeat(own, np.diff([0, *found.ends]))  # each row's pair
-    sums, by_time = np.bincount(which, chance, len(own)), _by_time(found, rates)
+    (chance, successor), numbers = found.moves(), np.arange(len(owner))
+    which = np.repeat(numbers, np.diff([0, *found.ends]))  # each row's pair
+    sums, by_time = np.bincount(which, chance, len(owner)), _by_time(found, rates)
     clock = sums.max() or 1.0
     if rates:
         # Uniformisation (Jensen 1953): time ticks at the highest rate. A spare tick stays put.
-        which, successor = np.append(which, own), np.append(successor, owner)
+        which, successor = np.append(which, numbers), np.append(successor, owner)
         chance = np.append(chance, clock - sums) / clock
     elif (wrong := abs(sums - 1) > checks.ROUNDING).any():
         place, total = found.place(wrong.argmax()), sums[wrong.argmax()]
@@ -65,9 +54,9 @@ def explore(
     else:
         chance = chance / checks.renormaliser(sums)[which]
     pairs = owner * len(found.actions) + found.action
-    if (twice := np.bincount(pairs)[pairs] > 1).any():
+    if (twice := pd.Index(pairs).duplicated()).any():
         raise ValueError(f"{found.place(twice.argmax())}: that action is listed more than once")
-    rows = Rows(pairs[which], successor, chance, states, Values(found.actions.labels))
+    rows = Rows(pairs[which], successor, chance, states, Values(found.actions.labels)).compacted()
     together = {names: found.place_of_row(row) for names, row in found.names.items()}
     together |= {frozenset([name]): place for name, (_, place) in by_time.items()}
     names = sorted({name for names in together for name in names}, key=str)
@@ -76,13 +65,37 @@ def explore(
         _require_spelling(name, names, together)
         values = found.column(name)
         if rates:
-            values = np.pad(values, (0, len(own)))
+            values = np.pad(values, (0, len(owner)))
             values += by_time[name][0][which] / clock if name in by_time else 0
             values *= clock if asked.long_run else 1
         return rows.signal(values)
 
     accruing = frozenset(by_time) if rates else None
-    return ModelFile(rows.arguments(initial), names, signal, accruing=accruing)
+    return ModelFile(rows.arguments(initial), names, signal, accruing=accruing, has_start=True)
+
+
+def _require_ends(
+    states: Values,
+    owner: np.ndarray,
+    is_terminal: Callable[[Any], Any],
+    named: set[Any],
+    is_any: bool,
+) -> None:
+    """`owner` is each pair's state. With `is_any`, every state that has no pair is terminal."""
+    for number in np.flatnonzero(np.bincount(owner, minlength=len(states)) == 0):
+        if not is_any and not is_terminal(states[number]):
+            raise ValueError(
+                f"state {states[number]!r} has no action with an outcome. If nothing follows it, "
+                "name it in terminal=, or pass terminal=True."
+            )
+    if not len(owner):
+        raise ValueError("every start is terminal, so there is nothing to choose")
+    # After a slip in its name, episodes would go on past the state that was meant.
+    if missed := named.difference(states):
+        raise ValueError(
+            f"the terminal state {min(missed, key=str)!r} is never reached. Check its name, or if "
+            "that may be so, give terminal= as a test of a state."
+        )
 
 
 def _ends(terminal: Any) -> tuple[Callable[[Any], Any], set[Any]]:

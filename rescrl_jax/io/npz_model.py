@@ -1,10 +1,10 @@
 """A model, or a whole problem, as NumPy arrays. Nothing is ever unpickled."""
 
-import itertools
 import json
 import warnings
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ import scipy.sparse
 from numpy.lib import format as npy
 
 from rescrl_jax.files import atomically, require_known_format
-from rescrl_jax.io.building import ModelFile, Reading, label_texts
+from rescrl_jax.io.building import ModelFile, Reading, Saved, label_texts, negated
+from rescrl_jax.io.stored_labels import decode_labels, encode_labels
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
@@ -22,20 +23,24 @@ from rescrl_jax.model.interface import (
     final_values,
     goals_of,
     matrices_of,
+    notes_of,
     outcomes_of,
     signal_of,
 )
-from rescrl_jax.model.labels import as_texts
+from rescrl_jax.model.labels import Slots, are_values, as_texts
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Listed, Outcomes
 from rescrl_jax.model.steps import ByStep
 
-# Version 2 adds the criteria other than the discounted one, and version 3 signals by transition
-# and the states that an episode must reach. A problem is written in the lowest that holds it.
-FORMAT_VERSION = 3
+# Version 2 adds the criteria other than the discounted one, version 3 signals by transition and
+# the states that an episode must reach, and version 4 the problem's notes.
+FORMAT_VERSION = 4
 _OUTCOMES = ("starts", "successors", "values", "shares", "elsewhere", "which")
 _SPARSE = ("transitions_data", "transitions_indices", "transitions_indptr", "transitions_shape")
-_OPTIONAL = ("discount", "initial", "action_mask", "state_names", "action_names")
+_LABELS = ("state_names", "action_names")
+_OPTIONAL = ("discount", "initial", "action_mask", *_LABELS)
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _KINDS = {"at_least": 1, "at_most": -1}
 _DEFAULTS: dict[str, Any] = {"hard": False, "scale": 1.0, "per_step": False}
 
@@ -43,58 +48,119 @@ _DEFAULTS: dict[str, Any] = {"hard": False, "scale": 1.0, "per_step": False}
 def write_npz_problem(problem: CMDP, path: Path) -> None:
     matrices, which = matrices_of(problem)
     matrix = scipy.sparse.vstack(matrices, "csr") if len(matrices) > 1 else matrices[0]
-    constraints = [
+    parts = matrix.data, matrix.indices, matrix.indptr, matrix.shape
+    arrays: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        **dict(zip(_SPARSE, parts, strict=True)),
+        "constraints": json.dumps(_limit_entries(problem)),
+        **{name: value for name in _OPTIONAL if (value := getattr(problem, name)) is not None},
+    }
+    arrays |= {name: as_texts(arrays[name]) for name in _LABELS if name in arrays}
+    reward, *signals = (signal_of(problem, k) for k in range(1 + len(problem.constraint_names)))
+    changing = {_utility(k): signal for k, signal in enumerate(signals) if signal.ndim == 3}
+    constant = [0 * signal[0] if signal.ndim == 3 else signal for signal in signals]
+    arrays |= {"reward": reward, **changing, **_note_arrays(notes_of(problem))}
+    arrays["utilities"] = np.reshape(constant, (-1, problem.num_states, problem.num_actions))
+    if goals_of(problem) is not None:
+        arrays["must_reach"] = goals_of(problem)
+    if problem.long_run:
+        arrays["long_run"] = True
+    if problem.horizon:
+        names = "reward", "action_mask", "counted"
+        timed = [name for name in names if np.ndim(arrays.get(name, 0)) == 3]
+        final = final_values(problem).T
+        arrays |= {"horizon": problem.horizon, "by_step": np.array([*timed, *changing], str)}
+        arrays |= {"final_reward": final[0], "final_utilities": final[1:]}
+        arrays |= {"transitions_of_step": which} if len(matrices) > 1 else {}
+    for index, outcomes in outcomes_of(problem).items():
+        arrays |= _outcome_arrays(outcomes, index)
+    with atomically(path) as scratch:
+        np.savez_compressed(scratch, **arrays)
+
+
+def _limit_entries(problem: CMDP) -> list[dict[str, Any]]:
+    limits = constraints_of(problem)
+    return [
         {
             "name": rule.name,
             "kind": "at_least" if rule.sign > 0 else "at_most",
             "threshold": float(threshold),
             "hard": rule.hard,
-            "scale": "threshold" if rule.relative else float(scale),
+            "scale": "threshold" if rule.relative else float(unit),
             "per_step": rule.per_step,
         }
-        for rule, threshold, scale in zip(
-            constraints_of(problem).rules,
-            problem.thresholds,
-            constraints_of(problem).units,
-            strict=True,
+        for rule, threshold, unit in zip(
+            limits.rules, problem.thresholds, limits.units, strict=True
         )
     ]
-    parts, outcomes = (
-        (matrix.data, matrix.indices, matrix.indptr, matrix.shape),
-        outcomes_of(problem),
+
+
+def _outcome_arrays(outcomes: Outcomes | None, index: int | str) -> dict[str, np.ndarray]:
+    parts = {f"outcomes_{index}_{part}": getattr(outcomes, part, None) for part in _OUTCOMES}
+    return {name: array for name, array in parts.items() if array is not None}
+
+
+def _note_arrays(notes: Notes) -> dict[str, Any]:
+    """What version 4 adds. `_read_notes` is its inverse."""
+    arrays: dict[str, Any] = {"logged": notes.logged, "may_start": notes.may_start}
+    entry: dict[str, Any] = {"goal": notes.goal, "sign": notes.sign}
+    entry["accruing"] = None if notes.accruing is None else sorted(notes.accruing)
+    entry["chances"] = sorted(notes.chances)
+    for name in _LABELS:
+        labels = getattr(notes, name)
+        if isinstance(labels, Slots):
+            arrays["slots"], entry[name] = labels.table, encode_labels(labels.names)
+        elif are_values(labels):
+            entry[name] = encode_labels(labels)
+    for name, limit in notes.at_risk.items():  # there is at most one
+        entry["counted"] = {"name": name, "sign": limit.sign, "threshold": float(limit.threshold)}
+        expected, outcomes = limit.signal
+        arrays["counted"] = expected.values if isinstance(expected, ByStep) else expected
+        arrays |= {"counted_final": limit.final, **_outcome_arrays(outcomes, "counted")}
+    arrays["notes"] = json.dumps(entry, separators=(",", ":")).encode()
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _read_notes(arrays: dict[str, Any], shape: tuple[int, ...]) -> Notes:
+    """Take out what version 4 adds, for a problem of so many (states, actions)."""
+    entry = json.loads(arrays.pop("notes").item())
+    labels: dict[str, Any] = {n: decode_labels(entry[n]) for n in _LABELS if n in entry}
+    tables = {name: arrays.pop(name, None) for name in ("logged", "may_start", "slots")}
+    for name, table in tables.items():
+        wanted, kinds = (shape[:1], "b") if name == "may_start" else (shape, "iu")
+        if table is not None and (table.shape != wanted or table.dtype.kind not in kinds):
+            raise ValueError(f"{name!r} does not fit the problem")
+    if any(len(set(names)) < len(names) for names in labels.values()):
+        raise ValueError("a label repeats")
+    if (slots := tables.pop("slots")) is not None:
+        if slots.min() < -1 or slots.max() >= len(labels["action_names"]):
+            raise ValueError("a slot holds an action that has no name")
+        labels["action_names"] = Slots(labels["action_names"], slots)
+    if any(len(labels.get(name, range(n))) != n for name, n in zip(_LABELS, shape, strict=True)):
+        raise ValueError("the labels do not fit the problem")
+    if entry["sign"] not in (1, -1) or not isinstance(entry["goal"], str):
+        raise ValueError("the goal needs a name, and a sign of 1 or -1")
+    at_risk = {}
+    if counted := entry.get("counted"):
+        signal = _with_outcomes(arrays.pop("counted"), "counted", arrays)
+        at_risk[counted["name"]] = Constraint(
+            signal if isinstance(signal, Listed) else Listed(signal, None),
+            counted["threshold"],
+            counted["sign"],
+            final=arrays.pop("counted_final", None),
+            **_DEFAULTS,
+        )
+    return Notes(
+        goal=entry["goal"],
+        sign=entry["sign"],
+        accruing=None if entry["accruing"] is None else frozenset(entry["accruing"]),
+        chances=frozenset(entry["chances"]),
+        at_risk=at_risk,
+        **labels | tables,
     )
-    arrays: dict[str, Any] = {
-        "format_version": 3 if outcomes else 1 if problem.criterion == "discounted" else 2,
-        **dict(zip(_SPARSE, parts, strict=True)),
-        "constraints": json.dumps(constraints),
-        **{name: value for name in _OPTIONAL if (value := getattr(problem, name)) is not None},
-    }
-    arrays |= {
-        name: as_texts(arrays[name]) for name in arrays.keys() & {"state_names", "action_names"}
-    }
-    signals = [signal_of(problem, k) for k in range(1 + len(constraints))]
-    changing = {_utility(k): own for k, own in enumerate(signals[1:]) if own.ndim == 3}
-    constant = [0 * own[0] if own.ndim == 3 else own for own in signals[1:]]
-    arrays |= {"reward": signals[0], **changing}
-    arrays["utilities"] = np.reshape(constant, (-1, problem.num_states, problem.num_actions))
-    if goals_of(problem) is not None:
-        arrays |= {"format_version": 3, "must_reach": goals_of(problem)}
-    if problem.long_run:
-        arrays["long_run"] = True
-    if problem.horizon:
-        timed = [name for name in ("reward", "action_mask") if np.ndim(arrays.get(name, 0)) == 3]
-        final = final_values(problem).T
-        arrays |= {"horizon": problem.horizon, "by_step": np.array([*timed, *changing], str)}
-        arrays |= {"final_reward": final[0], "final_utilities": final[1:]}
-        arrays |= {"transitions_of_step": which} if len(matrices) > 1 else {}
-    for (k, own), part in itertools.product(outcomes.items(), _OUTCOMES):
-        if getattr(own, part) is not None:
-            arrays[f"outcomes_{k}_{part}"] = getattr(own, part)
-    with atomically(path) as scratch:
-        np.savez_compressed(scratch, **arrays)
 
 
-def _with_outcomes(signal: Any, index: int, arrays: dict[str, Any]) -> Any:
+def _with_outcomes(signal: Any, index: int | str, arrays: dict[str, Any]) -> Any:
     """The reward (0) or a constraint's signal, with what version 3 adds to it."""
     parts = [arrays.pop(f"outcomes_{index}_{part}", None) for part in _OUTCOMES]
     if parts[0] is None:
@@ -148,31 +214,64 @@ def read_npz_model(path: Path, reading: Reading) -> ModelFile:
     arguments |= {"must_reach": arrays.pop("must_reach", None)} if version > 2 else {}
     arguments |= {name: arrays.pop(name) for name in ("transitions", *_OPTIONAL) if name in arrays}
 
-    constraints, is_saved = {}, "constraints" in arrays
-    if is_saved:
-        try:
-            stored = json.loads(str(arrays.pop("constraints")))
-            if version > 2:
-                arrays["reward"] = _with_outcomes(arrays["reward"], 0, arrays)
-            finals = arrays.pop("final_utilities", None) if version > 1 else None
-            for i, (entry, signal) in enumerate(zip(stored, arrays.pop("utilities"), strict=True)):
-                signal = arrays.pop(_utility(i), signal) if version > 1 else signal
-                signal = _with_outcomes(signal, 1 + i, arrays) if version > 2 else signal
-                entry["final"] = None if finals is None else finals[i]
-                name, sign = entry.pop("name"), _KINDS[entry.pop("kind")]
-                constraints[name] = Constraint(signal, sign=sign, **_DEFAULTS | entry)
-                arrays.setdefault(name, signal)
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"its 'constraints' are not as save_problem writes them: {error}"
-            ) from None
+    if "constraints" in arrays:
+        return _saved_model(arguments, arrays, version)
+    signal = _by_name(arrays)
+    has_start = "initial" in arguments
+    return ModelFile(arguments, list(arrays), signal, has_free_order=True, has_start=has_start)
 
-    def signal_named(name: str) -> np.ndarray:
-        if name not in arrays:
-            raise checks.unknown("array", name, arrays)
-        return arrays[name]
 
-    return ModelFile(arguments, list(arrays), signal_named, constraints, (), not is_saved)
+def _saved_model(arguments: dict[str, Any], arrays: dict[str, Any], version: int) -> ModelFile:
+    try:
+        constraints = _read_constraints(arrays, version)
+        reward = arrays.pop("reward")
+        shape = np.shape(reward.values if isinstance(reward, ByStep) else reward)[-2:]
+        reward = _with_outcomes(reward, 0, arrays) if version > 2 else reward
+        notes = _read_notes(arrays, shape) if version > 3 else Notes()
+    except _MALFORMED as error:
+        raise ValueError(
+            f"its 'constraints' or 'notes' are not as save_problem writes them: {error}"
+        ) from None
+    labels = {name: getattr(notes, name) for name in _LABELS if getattr(notes, name) is not None}
+    # The goal goes by its own name and sign, unless a constraint has taken that name.
+    signals = {notes.goal: reward if notes.sign > 0 else negated(reward, "reward")}
+    signals |= {name: limit.signal for name, limit in constraints.items()}
+    finals = {name: limit.final for name, limit in constraints.items() if limit.final is not None}
+    if arguments.get("final_reward") is not None:
+        finals.setdefault(notes.goal, notes.sign * arguments["final_reward"])
+    accruing = notes.accruing
+    if accruing and "reward" in accruing:
+        accruing |= {notes.goal}
+    return ModelFile(
+        arguments | labels,
+        list(signals | arrays),
+        _by_name(signals | arrays),
+        constraints,
+        accruing=accruing,
+        has_start=notes.may_start is None,
+        saved=Saved(notes, reward, finals),
+    )
+
+
+def _read_constraints(arrays: dict[str, Any], version: int) -> dict[str, Constraint]:
+    stored, constraints = json.loads(str(arrays.pop("constraints"))), {}
+    finals = arrays.pop("final_utilities", None) if version > 1 else None
+    for i, (entry, signal) in enumerate(zip(stored, arrays.pop("utilities"), strict=True)):
+        signal = arrays.pop(_utility(i), signal) if version > 1 else signal
+        signal = _with_outcomes(signal, 1 + i, arrays) if version > 2 else signal
+        entry["final"] = None if finals is None else finals[i]
+        name, sign = entry.pop("name"), _KINDS[entry.pop("kind")]
+        constraints[name] = Constraint(signal, sign=sign, **_DEFAULTS | entry)
+    return constraints
+
+
+def _by_name(signals: dict[str, Any]) -> Callable[[str], Any]:
+    def signal_named(name: str) -> Any:
+        if name not in signals:
+            raise checks.unknown("array", name, signals)
+        return signals[name]
+
+    return signal_named
 
 
 def _load(path: Path) -> dict[str, Any]:

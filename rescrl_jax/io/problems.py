@@ -51,7 +51,7 @@ def load_problem(
             name, as in `{"damage": at_most("damage", 3)}`. They join those of a saved problem,
             and replace any of the same name.
         start: a state's label, or several to start in uniformly. The default is every state
-            that is not terminal, or what an .npz holds.
+            that has not ended, or what an .npz holds.
         terminal: the labels of a CSV's states that have no rows, because nothing follows them.
         minimize: a column whose negative takes the place of `reward`.
         maximize: a column that takes the place of `reward`.

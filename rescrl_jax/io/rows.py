@@ -1,5 +1,6 @@
 """A model as a list of outcomes, which is how every reader but that of arrays holds it."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from rescrl_jax.model.labels import Slots
 from rescrl_jax.model.memory import require_problem_fits
 from rescrl_jax.model.outcomes import listed
 
 Table = Callable[[Callable[[Any], Any]], Any]
+# A table by (state, action) gives way to slots if it is this large, and they are this much smaller.
+_LARGE, _SAVING = 250_000, 4
 
 
 def _for_all_steps(make: Callable[[Any], Any]) -> Any:
@@ -31,6 +35,22 @@ class Rows:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.states), len(self.actions)
+
+    def compacted(self) -> "Rows":
+        """With each state's actions in slots, if a column for each name would waste much memory."""
+        states, actions = self.shape
+        if states * actions < _LARGE:
+            return self
+        pairs, pair_of_row = np.unique(self.pair, return_inverse=True)
+        state, action = np.divmod(pairs, actions)
+        slot = np.arange(len(pairs)) - np.searchsorted(state, state)
+        if actions < _SAVING * (width := int(slot.max()) + 1):
+            return self
+        table = np.full((states, width), -1, np.int32)
+        table[:, 0] = 0  # a state with no rows rests by the first action, as it does without slots
+        table[state, slot] = action
+        pair = (state * width + slot)[pair_of_row]
+        return dataclasses.replace(self, pair=pair, actions=Slots(self.actions, table))
 
     def arguments(self, initial: np.ndarray) -> dict[str, Any]:
         """Of `CMDP.from_arrays`."""

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.model import checks
-from rescrl_jax.model.labels import Names, are_values, numbers_of, several
+from rescrl_jax.model.labels import Names, action_labels, are_values, numbers_of, several
 from rescrl_jax.model.memory import require_problem_fits
 from rescrl_jax.model.outcomes import Listed, Outcomes
 
@@ -28,8 +28,8 @@ class Space:
 
     def pair(self, row: int | np.integer) -> str:
         state, action = divmod(int(row), self.actions)
-        name = repr(self.action_names[action]) if self.action_names else action
-        return f"{self.state(state)}, action {name}"
+        (name,) = action_labels(self.action_names, state, action).tolist()
+        return f"{self.state(state)}, action {name!r}"
 
 
 def is_sparse(value: Any) -> bool:

@@ -24,6 +24,16 @@ def is_traced(value: Any) -> bool:
     )
 
 
+def is_unchanged(given: Any, present: Any) -> bool:
+    """Whether these are known to be the same numbers, in the same shape."""
+    if is_traced((given, present)) or scipy.sparse.issparse(given):
+        return given is present
+    try:
+        return bool(np.array_equal(np.asarray(given, np.float64), present))
+    except (TypeError, ValueError):
+        return False
+
+
 def array_module(*values: Any) -> Any:
     """NumPy where possible, because JAX would round float64 data to its current precision."""
     return jax.numpy if any(isinstance(x, jax.Array) for x in jax.tree.leaves(values)) else np

@@ -18,11 +18,13 @@ from rescrl_jax.model.criteria import choice
 from rescrl_jax.model.criteria.criterion import Criterion
 from rescrl_jax.model.criteria.discounted import Discounted
 from rescrl_jax.model.criteria.horizon import FiniteHorizon, HorizonByRows
-from rescrl_jax.model.labels import Names, Notes
+from rescrl_jax.model.labels import Names, action_labels
 from rescrl_jax.model.memory import require_horizon_fits
 from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, transitions_from
+from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
+from rescrl_jax.model.starts import default_start
 from rescrl_jax.model.steps import ByStep, Signal, SignalReader, Timed
 
 
@@ -43,8 +45,6 @@ class CMDP:
     initial: Array  # (state,)
     action_mask: Any  # (state, action) or (step, state, action), or None to allow all
     _rules: tuple[Rule, ...] = field(metadata={"static": True})
-    state_names: Names = field(metadata={"static": True})
-    action_names: Names = field(metadata={"static": True})
     criterion: choice.Name = field(default="discounted", metadata={"static": True})
     _timed: Timed | None = None  # with a horizon, unless each (step, state) has a row of its own
     _idle: Array | None = None  # see `Episodic.idle`
@@ -80,7 +80,8 @@ class CMDP:
             reward: by state (S,), by state and action (S, A), or by transition. Any may be sparse.
             discount: γ, in [0, 1]. With no horizon, 1 asks for the totals of a whole episode.
             constraints: a name for each `at_least` or `at_most`.
-            initial: the start distribution ρ. The default is uniform.
+            initial: the start distribution ρ. The default is uniform, and for an episode or a
+                horizon it leaves out the states that have ended.
             action_mask: (S, A), false where an action is unavailable. Its data is ignored.
             action_first: tables by transition are in pymdptoolbox's order, (A, S, S).
             state_names: labels that results and errors use.
@@ -98,33 +99,27 @@ class CMDP:
         space = moves.space
         read = SignalReader(space, steps, moves.at, moves.which is not None, action_first)
         signals, finals = [read(reward, "reward")], [read.final(final_reward, "final_reward")]
-        rules, thresholds, scales = [], [], []
         for label, given in constraints.items():
             signals.append(read(given.signal, f"the signal of {label!r}").times(given.sign))
             finals.append(given.sign * read.final(given.final, f"the final value of {label!r}"))
-            relative = isinstance(given.scale, str) and given.scale == "threshold"
-            rules.append(Rule(label, given.sign, given.hard, given.per_step, relative))
-            thresholds.append(_threshold(given.threshold, rules[-1]))
-            what = f"the scale of {label!r}"
-            scales.append(
-                checks.single(checks.positive(1 if relative else given.scale, what), what)
-            )
+        rules, thresholds, scales = _read_limits(constraints)
         constant, changing, outcomes = zip(*signals, strict=True)
-        return cls(
+        may_start = np.ones(space.states, bool) if initial is None else None
+        problem = cls(
             transitions_from(kernels_for(moves.matrices, steps), moves.which, steps),
             checks.array_module(constant).stack(constant, axis=-1),
-            checks.as_floats(scales, "scale"),
-            checks.as_floats(thresholds, "threshold"),
+            scales,
+            thresholds,
             discount,
             arrays.read_initial(initial, space),
             space.mask,
-            _allowed(tuple(rules), name),
-            space.state_names,
-            space.action_names,
+            _allowed(rules, name),
             name,
             Timed(changing, checks.array_module(finals).stack(finals, axis=-1)) if steps else None,
             _outcomes=outcomes if any(outcomes) else None,
-        )._reaching(must_reach)
+            _notes=Notes(space.state_names, space.action_names, may_start=may_start),
+        )
+        return problem._reaching(must_reach)._started()
 
     @classmethod
     def from_function(
@@ -257,50 +252,116 @@ class CMDP:
         `transitions` has any form that `from_arrays` takes, or is a vector that takes the place of
         `transition_matrix().data`. Traced ones must keep to the present non-zeros. A signal that
         was given by transition keeps its value on each, so its expectation follows the new chances.
+
+        A signal that is given back as it is, as in `utilities=problem.utilities`, stays by
+        transition. A change that would falsify the count of a `chance_limit` is refused.
         """
         problem = self._with_criterion(discount, horizon, long_run)._reaching(must_reach)
-        space = arrays.Space(
-            self.num_states, self.num_actions, self.action_mask, self.state_names, self.action_names
-        )
         if transitions is not None:
-            moves = replaced_moves(problem._transitions, transitions, space, problem.horizon)
-            problem = dataclasses.replace(problem, _transitions=moves)
-        steps = problem.horizon if problem._timed else None
-        rows_change = steps is not None and problem._transitions.which is not None
-        read = SignalReader(space, steps, problem._step_matrices(), rows_change)
-        names, outcomes = self.constraint_names, self._outcomes or (None,) * (1 + len(self._rules))
-        changes: dict[str, Any] = {}
-        signals = {
-            k: problem._under_its_transitions(own)
-            for k, own in enumerate(outcomes)
-            if own and transitions is not None
-        }
-        if reward is not None:
-            signals[0] = read(_like(reward, self.reward), "reward")
-        if utilities is not None:
-            present = self.utilities
-            for i, signal in checks.by_constraint(utilities, names, "utilities").items():
-                own = read(_like(signal, present[i]), f"the signal of {names[i]!r}")
-                signals[1 + i] = own.times(self._rules[i].sign)
-        changes["_signals"] = _with_columns(self._signals, {k: x[0] for k, x in signals.items()})
-        outcomes = tuple(signals[k].outcomes if k in signals else x for k, x in enumerate(outcomes))
-        changes["_outcomes"] = outcomes if any(outcomes) else None
-        finals = {} if final_reward is None else {0: read.final(final_reward, "final_reward")}
-        if (timed := problem._timed) and (signals or finals):
-            changing = [signals[k][1] if k in signals else x for k, x in enumerate(timed.signals)]
-            changes["_timed"] = Timed(tuple(changing), _with_columns(timed.final, finals))
+            problem = problem._with_moves(transitions)
+        given = self._changed_signals(reward, utilities)
+        if given or final_reward is not None or transitions is not None:
+            problem = problem._with_signals(given, final_reward, moved=transitions is not None)
         if thresholds is not None:
-            given = checks.by_constraint(thresholds, names, "thresholds")
-            checked = {i: _threshold(value, self._rules[i]) for i, value in given.items()}
-            changes["thresholds"] = _with_columns(self.thresholds, checked)
-        if initial is not None:
-            changes["initial"] = arrays.read_initial(initial, space)
-        return dataclasses.replace(problem, **changes)
+            problem = problem._with_thresholds(thresholds)
+        if initial is not None and not checks.is_unchanged(initial, self.initial):
+            return problem._with_start(initial)
+        model = "_transitions", "_signals", "_timed", "criterion"
+        is_kept = all(getattr(problem, part) is getattr(self, part) for part in model)
+        return problem if is_kept or initial is not None else problem._started()
+
+    @property
+    def _space(self) -> arrays.Space:
+        names = self.state_names, self.action_names
+        return arrays.Space(self.num_states, self.num_actions, self.action_mask, *names)
+
+    def _noting(self, **changes: Any) -> "CMDP":
+        return dataclasses.replace(self, _notes=dataclasses.replace(self._notes, **changes))
+
+    def _started(self) -> "CMDP":
+        """With the default start for its present model and criterion, unless one was given."""
+        if (candidates := self._notes.may_start) is None:
+            return self
+        initial: Any = default_start(self, candidates)
+        return dataclasses.replace(self, initial=initial)
+
+    def _with_start(self, given: Any) -> "CMDP":
+        initial = arrays.read_initial(given, self._space)
+        is_counted = self._notes.chances and not checks.is_traced((initial, self.initial))
+        if is_counted and initial[self.initial == 0].any():
+            raise self._notes.stale_counter("start")
+        return dataclasses.replace(self._noting(may_start=None), initial=initial)
+
+    def _with_thresholds(self, thresholds: Any) -> "CMDP":
+        given = checks.by_constraint(thresholds, self.constraint_names, "thresholds")
+        checked = {i: _threshold(value, self._rules[i]) for i, value in given.items()}
+        for index, value in checked.items():
+            if (name := self._rules[index].name) in self._notes.chances:
+                is_chance = (value >= 0) & (value <= 1)
+                checks.require(is_chance, value, f"the threshold of {name!r}", "a chance in [0, 1]")
+        return dataclasses.replace(self, thresholds=_with_columns(self.thresholds, checked))
+
+    def _with_moves(self, transitions: Any) -> "CMDP":
+        moves = replaced_moves(self._transitions, transitions, self._space, self.horizon)
+        problem, notes = dataclasses.replace(self, _transitions=moves), self._notes
+        if checks.is_traced(moves) or not (notes.chances or notes.logged is not None):
+            return problem
+        is_timed = self.horizon and (moves.which is not None or self._transitions.which is not None)
+        for step in range(self.horizon or 1) if is_timed else [0]:
+            old, new = self.transition_matrix(step), problem.transition_matrix(step)
+            if notes.chances and ((new != 0) > (old != 0)).nnz:
+                raise notes.stale_counter("set of possible moves")
+            if (new != old).nnz:  # so they no longer rest on a log
+                problem = problem._noting(logged=None)
+        return problem
+
+    def _changed_signals(self, reward: Any, utilities: Any) -> dict[int, Any]:
+        """Those that differ from the present ones: the reward (0), and each constraint's."""
+        given = {} if reward is None else {0: (reward, self.reward)}
+        if utilities is not None:
+            named = checks.by_constraint(utilities, self.constraint_names, "utilities")
+            tables = self.utilities
+            given |= {1 + i: (signal, tables[i]) for i, signal in named.items()}
+        return {
+            column: _like(signal, present)
+            for column, (signal, present) in given.items()
+            if not checks.is_unchanged(signal, present)
+        }
+
+    def _with_signals(self, given: dict[int, Any], final_reward: Any, moved: bool) -> "CMDP":
+        """If the transitions have `moved`, signals by transition get new expectations."""
+        timed, outcomes = self._timed, self._outcomes or (None,) * (1 + len(self._rules))
+        steps = self.horizon if timed else None
+        rows_change = steps is not None and self._transitions.which is not None
+        read = SignalReader(self._space, steps, self._step_matrices(), rows_change)
+        signals = {k: self._under_its_transitions(x) for k, x in enumerate(outcomes) if x and moved}
+        for column, signal in given.items():
+            if column == 0:
+                signals[0] = read(signal, "reward")
+                continue
+            rule = self._rules[column - 1]
+            if rule.name in self._notes.chances:
+                raise self._notes.stale_counter("signal")
+            signals[column] = read(signal, f"the signal of {rule.name!r}").times(rule.sign)
+        finals = {} if final_reward is None else {0: read.final(final_reward, "final_reward")}
+        if timed and (signals or finals):
+            changing = (signals[k][1] if k in signals else x for k, x in enumerate(timed.signals))
+            timed = Timed(tuple(changing), _with_columns(timed.final, finals))
+        outcomes = tuple(signals[k].outcomes if k in signals else x for k, x in enumerate(outcomes))
+        constant = _with_columns(self._signals, {k: x.constant for k, x in signals.items()})
+        # Another reward is no longer the column that was named as the goal.
+        is_renamed = 0 in given and not checks.is_traced(signals[0])
+        return dataclasses.replace(
+            self._noting(goal="reward", sign=1) if is_renamed else self,
+            _signals=constant,
+            _timed=timed,
+            _outcomes=outcomes if any(outcomes) else None,
+        )
 
     def _reaching(self, states: Any) -> "CMDP":
         if states is not None and self.criterion != "episodic":
             raise ValueError("must_reach is for whole episodes, which have discount=1")
-        space = arrays.Space(self.num_states, self.num_actions, None, self.state_names)
+        space = self._space
         goals = self._goals if states is None else arrays.read_states(states, "must_reach", space)
         return dataclasses.replace(self, _goals=goals if self.criterion == "episodic" else None)
 
@@ -329,11 +390,10 @@ class CMDP:
             long_run = self.long_run
         if not long_run:
             discount = self.discount if discount is None and not self.long_run else discount
-        name, discount, steps = choice.choose(
-            discount, horizon, False if long_run is None else long_run
-        )
-        if self._notes.accruing is not None and name != self.criterion:
-            raise ValueError("the problem was made from rates, for its own criterion: make it anew")
+        chosen = choice.choose(discount, horizon, False if long_run is None else long_run)
+        present = choice.Chosen(self.criterion, self.discount, self.horizon)
+        self._notes.require_criterion_kept(present, chosen)
+        name, discount, steps = chosen
         rules = _allowed(self._rules, name)
         problem = dataclasses.replace(self, criterion=name, discount=discount, _rules=rules)
         if steps == self.horizon:
@@ -351,6 +411,20 @@ class CMDP:
         timed = timed or Timed((None,) * count, np.zeros((self.num_states, count)))
         kernel = transitions_from([kernel], None, steps)
         return dataclasses.replace(problem, _transitions=kernel, _timed=timed if steps else None)
+
+    @property
+    def state_names(self) -> Names:
+        return self._notes.state_names
+
+    @property
+    def action_names(self) -> Names:
+        """One for each column of the tables. See `action_names_in` for a model held in slots."""
+        return self._notes.action_names
+
+    def action_names_in(self, state: int) -> list[Any]:
+        """The action of each column in the state of this number, or None for an empty slot."""
+        state = checks.whole(state, "state", most=self.num_states - 1)
+        return action_labels(self.action_names, state, np.arange(self.num_actions)).tolist()
 
     @property
     def horizon(self) -> int | None:
@@ -462,8 +536,7 @@ class CMDP:
     def _unlabelled(self, samples: bool = False) -> "CMDP":
         """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
         outcomes = self._outcomes if samples or self._sampler else None
-        bare = dataclasses.replace(self, state_names=None, action_names=None, _notes=Notes())
-        return dataclasses.replace(bare, _outcomes=outcomes)
+        return dataclasses.replace(self, _outcomes=outcomes, _notes=Notes())
 
 
 def _checked(constraints: Mapping[str, Constraint] | None) -> Mapping[str, Constraint]:
@@ -476,6 +549,19 @@ def _checked(constraints: Mapping[str, Constraint] | None) -> Mapping[str, Const
             "constraints must map names to constraints, as in {'cost': rc.at_most(cost, 3.0)}"
         )
     return constraints
+
+
+def _read_limits(constraints: Mapping[str, Constraint]) -> tuple[tuple[Rule, ...], Array, Array]:
+    """Their rules, thresholds and scales."""
+    rules, thresholds, scales = [], [], []
+    for label, given in constraints.items():
+        relative = isinstance(given.scale, str) and given.scale == "threshold"
+        rules.append(Rule(label, given.sign, given.hard, given.per_step, relative))
+        thresholds.append(_threshold(given.threshold, rules[-1]))
+        what = f"the scale of {label!r}"
+        scales.append(checks.single(checks.positive(1 if relative else given.scale, what), what))
+    numbers = checks.as_floats(thresholds, "threshold"), checks.as_floats(scales, "scale")
+    return tuple(rules), *numbers
 
 
 def _allowed(rules: tuple[Rule, ...], criterion: str) -> tuple[Rule, ...]:

@@ -18,7 +18,7 @@ from rescrl_jax.model.constraints import Rule
 from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
-from rescrl_jax.model.labels import Notes
+from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
@@ -45,7 +45,8 @@ def by_rows(problem: CMDP) -> CMDP:
         own and dataclasses.replace(own, final=problem.discount * criterion.timed.final[:, k])
         for k, own in enumerate(problem._outcomes)
     )
-    return dataclasses.replace(rows, _timed=None, state_names=None, _outcomes=outcomes)
+    notes = dataclasses.replace(problem._notes, state_names=None, may_start=None)
+    return dataclasses.replace(rows, _timed=None, _notes=notes, _outcomes=outcomes)
 
 
 def criterion_of(problem: CMDP) -> Compiled:
@@ -68,7 +69,12 @@ def notes_of(problem: CMDP) -> Notes:
 
 
 def with_notes(problem: CMDP, **changes: Any) -> CMDP:
-    return dataclasses.replace(problem, _notes=dataclasses.replace(problem._notes, **changes))
+    return problem._noting(**changes)
+
+
+def with_default_start(problem: CMDP, candidates: np.ndarray) -> CMDP:
+    """The problem with a start among these states, as `starts.default_start` chooses it."""
+    return problem._noting(may_start=candidates)._started()
 
 
 def final_values(problem: CMDP) -> Any:

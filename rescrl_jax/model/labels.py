@@ -1,12 +1,12 @@
-"""What a problem calls its states, its actions and its goal. No solver reads any of it."""
+"""What a problem calls its states and its actions. No solver reads any of it."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rescrl_jax.model import checks
 
@@ -33,22 +33,44 @@ class LazyValues(Sequence):
         return iter(self._made())
 
 
+class Slots(Sequence):
+    """The actions of a model in which each state has a few of very many names.
+
+    A column of the problem's tables is then a slot, whose action depends on the state. As a
+    sequence these are the slots' numbers, and `action_labels` gives the names.
+    """
+
+    def __init__(self, names: Sequence[Any], table: np.ndarray) -> None:
+        self.names = names
+        self.table = table  # (state, slot) an index of `names`, or −1 for an empty slot
+
+    def __len__(self) -> int:
+        return self.table.shape[1]
+
+    def __getitem__(self, index: Any) -> Any:
+        return range(len(self))[index]
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, Slots) and tuple(self.names) == tuple(other.names)
+        return is_alike and np.array_equal(self.table, other.table)  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self.table.shape)
+
+
 def are_values(names: Any) -> bool:
-    return isinstance(names, Values | LazyValues)
+    return isinstance(names, Values | LazyValues | Slots)
 
 
-@dataclass(frozen=True)
-class Notes:
-    """What a report needs to know of where a problem came from."""
+def action_labels(names: Names, states: ArrayLike, actions: ArrayLike) -> np.ndarray:
+    """The labels of the actions of these (state, action) pairs, in one row.
 
-    goal: str = "reward"
-    sign: int = 1  # −1 if the reward is minus the goal
-    # In continuous time, the limits whose signals are earned by the unit of time, and "reward".
-    accruing: frozenset[str] | None = None
-    logged: Any = field(default=None, compare=False)  # (state, action) the rows of its log
-    chances: frozenset[str] = frozenset()  # the limits that `chance_limit` made
-    # By the name of the latest of those, the constraint whose place it took.
-    at_risk: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    `names` is a problem's `action_names`. An empty slot has the label None.
+    """
+    states, actions = np.broadcast_arrays(states, actions)
+    if isinstance(names, Slots):
+        return labels_at([*names.names, None], names.table[states, actions])
+    return labels_at(names, actions)
 
 
 def labels_at(names: Names, numbers: Any) -> np.ndarray:
@@ -74,10 +96,11 @@ def numbers_of(names: Any, labels: list[Any], what: str) -> list[int]:
     places = {name: number for number, name in enumerate(names)} if labels else {}
     if any(label not in places for label in labels):
         places = {str(name): number for name, number in places.items()} | places
+    # A file keeps a value of the user's own class as something else, which prints alike.
     for label in labels:
-        if label not in places:
+        if label not in places and str(label) not in places:
             raise checks.unknown(what, label, names)
-    return [places[label] for label in labels]
+    return [places[label if label in places else str(label)] for label in labels]
 
 
 def parts_of(label: Any, name: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from rescrl_jax.host.graphs import reached
 from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import meaning_of, notes_of
-from rescrl_jax.model.labels import labels_at, parts_of
+from rescrl_jax.model.labels import action_labels, labels_at, parts_of
 
 OWN_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "logged"
 
@@ -28,8 +28,10 @@ def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
         columns: dict[str, Any] = {}
         columns |= {"draw": draw, "weight": weight} if run.status == Status.NEEDS_MIXTURE else {}
         columns |= {"step": step[0]} if step else {}
-        columns |= _with_parts("state", problem.state_names, state, columns)
-        columns |= _with_parts("action", problem.action_names, action, columns)
+        columns |= _with_parts("state", labels_at(problem.state_names, state), columns)
+        columns |= _with_parts(
+            "action", action_labels(problem.action_names, state, action), columns
+        )
         columns |= {"chance": table[taken], "share": weight * visits[taken[:-1]] * table[taken]}
         columns |= {} if logged is None else {"logged": logged[state, action]}
         frames.append(pd.DataFrame(columns))
@@ -65,14 +67,13 @@ def _ends(problem: CMDP) -> np.ndarray:
     return (mask.sum(axis=1) == 1) & ~(is_busy & mask).any(axis=1)
 
 
-def _with_parts(
-    name: str, names: Any, numbers: np.ndarray, taken: dict[str, Any]
-) -> dict[str, Any]:
+def _with_parts(name: str, labels: np.ndarray, taken: dict[str, Any]) -> dict[str, Any]:
     """A column of labels, and one for each of their parts."""
-    if names is None:
-        return {name: numbers}
-    distinct, places = np.unique(numbers, return_inverse=True)
-    labels = [{name: own} | parts_of(own, name) for own in labels_at(names, distinct)]
-    frame = pd.DataFrame(labels, columns=None if labels else [name]).iloc[places]
+    if labels.dtype != object:
+        return {name: labels}
+    numbers: dict[Any, int] = {}
+    places = [numbers.setdefault(label, len(numbers)) for label in labels]
+    rows = [{name: label} | parts_of(label, name) for label in numbers]
+    frame = pd.DataFrame(rows, columns=None if rows else [name]).iloc[places]
     used = {*OWN_COLUMNS, *taken} - {name}
     return {f"{name}_{key}" if key in used else key: own.to_numpy() for key, own in frame.items()}

@@ -3,7 +3,7 @@
 import functools
 import html
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixtu
 from rescrl_jax.host.records import Mixture
 from rescrl_jax.io.text import printable
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import NoRelaxation, with_checked_alpha
 from rescrl_jax.model.interface import (
     constraints_of,
     meaning_of,
@@ -23,11 +24,16 @@ from rescrl_jax.model.interface import (
 )
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.reports.policies import visited_table
-from rescrl_jax.reports.tables import number, table_text
+from rescrl_jax.reports.tables import number, table_html, table_text
 from rescrl_jax.reports.text import Table, Telling
 from rescrl_jax.reports.wording import support_words
 from rescrl_jax.solving import solve
+from rescrl_jax.sweeps.points import apply_point
+from rescrl_jax.sweeps.results import settings_of
 from rescrl_jax.sweeps.variables import MIXTURE, choose_variables
+
+if TYPE_CHECKING:
+    import xarray
 
 
 def report(problem: CMDP, solution: Any, cost: Any = None) -> "Report":
@@ -35,18 +41,44 @@ def report(problem: CMDP, solution: Any, cost: Any = None) -> "Report":
 
     Args:
         problem: the one that was solved.
-        solution: from `solve`, or one run of a sweep, as in `results.sel(alpha=0.1)`.
+        solution: from `solve`, or one run of a sweep, as in `results.sel(alpha=0.1)`. A run's
+            own thresholds, scales, discount and α take the place of the problem's and the cost's.
         cost: the one that it was solved with. Without it, what being deterministic costs is found
             with the limits held where they were loosened to.
     """
     if not isinstance(problem, CMDP):
         raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
+    if hasattr(solution, "data_vars"):
+        solution = _by_its_constraints(solution, problem)
     run = one_run(solution)
     shapes = policy_shape(problem), (len(problem.constraint_names),)
     if (np.shape(run.policy), np.shape(run.relaxation)) != shapes:
         raise ValueError(f"the solution is not one run on {problem!r}")
+    if run.status == Status.NEEDS_MIXTURE and not run.mixture:
+        raise ValueError("this run's answer is its mixture, which was not kept")
+    if not isinstance(solution, Solution):
+        problem, cost = _as_swept(problem, cost, settings_of(solution))
     rounding = max(1e-9, 8 * float(np.finfo(run.reward_value.dtype).eps))
     return Report(in_float64(problem), run, rounding, cost)
+
+
+def _by_its_constraints(run: "xarray.Dataset", problem: CMDP) -> "xarray.Dataset":
+    """A sweep of several problems has the constraints of them all, in the order first met."""
+    names = list(problem.constraint_names)
+    is_among = "constraint" in run.dims and set(names) <= set(run["constraint"].values)
+    return run.sel(constraint=names) if is_among and "instance" in run.coords else run
+
+
+def _as_swept(problem: CMDP, cost: Any, settings: dict[str, float]) -> tuple[CMDP, Any]:
+    """The problem and the cost that a run with these settings solved."""
+    if "discount" in settings:
+        problem = problem.replace(discount=settings["discount"])
+    if cost is None or isinstance(cost, NoRelaxation):
+        settings = {name: x for name, x in settings.items() if name.partition(".")[0] != "alpha"}
+    else:
+        cost = with_checked_alpha(cost, problem.constraint_names)
+    point = {name: np.asarray(value) for name, value in settings.items()}
+    return apply_point(point, problem, cost, None)[:2]
 
 
 def one_run(given: Any) -> Solution:
@@ -139,11 +171,11 @@ class Report:
             if isinstance(line, str):
                 return f"<p>{html.escape(printable(line))}</p>"
             cells = [[number(x) if isinstance(x, float) else x for x in row] for row in line.rows]
-            return pd.DataFrame(cells, columns=line.header).to_html(index=False)
+            return table_html(pd.DataFrame(cells, columns=line.header))
 
         parts = [
             *map(shown, filter(None, self._lines)),
-            self.policy.to_html(index=False, max_rows=20),
+            table_html(self.policy, max_rows=20),
         ]
         # The classes keep a notebook from reading users' dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

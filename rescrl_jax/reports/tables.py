@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Sequence
 
+import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -13,6 +14,12 @@ from rescrl_jax.io.text import printable
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value + 0.0:.5g}"
+
+
+def table_html(table: pd.DataFrame, max_rows: int | None = None) -> str:
+    table = table.rename(columns=printable)
+    formatters = dict.fromkeys(table.select_dtypes(exclude="number").columns, printable)
+    return table.to_html(index=False, max_rows=max_rows, formatters=formatters)
 
 
 def table_text(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

@@ -8,12 +8,20 @@ import numpy as np
 
 from rescrl_jax.analysis.conflicts import best_holding, in_conflict
 from rescrl_jax.analysis.values import most_of
-from rescrl_jax.core.solution import OPTIMAL, Solution, Status
+from rescrl_jax.core.solution import OPTIMAL, Solution, Status, tables_of
 from rescrl_jax.host.records import Mixture
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import constraints_of, meaning_of, notes_of
+from rescrl_jax.model.interface import constraints_of, goals_of, meaning_of, notes_of
+from rescrl_jax.model.labels import action_labels
 from rescrl_jax.reports.tables import number
-from rescrl_jax.reports.wording import goal_words, limit_text, limit_words, rates_of, with_rate
+from rescrl_jax.reports.wording import (
+    goal_words,
+    limit_text,
+    limit_words,
+    rates_of,
+    start_words,
+    with_rate,
+)
 
 _FAR = 0.2  # the share by which a long-run mean must differ from a discounted rate to be shown
 
@@ -33,12 +41,11 @@ class Telling:
     pricing: str  # how to loosen less
     remarks: tuple[str, ...]  # that come before the gap
 
-    @property
-    def labels(self) -> tuple[Any, Any]:
-        """Of the states and of the actions."""
-        problem = self.problem
-        states, actions = range(problem.num_states), range(problem.num_actions)
-        return problem.state_names or states, problem.action_names or actions
+    def _state(self, state: int) -> Any:
+        return self.problem.state_names[state] if self.problem.state_names else state
+
+    def _action(self, state: int, action: int) -> Any:
+        return action_labels(self.problem.action_names, state, action)[0]
 
     def lines(self, run: Solution) -> Lines:
         status = Status(int(run.status))
@@ -46,6 +53,8 @@ class Telling:
             yield from self._constraints(run, status)
             yield from self._randomising(run)
             yield from self._compare_with_long_run(run)
+        yield from start_words(self.problem)
+        yield from self._waiting(run)
         name, value = (
             goal_words(self.problem),
             notes_of(self.problem).sign * float(run.reward_value),
@@ -77,11 +86,8 @@ class Telling:
             ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
         )
         yield ""
-        if status == Status.INFEASIBLE and best_holding(problem, constraints.hard) > -np.inf:
-            yield "Only a policy that randomises can meet the hard limits. This one comes close."
-        elif status == Status.INFEASIBLE:
-            conflict = ", ".join(in_conflict(problem, run))
-            yield f"These hard constraints cannot be met: {conflict}. This policy comes closest."
+        if status == Status.INFEASIBLE:
+            yield self._explain_conflict(run)
         elif status not in (*OPTIMAL, Status.FEASIBLE):
             yield from self._explain_misses(run)
         else:
@@ -89,6 +95,34 @@ class Telling:
             goal, verb = notes_of(problem).goal, "gain" if notes_of(problem).sign > 0 else "save"
             yield f"A price is what one more unit of loosening would {verb} in {goal}."
         yield ""
+
+    def _explain_conflict(self, run: Solution) -> str:
+        problem, hard = self.problem, constraints_of(self.problem).hard
+        conflict = ", ".join(in_conflict(problem, run))
+        if not best_holding(problem, hard) > -np.inf:
+            return f"These hard constraints cannot be met: {conflict}. This policy comes closest."
+        # A run with no cost loosens nothing, so it holds every limit as if it were hard.
+        if not np.any(run.relaxation) and not best_holding(problem, np.ones_like(hard)) > -np.inf:
+            return (
+                f"These limits conflict, so no policy meets them: {conflict}. This one comes "
+                "closest. With a cost, such as QuadraticCost (--alpha), they give way at a price."
+            )
+        return "Only a policy that randomises can meet the hard limits. This one comes close."
+
+    def _waiting(self, run: Solution) -> Lines:
+        """An episode may also end by staying where that is free, although there is a way on."""
+        problem = self.problem
+        is_free = problem.criterion == "episodic" and goals_of(problem) is None
+        if not is_free or run.status == Status.NONFINITE:
+            return
+        model: Any = meaning_of(problem).on_host()
+        staying = sum(weight * model.follow(table).staying for weight, table in tables_of(run))
+        if len(states := model.could_leave(staying > 1e-9)):
+            yield (
+                f"With chance {number(staying[states].sum())} the policy waits for ever where that "
+                f"is free, as in state {self._state(states[0])}. If it must get to a goal, name "
+                "that with must_reach= (--must-reach)."
+            )
 
     def _beyond(self, limits: Any, totals: Any) -> np.ndarray:
         """By how much each total is on the wrong side of its limit, where that is not rounding."""
@@ -129,10 +163,10 @@ class Telling:
         yield self.pricing
 
     def _randomising(self, run: Solution) -> Lines:
-        policy, (states, actions) = np.asarray(run.policy), self.labels
         if run.status == Status.NEEDS_MIXTURE and run.mixture:
             yield from self._mixture(run.mixture)
             return
+        policy = np.asarray(run.policy)
         mixed = np.argwhere((policy > 0).sum(axis=-1) > 1)
         places = "(step, state) pairs" if self.problem.horizon else "states"
         if not len(mixed):
@@ -143,16 +177,17 @@ class Telling:
             yield f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {places}:"
         for place in map(tuple, mixed[: len(self.problem.constraint_names)]):
             row, when = policy[place], f"step {place[0]}, " * (policy.ndim > 2)
-            chances = (f"{actions[a]} {number(row[a])}" for a in row.nonzero()[0])
-            yield f"  {when}{states[place[-1]]}: {', '.join(chances)}"
+            chances = (f"{self._action(place[-1], a)} {number(row[a])}" for a in row.nonzero()[0])
+            yield f"  {when}{self._state(place[-1])}: {', '.join(chances)}"
         yield ""
 
     def _mixture(self, mixture: Mixture) -> Lines:
-        (states, actions), used = self.labels, mixture.weights > 0
+        used = mixture.weights > 0
         differing = np.flatnonzero(np.ptp(mixture.actions[used], axis=0))
         yield "Draw one of these policies at the start, and keep to it."
-        for weight, own in zip(mixture.weights[used], mixture.actions[used], strict=True):
-            listed = "; ".join(f"{states[s]}: {actions[own[s]]}" for s in differing[:5])
+        for weight, actions in zip(mixture.weights[used], mixture.actions[used], strict=True):
+            choices = (f"{self._state(s)}: {self._action(s, actions[s])}" for s in differing[:5])
+            listed = "; ".join(choices)
             yield f"  with chance {number(weight)}, {listed}{'; …' * (len(differing) > 5)}"
         yield "They are whole in solution.mixture (--out)."
         yield ""

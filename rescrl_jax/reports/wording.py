@@ -14,9 +14,11 @@ from rescrl_jax.model.interface import (
     meaning_of,
     notes_of,
 )
+from rescrl_jax.model.labels import labels_at
 from rescrl_jax.reports.tables import number
 
 _FEW = 10
+_LISTED = 5
 
 
 def total_words(problem: CMDP) -> str:
@@ -27,6 +29,22 @@ def total_words(problem: CMDP) -> str:
         return "per unit of time in the long run"
     words = {"episodic": "total over an episode", "long_run": "per step in the long run"}
     return words.get(problem.criterion, "discounted total")
+
+
+def start_words(problem: CMDP) -> list[str]:
+    """Where it starts, unless that is one state which the user named."""
+    initial = np.asarray(problem.initial)
+    states = np.flatnonzero(initial)
+    if len(states) == 1 and notes_of(problem).may_start is None:
+        return []
+    shown = labels_at(problem.state_names, states[:_LISTED])
+    listed = ", ".join(map(str, shown)) + ", …" * (len(states) > _LISTED)
+    if len(states) == 1:
+        return [f"It starts in state {listed}."]
+    how = "with equal chances" if np.ptp(initial[states]) == 0 else "by the given chances"
+    if len(states) == problem.num_states:
+        return [f"It starts in any state, {how}."]
+    return [f"It starts in one of {len(states):,} states, {how}: {listed}."]
 
 
 def limit_text(problem: CMDP, index: int) -> str:

@@ -1,28 +1,33 @@
 """A limit on the chance that a total breaks its threshold, by adding the total to the state."""
 
 import collections
-import dataclasses
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
+from rescrl_jax.analysis.values import precisely
 from rescrl_jax.host.graphs import reached
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.model import checks
+from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.interface import constraints_of, final_values, goals_of, notes_of, with_notes
-from rescrl_jax.model.labels import Values, labels_at
+from rescrl_jax.model.labels import Slots, Values, labels_at
 from rescrl_jax.model.memory import memory_limit
-from rescrl_jax.model.steps import ByStep
+from rescrl_jax.model.outcomes import Listed
+from rescrl_jax.model.steps import ByStep, SignalReader
 from rescrl_jax.risk.moves import Moves, in_units, moves_of, require_totals
+from rescrl_jax.solving import solve
 
 Used = collections.namedtuple("Used", "state used")
 Begun = collections.namedtuple("Begun", "state used begun")
-_WIDER = 30  # of the largest steps, by which an episode's cap is wider for a signal of both signs
+# In an episode, a total of both signs has no bound. It is followed for so many of its largest
+# steps, using the first width past which no policy goes with more than a negligible chance.
+_WIDTHS = (32, 128, 512, 2048, 8192)
+_NEGLIGIBLE = 1e-10
 
 
 class _Levels(NamedTuple):
@@ -45,6 +50,7 @@ def chance_limit(
 
     That takes the place of the limit on its mean, under the same name. Each state is a named tuple
     of the old `state` and the amount `used` so far, which stops growing once the outcome is sure.
+    That count is for this horizon, start and signal, so `replace` refuses to change those.
 
     Args:
         problem: with a horizon, or of whole episodes.
@@ -64,21 +70,28 @@ def chance_limit(
     worse, total = -limits.rules[index].sign, float(limits.totals[index])
     final = final_values(problem)[:, 1 + index] if problem.horizon else np.zeros(problem.num_states)
     amounts = [worse * own for own in (*(own.earned[1 + index] for own in layers), final)]
-    _require_room(problem, layers, amounts, worse * total, unit)
-    *steps, last = in_units(amounts, unit, name)
-    levels = _levels(problem, steps, last, worse * total / unit)
-    if levels.sticks:
-        warnings.warn(
-            f"{name!r} has both signs, and an episode has no set length. So a total that passes "
-            f"{worse * levels.highest * unit:g} counts as breaking the limit, even if it returns",
-            stacklevel=2,
-        )
-    extension = _Extension(problem, layers, steps, levels, worse * unit)
+    for width in _WIDTHS:
+        _require_room(problem, layers, amounts, worse * total, unit, width)
+        *steps, last = in_units(amounts, unit, name)
+        levels = _levels(problem, steps, last, worse * total / unit, width)
+        extension = _Extension(problem, layers, steps, levels, worse * unit)
+        straying = extension.chance_of_straying() if levels.sticks else 0
+        if straying <= _NEGLIGIBLE:
+            break
+        # A total that is sure to pass more steps than there are states can be driven by a loop.
+        if width == _WIDTHS[-1] or (straying >= 1 - _NEGLIGIBLE and width > problem.num_states):
+            raise ValueError(
+                f"{name!r} has both signs, and within an episode a policy can take its total past "
+                f"{levels.highest * unit:g} or {levels.lowest * unit:g} with a chance of "
+                f"{straying:.2g}, so it cannot be counted. Use a horizon, or bound it in the model."
+            )
     hard = limits.rules[index].hard if hard is None else bool(hard)
     return extension.problem(name, chance, hard, last)
 
 
-def _levels(problem: CMDP, steps: list[np.ndarray], last: np.ndarray, limit: float) -> _Levels:
+def _levels(
+    problem: CMDP, steps: list[np.ndarray], last: np.ndarray, limit: float, width: int
+) -> _Levels:
     """Past either end, no later step can change whether the limit is kept."""
     allowed, length = math.floor(limit + 1e-9 * (1 + abs(limit))), problem.horizon
     up, down = (max(0, *(int(np.max(sign * own)) for own in steps)) for sign in (1, -1))
@@ -86,13 +99,18 @@ def _levels(problem: CMDP, steps: list[np.ndarray], last: np.ndarray, limit: flo
         rise, fall = length * up + max(0, last.max()), length * down + max(0, -last.min())
         ends = max(allowed - rise, -length * down), min(allowed + 1 + fall, length * up)
     else:
-        room = (abs(allowed) + _WIDER * max(up, down)) * bool(up and down)
+        room = (abs(allowed) + width * max(up, down)) * bool(up and down)
         ends = (allowed - room) * bool(down), (allowed + 1 + room) * bool(up)
     return _Levels(min(ends[0], 0), max(ends[1], 0), allowed, not length and bool(up and down))
 
 
 def _require_room(
-    problem: CMDP, layers: list[Moves], amounts: list[np.ndarray], limit: float, unit: float
+    problem: CMDP,
+    layers: list[Moves],
+    amounts: list[np.ndarray],
+    limit: float,
+    unit: float,
+    width: int,
 ) -> None:
     pairs, signals = problem.num_states * problem.num_actions, len(layers[0].earned)
     each = sum(len(own.pair) for own in layers) * (150 + 30 * signals)
@@ -100,7 +118,7 @@ def _require_room(
 
     def needed(unit: float) -> float:
         *steps, last = (np.ceil(own / unit) for own in amounts)
-        levels = _levels(problem, steps, last, limit / unit)
+        levels = _levels(problem, steps, last, limit / unit, width)
         return each * (levels.highest - levels.lowest + 1.0)
 
     if needed(unit) > (room := memory_limit()):
@@ -151,12 +169,38 @@ class _Extension:
             map(Begun, *parts, self._has_begun.tolist()) if has_prelude else map(Used, *parts)
         )
         actions = base.action_names or Values(range(base.num_actions))
+        if isinstance(actions, Slots):
+            actions = Slots(actions.names, actions.table[self._state])
         self._layers: list[tuple[Rows, np.ndarray]] = []
         for own, source, target in zip(layers, sources, targets, strict=True):
             move = (kept := np.flatnonzero(live[source])) % len(own.pair)
             pair = number[source[kept]] * base.num_actions + own.pair[move] % base.num_actions
             rows = Rows(pair, number[target[kept]], own.chance[move], labels, actions)
             self._layers.append((rows, own.earned[:, move]))
+
+    def chance_of_straying(self) -> float:
+        """The greatest chance, over all policies, that an episode's total gets to either end."""
+        rows = self._layers[0][0]
+        is_at_end = np.isin(self._level, (self._levels.lowest, self._levels.highest))
+        kept = ~is_at_end[rows.pair // rows.shape[1]]
+        rows = Rows(
+            rows.pair[kept], rows.successor[kept], rows.chance[kept], rows.states, rows.actions
+        )
+        reward = rows.signal(1.0 * is_at_end[rows.successor])
+        # It may rest anywhere, which naming every state as a goal says.
+        words = rows.arguments(self._initial) | {"must_reach": np.ones(len(is_at_end), bool)}
+        best = precisely(solve, CMDP.from_arrays(reward=reward, discount=1, **words))
+        return float(best.reward_value + best.gap)
+
+    def _counted(self, index: int) -> Constraint:
+        """The limit on the total of this constraint's signal, in the one form that files store."""
+        base, limits = self._base, constraints_of(self._base)
+        (signal, final), space = self._signal(1 + index), Space(*self._layers[0][0].shape)
+        read = SignalReader(space, base.horizon, lambda step: None, rows_change=False)
+        constant, changing, outcomes = read(signal, "the counted signal")
+        listed = Listed(constant if changing is None else ByStep(changing), outcomes)
+        total, sign = limits.totals[index], limits.rules[index].sign
+        return Constraint(listed, total, sign, hard=False, scale=1.0, per_step=False, final=final)
 
     def _by_step(self, each: list[Any]) -> Any:
         return ByStep(each) if len(each) > 1 else each[0]
@@ -184,8 +228,7 @@ class _Extension:
             )
             options = rule.sign, rule.hard, scale, rule.per_step, final
             constraints[rule.name] = Constraint(signal, base.thresholds[k], *options)
-        total = limits.totals[base.constraint_names.index(name)]
-        at_risk = {name: dataclasses.replace(constraints[name], threshold=total, per_step=False)}
+        at_risk = {name: self._counted(base.constraint_names.index(name))}
         signal, final = self._breaking(last)
         constraints[name] = Constraint(signal, chance, -1, hard, 1.0, False, final)
         each, (reward, final) = (
@@ -202,4 +245,5 @@ class _Extension:
         )
         logged = None if notes.logged is None else notes.logged[self._state]
         changes = {"chances": notes.chances | {name}, "at_risk": at_risk, "logged": logged}
-        return with_notes(new, **vars(notes) | changes)
+        kept = {"goal": notes.goal, "sign": notes.sign, "accruing": notes.accruing}
+        return with_notes(new, **kept, **changes)

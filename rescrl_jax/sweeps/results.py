@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,10 +15,12 @@ from rescrl_jax.core.solution import (
     Status,
 )
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.labels import labels_at
+from rescrl_jax.model.interface import notes_of
+from rescrl_jax.model.labels import Slots, as_texts, labels_at
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.plans import Work
+from rescrl_jax.sweeps.points import OF_THE_PROBLEM
 from rescrl_jax.sweeps.variables import MIXTURE, dimensions_of, value_of
 
 if TYPE_CHECKING:
@@ -126,7 +129,7 @@ class Results:
         axes["method"] = ("algorithm", methods) if "algorithm" in axes else methods[0]
         criteria = ", ".join(dict.fromkeys(problem.criterion for problem in grid.problems))
         attributes = {**attributes} | ({} if criteria == "discounted" else {"criterion": criteria})
-        attributes = {"format_version": version_of(attributes), **attributes}
+        attributes = {"format_version": version_of(attributes), **attributes, **_meaning(grid)}
         dataset = xarray.Dataset(variables, axes, attributes)
         inner = {
             "constraint": np.array(grid.constraints, str),
@@ -136,6 +139,8 @@ class Results:
             "state": _common({problem.state_names for problem in grid.problems}),
             "action": _common({problem.action_names for problem in grid.problems}),
         }
+        if {"state", "action"} <= set(dataset.dims):
+            dataset = dataset.assign_coords(_slot_names(grid))
         return dataset.assign_coords(
             {
                 name: np.arange(dataset.sizes[name]) if labels is None else np.asarray(labels)
@@ -143,6 +148,41 @@ class Results:
                 if name in dataset.dims
             }
         )
+
+
+def _meaning(grid: Grid) -> dict[str, Any]:
+    """Attributes that say what `reward_value` is, and which settings changed the problem."""
+    attributes: dict[str, Any] = {}
+    goals = {(notes.goal, notes.sign) for notes in map(notes_of, grid.problems)}
+    if len(goals) == 1 and goals != {("reward", 1)}:
+        attributes["goal"], attributes["goal_sign"] = goals.pop()
+    if swept := [
+        name for name in grid.over if _moves_the_optimum(name) and not name.startswith("alpha")
+    ]:
+        attributes["swept"] = json.dumps(swept)
+    return attributes
+
+
+def _moves_the_optimum(name: str) -> bool:
+    return name.partition(".")[0] in OF_THE_PROBLEM
+
+
+def settings_of(run: "xarray.Dataset") -> dict[str, float]:
+    """One run's values of the swept settings of its problem and its cost."""
+    for name in json.loads(run.attrs.get("swept", "[]")):
+        if name not in run.coords:
+            raise ValueError(f"the run has lost its value of {name!r}: select it without drop=True")
+    names = filter(_moves_the_optimum, map(str, run.coords))
+    return {name: float(run[name].item()) for name in names}
+
+
+def _slot_names(grid: Grid) -> dict[str, Any]:
+    """Where actions are held in slots, a coordinate with their names as text."""
+    slots, *others = (problem.action_names for problem in grid.problems)
+    if not isinstance(slots, Slots) or any(other != slots for other in others):
+        return {}
+    texts = np.array([*as_texts(slots.names), ""], object)
+    return {"action_name": (("state", "action"), texts[slots.table])}
 
 
 def version_of(attributes: Mapping[Any, Any]) -> int:

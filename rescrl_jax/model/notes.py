@@ -1,0 +1,64 @@
+"""What a problem means, beyond the numbers that solvers read."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rescrl_jax.model import checks
+from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.criteria.choice import Chosen
+from rescrl_jax.model.labels import Names
+
+
+@dataclass(frozen=True, eq=False)
+class Notes:
+    """One value, which `replace` and files carry whole. Compiled code never sees it."""
+
+    state_names: Names = None
+    action_names: Names = None
+    goal: str = "reward"
+    sign: int = 1  # −1 if the reward is minus the goal
+    # In continuous time, the limits whose signals are earned by the unit of time, and "reward".
+    accruing: frozenset[str] | None = None
+    logged: np.ndarray | None = None  # (state, action) the rows of its log
+    # (state,) if no start was given, the states among which one is drawn. See `default_start`.
+    may_start: np.ndarray | None = None
+    chances: frozenset[str] = frozenset()  # the limits that `chance_limit` made
+    # By the name of the latest of those, the constraint whose place it took.
+    at_risk: Mapping[str, Constraint] = field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        """JAX compares notes to find a compiled program, which may give them back."""
+        if not isinstance(other, Notes):
+            return NotImplemented
+        return self is other or all(
+            _is_same(getattr(self, part.name), getattr(other, part.name))
+            for part in dataclasses.fields(self)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.goal, self.sign, self.accruing, self.chances))
+
+    def require_criterion_kept(self, old: Chosen, new: Chosen) -> None:
+        """Uniformised rates and the counters of chance limits serve only one criterion."""
+        if self.accruing is not None and new.name != old.name:
+            raise ValueError("the problem was made from rates, for its own criterion: make it anew")
+        if self.chances and (new.name, new.steps) != (old.name, old.steps):
+            raise self.stale_counter("criterion or horizon")
+        if self.chances and not checks.is_unchanged(new.discount, 1):
+            raise self.stale_counter("discount")
+
+    def stale_counter(self, changed: str) -> ValueError:
+        return ValueError(
+            f"the chance limit on {min(self.chances)!r} counts a total in the state, and that "
+            f"count would be wrong with another {changed}. Make the change first, and then call "
+            "chance_limit."
+        )
+
+
+def _is_same(first: object, second: object) -> bool:
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return np.array_equal(np.asarray(first), np.asarray(second))
+    return first is second or first == second

@@ -1,0 +1,69 @@
+"""Where a problem starts if nobody has said."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from rescrl_jax.model import checks
+
+if TYPE_CHECKING:
+    from rescrl_jax.model.cmdp import CMDP
+
+Vector = np.ndarray | Array
+
+
+def default_start(problem: "CMDP", candidates: np.ndarray) -> Vector:
+    """Uniform over the candidates. An episode or a horizon leaves out those that have ended.
+
+    A start that has ended earns nothing, so it would water down every limit.
+    """
+    if problem.criterion not in ("episodic", "horizon"):
+        return candidates / candidates.sum()
+    live = candidates & ~_has_ended(problem)
+    chosen = 1.0 * checks.array_module(live).where(live.any(), live, candidates)
+    return chosen / chosen.sum()
+
+
+def _has_ended(problem: "CMDP") -> Vector:
+    """By state, whether it is in a closed class in which no action earns anything."""
+    pair, successor, is_possible = _moves(problem)
+    state, count = pair // problem.num_actions, problem.num_states
+    classes = np.arange(count)  # traced moves cannot be searched, so each state stands alone
+    if not checks.is_traced(is_possible):
+        from scipy.sparse.csgraph import connected_components  # a large import
+
+        edges = state[is_possible], successor[is_possible]
+        graph = scipy.sparse.csr_array((np.ones(len(edges[0]), bool), edges), (count, count))
+        classes = connected_components(graph, connection="strong")[1]
+    xp = checks.array_module(is_possible, problem._signals, problem._timed)
+    classes, earns = xp.asarray(classes), (problem._signals != 0).any(axis=-1)
+    matters = classes[state] != classes[successor]
+    if timed := problem._timed:
+        final = xp.asarray(timed.final)
+        matters = matters | (final[state] != final[successor]).any(axis=-1)
+        for by_step in timed.signals:
+            earns = earns if by_step is None else earns | (by_step != 0).any(axis=0)
+    is_busy = is_possible & (matters | xp.ravel(earns)[pair])
+    size = {"minlength" if xp is np else "length": count}
+    return xp.bincount(classes[state], xp.where(is_busy, 1.0, 0.0), **size)[classes] == 0
+
+
+def _moves(problem: "CMDP") -> tuple[Vector, Vector, Vector]:
+    """The pair and the successor of each entry of any step, and whether it can be taken."""
+    kernel, steps = problem._transitions, problem.horizon
+    if not checks.is_traced(kernel):
+        entries = (sum(kernel.matrices()[0]) if steps else kernel.to_scipy()).tocoo()
+        parts = [(entries.row, entries.col, entries.data)]
+    elif steps:
+        distinct = 1 if kernel.which is None else steps
+        parts = [kernel.kernel_at(step).entries() for step in range(distinct)]
+    else:
+        parts = [kernel.entries()]
+    xp, mask = checks.array_module(parts, problem.action_mask), problem.action_mask
+    pair, successor, chance = map(xp.concatenate, zip(*parts, strict=True))
+    if mask is None:
+        return pair, successor, chance > 0
+    is_available = xp.reshape(mask, (-1, problem.num_states * problem.num_actions)).any(axis=0)
+    return pair, successor, (chance > 0) & is_available[pair]
