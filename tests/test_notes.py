@@ -14,8 +14,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from typer.testing import CliRunner
 
 import rescrl_jax as rc
+from rescrl_jax.cli.main import app
 from rescrl_jax.model.interface import notes_of
 
 EXAMPLES, FORMAT4 = Path(__file__).parents[1] / "examples", Path(__file__).parent / "data/format4"
@@ -137,7 +139,7 @@ def behaviour(problem, run):
     return found
 
 
-@pytest.mark.filterwarnings("ignore:.*rounded against you", "ignore:.*may never end")
+@pytest.mark.filterwarnings("ignore:.*rounded against you", "ignore:cost has no effect")
 @pytest.mark.parametrize(
     ("seed", "make", "criterion"),
     [(seed, make, name) for make, names in SERVED.items() for seed, name in enumerate(names)],
@@ -264,14 +266,15 @@ def test_a_run_of_a_sweep_is_reported_with_its_own_numbers(settings, as_table, t
         maintenance(), cost, over={"row": over} if as_table else over, dtype="float64"
     )
     rc.save_results(results, tmp_path / "run.nc")
-    run = rc.load_results(tmp_path / "run.nc").squeeze()
+    place = dict.fromkeys(results.status.dims, 0)
+    run = rc.load_results(tmp_path / "run.nc").isel(place)
     truth = maintenance(**{name.partition(".")[0]: value for name, value in settings.items()})
     wanted = rc.report(truth, rc.solve(truth, rc.QuadraticCost(0.01)), rc.QuadraticCost(0.01))
     told = rc.report(maintenance(), run, cost)
     assert str(told).split("Gap")[0] == str(wanted).split("Gap")[0]
     pd.testing.assert_frame_equal(told.limits, wanted.limits)
     with pytest.raises(ValueError, match="lost its value"):
-        rc.report(maintenance(), results.squeeze(drop=True))
+        rc.report(maintenance(), results.isel(place, drop=True))
 
 
 def test_limits_that_conflict_are_said_to():
@@ -341,7 +344,6 @@ def test_a_terminal_state_that_is_never_reached_is_refused():
         rc.CMDP.from_function(wearing, "home", [0], discount=0.9, terminal="hoem")
 
 
-@pytest.mark.filterwarnings("ignore:.*may never end")
 def test_a_report_gives_the_chance_of_waiting_for_ever():
     words = {"discount": 1, "start": "shore", "terminal": ["home", "lake"]}
     problem = rc.load_problem(EXAMPLES / "crossing.csv", constraints=["fall<=0.05"], **words)
@@ -385,3 +387,24 @@ def test_actions_with_many_names_are_held_in_slots(tmp_path):
         assert list(told.policy["action"][:3]) == [1, 2, 3]
     rc.save_results(rc.sweep(large), tmp_path / "run.nc")
     assert set(rc.load_results(tmp_path / "run.nc").action_name.sel(state=7).values) == {"6", "8"}
+
+
+def test_slots_keep_their_names_in_logs_tables_and_the_command_line(tmp_path):
+    problem = ring(600, discount=0.9)
+    policy, key = rc.first_policy(problem), jax.random.key(0)
+    played = rc.sample_trajectories(problem, policy, key, 2, 9).to_frame()
+    assert_array_equal(played["action"], played["next_state"])
+    rows = [(s, (s + d) % 600, (s + d) % 600, d) for s in range(600) for d in (1, -1)]
+    log = pd.DataFrame(rows, columns=["state", "action", "next_state", "reward"])
+    assert notes_of(rc.CMDP.from_log(log, discount=0.9)).logged.shape == (600, 2)
+    log.assign(probability=1).to_csv(model := tmp_path / "ring.csv", index=False)
+    assert rc.load_problem(model, discount=0.9).num_actions == 2
+    words = ["solve", str(model), "--discount", "0.9", "--json", "--out", str(tmp_path / "out.csv")]
+    assert '"action_names": [["1", "599"]' in CliRunner().invoke(app, words).output
+    taken = pd.read_csv(tmp_path / "out.csv")
+    assert_array_equal(taken["action"], (taken["state"] + 1) % 600)
+
+
+def test_a_sweep_may_not_discount_a_chance_limit():
+    with pytest.raises(ValueError, match="Make the change first"):
+        rc.sweep(with_a_chance_limit(0, CRITERIA["horizon"]), over={"discount": [0.5, 1]})

@@ -16,7 +16,8 @@ LABELLED = rc.CMDP.from_arrays(
     0.7,
     {
         "a/b": rc.at_most(COST, 2, per_step=True, scale="threshold"),
-        "ü": rc.at_least(REWARD, -1, hard=True, scale=3),
+        "ü": rc.at_least(REWARD, -1, hard=True),
+        "c": rc.at_least(COST, -9, scale=3),
     },
     [0.2, 0.8, 0],
     [[1, 0], [1, 1], [0, 1]],

@@ -22,7 +22,7 @@ def default_start(problem: "CMDP", candidates: np.ndarray) -> Vector:
     if problem.criterion not in ("episodic", "horizon"):
         return candidates / candidates.sum()
     live = candidates & ~_has_ended(problem)
-    chosen = 1.0 * checks.array_module(live).where(live.any(), live, candidates)
+    chosen = checks.array_module(live).where(live.any(), live, candidates).astype(float)
     return chosen / chosen.sum()
 
 
@@ -54,7 +54,7 @@ def _moves(problem: "CMDP") -> tuple[Vector, Vector, Vector]:
     """The pair and the successor of each entry of any step, and whether it can be taken."""
     kernel, steps = problem._transitions, problem.horizon
     if not checks.is_traced(kernel):
-        entries = (sum(kernel.matrices()[0]) if steps else kernel.to_scipy()).tocoo()
+        entries = scipy.sparse.coo_array(sum(kernel.matrices()[0]) if steps else kernel.to_scipy())
         parts = [(entries.row, entries.col, entries.data)]
     elif steps:
         distinct = 1 if kernel.which is None else steps

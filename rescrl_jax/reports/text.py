@@ -116,7 +116,8 @@ class Telling:
         if not is_free or run.status == Status.NONFINITE:
             return
         model: Any = meaning_of(problem).on_host()
-        staying = sum(weight * model.follow(table).staying for weight, table in tables_of(run))
+        each = [weight * model.follow(table).staying for weight, table in tables_of(run)]
+        staying = np.sum(each, axis=0)
         if len(states := model.could_leave(staying > 1e-9)):
             yield (
                 f"With chance {number(staying[states].sum())} the policy waits for ever where that "

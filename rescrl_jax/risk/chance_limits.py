@@ -187,8 +187,7 @@ class _Extension:
             rows.pair[kept], rows.successor[kept], rows.chance[kept], rows.states, rows.actions
         )
         reward = rows.signal(1.0 * is_at_end[rows.successor])
-        # It may rest anywhere, which naming every state as a goal says.
-        words = rows.arguments(self._initial) | {"must_reach": np.ones(len(is_at_end), bool)}
+        words = rows.arguments(self._initial)
         best = precisely(solve, CMDP.from_arrays(reward=reward, discount=1, **words))
         return float(best.reward_value + best.gap)
 
