@@ -15,6 +15,7 @@ from awkward import KINDS
 from awkward_criteria import CRITERIA, answer_totals, audit_all, make_case, table_totals
 from manual import natural_gradient
 from oracles import random_transitions
+from rescrl_jax.core.solution import tables_of
 
 each_criterion = pytest.mark.parametrize("criterion", CRITERIA)
 WORDS = {"horizon": {"horizon": 6}, "episodic": {"discount": 1}, "long_run": {"long_run": True}}
@@ -190,7 +191,7 @@ def test_a_loop_that_costs_only_reward_is_no_way_to_avoid_a_risk():
 def test_any_policys_values_and_occupancy(criterion):
     for seed in range(8):
         problem = make_case(seed, "quadratic", criterion, disguises=[]).problem
-        optimal = np.asarray(rc.solve(problem, rc.QuadraticCost(1.0)).policy)
+        optimal = tables_of(rc.solve(problem, rc.QuadraticCost(1.0)))[0][1]
         uniform = problem.action_mask / problem.action_mask.sum(axis=1, keepdims=True)
         for policy in (optimal, (optimal + uniform) / 2):
             found, totals = rc.evaluate_policy(problem, policy), table_totals(problem, policy)[0]
@@ -235,6 +236,7 @@ def test_derivatives_under_jit_match_finite_differences(criterion):
     assert_allclose(jax.jit(jax.jacrev(outcomes))(0.3), (above - below) / 2e-6, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:record_every has no effect")
 def test_a_mixture_survives_jit_and_has_a_gradient():
     problem = lake(0.05, discount=1)
 

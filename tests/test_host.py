@@ -69,6 +69,7 @@ def test_real_models_match_the_outside_solvers(name):
     assert_allclose(hard.objective, highs(problem), rtol=1e-7)
 
 
+@pytest.mark.filterwarnings("ignore:record_every has no effect")
 def test_a_queue_is_right_with_jaxs_defaults_and_keeps_its_types():
     problem = rc.problems.queue(hard=True)
     with jax.enable_x64(False):

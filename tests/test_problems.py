@@ -63,7 +63,7 @@ def test_neglected_roads_all_become_poor_and_rebuilt_ones_never_do():
 @pytest.mark.parametrize("name", SMALL)
 def test_the_optimum_is_clarabels(name, hard):
     problem = SMALL[name](hard=hard)
-    solution = rc.solve(problem, rc.QuadraticCost(100.0))
+    solution = rc.solve(problem, None if hard else rc.QuadraticCost(100.0))
     assert solution.status == rc.Status.CONVERGED
     assert_allclose(solution.objective, clarabel(problem, quadratic(100.0)), rtol=1e-6)
     assert (solution.multiplier > 0).any()

@@ -111,7 +111,7 @@ def test_other_numbers_trace_nothing_in_a_compiled_exact_solve(one_trace):
         costs = rc.QuadraticCost(jnp.array([alpha]))
         found = jax.vmap(rc.solve, (None, 0))(problem.replace(thresholds=[threshold]), costs)
         assert_allclose(found.relaxation, 2 - threshold)
-    assert one_trace == ["start", "finish"]
+    assert one_trace == ["start", "ending"]
 
 
 def at_least_five(self):
@@ -223,5 +223,5 @@ def test_shapes_are_checked_where_one_part_hands_arrays_to_another():
         lambda: criterion.occupancy(policy.T),
         lambda: careless.occupancy(policy),
     ):
-        with pytest.raises(AssertionError, match="assert_shape"):
+        with pytest.raises(AssertionError, match="but must have"):
             wrong()

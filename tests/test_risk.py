@@ -240,3 +240,9 @@ def test_what_cannot_be_counted_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="It would fit with unit=0.01"):
         rc.chance_limit(waiting("days<=3"), "days", unit=1e-6)
     assert rc.chance_limit(waiting("days<=3"), "days", unit=0.01).num_states == 9
+
+
+@pytest.mark.parametrize(("limit", "chance"), [(0.5, 0), (0.4, 0), (0.3, 1)])
+def test_a_chance_limit_finds_its_unit(limit, chance):
+    problem = rc.chance_limit(repeated([0.1], f"load<={limit}", horizon=4)[0], "load", 1)
+    assert_allclose(rc.solve(problem).constraint_values, [chance])

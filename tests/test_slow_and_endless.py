@@ -102,8 +102,9 @@ def test_a_limit_says_how_often_a_loop_is_gone_round(earned, kind, threshold, be
 def test_a_goal_that_must_be_reached_rules_out_waiting_for_free(tmp_path):
     words = {"discount": 1, "state_names": ["home", "goal"]}
     problem = deterministic([[0, 1], [1, 1]], [[0, -2], [0, 0]], **words)
-    with pytest.warns(UserWarning, match="'home'.*must_reach"):
-        assert rc.solve(problem).objective == 0
+    waiting = rc.solve(problem)
+    assert waiting.objective == 0
+    assert "as in state home. If it must get to a goal" in str(rc.report(problem, waiting))
     rc.save_problem(problem.replace(must_reach=["goal"]), tmp_path / "trip.npz")
     solution = rc.solve(rc.load_problem(tmp_path / "trip.npz"))
     assert (solution.status, solution.objective) == (rc.Status.CONVERGED, -2)

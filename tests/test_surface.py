@@ -62,7 +62,7 @@ def members(name, kind):
 
 def describe(name, value):
     if inspect.ismodule(value):
-        for member in value.__all__:
+        for member in sorted(value.__all__):
             yield from describe(f"{name}.{member}", getattr(value, member))
     elif isinstance(value, enum.EnumType):
         yield from (f"{name}.{member.name} = {member.value}" for member in value)

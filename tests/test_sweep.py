@@ -30,7 +30,7 @@ def test_wide_batches_of_a_large_dense_problem_do_not_deadlock():
     table = 0.1 * base.transition_matrix().toarray() + 0.9 * np.eye(60).repeat(2, axis=0)
     problem = rc.CMDP.from_arrays(table.reshape(60, 2, 60), base.reward, 0.9)
     over = {"step_size": np.linspace(0.05, 0.2, 128)}
-    results = rc.sweep(problem, COST, rc.ResPGPD(0.2, 100), over=over, batch_size=32)
+    results = rc.sweep(problem, None, rc.ResPGPD(0.2, 100), over=over, batch_size=32)
     values = dense_values(problem, results.policy.values[77])[0]
     assert_allclose(results.reward_value[77], values[:, 0].mean())
 

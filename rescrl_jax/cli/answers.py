@@ -1,6 +1,7 @@
 """What `rescrl solve` makes of its runs, besides a report: a trade-off, JSON and a CSV."""
 
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -12,7 +13,7 @@ from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, tables_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import meaning_of, notes_of
-from rescrl_jax.model.labels import as_texts
+from rescrl_jax.model.labels import Slots, action_labels, as_texts
 from rescrl_jax.reports.wording import rates_of, total_words
 from rescrl_jax.sweeps.variables import choose_variables
 
@@ -35,6 +36,19 @@ class Runs:
         counts = self.problem.num_states, self.problem.num_actions
         each = zip(names, counts, strict=True)
         return tuple(np.array(as_texts(own), object) if own else np.arange(n) for own, n in each)
+
+    @functools.cached_property
+    def _action_texts(self) -> Any:
+        names = self.problem.action_names
+        return (
+            Slots(as_texts(names.names), names.table)
+            if isinstance(names, Slots)
+            else self.labels[1]
+        )
+
+    def actions_at(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The texts of the actions of these (state, action) pairs."""
+        return action_labels(self._action_texts, states, actions)
 
     def show_tradeoff(self, axis: str, pricing: str) -> None:
         sign = notes_of(self.problem).sign
@@ -90,6 +104,9 @@ def as_json(found: Runs) -> str:
         fields = {name: strict(getattr(run, name)) for name in choose_variables(None, False, False)}
         fields["status"] = Status(int(run.status)).name
         fields["is_optimal"] = bool(run.is_optimal)
+        if isinstance(found.problem.action_names, Slots):
+            pairs = np.indices(run.policy.shape[-2:])
+            labels["action_names"] = found.actions_at(*pairs).reshape(pairs[0].shape).tolist()
         if found.axis:
             labels[found.axis] = place
         if found.horizon:
@@ -109,7 +126,7 @@ def as_json(found: Runs) -> str:
 
 def policy_table(found: Runs, terminal: list[str]) -> pd.DataFrame:
     """A row for each action that a usable run takes. `occupancy` is the state's visits."""
-    tables, (states, actions) = [], found.labels
+    tables, states = [], found.labels[0]
     runs = [pair for pair in zip(found.runs, found.places, strict=True) if is_usable(pair[0])]
     draws = any(run.status == Status.NEEDS_MIXTURE for run, _ in runs)
     model = meaning_of(found.problem).on_host()
@@ -122,7 +139,9 @@ def policy_table(found: Runs, terminal: list[str]) -> pd.DataFrame:
             columns |= {
                 "state": states[state],
                 "action": np.where(
-                    np.isin(states[state], terminal), "", actions[action].astype(str)
+                    np.isin(states[state], terminal),
+                    "",
+                    found.actions_at(state, action).astype(str),
                 ),
                 "probability": policy[taken],
                 "occupancy": model.visits_of(policy)[taken[:-1]],

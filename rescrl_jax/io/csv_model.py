@@ -14,7 +14,7 @@ from rescrl_jax.io.rows import Rows
 from rescrl_jax.io.sheet import Sheet, sheet_of
 from rescrl_jax.io.text import column_key
 from rescrl_jax.model import checks
-from rescrl_jax.model.memory import require_horizon_fits, require_problem_fits
+from rescrl_jax.model.memory import require_horizon_fits
 
 # Each required column, and CRAAM's name for it.
 COLUMNS = {
@@ -40,19 +40,19 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     live = len(states)
     successor, states = numbered_successors(sheet, pd.Index(states), state, terminal)
     _require_rows(sheet, states, state, successor)
-    require_problem_fits(len(states), len(actions), len(state), 0)
-    shape, pair = (len(states), len(actions)), state * len(actions) + action
+    cell = state * len(actions) + action
 
     chance = checks.without_negative_dust(sheet.numbers("probability"))
     if (chance < 0).any():
         row = int((chance < 0).argmax())
         raise sheet.error(row, "probability", f"{chance[row]:g} is negative")
-    require_horizon_fits(horizon, size := shape[0] * shape[1])
+    require_horizon_fits(horizon, len(states))
+    pair, distinct = pd.factorize(cell)
     sums = np.bincount(pair, chance)[pair]
     is_whole = bool((abs(sums - 1) <= checks.ROUNDING).all())
     has_steps = bool(horizon) and sheet.has("step") and not (is_whole and is_signal(sheet))
     steps = read_steps(sheet, horizon) if horizon and has_steps else None
-    group = pair if steps is None else pd.factorize(steps * size + pair)[0]
+    group = pair if steps is None else pd.factorize(steps * len(distinct) + pair)[0]
     sums = np.bincount(group, chance)[group]
     if (wrong := abs(sums - 1) > checks.ROUNDING).any():
         row = int(wrong.argmax())
@@ -65,7 +65,8 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
         )
 
     labels = sheet.values(states, "state", "next_state"), sheet.values(actions, "action")
-    rows = Rows(pair, successor, chance, *labels, layers.table)
+    rows = Rows(cell, successor, chance, *labels, layers.table).compacted()
+    require_horizon_fits(horizon, rows.shape[0] * rows.shape[1])
     starts = np.bincount(state[layers.rows(0)], minlength=len(states)) > 0
     names = sheet.other_headers(*COLUMNS, *COLUMNS.values(), *["step"] * (steps is not None))
 

@@ -1,7 +1,7 @@
 """A log of steps, and the model that counting it gives."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +41,8 @@ class Log:
             )
         pair, successor = state * len(actions) + action, np.where(is_unseen, state, successor)
         labels = sheet.values(states, "state", "next_state"), sheet.values(actions, "action")
-        rows = Rows(pair, successor, 1 / np.bincount(pair)[pair], *labels)
+        group = pd.factorize(pair)[0]
+        rows = Rows(pair, successor, 1 / np.bincount(group)[group], *labels)
         if not sheet.has("episode"):
             return cls(sheet, rows, None, np.ones(len(pair), bool))
         episode = pd.factorize(sheet.labels("episode"))[0]
@@ -60,9 +61,12 @@ class Log:
         return np.bincount(self.rows.pair[chosen], minlength=shape[0] * shape[1]).reshape(shape)
 
     def model(self) -> ModelFile:
-        sheet, rows = self.sheet, self.rows
+        sheet, rows = self.sheet, self.rows.compacted()
         names = sheet.other_headers(*_COLUMNS, *_COLUMNS.values(), "episode", "step")
         arguments = rows.arguments(self.starts())
         return ModelFile(
-            arguments, names, lambda name: rows.signal(sheet.numbers(name)), logged=self.counts()
+            arguments,
+            names,
+            lambda name: rows.signal(sheet.numbers(name)),
+            logged=replace(self, rows=rows).counts(),
         )

@@ -101,7 +101,8 @@ def model_for(model: Choices, objectives: list[Objective], soft: bool) -> ModelF
     product, decided = _product(model, objectives)
     pair = product.owner * len(model.actions) + model.action[product.choice]
     outcomes = pair[graphs.rows_of(product.moves)], product.moves.indices, product.moves.data
-    rows = Rows(*outcomes, _labels(model, product), model.actions)
+    rows = Rows(*outcomes, _labels(model, product), model.actions).compacted()
+    pair = rows.pair[product.moves.indptr[:-1]]
     arguments = rows.arguments(1.0 * (np.arange(len(product.state)) == product.start))
     steps = max(1, *(objective.steps or 0 for objective in objectives))
     if criterion == "episodic":

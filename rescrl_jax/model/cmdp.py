@@ -221,8 +221,8 @@ class CMDP:
         States keep their numbers. If an episode can end in a state that is also passed through,
         as in Taxi, one more state is added, last, for having ended.
 
-        Only `P` is read, so give a time limit as `horizon`. A warning names anything else that it
-        leaves out, such as a wrapper that changes the rewards.
+        Only `P` is read, so give a time limit as `horizon`. Anything else that it leaves out,
+        such as a wrapper that changes the rewards, is refused.
         """
         from rescrl_jax.model.gymnasium import read_environment
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,15 +51,3 @@ def require_an_end(problem: CMDP) -> None:
     if problem.criterion == "episodic" and not is_traced(bare):
         with explaining_endless(problem):
             in_float64(bare)._criterion.on_host()
-
-
-def warn_if_waiting(problem: CMDP, model: Any, staying: Any) -> None:
-    """`staying` is the answer's share of all time in each state."""
-    is_free = problem.criterion == "episodic" and problem._goals is None and problem._idle is None
-    if is_free and len(states := model.could_leave(staying > 1e-9)):
-        warnings.warn(
-            f"the best policy may never end: it waits for ever at {_state(problem, states[0])}, "
-            "where that is free. If it must get to a goal, name that with must_reach= "
-            "(--must-reach).",
-            stacklevel=2,
-        )

@@ -201,10 +201,8 @@ def is_sampled(problem: CMDP) -> bool:
 
 
 def with_mask(problem: CMDP, mask: np.ndarray) -> CMDP:
-    """With fewer actions. As a step in a search, it gets no warning that a policy may never end."""
-    is_free = problem.criterion == "episodic" and problem._goals is None
-    goals = np.ones(problem.num_states, bool) if is_free else problem._goals
-    return dataclasses.replace(problem, action_mask=mask, _goals=goals)
+    """With fewer actions."""
+    return dataclasses.replace(problem, action_mask=mask)
 
 
 def with_sampler(problem: CMDP, sampler: Sampler | None) -> CMDP:

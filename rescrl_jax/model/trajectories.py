@@ -13,7 +13,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import checked_policy
 from rescrl_jax.model.interface import by_rows
-from rescrl_jax.model.labels import labels_at
+from rescrl_jax.model.labels import action_labels, labels_at
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.sampling import earned_on, from_the_start
@@ -50,7 +50,7 @@ class Trajectories(_Played):
         count, steps = np.size(self.states) // self.states.shape[-1], self.states.shape[-1]
         episode, step = np.divmod(np.arange(count * steps), steps)
         columns = {"episode": episode, "step": step, "state": labels_at(states, self.states)}
-        columns["action"] = labels_at(actions, self.actions)
+        columns["action"] = action_labels(actions, self.states, self.actions)
         columns["next_state"] = labels_at(states, self.next_states)
         columns["reward"] = np.ravel(self.rewards)
         if taken := columns.keys() & constraints:

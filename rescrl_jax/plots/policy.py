@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from rescrl_jax.model import checks
+from rescrl_jax.model.memory import require_memory
 from rescrl_jax.plots import style
 from rescrl_jax.reports.report import Report
 
@@ -52,6 +53,8 @@ def plot_policy(
         _numbered(table[x]),
         _numbered(table[y] if y else 0 * table["share"]),
     )
+    cells = f"a picture of {len(xs) * len(ys):,} places and {len(actions):,} actions"
+    require_memory(24 * len(xs) * len(ys) * len(actions), cells, "Plot part of report.policy")
     weights, drawn = np.zeros((len(ys), len(xs), len(actions))), (column >= 0) & (row >= 0)
     shares = table["share"] + 1e-200 * table["chance"]  # a state that is only passed has no share
     np.add.at(weights, (row[drawn], column[drawn], action[drawn]), shares[drawn])

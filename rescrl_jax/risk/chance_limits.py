@@ -19,7 +19,7 @@ from rescrl_jax.model.labels import Slots, Values, labels_at
 from rescrl_jax.model.memory import memory_limit
 from rescrl_jax.model.outcomes import Listed
 from rescrl_jax.model.steps import ByStep, SignalReader
-from rescrl_jax.risk.moves import Moves, in_units, moves_of, require_totals
+from rescrl_jax.risk.moves import Moves, in_units, moves_of, unit_of
 from rescrl_jax.solving import solve
 
 Used = collections.namedtuple("Used", "state used")
@@ -44,7 +44,12 @@ class _Levels(NamedTuple):
 
 
 def chance_limit(
-    problem: CMDP, name: str, chance: float = 0.05, unit: float = 1, *, hard: bool | None = None
+    problem: CMDP,
+    name: str,
+    chance: float = 0.05,
+    unit: float | None = None,
+    *,
+    hard: bool | None = None,
 ) -> CMDP:
     """A new problem, which limits the chance that a constraint's total breaks its threshold.
 
@@ -59,7 +64,7 @@ def chance_limit(
         unit: the total is counted in whole ones. Any other amount is rounded against you.
         hard: never relax it. The default is what the constraint was.
     """
-    unit, limits = require_totals(problem, name, unit), constraints_of(problem)
+    unit, limits = unit_of(problem, name, unit), constraints_of(problem)
     if name not in problem.constraint_names:
         raise checks.unknown("constraint", name, problem.constraint_names)
     if name in notes_of(problem).chances:

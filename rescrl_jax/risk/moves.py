@@ -111,9 +111,6 @@ def unit_of(problem: CMDP, name: str, unit: float | None) -> float:
     )
 
 
-require_totals = unit_of
-
-
 def _require_totals(problem: CMDP, name: str) -> None:
     if not isinstance(problem, CMDP) or checks.is_traced(problem):
         raise ValueError("the problem must be a CMDP, outside jax.jit and jax.vmap")

@@ -82,6 +82,7 @@ class Grid:
 def _with_swept_discount(problem: CMDP, discounts: np.ndarray) -> CMDP:
     """An episode's discount of 1 gives way to the swept ones."""
     if problem.horizon:
+        problem.replace(discount=discounts.min())  # which a chance limit refuses
         return problem
     if problem.long_run:
         raise ValueError(

@@ -4,7 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.interface import with_notes
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point
@@ -72,4 +73,4 @@ def _inputs_by_model(job: Job, runs: np.ndarray) -> Iterator[tuple[int, tuple[CM
         point = {name: values[at] for name, values in points.items()}
         problem, cost, algorithm = apply_point(point, problems[instances[at]], *method)
         names = job.grid.problems[instances[at]].state_names  # for messages
-        yield at, (replace(problem, state_names=names), cost, algorithm)
+        yield at, (with_notes(problem, state_names=names), cost, algorithm)

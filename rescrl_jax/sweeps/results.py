@@ -11,8 +11,8 @@ import numpy as np
 
 from rescrl_jax.core.protocol import name_of
 from rescrl_jax.core.solution import (
+    STATUS_NAMES,
     Solution,
-    Status,
 )
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import notes_of
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 # Version 2 has the criteria other than the discounted one. Results without them are version 1.
 FORMAT_VERSION = 2
-_STATUS_NAMES = np.array([status.name for status in Status], object)
 
 
 def _dimensions(name: str, grid: Grid) -> tuple[str, ...]:
@@ -119,7 +118,7 @@ class Results:
         variables = {
             name: (
                 (*axes, *_dimensions(name, grid)),
-                (_STATUS_NAMES[rows] if name == "status" else rows).reshape(shape + rows.shape[1:]),
+                (STATUS_NAMES[rows] if name == "status" else rows).reshape(shape + rows.shape[1:]),
             )
             for name, rows in self._rows.items()
         }

@@ -19,7 +19,7 @@ from rescrl_jax.host.records import Mixture
 from rescrl_jax.host.threads import one_blas_thread
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.choice import ASKED_BY
-from rescrl_jax.model.endless import explaining_endless, warn_if_waiting
+from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import is_compiled
 
 # At an effort of 1. Both fall as the model grows, so that the time does not.
@@ -44,7 +44,6 @@ def _solve(
             exchange(problem, found, tree.root, rounds, lambda: watch(tree.gap))
         tree.grow(nodes)
     best, status = found.best, tree.status
-    warn_if_waiting(problem, found.model, best.followed.staying)
     objective = -np.inf if status == Status.INFEASIBLE else best.objective
     gap = tree.gap + np.finfo(dtype).eps * abs(best.objective)
     verdict = Verdict(gap, best.violation, objective, np.int32(status))

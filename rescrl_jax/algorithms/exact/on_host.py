@@ -21,7 +21,7 @@ from rescrl_jax.host.threads import one_blas_thread
 from rescrl_jax.host.vertex import Vertex
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.endless import explaining_endless, warn_if_waiting
+from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import constraints_of, footprint_of, meaning_of, shares_model
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -58,7 +58,6 @@ class HostSolver:
             mixture = answer.mixture() if model.may_need_mixture else None
         if answer.needs_mixture:
             verdict = verdict._replace(status=np.int32(Status.NEEDS_MIXTURE))
-        warn_if_waiting(problem, model, answer.followed.staying)
         table = np.full_like(answer.table, np.nan) if answer.needs_mixture else answer.table
         point = table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
         solution = solution_of(problem, point, evidence.totals.values, verdict)
