@@ -61,7 +61,8 @@ def chance_limit(
         problem: with a horizon, or of whole episodes.
         name: of one of its constraints.
         chance: the most that is allowed.
-        unit: the total is counted in whole ones. Any other amount is rounded against you.
+        unit: the total is counted in whole ones. The default is the largest that is exact. With
+            one of your own, any other amount is rounded against you.
         hard: never relax it. The default is what the constraint was.
     """
     unit, limits = unit_of(problem, name, unit), constraints_of(problem)
@@ -167,7 +168,7 @@ class _Extension:
         self._has_begun = (place != first) | (not has_prelude)
         parts = [
             labels_at(base.state_names, self._state).tolist(),
-            (self._level * unit + 0.0).tolist(),
+            [float(f"{amount:.14g}") for amount in self._level * unit + 0.0],  # 0.3 for 3 × 0.1
         ]
         parts[1] = list(map(int, parts[1])) if unit.is_integer() else parts[1]
         labels = Values(
