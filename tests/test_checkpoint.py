@@ -181,3 +181,21 @@ def test_a_file_system_with_no_locks_warns_and_resumes(tmp_path, monkeypatch, co
     with pytest.warns(UserWarning, match="file system with no locks"):
         found = [run(tmp_path)[1] for _ in range(2)]
     assert found == [0, 128]
+
+
+def test_other_versions_checkpoint_is_known_by_its_numbers(tmp_path, monkeypatch):
+    def swept(alphas, scale=1.0):
+        seen, cost = [], rc.CustomCost(lambda x: scale * x**2)
+        options = {"checkpoint": tmp_path, "progress": lambda *at: seen.append(at)}
+        problem, method = rc.problems.three_locations(), rc.ResPGPD(0.1, 9)
+        return rc.sweep(problem, cost, method, over={"alpha": alphas}, **options), seen[0]
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("rescrl_jax.sweeps.checkpoint.versions", lambda: "earlier")
+        earlier.setattr("rescrl_jax.sweeps.fingerprint.lowered_text", lambda *_, **__: "module @a")
+        stored, _ = swept([0.1, 0.2])
+    with pytest.raises(ValueError, match="another sweep"):
+        swept([0.1, 0.2], scale=1.1)
+    grown, found = swept([0.3, 0.2, 0.1])
+    assert found == (2, 3)
+    xarray.testing.assert_equal(grown.sel(alpha=[0.1, 0.2]), stored)

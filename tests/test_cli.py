@@ -55,18 +55,18 @@ def test_the_report_says_what_gave_way_and_why():
     assert "harm was loosened by 0.5. It could have been met, and was loosened by choice" in output
     assert "Status: CONVERGED" in output
     assert "randomises in 1 of 1 states:\n  =home: [red]safe 0.625, risky\\x1b[2J 0.375" in output
-    assert "No policy meets it" in rescrl(f"{SOLVE} --constraint 'harm<=-1'").stdout
+    assert "No policy meets it" in rescrl(f"{SOLVE} --constraint 'harm<=-1' --alpha 1").stdout
 
 
 @pytest.mark.parametrize(
     ("options", "limit"),
     [
-        ("'harm<=1' --per-step harm", 2 + 1),
-        ("'harm<=1' --scale harm=0.1", 1 + 0.01),
-        ("'harm<=0.5' --relative", 0.5 + 0.25),
+        ("'harm<=1' --per-step harm --alpha 1", 2 + 1),
+        ("'harm<=1' --scale harm=0.1 --alpha 1", 1 + 0.01),
+        ("'harm<=0.5' --relative --alpha 1", 0.5 + 0.25),
         ("'harm<=1' --hard harm", 1),
         ("'harm<=1' --cost linear --alpha 3", 1),
-        ("'harm>=3' --minimize reward", 2),
+        ("'harm>=3' --minimize reward --alpha 1", 2),
     ],
 )
 def test_options_change_the_limit_as_the_maths_says(options, limit):
@@ -79,9 +79,9 @@ def test_options_change_the_limit_as_the_maths_says(options, limit):
     ("options", "limit"),
     [
         ("--hard harm", 0.5),
-        ("--per-step harm", 1 + 1),
-        ("--scale harm=0.1", 0.5 + 0.01),
-        ("--relative", 0.5 + 0.25),
+        ("--per-step harm --alpha 1", 1 + 1),
+        ("--scale harm=0.1 --alpha 1", 0.5 + 0.01),
+        ("--relative --alpha 1", 0.5 + 0.25),
     ],
 )
 def test_options_reach_a_saved_problems_own_constraint(options, limit):
@@ -100,11 +100,11 @@ def test_inspect_knows_a_saved_problems_own_constraint():
 
 
 def test_json_is_strict_when_the_limits_cannot_be_met():
-    text = rescrl(f"{SOLVE} --hard 'harm<=-1' --json").stdout
+    text = rescrl(f"{SOLVE} --hard 'harm<=-1' --json", 3).stdout
     solution = json.loads(text, parse_constant=pytest.fail)
     assert (solution["status"], solution["objective"]) == ("INFEASIBLE", None)
     assert {own.name for own in fields(rc.Solution)} - set(solution) == {"history", "average"}
-    assert "cannot be met: harm" in rescrl(f"{SOLVE} --hard 'harm<=-1'").stdout
+    assert "cannot be met: harm" in rescrl(f"{SOLVE} --hard 'harm<=-1'", 3).stdout
 
 
 def test_the_policy_table_keeps_labels_as_text_and_is_not_overwritten():
@@ -160,8 +160,7 @@ def test_run_writes_results_a_summary_and_a_plot():
     wanted = clarabel(rc.problems.three_locations(), quadratic(0.12))
     assert_allclose(summary.objective.iloc[-1], wanted, atol=1e-6)
     assert "already exists" in rescrl(line, code=1).stderr
-    unstable = rescrl(f"{line} --overwrite --set algorithm.step_size=9 --set algorithm.steps=9")
-    assert unstable.stderr.count("warning: ") == 1
+    assert "NOT_CONVERGED" in rescrl(f"{line} --overwrite --set algorithm.steps=9").stdout
 
 
 @pytest.mark.parametrize(
@@ -184,9 +183,9 @@ def test_an_error_is_one_line(line, message):
     assert message in error
 
 
-def test_the_report_states_the_default_price_and_idle_flags_warn():
-    output = " ".join(rescrl(f"{SOLVE} --constraint 'harm<=1'").stdout.split())
-    assert "α = 1 (the default)" in output
+def test_the_report_states_the_price_and_idle_flags_warn():
+    output = " ".join(rescrl(f"{SOLVE} --constraint 'harm<=1' --alpha 2").stdout.split())
+    assert "α = 2." in output
     assert "after any loosening" in output
     assert "--alpha has no effect" in rescrl(f"{SOLVE} --hard 'harm<=1' --alpha 2").stderr
     assert "order of this file is known" in rescrl(f"{SOLVE} --action-first", 1).stderr

@@ -11,6 +11,7 @@ import rescrl_jax as rc
 from manual import natural_gradient
 from oracles import clarabel, dense_values, earned, quadratic, random_transitions
 from rescrl_jax.algorithms import registry
+from rescrl_jax.core.protocol import hooks_of
 
 random = np.random.default_rng(0)
 MASK = np.array([[True, True, False], [True, True, True], [False, True, True]])
@@ -44,7 +45,8 @@ def test_contract(name, tmp_path):
 
     # A run in a batch is the same run alone.
     run = results.sel(alpha=0.5, seed=7)
-    alone = rc.solve(PROBLEM, COST, algorithm, key=jax.random.key(7))
+    key = jax.random.key(7) if hooks_of(algorithm).uses_key else None
+    alone = rc.solve(PROBLEM, COST, algorithm, key=key)
     for field in dataclasses.fields(rc.Solution):
         if field.name not in ("status", "history", "average"):
             assert_allclose(run[field.name], getattr(alone, field.name), atol=1e-9)

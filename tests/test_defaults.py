@@ -39,7 +39,7 @@ def test_limits_that_conflict_give_their_own_exit_code_and_no_policy(tmp_path):
     limits = "--per-step", "downtime<=0.02", "--per-step", "spend<=100"
     done = rescrl("solve", MAINTENANCE, "--discount", 0.95, *limits, "--out", tmp_path / "a.csv")
     assert (done.exit_code, list(tmp_path.iterdir())) == (3, [])
-    assert "cannot be met: downtime, spend" in done.stdout
+    assert "no policy meets them: downtime, spend" in done.stdout
     assert "--alpha puts one on loosening downtime, spend" in done.stdout
     done = rescrl("solve", MAINTENANCE, "--discount", 0.95, *limits, "--relative")
     assert done.exit_code == 1

@@ -19,7 +19,7 @@ from rescrl_jax.core.recording import Recording
 from rescrl_jax.io.config import load_config
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.signature import Signature, batched, shared_inputs
+from rescrl_jax.sweeps.signature import Parts, Signature, shared_inputs
 
 CONFIG = """
 stop_early = true
@@ -133,7 +133,8 @@ def lowered_for_cuda(problem, algorithm):
         recording = Recording.plan(algorithm, None, False, False)
         shared = shared_inputs(job, recording, np.dtype("float32"))
         shared, own = Signature.of(job, shared, recording, 256, np.dtype("float32"), ()).inputs
-        parts = [jax.jit(part) for part in batched(recording)]
+        loop = Parts(recording)
+        parts = [jax.jit(part) for part in (loop.start, loop.advance, loop.finish)]
         run, span = jax.eval_shape(parts[0], shared, own), jax.ShapeDtypeStruct((3,), np.int32)
         inputs = [(shared, own), ((shared, span), own, run), (shared, own, run)]
         return [

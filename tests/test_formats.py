@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import xarray
@@ -82,6 +81,7 @@ def test_one_flipped_bit_in_results_is_refused(tmp_path, stored):
         {
             "reward_value": ("alpha", [1.0, 17965]),
             "status": ("alpha", ["CONVERGED", "NOT_CONVERGED"]),
+            "is_optimal": ("alpha", [True, False]),
             "gap": 4.56,
         },
         {"alpha": [0.123, 1], "constraint": ["downtime", "ü"], "method": "ResOPG-PD"},
@@ -104,9 +104,8 @@ def test_plain_xarray_reads_new_results_as_earlier_releases_do(tmp_path):
     assert plain.attrs == results.attrs
 
 
-@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="its digest is of that version's program")
 def test_a_users_algorithm_resumes(tmp_path):
-    """The digest covers the library's code that the step calls, so that must trace as it did."""
+    """Its digest is of the kernels of its day, so a stored run is made again to recognise it."""
     shutil.copytree(FOLDER / "own_algorithm", tmp_path, dirs_exist_ok=True)
     seen, method = [], natural_gradient()(0.1, 4)
     options = {"checkpoint": tmp_path, "progress": lambda *at: seen.append(at)}

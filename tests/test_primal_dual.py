@@ -89,16 +89,13 @@ def test_the_gap_is_never_below_the_true_loss():
 
 
 @pytest.mark.optimised
-def test_a_large_weight_warns_once_and_the_proximal_step_cures_it():
+def test_a_large_weight_unsettles_the_papers_step_and_not_the_default():
     exact = rc.solve(THREE, rc.QuadraticCost(30.0)).relaxation
     over = {"alpha": [0.1, 30.0, 40.0]}
-    with pytest.warns(UserWarning, match="reaches 2.*proximal=True") as caught:
-        plain = rc.sweep(THREE, COST, rc.ResOPGPD(0.05, 100_000), over=over).sel(alpha=30)
-    assert len(caught) == 1
+    papers = rc.ResOPGPD(0.05, 100_000, proximal=False)
+    plain = rc.sweep(THREE, COST, papers, over=over).sel(alpha=30)
     assert plain.status == "NOT_CONVERGED"
-    algorithm = rc.ResOPGPD(
-        0.05, 400_000, policy_step_size=1e-5, multiplier_step_size=0.05, proximal=True
-    )
+    algorithm = rc.ResOPGPD(0.05, 400_000, policy_step_size=1e-5, multiplier_step_size=0.05)
     cured = rc.sweep(THREE, COST, algorithm, over=over).sel(alpha=30)
     assert_allclose(cured.relaxation, exact, atol=1e-4)
 

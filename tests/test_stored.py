@@ -31,7 +31,7 @@ jax.config.update("jax_enable_x64", True)
 number = int(sys.argv[1])
 problem = rc.problems.random_cmdp(number, states=3, actions=2, threshold=7 + number)
 cost, method = rc.QuadraticCost(0.1 * number), rc.ResOPGPD(0.1 / number, 20 * number)
-swept = rc.sweep(problem, cost, method, over={"alpha": [0.1 * number] + [1] * number})
+swept = rc.sweep(problem, cost, method, over={"alpha": [0.1 * number] + [1, 2][:number]})
 found = [swept.multiplier[0].item(), rc.solve(problem, cost, method).multiplier.item()]
 print(json.dumps([found, events, [name for name in sys.modules if "exact" in name]]))
 """
@@ -73,7 +73,7 @@ def test_a_later_process_with_other_numbers_traces_and_compiles_nothing(tmp_path
     assert first[0] == twin[0]
     assert any("backend_compile" in event for event in first[1] + twin[1])
     found, events, _ = run_python(SCRIPT, tmp_path, 2)
-    assert [event for event in events if "key_of" not in event] == []
+    assert events == []
     problem = rc.problems.random_cmdp(2, states=3, actions=2, threshold=9)
     wanted = rc.solve(problem, rc.QuadraticCost(0.2), rc.ResOPGPD(0.05, 40)).multiplier
     assert_allclose(found, wanted.item(), 1e-12)

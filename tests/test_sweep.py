@@ -36,9 +36,8 @@ def test_wide_batches_of_a_large_dense_problem_do_not_deadlock():
 
 
 def test_one_bad_run_spoils_no_other():
-    algorithm = rc.ResOPGPD(0.05, 200)
-    with pytest.warns(UserWarning, match="unstable"):
-        results = rc.sweep(THREE, COST, algorithm, over={"alpha": [0.1, 1e308]})
+    algorithm = rc.ResOPGPD(0.05, 200, proximal=False)
+    results = rc.sweep(THREE, COST, algorithm, over={"alpha": [0.1, 1e308]})
     assert list(results.status) == ["NOT_CONVERGED", "NONFINITE"]
     alone = rc.sweep(THREE, COST, algorithm, over={"alpha": [0.1]})
     assert results.isel(alpha=[0]).identical(alone)
@@ -87,7 +86,7 @@ def test_lists_and_dicts_make_axes_and_what_lacks_a_field_is_repeated():
 def test_instances_may_differ_in_size():
     problems = [rc.problems.random_cmdp(0, states=states, actions=2) for states in (1, 2)]
     results = rc.sweep(problems, COST, rc.ResPGPD(0.1, 0), keep=["policy", "status"])
-    assert list(results) == ["policy", "status"]
+    assert list(results) == ["policy", "status", "is_optimal"]
     assert_allclose(results.policy, [[[0.5, 0.5], [np.nan, np.nan]], [[0.5, 0.5], [0.5, 0.5]]])
 
 

@@ -61,6 +61,7 @@ def measure(
     totals: Totals,
     near: Policy,
     tolerance: float,
+    hurries_if_infeasible: bool = False,
 ) -> Evidence:
     """`totals` are what the policy earns, and best responses start from `near`."""
     hard = np.array(cost.hard, bool)
@@ -73,10 +74,11 @@ def measure(
     if shortfall > tolerance / 16 * (proof @ totals.sizes):
         hard_upper = program.best_response(proof, near, shortfall / 2).bound
 
-    # Once the limits are proved impossible, a tight gap is not worth the work.
     is_impossible = hard_upper < (multiplier * bounds)[hard].sum()
     size = totals.sizes[0] + abs(float(cost.value(relaxation)))
-    enough = np.inf if is_impossible else size * min(tolerance / 8, _TIGHTNESS)
+    enough = size * min(tolerance / 8, _TIGHTNESS)
+    if is_impossible and hurries_if_infeasible:  # a tight gap is not worth a large model's work
+        enough = np.inf
     best = program.best_response(np.append(1, multiplier), near, enough)
     upper = best.bound + conjugate + 4 * EPSILON * abs(conjugate)
     bound_errors = EPSILON * abs(bounds)

@@ -77,7 +77,7 @@ class Parts:
 def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> Any:
     """What the job's runs have in common: the problem if they share it, the cost and algorithm."""
     point = {name: values[0] for name, values in job.points(job.runs(0, 1), dtype).items()}
-    key = jax.eval_shape(key_of, point)
+    key = jax.eval_shape(key_of, point) if "seed" in point else None
     code = key_of_run(apply_point(point, job.problem, job.cost, job.algorithm), recording, key)
     method = Recognised.of((job.cost, job.algorithm), code)
     return cast((job.problem if len(job.problems) == 1 else None, method), dtype)

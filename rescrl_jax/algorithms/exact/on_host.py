@@ -80,6 +80,7 @@ class HostSolver:
                 totals=answer.followed.totals,
                 near=answer.policy,
                 tolerance=goal.tolerance,
+                hurries_if_infeasible=True,
             )
             verdict = judge(evidence, goal.cost, relaxation, goal.tolerance)
             # A mixture stands in for a table only if it is the optimum.
