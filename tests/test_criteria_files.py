@@ -144,7 +144,7 @@ def test_the_report_speaks_each_criterions_language():
     assert_allclose(answer["mixture"]["weights"], [0.75, 0.25])
 
     for command in ("solve", "inspect"):
-        line = f"{command} maintenance.csv --constraint spend<=100"
+        line = f"{command} maintenance.csv --constraint spend<=5000"
         assert "per step in the long run" in rescrl(f"{line} --long-run")
         assert "total over 24 steps" in rescrl(f"{line} --finite-horizon 24")
     rescrl("solve trading.csv --finite-horizon 4 --start full --out steps.csv")
