@@ -1,9 +1,7 @@
-"""Deterministic policies, limits on chances, and promises from logs."""
+"""Deterministic policies, and limits on chances."""
 
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -11,11 +9,10 @@ import numpy as np
 import pandas as pd
 
 import rescrl_jax as rc
-from common import cores, in_new_process, table
+from common import in_new_process, table
 from models import MODELS
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "examples")]
-LOGS, EPISODES = 200, {"machine": (40, 800), "queue": (20, 400), "rare failures": (400, 8000)}
 WARDS = {"ward": (), "ward, 30 beds": (30, 2e-4, 0.02)}
 
 
@@ -79,32 +76,6 @@ def chance_table():
     )
 
 
-def promises(task):
-    from worlds import WORLDS, draw_log, outcome
-
-    jax.config.update("jax_enable_x64", True)
-    (name, episodes), world = task, WORLDS[task[0]]()
-    mean = pd.DataFrame([outcome(world, seed, episodes) for seed in range(LOGS)]).mean()
-    best = float(rc.solve(world[0]).objective)
-    shares = [f"{mean[key]:.1%}" for key in ("covered", "made", "broken")]
-    losses = [f"{(best - mean[key]) / abs(best):.1%}" for key in ("reward", "plain reward")]
-    steps = f"{len(draw_log(world, 0, episodes)):,}"
-    return name, steps, *shares, losses[0], f"{mean['plain broken']:.1%}", losses[1]
-
-
-def promise_table():
-    header = ["model", "steps", "bounds cover", "promise made", "made and broken", "reward lost"]
-    tasks = [(name, own) for name, sizes in EPISODES.items() for own in sizes]
-    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
-        rows = list(pool.map(promises, tasks))
-    table(
-        f"Promises at 0.9, over {LOGS} logs",
-        [*header, "counting breaks a limit", "its reward lost"],
-        rows,
-    )
-
-
 def main():
     deterministic_tables()
     chance_table()
-    promise_table()

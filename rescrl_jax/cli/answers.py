@@ -14,7 +14,7 @@ from rescrl_jax.core.solution import MixedSolution, Solution, Status, tables_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import meaning_of, notes_of
 from rescrl_jax.model.labels import Slots, action_labels, as_texts
-from rescrl_jax.reports.wording import rates_of, total_words
+from rescrl_jax.reports.wording import ONLY_COUNTED, rates_of, total_words
 from rescrl_jax.sweeps.variables import choose_variables
 
 # Version 2 has the criteria other than the discounted one, which is still written as version 1.
@@ -66,6 +66,8 @@ class Runs:
         say(f"What each policy achieves ({total_words(self.problem)}):")
         say()
         show_table([*header, "gap", "status"], rows)
+        if notes_of(self.problem).logged is not None:
+            say(ONLY_COUNTED)
         if axis != "alpha" and pricing:
             say(f"A limit may have been loosened. {pricing}")
 

@@ -37,15 +37,27 @@ def inspect(
     query: options.Query = None,
     constants: options.Constants = None,
     log: options.Log = False,
+    column: options.Columns = None,
+    drop_unlogged: options.DropUnlogged = False,
+    terminal_unlogged: options.TerminalUnlogged = False,
 ) -> None:
     """Show a model's size, and what its constraints can and cannot reach."""
     limits = parse_limits(constraints or (), hard or (), per_step or ())
     if limits.thresholds:
         raise ValueError("inspect takes one threshold for each constraint")
     with naming(model):
-        file = read_model(
-            model, Reading(terminal, decimal, finite_horizon, query, constants, False, log)
+        reading = Reading(
+            options.terminal_states(terminal, terminal_unlogged),
+            decimal,
+            finite_horizon,
+            query,
+            constants,
+            is_log=log,
+            long_run=long_run,
+            columns=options.named_columns(column),
+            drop_unlogged=drop_unlogged,
         )
+        file = read_model(model, reading)
         asked = Asked(discount, finite_horizon, long_run, None, must_reach)
         constrained, signals = bool(limits.constraints or file.constraints), {}
         # With no constraints, the range of every numeric column helps to choose some.

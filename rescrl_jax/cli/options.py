@@ -56,3 +56,26 @@ Deterministic = Annotated[
     bool, Option("--deterministic", help="Take one action in each state, with no dice.")
 ]
 PolicyFile = Annotated[Path | None, Option(help="Write the policy to this CSV.")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="state=HEADER", help="A log's own name for a column. Repeats."),
+]
+DropUnlogged = Annotated[
+    bool, Option("--drop-unlogged", help="Leave out a log's steps into states with no rows.")
+]
+TerminalUnlogged = Annotated[
+    bool, Option("--terminal-unlogged", help="Nothing follows any state that has no rows.")
+]
+
+
+def named_columns(texts: list[str] | None) -> dict[str, str]:
+    for text in texts or ():
+        if not all(text.partition("=")):
+            raise ValueError(f"--column {text!r} must look like state=miles")
+    return {name.strip(): header for name, header in (text.split("=", 1) for text in texts or ())}
+
+
+def terminal_states(named: list[str] | None, all_unlogged: bool) -> list[str] | bool | None:
+    if named and all_unlogged:
+        raise ValueError("give --terminal or --terminal-unlogged, not both")
+    return all_unlogged or named

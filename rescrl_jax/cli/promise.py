@@ -34,6 +34,9 @@ def promise(
     seed: Annotated[int, Option(help="Of the split and the draws.")] = 0,
     out: options.PolicyFile = None,
     overwrite: options.Overwrite = False,
+    column: options.Columns = None,
+    drop_unlogged: options.DropUnlogged = False,
+    terminal_unlogged: options.TerminalUnlogged = False,
 ) -> None:
     """Find a policy from a log, and say whether its limits hold in the world that made the log."""
     limits = parse_limits(constraints or (), (), per_step or ())
@@ -48,7 +51,9 @@ def promise(
         horizon=finite_horizon,
         long_run=long_run,
         start=start,
-        terminal=terminal,
+        terminal=options.terminal_states(terminal, terminal_unlogged),
+        columns=options.named_columns(column),
+        drop_unlogged=drop_unlogged,
         minimize=minimize,
         maximize=maximize,
         decimal=decimal,

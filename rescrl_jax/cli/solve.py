@@ -92,6 +92,9 @@ def solve(
     soft: options.Soft = False,
     log: options.Log = False,
     deterministic: options.Deterministic = False,
+    column: options.Columns = None,
+    drop_unlogged: options.DropUnlogged = False,
+    terminal_unlogged: options.TerminalUnlogged = False,
 ) -> None:
     """Find which constraints give way, by how much, and what to do in each state.
 
@@ -120,9 +123,19 @@ def solve(
         plot = _unused_name(out)
     _check_outputs(model, out, plot, overwrite)
     with naming(model):
-        file = read_model(
-            model, Reading(terminal, decimal, finite_horizon, query, constants, soft, log)
+        reading = Reading(
+            options.terminal_states(terminal, terminal_unlogged),
+            decimal,
+            finite_horizon,
+            query,
+            constants,
+            soft,
+            is_log=log,
+            long_run=long_run,
+            columns=options.named_columns(column),
+            drop_unlogged=drop_unlogged,
         )
+        file = read_model(model, reading)
         asked = Asked(discount, finite_horizon, long_run, None, must_reach)
         given = limits.joined(file.constraints)
         problem = build_problem(file, asked, given, start, minimize, maximize, action_first)

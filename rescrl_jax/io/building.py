@@ -30,6 +30,9 @@ class Reading(NamedTuple):
     constants: Any = None
     soft: bool = False
     is_log: bool = False
+    long_run: bool = False
+    columns: Mapping[str, str] | None = None
+    drop_unlogged: bool = False
 
 
 class Saved(NamedTuple):
@@ -52,6 +55,7 @@ class ModelFile:
     accruing: frozenset[str] | None = None  # in continuous time, the signals earned as it passes
     logged: Any = None  # (state, action) the rows of a log
     has_start: bool = False  # whether it says where to start, as a query and a log also do
+    needs_start: bool = False  # it is a log that does not show where its episodes start
     saved: Saved | None = None
 
 
@@ -174,6 +178,11 @@ def _started(problem: CMDP, model: ModelFile, start: Any) -> CMDP:
         if absent := set(model.absent) and set(label_texts(start)) & set(model.absent):
             raise ValueError(f"the start state {min(absent)!r} has no rows for step 0")
         return with_notes(problem.replace(initial=starts / starts.sum()), may_start=None)
+    if model.needs_start and not problem.long_run:
+        raise ValueError(
+            "its rows are in no order that shows where episodes start. Give the start with start= "
+            "(--start), or add the columns `episode` and `step`."
+        )
     if model.has_start or model.goal or model.logged is not None:
         return problem
     may_start = notes_of(problem).may_start

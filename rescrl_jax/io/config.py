@@ -178,7 +178,8 @@ def _named_problem(table: dict[str, Any]) -> Any:
 def _file_problem(folder: Path, given: schema.FileProblem) -> Any:
     words = given.terminal, given.decimal, given.horizon, given.query, given.constants, given.soft
     with naming(path := folder / given.file):
-        model = read_model(path, Reading(*words, given.log))
+        reading = Reading(*words, given.log, given.long_run, given.columns, given.drop_unlogged)
+        model = read_model(path, reading)
         return _built(model, given, given.start, given.action_first)
 
 

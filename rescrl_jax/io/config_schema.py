@@ -35,13 +35,15 @@ class Problem(_Table):
 class FileProblem(Problem):
     file: str
     start: Labels = []
-    terminal: Labels = []
+    terminal: Labels | bool = []
     decimal: Literal[".", ","] | None = None
     action_first: bool = False
     query: str | None = None
     constants: dict[str, Any] | str | None = None
     soft: bool = False
     log: bool = False
+    columns: dict[str, str] = {}
+    drop_unlogged: bool = False
 
 
 class FunctionProblem(Problem):

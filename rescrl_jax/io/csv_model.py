@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ COLUMNS = {
     "next_state": "idstateto",
     "probability": "probability",
 }
+_NAMES = {name: (name, other) for name, other in COLUMNS.items()}
 # Columns that say which of several models a row belongs to. The first is CRAAM's.
 _MODEL_COLUMNS = ("idoutcome", "outcome", "idmodel", "model", "scenario")
 _TERMINAL_WITH_A_ROW = (
@@ -33,12 +35,12 @@ _TERMINAL_WITH_A_ROW = (
 
 def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     """States and actions are numbered in the order of their first rows, terminal states last."""
-    sheet, horizon = sheet_of(source, COLUMNS, reading.decimal), reading.horizon
-    terminal = sheet.texts_of(reading.terminal)
+    sheet, horizon = sheet_of(source, _NAMES, reading.decimal), reading.horizon
+    terminal = _terminal(sheet, reading.terminal)
     state, states = sheet.numbered("state", functools.partial(_whole_states, sheet, horizon))
     action, actions = sheet.numbered("action", functools.partial(_whole_actions, sheet, horizon))
     live = len(states)
-    successor, states = numbered_successors(sheet, pd.Index(states), state, terminal)
+    successor, states = _numbered_successors(sheet, pd.Index(states), state, terminal)
     _require_rows(sheet, states, state, successor)
     cell = state * len(actions) + action
 
@@ -68,7 +70,7 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     rows = Rows(cell, successor, chance, *labels, layers.table).compacted()
     require_horizon_fits(horizon, rows.shape[0] * rows.shape[1])
     starts = np.bincount(state[layers.rows(0)], minlength=len(states)) > 0
-    names = sheet.other_headers(*COLUMNS, *COLUMNS.values(), *["step"] * (steps is not None))
+    names = sheet.other_headers(*COLUMNS, *["step"] * (steps is not None))
 
     def signal(name: str) -> object:
         if is_whole and has_steps and column_key(name) == "step":
@@ -77,6 +79,16 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
 
     absent = states[:live][~starts[:live]].tolist()
     return ModelFile(rows.arguments(starts), names, signal, absent=absent)
+
+
+def _terminal(sheet: Sheet, given: object) -> list[str]:
+    """From labels, from a test of one, or from True for every state that has no rows."""
+    if not (isinstance(given, bool) or callable(given)):
+        return sheet.texts_of(given)
+    entered = pd.Index(pd.unique(sheet.labels("next_state")))
+    if not callable(given):
+        return list(entered.difference(sheet.labels("state"), sort=False)) if given else []
+    return list(itertools.compress(entered, map(given, sheet.values(entered, "next_state"))))
 
 
 def _whole_states(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
@@ -148,16 +160,17 @@ def _refuse_several_models(sheet: Sheet, rows: np.ndarray, total: float) -> None
             )
 
 
-def numbered_successors(
+def _numbered_successors(
     sheet: Sheet, states: pd.Index, state: np.ndarray, terminal: list[str]
 ) -> tuple[np.ndarray, pd.Index]:
     """−1 for one with no rows that is not terminal. The states gain the terminal ones."""
     targets, terminal = sheet.labels("next_state"), list(dict.fromkeys(terminal))
+    entered = set(pd.unique(targets))
     for name in terminal:
         if name in states:
             row = int((state == states.get_loc(name)).argmax())
             raise sheet.error(row, "state", f"{name!r} {_TERMINAL_WITH_A_ROW}")
-        if name not in targets:
+        if name not in entered:
             raise checks.unknown("terminal state", name, pd.Index(targets).difference(states))
     states = states.append(pd.Index(terminal, dtype=states.dtype))
     return states.get_indexer(targets), states

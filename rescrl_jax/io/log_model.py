@@ -1,72 +1,276 @@
 """A log of steps, and the model that counting it gives."""
 
-import warnings
-from dataclasses import dataclass, replace
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
+from rescrl_jax.host.graphs import reaching, strong_components
 from rescrl_jax.io.building import ModelFile, Reading
-from rescrl_jax.io.csv_model import COLUMNS, numbered_successors
+from rescrl_jax.io.log_episodes import UNSEEN, Episodes, only_cut_off, read_episodes
+from rescrl_jax.io.log_pooling import step_that_differs
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.io.sheet import Sheet, sheet_of
+from rescrl_jax.model import checks
+from rescrl_jax.model.labels import Values
 
-_COLUMNS = {name: COLUMNS[name] for name in ("state", "action", "next_state")}
+# Each column, and the other names by which it is known.
+_COLUMNS = {
+    "state": "s obs observation observations states current_state from_state idstatefrom",
+    "action": "a act actions idaction",
+    "next_state": "sp s' s2 s_prime s_next next_s next_obs obs_next next_observation "
+    "next_observations next_states state_next new_state to_state idstateto",
+    "reward": "r rew rewards",
+    "episode": "episode_id episode_index episode_number ep eps_id trajectory trajectory_id traj "
+    "traj_id",
+    "step": "t timestep step_id step_index step_number",
+    "terminated": "terminal terminals terminations is_terminal",
+    "truncated": "truncations timeouts",
+    "done": "dones",
+}
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0*$")
+ENDED = "(ended)"  # the state after a step that a flag says is the last
+UNKNOWN = -1  # as a successor: a state from which nothing is logged
 
 
 @dataclass(frozen=True)
 class Log:
-    sheet: Sheet
-    rows: Rows  # one for each step, with its share of its pair's steps as its chance
-    episode: np.ndarray | None  # (row,)
-    is_first: np.ndarray  # (row,) whether it begins an episode. With no episodes, each does
+    """Its steps from the states of the counted model. Each array is by step."""
+
+    steps: Rows  # a successor may be `UNKNOWN`, and the chances are not set
+    time: np.ndarray | None  # from 0 at each episode's start, if the log shows that
+    starts: np.ndarray | None  # (state,) how many episodes begin there, likewise
+    _row: np.ndarray  # of `_sheet`
+    _sheet: Sheet
+    _resting: Sheet | None  # the rows from terminal states, and those with no action
+    _unfollowed: np.ndarray  # the rows of `_sheet` whose next state the log does not show
+    _reading: Reading
 
     @classmethod
     def read(cls, source: Path | pd.DataFrame, reading: Reading) -> "Log":
-        sheet = sheet_of(source, _COLUMNS, reading.decimal)
-        if sheet.has("probability"):
-            raise ValueError("it has a column of probabilities, so it is a model and not a log")
-        (state, states), (action, actions) = sheet.numbered("state"), sheet.numbered("action")
-        terminal = sheet.texts_of(reading.terminal)
-        successor, states = numbered_successors(sheet, pd.Index(states), state, terminal)
-        if (is_unseen := successor < 0).any():
-            first = int(is_unseen.argmax())
-            warnings.warn(
-                f"{is_unseen.sum():,} steps lead to states from which none is logged, such as "
-                f"{sheet.labels('next_state')[first]!r} ({sheet.unit} {sheet.line(first)}). They "
-                "count as staying where they were. If nothing follows such a state, declare it "
-                "with --terminal or terminal=.",
-                stacklevel=4,
-            )
-        pair, successor = state * len(actions) + action, np.where(is_unseen, state, successor)
-        labels = sheet.values(states, "state", "next_state"), sheet.values(actions, "action")
-        group = pd.factorize(pair)[0]
-        rows = Rows(pair, successor, 1 / np.bincount(group)[group], *labels)
-        if not sheet.has("episode"):
-            return cls(sheet, rows, None, np.ones(len(pair), bool))
-        episode = pd.factorize(sheet.labels("episode"))[0]
-        order = np.lexsort((sheet.numbers("step") if sheet.has("step") else 0 * episode, episode))
-        firsts = order[np.diff(episode[order], prepend=-1) > 0]
-        return cls(sheet, rows, episode, np.isin(np.arange(len(pair)), firsts))
-
-    def starts(self, chosen: np.ndarray | bool = True) -> np.ndarray:
-        """By state, how many of these rows begin there."""
-        states, actions = self.rows.shape
-        return np.bincount(self.rows.pair[self.is_first & chosen] // actions, minlength=states)
-
-    def counts(self, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """By (state, action), how many of these rows it has."""
-        shape = self.rows.shape
-        return np.bincount(self.rows.pair[chosen], minlength=shape[0] * shape[1]).reshape(shape)
-
-    def model(self) -> ModelFile:
-        sheet, rows = self.sheet, self.rows.compacted()
-        names = sheet.other_headers(*_COLUMNS, *_COLUMNS.values(), "episode", "step")
-        arguments = rows.arguments(self.starts())
-        return ModelFile(
-            arguments,
-            names,
-            lambda name: rows.signal(sheet.numbers(name)),
-            logged=replace(self, rows=rows).counts(),
+        whole = _sheet(source, reading)
+        state, next_state, texts = _states(whole)
+        labels = whole.values(texts, *filter(whole.has, ("state", "next_state")))
+        is_terminal = _terminal(whole, reading.terminal, texts, labels)
+        episodes = read_episodes(whole, state, next_state, is_terminal)
+        if (closes := episodes.closes).all():
+            raise ValueError("every row is from a terminal state, or has no action")
+        sheet, state, episodes = (
+            whole.only(~closes),
+            state[~closes],
+            episodes.without_closing_rows(),
         )
+        action, actions = sheet.numbered("action")
+        successor, is_end = _successors(sheet, reading, state, episodes, is_terminal)
+
+        is_live = _can_go_on(state, successor, is_end)
+        if not is_live[state].any():
+            raise ValueError(
+                "no state is ever logged twice, and no episode ends, so there is nothing to count. "
+                "If the episodes end where the log does, say terminal=True (--terminal-unlogged)."
+            )
+        kept = np.concatenate([pd.unique(state[is_live[state]]), np.flatnonzero(is_end)])
+        number = np.full(len(is_end), UNKNOWN)
+        number[kept] = np.arange(len(kept))
+        row = np.flatnonzero(is_live[state] & (successor != UNSEEN))
+        names = [*labels, ENDED]
+        steps = Rows(
+            pair=number[state[row]] * len(actions) + action[row],
+            successor=number[successor[row]],
+            chance=np.ones(len(row)),
+            states=(Values if isinstance(labels, Values) else list)(names[at] for at in kept),
+            actions=sheet.values(actions, "action"),
+        )
+        time, starts = episodes.step, None
+        if time is not None and len(first := state[(time == 0) & is_live[state]]):
+            starts = np.bincount(number[first], minlength=len(kept))
+        resting = whole.only(closes) if closes.any() else None
+        unfollowed = np.flatnonzero(successor == UNSEEN)
+        time = None if time is None else time[row]
+        log = cls(steps.compacted(), time, starts, row, sheet, resting, unfollowed, reading)
+        return log._within_horizon()
+
+    @property
+    def state(self) -> np.ndarray:
+        return self.steps.pair // self.steps.shape[1]
+
+    @property
+    def is_known(self) -> np.ndarray:
+        """Whether the step leads to a state of the model, so that it is counted."""
+        return self.steps.successor != UNKNOWN
+
+    @functools.cached_property
+    def signal_names(self) -> list[str]:
+        return self._sheet.other_headers(*_COLUMNS.keys() - {"reward"})
+
+    def signal(self, name: str) -> np.ndarray:
+        """What each step earns. It is refused if counting would give it a wrong total."""
+        values = self._sheet.numbers(name)
+        if self._resting is not None and (earned := self._resting.numbers(name, empty=0)).any():
+            problem = "this row is from a terminal state or has no action, so it can earn nothing"
+            remedy = "Put what it earns on the row that leads there"
+            raise self._resting.error(int((earned != 0).argmax()), name, f"{problem}. {remedy}.")
+        counted, dropped = values[self._row], values[self._unfollowed]
+        if ((dropped < counted.min()) | (dropped > counted.max())).sum() > 1 + len(dropped) // 50:
+            raise ValueError(
+                f"the last rows of its episodes have a {name!r} that no other row has, and no next "
+                "state. If they end their episodes, add a column `terminated`, or say "
+                "terminal=True (--terminal-unlogged)."
+            )
+        if step := self._step_that_differs(counted):
+            raise ValueError(
+                f"from the same states and actions, {name!r} or what comes next is not the same "
+                f"before step {step} as after it. So the state does not hold all that matters: "
+                "make the step a part of it."
+            )
+        return counted
+
+    def counts(self, chosen: np.ndarray | bool = True) -> np.ndarray:
+        """By (state, action), how many of these steps are counted."""
+        states, actions = self.steps.shape
+        pairs = self.steps.pair[self.is_known & chosen]
+        return np.bincount(pairs, minlength=states * actions).reshape(states, actions)
+
+    def model(self, chosen: np.ndarray | bool = True) -> ModelFile:
+        """Of these steps, among which each state that is no end must have one."""
+        counted, counts = self.is_known & chosen, self.counts(chosen)
+        pair = self.steps.pair[counted]
+        rows = dataclasses.replace(
+            self.steps,
+            pair=pair,
+            successor=self.steps.successor[counted],
+            chance=1 / counts.ravel()[pair],
+        )
+        return ModelFile(
+            rows.arguments(self.counts().sum(axis=1) if self.starts is None else self.starts),
+            self.signal_names,
+            lambda name: rows.signal(self.signal(name)[counted]),
+            logged=self.counts(),
+            needs_start=self.starts is None,
+        )
+
+    def _step_that_differs(self, values: np.ndarray) -> int | None:
+        """In the long run every step counts alike. A horizon also depends on the early moves."""
+        if self.time is None or self._reading.long_run or (self.time == 0).sum() < 2:
+            return None
+        known = self.is_known
+        pair, time, features = self.steps.pair[known], self.time[known], [values[known]]
+        if self._reading.horizon:
+            visits = np.bincount(self.state, minlength=self.steps.shape[0])
+            means = np.bincount(self.state, values, len(visits)) / np.maximum(visits, 1)
+            features += [by_state[self.steps.successor[known]] for by_state in (means, visits == 0)]
+        steps = (step_that_differs(pair, time, feature.astype(float)) for feature in features)
+        return next(filter(None, steps), None)
+
+    def _within_horizon(self) -> "Log":
+        """If the later steps differ, only the states that no earlier one has still use them."""
+        horizon = self._reading.horizon
+        if not horizon or self.time is None or self.time.max() < horizon:
+            return self
+        for name in self.signal_names:
+            with contextlib.suppress(ValueError):  # a column of text
+                if self._step_that_differs(self._sheet.numbers(name)[self._row]):
+                    is_early = self.time < horizon
+                    has_early = self.counts(is_early).any(axis=1)
+                    return self._only(is_early | ~has_early[self.state], self.time)
+        return self
+
+    def _only(self, kept: np.ndarray, time: np.ndarray) -> "Log":
+        columns = {
+            name: getattr(self.steps, name)[kept] for name in ("pair", "successor", "chance")
+        }
+        steps = dataclasses.replace(self.steps, **columns)
+        return dataclasses.replace(self, steps=steps, time=time[kept], _row=self._row[kept])
+
+
+def _sheet(source: Path | pd.DataFrame, reading: Reading) -> Sheet:
+    given = reading.columns or {}
+    if not isinstance(given, Mapping):
+        raise ValueError("columns must map our names to the log's, as in {'state': 'miles'}")
+    for name in given.keys() - _COLUMNS.keys():
+        raise checks.unknown("name in columns:", name, _COLUMNS)
+    names = {name: [name, *others.split()] for name, others in _COLUMNS.items()}
+    names |= {name: [str(header)] for name, header in given.items()}
+    required = list(dict.fromkeys(["state", "action", *given]))
+    advice = " Name the log's own with columns= (--column state=HEADER)."
+    sheet = sheet_of(source, names, reading.decimal, required=required, advice=advice)
+    if sheet.has("probability"):
+        raise ValueError("it has a column of probabilities, so it is a model and not a log")
+    return sheet
+
+
+def _states(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """The numbers of each row's state and next state, and the states' texts."""
+    state, texts = sheet.numbered("state")
+    next_texts = sheet.texts("next_state") if sheet.has("next_state") else np.array([], object)
+    next_state, more = pd.factorize(np.where(next_texts == "", None, next_texts))  # type: ignore[call-overload]
+    # pandas writes 1.0 for 1 in a column that has a gap, as a shifted one has.
+    every = np.array([*texts, *more], object)
+    number = pd.factorize(np.array([_WHOLE_NUMBER.sub(r"\1", text) for text in every], object))[0]
+    next_state = np.append(number[len(texts) :], UNSEEN)[next_state]
+    distinct = every[np.unique(number, return_index=True)[1]]
+    return number[state], next_state if sheet.has("next_state") else None, distinct
+
+
+def _terminal(sheet: Sheet, given: object, texts: np.ndarray, labels: Values) -> np.ndarray:
+    """By state, whether the user has named it. A rare end may never have been logged."""
+    if callable(given):
+        return np.array([bool(given(label)) for label in labels])
+    named = set() if isinstance(given, bool) else set(sheet.texts_of(given))
+    return np.array([bool({text, _WHOLE_NUMBER.sub(r"\1", text)} & named) for text in texts])
+
+
+def _successors(
+    sheet: Sheet, reading: Reading, state: np.ndarray, episodes: Episodes, is_terminal: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's next state, and by state whether it is an end. One more state is `ENDED`."""
+    ended = len(is_terminal)
+    successor, is_flagged = episodes.next_state, episodes.is_end
+    has_rows = np.bincount(state, minlength=ended + 1) > 0
+    is_end = np.append(is_terminal, False)
+    is_seen = successor != UNSEEN
+    if reading.terminal is True:
+        is_flagged = is_flagged | (~is_seen & episodes.is_last & ~episodes.is_cut)
+        is_end[successor[is_seen & ~has_rows[successor] & ~episodes.is_cut]] = True
+    # Episodes that end only at the horizon or after it have run out of time.
+    horizon, step = reading.horizon, episodes.step
+    if horizon and step is not None and (step[is_flagged] >= horizon - 1).all():
+        is_flagged = is_flagged & ~(is_seen & has_rows[successor])
+
+    # A state keeps its name as an end if every step into it is one.
+    is_passed = np.bincount(successor[is_seen & ~is_flagged], minlength=ended + 1) > 0
+    is_end[successor[is_flagged & is_seen & ~(has_rows | is_passed)[successor]]] = True
+    successor = np.where(is_flagged & ~(is_seen & is_end[successor]), ended, successor)
+    is_end[ended] = (successor == ended).any()
+
+    is_unlogged = (successor != UNSEEN) & ~(has_rows | is_end)[successor]
+    is_unclear = is_unlogged & ~only_cut_off(episodes, is_unlogged)
+    if is_unclear.any() and not reading.drop_unlogged:
+        row = int(is_unclear.argmax())
+        has_column = sheet.has("next_state")
+        such = f"such as {sheet.texts('next_state')[row]!r}" if has_column else "such as that after"
+        raise ValueError(
+            f"{is_unclear.sum():,} steps lead to states from which none is logged, {such} "
+            f"({sheet.unit} {sheet.line(row)}). If episodes end there, name them with terminal= "
+            "(--terminal), or all with terminal=True (--terminal-unlogged). If what follows is "
+            "unknown, say drop_unlogged=True (--drop-unlogged)."
+        )
+    return successor, is_end
+
+
+def _can_go_on(state: np.ndarray, successor: np.ndarray, is_end: np.ndarray) -> np.ndarray:
+    """By state, whether logged steps lead from it to an end or round a loop."""
+    is_seen = successor != UNSEEN
+    source, target = state[is_seen], successor[is_seen]
+    graph = scipy.sparse.csr_array((np.ones(len(source)), (source, target)), (len(is_end),) * 2)
+    component = strong_components(graph)
+    is_on_a_loop = np.zeros_like(is_end)
+    is_on_a_loop[source[component[source] == component[target]]] = True
+    return reaching(graph, is_end | is_on_a_loop)

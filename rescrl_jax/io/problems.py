@@ -52,7 +52,8 @@ def load_problem(
             and replace any of the same name.
         start: a state's label, or several to start in uniformly. The default is every state
             that has not ended, or what an .npz holds.
-        terminal: the labels of a CSV's states that have no rows, because nothing follows them.
+        terminal: a table's states that have no rows, because nothing follows them: their labels, a
+            test of a label, or True for all such states.
         minimize: a column whose negative takes the place of `reward`.
         maximize: a column that takes the place of `reward`.
         decimal: a CSV's decimal mark, if its numbers do not show it.
@@ -86,6 +87,8 @@ def read_model(source: Any, reading: Reading) -> ModelFile:
         raise ValueError("terminal states and decimal marks are for CSV files")
     if reader is not read_storm_model and (reading.query or reading.constants or reading.soft):
         raise ValueError("query, constants and soft are for PRISM, JANI and DRN files")
+    if not reading.is_log and (reading.columns or reading.drop_unlogged):
+        raise ValueError("columns (--column) and drop_unlogged are for a log (--log)")
     if reading.is_log and reader is not read_csv_model:
         raise ValueError("a log must be a CSV or a DataFrame")
     return Log.read(source, reading).model() if reading.is_log else reader(source, reading)

@@ -1,13 +1,13 @@
 """A CSV as people save it, or a DataFrame, as columns of text that remember their places."""
 
-import csv
+import copy
 import datetime
 import functools
 import io
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from rescrl_jax.io.building import label_texts
+from rescrl_jax.io.headers import Naming, find_header
 from rescrl_jax.io.look_alikes import families_of
 from rescrl_jax.io.numbers import decimal_mark, parse_number
 from rescrl_jax.io.text import clean_label, column_key, read_text
@@ -22,7 +23,6 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.labels import Values, several
 from rescrl_jax.model.memory import require_memory
 
-_DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
 _MEMORY_PER_BYTE = 25
 _FLAGS = {"true": 1.0, "false": 0.0}
@@ -36,23 +36,28 @@ def _is_on_several_rows(rows: pd.DataFrame) -> pd.Series:
 
 
 def sheet_of(
-    source: Path | pd.DataFrame, required: Mapping[str, str], decimal: str | None
+    source: Path | pd.DataFrame,
+    names: Mapping[str, Sequence[str]],
+    decimal: str | None,
+    *,
+    required: Sequence[str] | None = None,
+    advice: str = "",
 ) -> "Sheet":
-    """`required` maps each column that the header must have to another name for it."""
+    """See `Naming`. By default every one of those columns is required."""
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal is {decimal!r}, but must be '.' or ','")
-    return (_Frame if isinstance(source, pd.DataFrame) else Sheet)(source, required, decimal)
+    naming = Naming(names, list(names) if required is None else required, advice)
+    return (_Frame if isinstance(source, pd.DataFrame) else Sheet)(source, naming, decimal)
 
 
 class Sheet:
     unit = "line"
 
-    def __init__(self, path: Path, required: Mapping[str, str], decimal: str | None) -> None:
+    def __init__(self, path: Path, naming: Naming, decimal: str | None) -> None:
         require_memory(_MEMORY_PER_BYTE * path.stat().st_size, "reading it", "Use an .npz")
-        aliases = {column_key(alias): column_key(name) for name, alias in required.items()}
         lines = read_text(path).split("\n", _TITLE_LINES)
-        above, self._delimiter, self.headers = _find_header(lines[:_TITLE_LINES], required, aliases)
-        self._keys = [aliases.get(key, key) for key in map(column_key, self.headers)]
+        above, self._delimiter, self.headers = find_header(lines[:_TITLE_LINES], naming)
+        self._keys = naming.keys_of(self.headers)
         self._decimal = decimal
         # One spare column takes a trailing delimiter. Blank lines stand in for the title's.
         lines[: above + 1] = [""] * above + [self._delimiter * len(self.headers)]
@@ -82,6 +87,16 @@ class Sheet:
             line = self.line(spilled.argmax())
             raise ValueError(f"line {line} has more cells than the header. Check its delimiters.")
 
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def only(self, is_kept: np.ndarray) -> "Sheet":
+        """With some of its rows, which remember their places."""
+        part = copy.copy(self)
+        part._rows = self._rows[is_kept]
+        part._columns = [(codes[is_kept], labels) for codes, labels in self._columns]
+        return part
+
     def line(self, row: int) -> Any:
         before = self._raw.iloc[: self._rows[row]]
         breaks = sum("".join(before[number]).count("\n") for number in before)
@@ -109,8 +124,9 @@ class Sheet:
         return column_key(name) in self._keys
 
     def other_headers(self, *names: str) -> list[str]:
-        known = {"", *map(column_key, names)}
-        return [header for header in self.headers if column_key(header) not in known]
+        known = set(map(column_key, names))
+        named = zip(self.headers, self._keys, strict=True)
+        return [header for header, key in named if header and key not in known]
 
     def numbered(
         self, name: str, is_whole: Judge = _is_on_several_rows
@@ -174,12 +190,14 @@ class Sheet:
         return values
 
     def _position(self, name: str) -> int:
+        """By our name for the column, or else by its own header."""
         key = column_key(name)
-        if key not in self._keys or not key:
+        keys = self._keys if key in self._keys else list(map(column_key, self.headers))
+        if key not in keys or not key:
             raise checks.unknown("column", name, filter(None, self.headers))
-        if self._keys.count(key) > 1:
+        if keys.count(key) > 1:
             raise ValueError(f"{self._header} has the column {name!r} more than once")
-        return self._keys.index(key)
+        return keys.index(key)
 
     @functools.cached_property
     def _mark(self) -> str | None:
@@ -206,20 +224,30 @@ class _Frame(Sheet):
 
     unit = "row"
 
-    def __init__(
-        self, frame: pd.DataFrame, required: Mapping[str, str], decimal: str | None
-    ) -> None:
+    def __init__(self, frame: pd.DataFrame, naming: Naming, decimal: str | None) -> None:
         self._index, levels = frame.index, [name for name in frame.index.names if name is not None]
         self._frame = frame.reset_index([name for name in levels if name not in frame.columns])
         self.headers = list(map(clean_label, self._frame.columns))
-        aliases = {column_key(alias): column_key(name) for name, alias in required.items()}
-        self._keys = [aliases.get(key, key) for key in map(column_key, self.headers)]
+        self._keys = naming.keys_of(self.headers)
         self._decimal, self._delimiter, self._header = decimal, ",", "the frame"
-        for name in required:
-            self._position(name)
+        if missing := naming.missing(self.headers):
+            raise ValueError(
+                f"{checks.unknown('column', missing[0], self.headers)}.{naming.advice}"
+            )
         if not len(frame):
             raise ValueError("the frame has no rows")
         self._columns = _Columns(self._frame)  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def only(self, is_kept: np.ndarray) -> Sheet:
+        if is_kept.all():
+            return self
+        part = copy.copy(self)
+        part._frame, part._index = self._frame[is_kept], self._index[is_kept]
+        part._columns = _Columns(part._frame)  # type: ignore[assignment]
+        return part
 
     def line(self, row: int) -> Any:
         return self._index[row]
@@ -272,24 +300,3 @@ def _factorize(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each distinct text once, so that cleaning and parsing cost little."""
     codes, texts = pd.factorize(column.fillna(""))
     return codes, np.array([clean_label(text) for text in texts], object)
-
-
-def _find_header(
-    lines: list[str], required: Mapping[str, str], aliases: Mapping[str, str]
-) -> tuple[int, str, list[str]]:
-    def attempt(number: int, delimiter: str) -> tuple[list[str], int, str, list[str]]:
-        line = lines[number][: csv.field_size_limit()].replace("\0", "")
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        keys = {aliases.get(key, key) for key in map(column_key, cells)}
-        missing = [name for name in required if column_key(name) not in keys]
-        return missing, number, delimiter, [clean_label(cell) for cell in cells]
-
-    attempts = itertools.starmap(attempt, itertools.product(range(len(lines)), _DELIMITERS))
-    missing, number, delimiter, headers = min(attempts, key=lambda found: len(found[0]))
-    if len(missing) == len(required):
-        raise ValueError(
-            f"no header with the columns {', '.join(required)} is in the first {_TITLE_LINES} lines"
-        )
-    if missing:
-        raise ValueError(f"line {number + 1}: the header has no column {missing[0]!r}: {headers}")
-    return number, delimiter, headers

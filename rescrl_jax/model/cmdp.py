@@ -187,19 +187,27 @@ class CMDP:
         decimal: str | None = None,
         final_reward: Any = None,
         must_reach: Any = None,
+        columns: Mapping[str, str] | None = None,
+        drop_unlogged: bool = False,
     ) -> "CMDP":
         """Count a model from a DataFrame or a CSV of logged steps. See `load_problem` for the rest.
 
-        It needs the columns state, action and next_state, and any others are signals. `episode`
-        gives the starts, and `step` the order within one. A pair that it lacks is unavailable.
+        It needs the columns state and action. It reads next_state, episode, step, terminated,
+        truncated and done, and any others are signals. A pair that it lacks is unavailable.
         The optimum of a counted model tends to break its limits in the world: see `promise`.
+
+        Args:
+            columns: the log's own name for any of those, as in `{"state": "miles"}`.
+            drop_unlogged: leave out the steps into states from which nothing is logged.
         """
         from rescrl_jax.io.building import Asked, Reading, build_problem
         from rescrl_jax.io.problems import read_model
         from rescrl_jax.io.text import naming
 
         with naming(log):
-            model = read_model(log, Reading(terminal, decimal, is_log=True))
+            reading = Reading(terminal, decimal, horizon, is_log=True, long_run=long_run)
+            reading = reading._replace(columns=columns, drop_unlogged=drop_unlogged)
+            model = read_model(log, reading)
             asked = Asked(discount, horizon, long_run, final_reward, must_reach)
             return build_problem(model, asked, constraints, start, minimize, maximize)
 

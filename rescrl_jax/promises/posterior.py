@@ -1,140 +1,192 @@
-"""Models drawn from a log's posterior, and what a policy earns in them.
+"""What a policy may truly earn, given some of a log's steps.
 
-Each distinct logged step has a Gamma weight, as in the Bayesian bootstrap (Rubin 1981). That makes
-each pair's successors Dirichlet, and carries the noise of its signals too. The prior adds half a
-step to every successor that is seen from the state under any action. Where a signal is noisy, it
-adds half a step more with the worst value that is seen from the state.
+Each distinct step has a Gamma weight, as in the Bayesian bootstrap (Rubin 1981). That makes each
+pair's successors Dirichlet, and carries the noise of its signals too. For the bound on a limit,
+each pair gains half a step that counts against that limit, and never for it.
 """
 
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
+import scipy.sparse.linalg
 
-from rescrl_jax.io.log_model import Log
-from rescrl_jax.io.rows import Rows
+from rescrl_jax.host.graphs import largest_by
+from rescrl_jax.io.log_model import UNKNOWN, Log
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.interface import meaning_of
+from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.interface import notes_of
+from rescrl_jax.promises.flows import Tables, totals_in_models
 
-_PRIOR = 0.5
+_PRIOR = 0.5  # steps
+_CONFIRMING = 5  # repeated steps, from which a signal that never varies is taken as known
 _AT_ONCE = 2**20  # numbers in the models that are evaluated together
+_LONG_SIGHTED = 1 - 1e-4  # a discount that ranks states as no discount does
+
+
+class Steps(NamedTuple):
+    """Distinct steps, each with how often it counts."""
+
+    pair: np.ndarray
+    successor: np.ndarray
+    earned: np.ndarray
+    count: np.ndarray
+
+    def where(self, kept: np.ndarray) -> "Steps":
+        return Steps(*(column[kept] for column in self))
 
 
 class Posterior:
-    """`earned` is (row, signal), where more is better: the reward, and then each limit's."""
+    """Of one signal, where more is better. `problem` gives the criterion and any fixed start.
 
-    def __init__(self, log: Log, earned: np.ndarray, has_starts: bool) -> None:
-        self._log, self._has_starts, rows = log, has_starts, log.rows
-        steps = pd.DataFrame(earned).assign(pair=rows.pair, successor=rows.successor)
-        self._kind = steps.groupby(list(steps), sort=False).ngroup().to_numpy()
-        distinct = steps.drop_duplicates()
-        steps = pd.concat([distinct, prior := _prior(steps, rows.shape[1])], ignore_index=True)
-        self._prior = np.repeat([0, _PRIOR], [len(distinct), len(prior)])
-        self._pair, self._successor = (steps.pop(name).to_numpy() for name in ("pair", "successor"))
-        self.earned = steps.to_numpy()
+    Args:
+        earned: by step of the log.
+        worst: the least that a step might earn.
+        start_varies: whether the start is estimated from the log too.
+    """
 
-    def _weights(self, chosen: np.ndarray) -> np.ndarray:
-        return self._prior + np.bincount(self._kind[chosen], minlength=len(self._prior))
+    def __init__(
+        self, log: Log, problem: CMDP, earned: np.ndarray, worst: float, start_varies: bool
+    ) -> None:
+        self._log, self._problem, self._worst = log, problem, worst
+        self._starts = log.starts if start_varies else None
+        columns = log.steps.pair, log.steps.successor, earned
+        self._kind = pd.DataFrame(dict(enumerate(columns))).groupby([0, 1, 2]).ngroup().to_numpy()
+        _, first, counts = np.unique(self._kind, return_index=True, return_counts=True)
+        self._steps = Steps(*(column[first] for column in columns), counts.astype(float))  # type: ignore[call-arg]
 
-    def _start_weights(self, chosen: np.ndarray) -> np.ndarray:
-        return self._log.starts(chosen) + _PRIOR * (self._log.starts() > 0)
+    def estimate(self, tables: Tables, chosen: np.ndarray | bool = True) -> float:
+        """From plain counts of these steps, which must have each pair that the tables take."""
+        steps = self._taken(tables, chosen)
+        steps = steps.where(steps.successor != UNKNOWN)
+        initial = self._problem.initial[None]
+        return float(
+            totals_in_models(self._problem, tables, *steps[:3], steps.count[None], initial)[0]
+        )
 
-    def mean(self, chosen: np.ndarray) -> tuple[Rows, np.ndarray, np.ndarray]:
-        """The mean model after these rows, what its rows earn, and its start.
+    def draws(
+        self, tables: Tables, chosen: np.ndarray, count: int, random: np.random.Generator
+    ) -> np.ndarray:
+        """The total in so many models that these steps, and the half steps, make plausible."""
+        worth = self._worth(tables)
+        has_steps = np.bincount(self._log.state, minlength=len(worth)) > 0
+        worst_state = int(np.where(has_steps, worth, np.inf).argmin())
+        logged = self._taken(tables, chosen)
+        successor = np.where(logged.successor == UNKNOWN, worst_state, logged.successor)
+        against = self._half_steps(np.flatnonzero(_taken_pairs(tables)), worth, worst_state)
+        steps = Steps(*map(np.append, logged._replace(successor=successor), against))
 
-        A pair that they lack is unavailable, but a state that they lack has its commonest action.
+        totals, at_once = [], max(1, _AT_ONCE // (len(steps.pair) + tables[0][1].size))
+        for first in range(0, count, at_once):
+            models = min(at_once, count - first)
+            weights = random.gamma(steps.count, size=(models, len(steps.count))).clip(1e-100)
+            initial = self._initial(worth, models, random)
+            totals.append(totals_in_models(self._problem, tables, *steps[:3], weights, initial))
+        return np.concatenate(totals)
+
+    def _taken(self, tables: Tables, chosen: np.ndarray | bool) -> Steps:
+        counts = np.bincount(self._kind, np.broadcast_to(chosen, self._kind.shape))
+        steps = self._steps._replace(count=counts)
+        return steps.where((counts > 0) & _taken_pairs(tables)[steps.pair])
+
+    def _initial(self, worth: np.ndarray, models: int, random: np.random.Generator) -> np.ndarray:
+        if self._starts is None:
+            return np.tile(self._problem.initial, (models, 1))
+        counts = self._starts.astype(float)
+        counts[np.where(counts > 0, worth, np.inf).argmin()] += _PRIOR
+        weights = random.gamma(counts, size=(models, len(counts))).clip(1e-100 * (counts > 0))
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    def _worth(self, tables: Tables) -> np.ndarray:
+        """(state,) values in the whole log's counts, which serve only to rank the states."""
+        problem, steps = self._problem, self._steps.where(self._steps.successor != UNKNOWN)
+        states, actions = self._log.steps.shape
+        mean_table = sum(
+            w * table.reshape(-1, states * actions).mean(axis=0) for w, table in tables
+        )
+        chance = mean_table[steps.pair] * steps.count  # type: ignore[index]
+        chance /= np.bincount(steps.pair, steps.count)[steps.pair]
+        discount = min(float(problem.discount), 1 - 1 / (problem.horizon or np.inf), _LONG_SIGHTED)
+        state = steps.pair // actions
+        chain = scipy.sparse.csc_array((chance, (state, steps.successor)), (states, states))
+        system = scipy.sparse.eye_array(states, format="csc") - discount * chain
+        return scipy.sparse.linalg.spsolve(
+            system, np.bincount(state, chance * steps.earned, states)
+        )
+
+    def _half_steps(self, pairs: np.ndarray, worth: np.ndarray, worst_state: int) -> Steps:
+        """Each goes to the worst successor that is seen from its state under any action.
+
+        But a share goes to the worst of all states: that of the state's steps which went where no
+        other did, which estimates the chance of a successor not yet seen (Good 1953).
         """
-        counts, whole = self._log.counts(chosen), self._log.counts()
-        is_usual = np.arange(whole.shape[1]) == whole.argmax(axis=1, keepdims=True)
-        kept = np.where(counts.any(axis=1, keepdims=True), counts > 0, is_usual).ravel()[self._pair]
-        pair, weights = self._pair[kept], self._weights(chosen)[kept]
-        chance = weights / np.bincount(pair, weights)[pair]
-        rows = replace(self._log.rows, pair=pair, successor=self._successor[kept], chance=chance)
-        return rows, self.earned[kept], self._start_weights(chosen)
-
-    def totals(
-        self, chosen: np.ndarray, problem: CMDP, tables: list[Any], count: int, random: Any
-    ) -> np.ndarray:
-        """(draw, signal) under the criterion of `problem`, for a mixture of (weight, table)."""
-        is_used = np.any(
-            [own.reshape(-1, own[(0,) * (own.ndim - 2)].size).any(0) for _, own in tables], 0
+        steps, (states, actions) = self._steps, self._log.steps.shape
+        pairs = pairs[np.isin(pairs, steps.pair)]  # an end has none
+        successor = np.where(steps.successor == UNKNOWN, worst_state, steps.successor)
+        where = steps.pair // actions, successor
+        links = scipy.sparse.csr_array((steps.count, where), (states, states)).tocoo()
+        by_worth = np.argsort(-worth[links.col], kind="stable")
+        worst_seen = np.zeros(states, int)
+        worst_seen[links.row[by_worth]] = links.col[by_worth]
+        state = pairs // actions
+        novelty = np.bincount(links.row, links.data == 1)[state] / links.sum(axis=1)[state]
+        anywhere = np.where(worth[worst_seen] < worth[worst_state], worst_seen, worst_state)
+        halves = Steps(
+            pair=np.tile(pairs, 2),
+            successor=np.append(worst_seen[state], anywhere[state]),
+            earned=np.tile(self._worst_by_pair()[pairs], 2),
+            count=_PRIOR * np.append(1 - novelty, novelty),
         )
-        weights = self._weights(chosen) * is_used[self._pair]
-        used = np.flatnonzero(weights)
-        size = max(1, _AT_ONCE // (len(used) + tables[0][1].size))
-        parts = [min(size, count - first) for first in range(0, count, size)]
-        found = (
-            self._draw(
-                chosen,
-                problem,
-                tables,
-                used,
-                random.gamma(weights[used], size=(n, len(used))),
-                random,
-            )
-            for n in parts
-        )
-        return np.concatenate(list(found))
+        return halves.where(halves.count > 0)
 
-    def _draw(
-        self, chosen: Any, problem: CMDP, tables: list[Any], used: Any, weights: Any, random: Any
-    ) -> np.ndarray:
-        """The models are set side by side as one, so that a single evaluation serves them all."""
-        count, (states, actions) = len(weights), self._log.rows.shape
-        copy = np.arange(count)[:, None] * states
-        pair, successor = (
-            (copy * actions + self._pair[used]).ravel(),
-            (copy + self._successor[used]).ravel(),
-        )
-        weights = weights.ravel().clip(1e-100)
-        chance = weights / np.bincount(pair, weights)[pair]
-        starts = np.tile(problem.initial, (count, 1))
-        if self._has_starts:
-            starts = random.gamma(self._start_weights(chosen), size=(count, states)).clip(
-                1e-100 * (starts > 0)
-            )
-        rows = Rows(pair, successor, chance, range(count * states), range(actions))
-        arguments = rows.arguments((starts / starts.sum(axis=1, keepdims=True)).ravel())
-        words: dict[str, Any] = {
-            "discount": problem.discount,
-            "horizon": problem.horizon,
-            "long_run": problem.long_run,
-        }
-        words |= {"state_names": None, "action_names": None}
-        model = meaning_of(
-            CMDP.from_arrays(reward=np.zeros(rows.shape), **arguments | words)
-        ).on_host()
-        flows = np.zeros(rows.shape)
-        for weight, table in tables:
-            table = np.tile(table, (count, 1))
-            flows += weight * (model.visits_of(table)[..., None] * table).reshape(
-                -1, *rows.shape
-            ).sum(axis=0)
-        return count * (flows.ravel()[pair] * chance).reshape(count, -1) @ self.earned[used]
+    def _worst_by_pair(self) -> np.ndarray:
+        """A signal that never varies within a pair is known, and each pair keeps its own value.
+
+        That takes repeated steps with more than one value, or one rare event would pass for a rule.
+        """
+        steps, size = self._steps, np.prod(self._log.steps.shape)
+        highest = largest_by(steps.pair, steps.earned, size)
+        repeats = pd.Series(np.bincount(steps.pair, steps.count, size) - 1).clip(lower=0)
+        by_value = repeats.groupby(highest).sum()
+        is_confirmed = by_value.sum() - by_value.max() >= _CONFIRMING
+        is_known = is_confirmed and (steps.earned == highest[steps.pair]).all()
+        return highest if is_known else np.full(size, self._worst)
 
 
-def _prior(steps: pd.DataFrame, actions: int) -> pd.DataFrame:
-    """Its steps, in the same columns."""
-    signals, move = list(steps.columns[:-2]), ["pair", "successor"]
-    steps = steps.assign(state=steps["pair"] // actions)
-    by_move, by_pair = steps.groupby(move)[signals], steps.groupby("pair")[signals].mean()
-    by_link = steps.groupby(["state", "successor"])[signals].mean()
-    pairs = steps[["state", "pair"]].drop_duplicates()
-    prior = pairs.merge(by_link.index.to_frame(index=False), on="state")
+class Judge:
+    """What a policy earns of the reward and of each limit's signal, where more is better."""
 
-    def at(table: pd.DataFrame, *keys: str) -> np.ndarray:
-        return prior[list(keys)].join(table, on=list(keys))[signals].to_numpy()
+    def __init__(
+        self,
+        log: Log,
+        problem: CMDP,
+        limits: Mapping[str, Constraint],
+        start_varies: bool,
+        risk: float,
+        random: np.random.Generator,
+    ) -> None:
+        notes, self._risk, self._random = notes_of(problem), risk, random
+        self._posteriors = []
+        signals = [(notes.goal, notes.sign), *((x.signal, x.sign) for x in limits.values())]
+        for name, sign in signals:
+            earned = sign * log.signal(name)
+            # An event that never occurs counts as 1, so that n tries bound its chance near 1/n.
+            worst = earned.min() if earned.any() else min(sign, 0)
+            self._posteriors.append(Posterior(log, problem, earned, worst, start_varies))
 
-    # A move that the action has never made earns the worse of what the action and the move do.
-    seen, guess = (
-        at(by_move.mean(), *move),
-        np.minimum(at(by_pair, "pair"), at(by_link, "state", "successor")),
-    )
-    prior[signals] = np.where(np.isnan(seen), guess, seen)
-    if (is_noisy := (by_move.max() > by_move.min()).any().to_numpy()).any():
-        worst = steps.drop_duplicates("pair").copy()
-        least = steps.groupby("state")[signals].min().loc[worst["state"]].to_numpy()
-        worst[signals] = np.where(is_noisy, least, worst[signals])
-        prior = pd.concat([prior, worst])
-    return prior[[*signals, *move]]
+    def estimates(self, tables: Tables, chosen: np.ndarray | bool = True) -> np.ndarray:
+        return np.array([posterior.estimate(tables, chosen) for posterior in self._posteriors])
+
+    def bounds(self, tables: Tables, chosen: np.ndarray, draws_beyond: int) -> np.ndarray:
+        count = math.ceil(draws_beyond / self._risk)
+        draws = [x.draws(tables, chosen, count, self._random) for x in self._posteriors[1:]]
+        return np.quantile(draws, self._risk, axis=1, method="lower")
+
+
+def _taken_pairs(tables: Tables) -> np.ndarray:
+    """By state·A + action."""
+    pairs = np.prod(tables[0][1].shape[-2:])
+    return np.any([table.reshape(-1, pairs).any(axis=0) for _, table in tables], axis=0)

@@ -5,33 +5,39 @@ noise flatters them.
 """
 
 import dataclasses
-import math
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from rescrl_jax.analysis.values import most_of, precisely
-from rescrl_jax.core.solution import Solution, Status, tables_of
-from rescrl_jax.io.building import Asked, ModelFile, Reading, build_problem, read_constraints
+from rescrl_jax.core.protocol import Algorithm
+from rescrl_jax.core.solution import Solution, tables_of
+from rescrl_jax.io.building import Asked, Reading, build_problem, read_constraints
 from rescrl_jax.io.log_model import Log
 from rescrl_jax.io.problems import checked_source
 from rescrl_jax.io.text import naming, printable
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
-from rescrl_jax.model.interface import constraints_of, meaning_of, notes_of
-from rescrl_jax.promises.posterior import Posterior
+from rescrl_jax.model.criteria.choice import choose
+from rescrl_jax.model.endless import EndlessError, require_an_end
+from rescrl_jax.model.interface import constraints_of, notes_of, policy_shape
+from rescrl_jax.promises.choosing import MARGINS, as_given, chosen_policy
+from rescrl_jax.promises.flows import Tables
+from rescrl_jax.promises.posterior import Judge
 from rescrl_jax.reports.report import Report
 from rescrl_jax.reports.tables import number, table_text
-from rescrl_jax.reports.wording import goal_words, support_words
+from rescrl_jax.reports.wording import goal_words, start_words, support_words
 from rescrl_jax.solving import solve
 
-_TIGHTER = 2  # margins
-_BEYOND_A_BOUND, _MOST_DRAWS = 50, 100_000
+# The posterior's quantiles are exact only for long logs, so this share of the risk is spent.
+_RISK_SPENT = 2 / 3
+_BEYOND_A_BOUND = 40  # draws
+_MOST_DRAWS = 120_000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -42,27 +48,30 @@ class Promise:
     holds: bool  # whether every limit's bound is met
     confidence: float
     reward_value: float  # as the second half estimates it
+    logged_reward_value: float  # of the policy that made the log
 
     def __repr__(self) -> str:
         limits, level = self.limits, f"at a confidence of {self.confidence:g}"
-        shown = limits[["asked", "aimed_at", "estimate", "bound"]]
+        columns = ["asked", "logged", "aimed_at", "estimate", "bound"]
         steps = limits["per_step"].map({True: " a step", False: ""})
-        rows = zip(limits.index + " " + limits["limit"] + steps, *shown.T.to_numpy(), strict=True)
+        names = limits.index + " " + limits["limit"] + steps
+        rows = zip(names, *limits[columns].T.to_numpy(), strict=True)
         lines = [
             f"Every limit holds, {level}." if self.holds else f"No promise can be made {level}."
         ]
         for name, more in limits["more_data"][~limits["holds"]].items():
             remedy = f"About {more:.2g} times as much data might do.".replace("e+0", "e")
-            hopeless = (
-                "As far as the log shows, no policy meets it, so more data is unlikely to help."
-            )
-            lines.append(
-                f"The bound on {name} breaks its limit. {remedy if more < np.inf else hopeless}"
-            )
-        value = number(notes_of(self.problem).sign * self.reward_value)
-        lines.append(f"The estimate of {goal_words(self.problem)} is {value}.")
+            if more == np.inf:
+                remedy = "As far as the log shows, no policy meets it, so more data may not help."
+            lines.append(f"The bound on {name} breaks its limit. {remedy}")
+        sign = notes_of(self.problem).sign
+        lines.append(
+            f"The estimate of {goal_words(self.problem)} is {number(sign * self.reward_value)}, "
+            f"and the logged policy's is {number(sign * self.logged_reward_value)}."
+        )
+        lines += start_words(self.problem)
         lines.append(support_words(Report(self.problem, self.solution).policy))
-        table = table_text(["constraint", "asked", "aimed at", "estimate", "bound"], rows)
+        table = table_text(["constraint", *(name.replace("_", " ") for name in columns)], rows)
         return "\n".join([table, "", *map(printable, lines)])
 
 
@@ -74,14 +83,16 @@ def promise(
     discount: float | None = None,
     horizon: int | None = None,
     long_run: bool = False,
-    start: Any = None,
-    terminal: Any = None,
+    start: object = None,
+    terminal: object = None,
     minimize: str | None = None,
     maximize: str | None = None,
     decimal: str | None = None,
-    must_reach: Any = None,
-    algorithm: Any = None,
+    must_reach: object = None,
+    algorithm: Algorithm | None = None,
     seed: int = 0,
+    columns: Mapping[str, str] | None = None,
+    drop_unlogged: bool = False,
 ) -> Promise:
     """Find a policy from a log, and say whether its limits hold in the world that made the log.
 
@@ -94,81 +105,120 @@ def promise(
         algorithm: the default is `Exact()`, and `Deterministic()` serves too.
         seed: of the split and the draws. Trying several until one holds voids the confidence.
     """
-    confidence = float(checks.single(checks.finite(confidence, "confidence"), "confidence"))
-    checks.require(0.5 <= confidence < 1, confidence, "confidence", "at least 0.5, and under 1")
-    given = read_constraints(constraints)
-    if not given or not all(isinstance(getattr(own, "signal", 0), str) for own in given.values()):
-        raise ValueError("a promise needs limits on columns of the log, such as 'damage<=3'")
-    given = {name: dataclasses.replace(own, hard=True, scale=1.0) for name, own in given.items()}
-    risk, random = (1 - confidence) / len(given), np.random.default_rng(checks.whole(seed, "seed"))
-    if (draws := math.ceil(_BEYOND_A_BOUND / risk)) > _MOST_DRAWS:
-        most = 1 - len(given) * _BEYOND_A_BOUND / _MOST_DRAWS
-        raise ValueError(
-            f"confidence is {confidence:g}, but with these limits the most is {most:g}"
-        )
-    words = Asked(discount, horizon, long_run, None, must_reach), given, start, minimize, maximize
+    limits = _hard_limits(constraints)
+    risk = _risk_of_each(confidence, len(limits))
+    asked = Asked(discount, horizon, long_run, None, must_reach)
+    choose(discount, horizon, long_run)  # which checks them before the log is read
+    reading = Reading(terminal, decimal, horizon, long_run=long_run)
+    reading = reading._replace(columns=columns, drop_unlogged=drop_unlogged)
+    generator = np.random.default_rng(checks.whole(seed, "seed"))
     with naming(log):
-        steps = Log.read(checked_source(log)[0], Reading(terminal, decimal))
-        counted = build_problem(steps.model(), *words)
-        first, notes, limits = _half(steps, random), notes_of(counted), constraints_of(counted)
-        columns, signs = (
-            [notes.goal, *(own.signal for own in given.values())],
-            np.append(notes.sign, limits.signs),
+        steps = Log.read(checked_source(log)[0], reading)
+        first, second = _halves(steps, generator)
+        whole, problem = (
+            build_problem(steps.model(chosen), asked, limits, start, minimize, maximize)
+            for chosen in (True, first)
         )
-        earned = np.column_stack(list(map(steps.sheet.numbers, columns))) * signs
-        posterior = Posterior(steps, earned, start is None and steps.episode is not None)
-        rows, earned, starts = posterior.mean(first)
-        signals = dict(zip(columns, map(rows.signal, (earned * signs).T), strict=True))
-        model = ModelFile(
-            rows.arguments(starts), columns, signals.__getitem__, logged=steps.counts()
-        )
-        problem = build_problem(model, *words)
+        _require_ends(whole, problem)
+        judge = Judge(steps, whole, limits, start is None, risk, generator)
 
-    def solved(problem: CMDP) -> Solution:
-        return precisely(lambda own: solve(own, None, algorithm), problem)
-
-    def judged(solution: Solution, half: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean totals and the limits' bounds that this half gives."""
-        totals = posterior.totals(half, problem, tables_of(solution), draws, random)
-        return totals.mean(axis=0), np.quantile(totals[:, 1:], risk, axis=0, method="lower")
-
-    def as_given(bounds: np.ndarray) -> np.ndarray:
-        totals = limits.signs * bounds + 0.0
-        return np.where(limits.per_step, meaning_of(counted).rate(totals), totals)
-
-    means, bounds = judged(solved(problem), first)
-    for tighter in np.linspace(_TIGHTER, 0, 9):  # as far as the limits can be met together
-        aim = limits.bounds + tighter * (means[1:] - bounds).clip(0)
-        problem = problem.replace(thresholds=as_given(aim))
-        if (exact := precisely(solve, problem)).status != Status.INFEASIBLE:
-            break
-    solution = exact if algorithm is None else solved(problem)
-    means, bounds = judged(solution, ~first)
-    holds = bounds >= limits.bounds - 1e-9 * abs(limits.bounds)
-    table = {"limit": np.where(limits.signs > 0, ">=", "<="), "asked": counted.thresholds}
-    table |= {"aimed_at": as_given(aim), "estimate": as_given(means[1:]), "bound": as_given(bounds)}
-    more = np.ones(len(holds)) if holds.all() else _more_data(counted, means[1:], bounds)
-    more = np.maximum(more, ((1 + _TIGHTER) / tighter) ** 2 if tighter else 0)
-    table |= {"holds": holds, "more_data": np.where(holds, 1, more), "per_step": limits.per_step}
-    frame = pd.DataFrame(table, pd.Index(problem.constraint_names, name="constraint"))
-    return Promise(problem, solution, frame, bool(holds.all()), confidence, float(means[0]))
-
-
-def _half(log: Log, random: np.random.Generator) -> np.ndarray:
-    """By row. Episodes stay whole, unless there is only one."""
-    is_episodic = log.episode is not None and log.episode.any()
-    group: Any = log.episode if is_episodic else np.arange(len(log.is_first))
-    if not group.any():
-        raise ValueError("a log of one step cannot be split in two")
-    return random.permutation(group.max() + 1)[group] % 2 == 0
-
-
-def _more_data(counted: CMDP, means: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """A margin falls as the root of the data. It must fit in the room that a policy can leave."""
-    limits = constraints_of(counted)
-    room = np.maximum(limits.signs * most_of(counted) - limits.bounds, means - limits.bounds)
-    # The aim is two margins inside the limit, and a miss of one more should be borne.
-    needed = (limits.bounds - bounds).clip(0) + (1 + _TIGHTER) * (means - bounds)
-    return np.maximum(
-        2, np.divide(needed, room, out=np.full(len(room), np.inf), where=room > 0) ** 2
+    problem, solution = chosen_policy(problem, judge, first, steps.counts(first))
+    if algorithm is not None:
+        solution = precisely(functools.partial(solve, algorithm=algorithm), problem)
+    tables, logged = tables_of(solution), judge.estimates(_logged_policy(steps, whole))
+    estimates, bounds = (
+        judge.estimates(tables, second),
+        judge.bounds(tables, second, _BEYOND_A_BOUND),
     )
+    frame = _limits_table(whole, problem, logged[1:], estimates[1:], bounds)
+    holds = bool(frame["holds"].all())
+    return Promise(problem, solution, frame, holds, float(confidence), estimates[0], logged[0])
+
+
+def _hard_limits(constraints: object) -> dict[str, Constraint]:
+    given = read_constraints(constraints)
+    if not given or not all(isinstance(getattr(x, "signal", 0), str) for x in given.values()):
+        raise ValueError("a promise needs limits on columns of the log, such as 'damage<=3'")
+    return {name: dataclasses.replace(x, hard=True, scale=1.0) for name, x in given.items()}
+
+
+def _risk_of_each(confidence: float, limits: int) -> float:
+    """By Bonferroni's inequality, all the bounds then hold at once."""
+    level = checks.single(checks.finite(confidence, "confidence"), "confidence")
+    checks.require(0.5 <= level < 1, level, "confidence", "at least 0.5, and under 1")
+    most = 1 - limits * _BEYOND_A_BOUND / (_RISK_SPENT * _MOST_DRAWS)
+    if level > most + 1e-12:
+        raise ValueError(f"confidence is {level:g}, but with these limits the most is {most:g}")
+    return _RISK_SPENT * (1 - float(level)) / limits
+
+
+def _halves(log: Log, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """By step. Each pair's steps are dealt out in turn, so the second half has all the first's.
+
+    A state none of whose pairs has two counted steps lends the first half one, as it needs some.
+    """
+    pair, is_known = log.steps.pair, log.is_known
+    order = np.lexsort((random.random(len(pair)), pair))
+    turn = np.empty_like(order)
+    turn[order] = np.arange(len(pair)) - np.searchsorted(pair[order], pair[order])
+    first = turn % 2 == 1
+    first &= log.counts(~first).ravel()[pair] > 0
+    second, is_lacking = ~first, ~log.counts(first).any(axis=1)[log.state]
+    spare = order[(is_lacking & is_known)[order]]
+    first[spare[np.unique(log.state[spare], return_index=True)[1]]] = True
+    return first, second
+
+
+def _require_ends(whole: CMDP, half: CMDP) -> None:
+    require_an_end(whole)
+    try:
+        require_an_end(half)
+    except EndlessError:
+        raise ValueError("it is too short: in half of it, some episodes cannot end") from None
+
+
+def _logged_policy(log: Log, problem: CMDP) -> Tables:
+    """How often the log takes each action: with a horizon, at each step that it has."""
+    counts = log.counts().astype(float)
+    counts[~counts.any(axis=1), 0] = 1  # at an end
+    counts = np.broadcast_to(counts, policy_shape(problem))
+    if problem.horizon and log.time is not None:
+        by_step = np.zeros(counts.shape)
+        kept = log.is_known & (log.time < problem.horizon)
+        np.add.at(by_step.reshape(len(by_step), -1), (log.time[kept], log.steps.pair[kept]), 1)
+        counts = np.where(by_step.any(axis=-1, keepdims=True), by_step, counts)
+    return [(1.0, counts / counts.sum(axis=-1, keepdims=True))]
+
+
+def _limits_table(
+    whole: CMDP,
+    tightened: CMDP,
+    logged: np.ndarray,
+    estimates: np.ndarray,
+    bounds: np.ndarray,
+) -> pd.DataFrame:
+    limits = constraints_of(whole)
+    holds = bounds >= limits.bounds - 1e-9 * abs(limits.bounds)
+    more = np.ones(len(holds)) if holds.all() else _more_data(whole, estimates, bounds)
+    columns = {
+        "limit": np.where(limits.signs > 0, ">=", "<="),
+        "asked": whole.thresholds,
+        "logged": as_given(whole, logged),
+        "aimed_at": tightened.thresholds,
+        "estimate": as_given(whole, estimates),
+        "bound": as_given(whole, bounds),
+        "holds": holds,
+        "more_data": np.where(holds, 1, more),
+        "per_step": limits.per_step,
+    }
+    return pd.DataFrame(columns, pd.Index(whole.constraint_names, name="constraint"))
+
+
+def _more_data(whole: CMDP, estimates: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """A margin falls as the root of the data. It must fit in the room that a policy can leave."""
+    limits = constraints_of(whole)
+    room = np.maximum(limits.signs * most_of(whole), estimates) - limits.bounds
+    # The aim is two margins inside the limit, and a miss of one more should be borne.
+    needed = (limits.bounds - bounds).clip(0) + (1 + MARGINS) * (estimates - bounds)
+    ratio = np.divide(needed, room, out=np.full(len(room), np.inf), where=room > 0)
+    return np.maximum(2, ratio**2)

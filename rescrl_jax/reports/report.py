@@ -26,7 +26,7 @@ from rescrl_jax.model.precision import in_float64
 from rescrl_jax.reports.policies import visited_table
 from rescrl_jax.reports.tables import number, table_html, table_text
 from rescrl_jax.reports.text import Table, Telling
-from rescrl_jax.reports.wording import support_words
+from rescrl_jax.reports.wording import ONLY_COUNTED, support_words
 from rescrl_jax.solving import solve
 from rescrl_jax.sweeps.points import apply_point
 from rescrl_jax.sweeps.results import settings_of
@@ -137,7 +137,7 @@ class Report:
     def _lines(self) -> list[str | Table]:
         remarks = [*self._remarks, *self._price_of_no_dice()]
         if notes_of(self.problem).logged is not None:
-            remarks.append(support_words(self.policy))
+            remarks += [support_words(self.policy), ONLY_COUNTED]
         telling = Telling(self.problem, self._rounding, self._pricing, tuple(remarks))
         return list(telling.lines(self.solution))
 

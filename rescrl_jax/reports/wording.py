@@ -19,6 +19,10 @@ from rescrl_jax.reports.tables import number
 
 _FEW = 10
 _LISTED = 5
+ONLY_COUNTED = (
+    "These totals and limits hold in the counted model only, and often not in the world. For "
+    "limits that do, use promise (rescrl promise)."
+)
 
 
 def total_words(problem: CMDP) -> str:

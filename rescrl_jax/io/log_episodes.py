@@ -1,0 +1,154 @@
+"""The order of a log's rows, and where its episodes start and end."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rescrl_jax.io.sheet import Sheet
+
+UNSEEN = -1  # as a next state
+# Rows are in order if this share of their moves is followed by a row from the state moved to.
+_IN_ORDER = 0.8
+
+
+class Episodes(NamedTuple):
+    """Each array is by row of the sheet."""
+
+    next_state: np.ndarray  # from its column, or else from the episode's next row
+    is_end: np.ndarray  # a flag says that the step ends its episode
+    is_cut: np.ndarray  # a flag says that the log stops there, and the episode does not
+    is_last: np.ndarray  # no row of its episode follows
+    step: np.ndarray | None  # from 0 at its episode's start, if the log shows that
+    closes: np.ndarray  # it only closes its episode, as it has no action or a terminal state
+
+    def without_closing_rows(self) -> "Episodes":
+        kept = (column if column is None else column[~self.closes] for column in self)
+        return Episodes(*kept)  # type: ignore[arg-type]
+
+
+def read_episodes(
+    sheet: Sheet, state: np.ndarray, next_state: np.ndarray | None, is_terminal: np.ndarray
+) -> Episodes:
+    """States are numbers, and `is_terminal` is by state."""
+    is_end, is_cut = _flags(sheet)
+    has_episodes = sheet.has("episode")
+    episode = pd.factorize(sheet.labels("episode"))[0] if has_episodes else np.zeros_like(state)
+    time = _times(sheet)
+    is_sortable = time is not None and not pd.DataFrame({0: episode, 1: time}).duplicated().any()
+    order = np.lexsort((time, episode)) if is_sortable else np.argsort(episode, kind="stable")  # type: ignore[arg-type]
+
+    # For each row in that order but the last: whether the row after it is of the same episode.
+    row, after = order[:-1], order[1:]
+    goes_on = (episode[row] == episode[after]) & ~(is_end | is_cut | is_terminal[state])[row]
+    if time is not None:
+        goes_on &= time[after] > time[row]
+    if next_state is None:
+        next_state = np.full(len(state), UNSEEN)
+        is_adjacent = goes_on & _has_no_gap(time, row, after, goes_on)
+        next_state[row[is_adjacent]] = state[after[is_adjacent]]
+        is_in_order = time is None or _comes_in_runs(time, goes_on)
+        if not is_in_order:
+            raise ValueError("it has no next_state, and its rows are in no order that gives one")
+    else:
+        goes_on &= ~is_terminal[next_state[row]] | (next_state[row] == UNSEEN)
+        follows = (next_state[row] == state[after]) | (next_state[row] == UNSEEN)
+        has_rows = np.bincount(state, minlength=len(is_terminal)) > 0
+        is_move = goes_on & (next_state[row] != state[row]) & has_rows[next_state[row]]
+        is_in_order = (is_sortable and has_episodes) or (
+            follows[is_move].sum() >= _IN_ORDER * is_move.sum()
+        )
+        if not has_episodes and time is None:
+            goes_on &= follows
+
+    is_last = np.ones(len(state), bool)
+    is_last[row] = ~goes_on
+    closes = is_terminal[state] | (is_last & (sheet.texts("action") == ""))
+    for flags in (is_last, is_end, is_cut):  # of a closing row, which pass to the row before it
+        flags[row] |= goes_on & closes[after] & flags[after]
+    if sheet.has("terminated") or sheet.has("done"):
+        is_cut |= is_last & ~is_end & is_in_order
+    steps = _steps(order, goes_on, time, is_in_order)
+    return Episodes(next_state, is_end, is_cut, is_last, steps, closes)
+
+
+def _flags(sheet: Sheet) -> tuple[np.ndarray, np.ndarray]:
+    terminated, truncated, done = (_flag(sheet, n) for n in ("terminated", "truncated", "done"))
+    # Gymnasium sets both where an episode truly ends at its time limit. But a `terminated` that
+    # is set at every truncation is only `done` by another name.
+    is_independent = (truncated & ~terminated).any()
+    is_end = (terminated if sheet.has("terminated") else done) & ~truncated
+    is_end |= terminated & is_independent
+    return is_end, (truncated | done) & ~is_end
+
+
+def _flag(sheet: Sheet, name: str) -> np.ndarray:
+    if not sheet.has(name):
+        return np.zeros(len(sheet), bool)
+    values = sheet.numbers(name)
+    if (is_wrong := (values != 0) & (values != 1)).any():
+        row = int(is_wrong.argmax())
+        problem = f"{values[row]:g} is no flag, but this column is read as {name!r}"
+        raise sheet.error(row, name, f"{problem}. Write True or False, or rename the column.")
+    return values == 1
+
+
+def _times(sheet: Sheet) -> np.ndarray | None:
+    """A column that is only called `t` may be something else, so it must hold whole numbers."""
+    if not sheet.has("step"):
+        return None
+    times = sheet.numbers("step")
+    if (is_part := times != np.round(times)).any():
+        row = int(is_part.argmax())
+        raise sheet.error(row, "step", f"{times[row]:g} is no step's number. Rename the column.")
+    return times
+
+
+def _has_no_gap(
+    time: np.ndarray | None, row: np.ndarray, after: np.ndarray, goes_on: np.ndarray
+) -> np.ndarray | bool:
+    """Whether no row is missing between the two."""
+    if time is None or not goes_on.any():
+        return True
+    intervals = time[after] - time[row]
+    return intervals == intervals[goes_on].min()
+
+
+def _comes_in_runs(time: np.ndarray, goes_on: np.ndarray) -> bool:
+    """Whether the episodes that were found are about as many as those that start."""
+    return bool((~goes_on).sum() < 2 * (time == time.min()).sum())
+
+
+def _steps(
+    order: np.ndarray, goes_on: np.ndarray, time: np.ndarray | None, is_in_order: bool
+) -> np.ndarray | None:
+    if not is_in_order:
+        return None if time is None else np.unique(time, return_inverse=True)[1]
+    place = np.arange(len(order))
+    first_place = np.maximum.accumulate(np.where(np.append(False, goes_on), 0, place))
+    steps = np.empty_like(place)
+    steps[order] = place - first_place
+    return steps
+
+
+def only_cut_off(episodes: Episodes, is_unlogged: np.ndarray) -> np.ndarray:
+    """Of the rows that lead to a state with no rows, those where the log merely stopped.
+
+    With no flags, that takes most episodes to stop in ordinary states, and this one to stop as
+    they do: at their time limit or, if they have none, in a state that no other has entered.
+    """
+    if episodes.step is None or not is_unlogged.any():
+        return is_unlogged & episodes.is_cut
+    is_final, step = episodes.is_last & ~episodes.is_end, episodes.step
+    ordinary = step[is_final & ~is_unlogged]
+    successor = np.where(is_unlogged, episodes.next_state, 0)
+    entries = np.bincount(successor, weights=is_unlogged)[successor]
+    if is_final.sum() == 1:
+        stops_likewise = entries == 1
+    elif 2 * len(ordinary) < is_final.sum():
+        stops_likewise = np.zeros_like(is_final)
+    elif 2 * (ordinary == ordinary.max()).sum() > len(ordinary):
+        stops_likewise = (step == ordinary.max()) & (entries <= 2)
+    else:
+        stops_likewise = entries == 1
+    return is_unlogged & (episodes.is_cut | (is_final & stops_likewise))

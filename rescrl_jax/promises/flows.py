@@ -1,0 +1,70 @@
+"""A policy's total in many models that differ only in the chances of the same steps."""
+
+import numpy as np
+import scipy.sparse
+
+from rescrl_jax.host.discounted import Discounted
+from rescrl_jax.host.long_run import LongRun
+from rescrl_jax.model.cmdp import CMDP
+
+Tables = list[tuple[float, np.ndarray]]  # a mixture of policies, each with its weight
+
+
+def totals_in_models(
+    problem: CMDP,
+    tables: Tables,
+    pair: np.ndarray,
+    successor: np.ndarray,
+    earned: np.ndarray,
+    weights: np.ndarray,
+    initial: np.ndarray,
+) -> np.ndarray:
+    """(model,) under the criterion of `problem`. A state with no steps is an end.
+
+    `pair`, `successor` and `earned` are by step, `weights` by (model, step) and `initial` by
+    (model, state). The models are set side by side as one chain, so one solve serves them all.
+    """
+    (models, states), actions = initial.shape, problem.num_actions
+    offsets = np.arange(models)[:, None] * states
+    source, target = (offsets + pair // actions).ravel(), (offsets + successor).ravel()
+    group = (offsets * actions + pair).ravel()
+    chance = weights.ravel() / np.bincount(group, weights.ravel())[group]
+
+    def step_chances(table: np.ndarray) -> np.ndarray:
+        return chance * np.tile(table.ravel()[pair], models)
+
+    totals = np.zeros(models)
+    for weight, table in tables:
+        if problem.horizon:
+            here, flows = initial.ravel(), np.zeros(len(chance))
+            for step, rule in enumerate(table):
+                moving = here[source] * step_chances(rule)
+                flows += float(problem.discount) ** step * moving
+                here = np.bincount(target, moving, len(here))
+            totals += weight * (flows.reshape(models, -1) @ earned)
+            continue
+        chances = step_chances(table)
+        visits, for_ever = _visits(problem, source, target, chances, initial.ravel())
+        totals += weight * ((visits[source] * chances).reshape(models, -1) @ earned)
+        # An episode that may never end has no bound, unless it then earns nothing.
+        endless = (for_ever[source] * chances).reshape(models, -1) @ earned
+        totals[endless != 0] = np.copysign(np.inf, endless[endless != 0])
+    return totals
+
+
+def _visits(
+    problem: CMDP, source: np.ndarray, target: np.ndarray, chances: np.ndarray, initial: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """By state: as the criterion counts them, and the share of all time that an episode stays."""
+    size, models = len(initial), initial.sum()
+    ends = np.flatnonzero(np.bincount(source, chances, size) == 0)
+    where = np.append(source, ends), np.append(target, ends)
+    chain = scipy.sparse.csr_array((np.append(chances, np.ones(len(ends))), where), (size, size))
+    chain.eliminate_zeros()
+    model, table = (chain, np.zeros((size, 1, 1)), initial / models, None), np.ones((size, 1))
+    if problem.criterion == "discounted":
+        return models * Discounted(*model, float(problem.discount)).visits_of(table), np.zeros(size)
+    followed = LongRun(*model).follow(table)
+    if problem.long_run:
+        return models * followed.staying, np.zeros(size)
+    return models * followed.passing, followed.staying
