@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: figures test test-slow test-solvers lint benchmarks
+.PHONY: figures test test-slow test-solvers lint benchmarks gpu-report
 
 figures: $(VENV)/.installed
 	for name in figure4 figure7 figure10; do \
@@ -33,6 +33,10 @@ lint: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --editable '.[benchmarks]'
 	$(BIN)/python benchmarks/run.py
+
+# It installs nothing, so that it works with no network. It needs the package's `cuda` extra.
+gpu-report:
+	@PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_report.py $(FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -58,7 +58,7 @@ def machine():
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     versions = ", ".join(
         f"{name} {importlib.metadata.version(name)}"
-        for name in ("rescrl-jax", "jax", "numpy", "clarabel", "warp-lang")
+        for name in ("rescrl-jax", "jax", "numpy", "clarabel", "cuda-core")
         if any(importlib.metadata.distributions(name=name))
     )
     return (

@@ -18,7 +18,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import warp
 from jax.experimental import topologies
 from jax.sharding import SingleDeviceSharding
 
@@ -31,7 +30,7 @@ from rescrl_jax.codegen import card, evaluation, launch, trial
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.programs import Program
+from rescrl_jax.sweeps.programs import Ends, Program
 from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from speed import cases
 
@@ -129,6 +128,11 @@ def _called(line, role):
     return re.search(rf"{role}=%([\w.-]+)", line)[1]
 
 
+def opaque_call(callback, result):
+    """The launch as XLA sees it. A client with no card cannot hold the Python that goes with it."""
+    return jax.ffi.ffi_call("xla_buffer_python_gpu_callback", result)
+
+
 def ours(problem, step_size, device, setting, dtype="float64"):
     """The program that takes the steps, its kernel, and the seconds that generating that took."""
     algorithm, seconds = rc.ResOPGPD(step_size, 100), []
@@ -147,12 +151,13 @@ def ours(problem, step_size, device, setting, dtype="float64"):
         mock.patch.object(trial, "passes", lambda _, source, *rest: not sources.append(source)),
         mock.patch.object(evaluation, "devices_of", return_value=jax.devices("cpu")),
         mock.patch.object(launch, "translated", timed),
+        mock.patch.object(launch, "buffer_callback", opaque_call),
     ):
         shared = shared_inputs(job, recording, np.dtype(dtype))
         signature = Signature.of(job, shared, recording, RUNS, np.dtype(dtype), (device,))
-        program = Program(signature)
-        program.choose_path(None, None)
-    program.prepare(10).part("finish"), program.part("start")
+        program = Program(signature).prepare(ends := Ends("start", "finish"))
+        program.choose_path(None, ends, None)
+    program.part("finish"), program.part("start")
     return Module(program.part("advance").as_text()), sources, sum(seconds)
 
 
@@ -163,12 +168,10 @@ def plain(problem, step_size, device):
 
 
 def compiled(source, architecture, is_ptx):
-    """The kernel as Warp compiles it, with nothing cached, and the seconds that took."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"arch": architecture, "module_dir": folder, "use_ptx": is_ptx}
-        began = time.perf_counter()
-        (path,) = warp.compile_aot_module(card.kernel_of(source).module, **options)
-        return Path(path).read_bytes(), time.perf_counter() - began
+    """The kernel as NVRTC compiles it, with nothing cached, and the seconds that took."""
+    began = time.perf_counter()
+    code = card.compiled(source, f"sm_{architecture}", "ptx" if is_ptx else "cubin")
+    return code.rstrip(b"\0") if is_ptx else code, time.perf_counter() - began
 
 
 def resources(ptx, architecture):
@@ -215,6 +218,7 @@ def kernel_rows(name, dtype, source, generating):
 
 
 def main():
+    jax.config.update("jax_enable_compilation_cache", False)
     device, rows, fallbacks, kernels = h100(), [], [], []
     for (name, (problem, size, _)), dtype in itertools.product(
         cases().items(), ("float64", "float32")
@@ -247,4 +251,4 @@ def main():
     header = "problem, precision, card, threads for a run, registers, shared bytes, spilled bytes, "
     header += "stack bytes, occupancy, global loads in the loop, global stores in the loop, "
     header += "seconds to generate + compile"
-    table("The generated kernel, as Warp and ptxas compile it", header.split(", "), kernels)
+    table("The generated kernel, as NVRTC and ptxas compile it", header.split(", "), kernels)

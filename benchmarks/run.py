@@ -18,13 +18,13 @@ NAMES += ["reading", "adoption", "promises", "research", "learning", "paper"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}, wide, launches")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}, launches")
     names = parser.parse_args().names
     if names == ["launches"]:  # which loads the GPU's compiler, with or without a driver
         os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
         jax.config.update("jax_platforms", "cpu")
-    names = names or NAMES + ["wide"] * (jax.default_backend() != "cpu")
-    if unknown := set(names) - {*NAMES, "wide", "launches"}:
+    names = names or NAMES
+    if unknown := set(names) - {*NAMES, "launches"}:
         parser.error(f"unknown benchmark {unknown.pop()!r}")
     # The outside solver's formulation is the one that the tests check against.
     sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -21,7 +21,7 @@ from oracles import random_transitions
 from rescrl_jax.batching import switch
 from rescrl_jax.batching.switch import kernels_as
 from rescrl_jax.cli.main import app
-from rescrl_jax.codegen import card, emulator, launch, trial
+from rescrl_jax.codegen import launch, trial
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.core import loop
 from rescrl_jax.core.recording import Recording
@@ -176,10 +176,10 @@ def setting(monkeypatch):
 
 
 @pytest.fixture
-def no_verdicts(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        trial, "cached", lambda suffix, *key: tmp_path / f"{hash(str(key))}{suffix}"
-    )
+def no_verdicts(monkeypatch):
+    kept = {}
+    monkeypatch.setattr(trial, "read_entry", kept.get)
+    monkeypatch.setattr(trial, "write_entry", kept.__setitem__)
 
 
 def assert_same(found, wanted):
@@ -258,7 +258,7 @@ def test_gradients_pass_through_that_kernel(setting):
 
 @pytest.mark.usefixtures("no_verdicts")
 @pytest.mark.parametrize(("speed_up", "kernel"), [(2, "generated"), (0.5, "xla")])
-def test_the_faster_path_runs_and_a_later_process_tries_nothing(
+def test_the_faster_path_runs_and_only_a_kernel_that_lost_is_tried_again(
     speed_up, kernel, setting, monkeypatch
 ):
     """As on a GPU, where speed decides."""
@@ -267,10 +267,11 @@ def test_the_faster_path_runs_and_a_later_process_tries_nothing(
     monkeypatch.setattr(trial, "speed_up", lambda *_: speed_up)
     with setting("generated"):
         first = swept()
-    monkeypatch.setattr(trial, "_tried", None)
-    monkeypatch.setattr(emulator.tempfile, "TemporaryDirectory", None)
+    timed = []
+    monkeypatch.setattr(trial, "speed_up", lambda *_: timed.append(3) or 3)
     with setting("generated"):
-        assert (first.kernel, swept().kernel) == (kernel, kernel)
+        assert (first.kernel, swept().kernel) == (kernel, "generated")
+    assert len(timed) == (speed_up < 1)
 
 
 @pytest.mark.filterwarnings("error:the generated kernel")
@@ -281,10 +282,12 @@ def test_rounding_that_a_discount_near_1_magnifies_is_no_failure(setting):
     assert results.kernel == "generated"
 
 
-def test_the_timing_is_a_ratio_of_the_best_times(monkeypatch):
-    clock = iter(np.cumsum([0, 2, 0, 9, 0, 1, 0, 8, 0, 3, 0, 7]))
-    monkeypatch.setattr(trial.time, "perf_counter", lambda: next(clock))
-    assert trial.speed_up(max, max, 0, "gpu") == 7
+def test_no_thread_of_a_warp_divides_by_zero(setting, monkeypatch):
+    """That is the slow path of a division, and holds up the whole warp."""
+    monkeypatch.setenv("CXXFLAGS", "-fsanitize=float-divide-by-zero -fno-sanitize-recover=all")
+    problem, method = rc.problems.monitoring_grid(), Differentiating(0.05, 2)
+    with setting("generated"):
+        assert rc.sweep(problem, rc.QuadraticCost(0.1), method, batch_size=4).kernel == "generated"
 
 
 FAULTS = {
@@ -306,6 +309,7 @@ def test_a_kernel_that_fails_gives_one_warning_and_no_wrong_number(cause, settin
     ):
         found = swept()
     assert (len(seen), found.kernel) == (1, "xla")
+    assert cause in next(iter(trial.OUTCOMES.values())).failure
     assert_same(found, wanted)
 
 
@@ -315,31 +319,22 @@ def test_only_the_generated_setting_needs_a_compiler(setting, monkeypatch, recwa
         assert (swept().kernel, len(recwarn)) == ("xla", 0)
 
 
-def test_nvidias_compiler_takes_a_kernel_and_warp_launches_one(monkeypatch, tmp_path):
-    """Warp's own CPU target has no warps, so it is given a kernel with a thread for each run."""
-    stand_ins = "#define __device__\n#define __forceinline__ inline\n#define __shared__\n"
-    stand_ins += "#define memcpy __builtin_memcpy\nvoid __syncwarp();\n"
-    options = card.wp.ModuleBuildOptions
-
-    def for_both(extra_cuda_preamble):
-        on_cpu = stand_ins + extra_cuda_preamble
-        return options(extra_cuda_preamble=extra_cuda_preamble, extra_cpu_preamble=on_cpu)
-
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_nvidias_compiler_takes_a_kernel(architecture):
+    card = pytest.importorskip("rescrl_jax.codegen.card")
     with launch.noting_kernels() as kernels:
         stepped(*CASES["NPG-PD"])
-    card.wp.compile_aot_module(
-        card.kernel_of(kernels[0].source).module, arch=90, module_dir=tmp_path
-    )
-    assert list(tmp_path.glob("*.cubin"))
+    assert card.compiled(kernels[0].source, architecture).startswith(b"\x7fELF")
 
-    monkeypatch.setattr(card.wp, "ModuleBuildOptions", for_both)
-    monkeypatch.setattr(card, "devices_of", lambda platform: jax.devices("cpu"))
-    monkeypatch.setattr(launch, "launcher", lambda platform: card)
-    repeat = functools.partial(launch.repeat, lambda c, x: c * x + 1, launch.Layout(), None)
-    with launch.noting_kernels() as kernels:
-        program = jax.jit(jax.vmap(repeat, (None, 0, None))).lower(2.0, np.arange(40.0), 3)
-    card.load(kernels[0].source)
-    assert_allclose(program.compile()(2.0, np.arange(40.0), 3), 8 * np.arange(40) + 7)
+
+def test_the_report_runs_under_emulation_and_needs_a_card_otherwise(tmp_path):
+    command = [sys.executable, CONFIGS.parent / "benchmarks/gpu_report.py"]
+    options = {"cwd": tmp_path, "env": os.environ | {"JAX_PLATFORMS": "cpu"}, "text": True}
+    (line,) = subprocess.check_output(command, **options).splitlines()
+    assert ("no GPU" in line, list(tmp_path.iterdir())) == (True, [])
+    subprocess.check_output([*command, "--emulate"], **options)
+    report = (tmp_path / "gpu-report.md").read_text()
+    assert (report.count("| passed |"), report.count("×"), "FAILED" in report) == (4, 2, False)
 
 
 def test_the_gpus_projection_is_the_reference():

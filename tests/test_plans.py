@@ -27,10 +27,10 @@ class Card(NamedTuple):
         return {"bytes_limit": 60 * 10**9}
 
 
-def planned(problems, runs, hosts=1, cards=1, named=False, algorithm=METHOD):
+def planned(problems, runs, hosts=1, cards=1, named=False, algorithm=METHOD, stop_early=False):
     grid = Grid.of(problems, rc.QuadraticCost(1), algorithm, {"alpha": np.arange(runs)})
     hardware = Hardware(tuple(map(Card, range(cards))), tuple(jax.devices("cpu")), named, hosts)
-    return plan_work(make_jobs(grid), (None, False, False), np.dtype(float), hardware, None)
+    return plan_work(make_jobs(grid), (None, False, stop_early), np.dtype(float), hardware, None)
 
 
 def each_run_once(work, count):
@@ -64,7 +64,7 @@ def test_many_problems_are_one_wide_batch_on_a_gpu(alphas):
 def test_a_narrow_sweep_stays_on_the_cpu_unless_the_gpu_is_named(monkeypatch):
     monkeypatch.setattr("rescrl_jax.sweeps.plans.cores", lambda: 8)
     tiny = rc.problems.three_locations()
-    cases = [(GRID, 16), (GRID, 4096), (tiny, 4096), (tiny, 10**6)]
+    cases = [(GRID, 16), (GRID, 4096), (tiny, 256), (tiny, 10**6)]
     assert [planned(*case)[0].on_gpu for case in cases] == [False, True, False, True]
     assert planned(tiny, 2, named=True)[0].on_gpu
     assert planned(GRID, 500, algorithm=rc.Exact())[0].new_solver

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import awkward_problem, clarabel, dense_values, quadratic
-from rescrl_jax.sweeps.programs import Program
+from rescrl_jax.sweeps.pace import Pace
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
 ALPHAS = {"alpha": np.linspace(0.05, 0.2, 70)}
@@ -117,7 +117,7 @@ def test_float32_is_near_float64_and_its_tolerance_matches():
 def test_progress_moves_within_a_single_chunk(monkeypatch):
     # The steps in one call usually follow the clock.
     fixed = property(lambda _: 50, lambda *_: None)
-    monkeypatch.setattr(Program, "stretch", fixed, raising=False)
+    monkeypatch.setattr(Pace, "steps", fixed, raising=False)
     seen = []
     algorithm = rc.ResOPGPD(0.05, 200)
     rc.sweep(THREE, COST, algorithm, over={"alpha": [0.1]}, progress=lambda *at: seen.append(at))

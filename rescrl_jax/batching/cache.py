@@ -10,6 +10,7 @@ import os
 import stat
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -101,6 +102,12 @@ def write_entry(key: str, content: bytes) -> None:
         finally:
             Path(scratch).unlink(missing_ok=True)
         _evict(folder)
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    if (content := read_entry(key)) is None:
+        write_entry(key, content := make())
+    return content
 
 
 def _evict(folder: Path) -> None:

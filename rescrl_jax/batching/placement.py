@@ -1,8 +1,8 @@
 """Whether some runs are better off on the CPU than on a GPU.
 
-A GPU's step takes at least as long as its kernel launches, however few its runs are. The figures
-are estimates: the CPU's come from the benchmarks, and a launch's is that of a typical card. They
-are those of a step that cannot be one kernel, since that is not known until it has been traced.
+Every figure is an estimate, and none was timed on a card. Those of a step that is one kernel come
+from its machine code for an H100, and may be off by a factor of two. Any other step takes at least
+as long as its launches, however few its runs are.
 """
 
 from typing import Any
@@ -11,14 +11,20 @@ import jax
 
 from rescrl_jax.batching.widths import Footprint
 
+_BREAK_EVEN = {"tiny": 700, "dense": 100, "banded": 130}  # runs, against 16 cores
 _LAUNCH_SECONDS = 5e-6
 _CORE_SECONDS = {False: 0.6e-9, True: 3e-9}  # for each number of a workspace, by `iterates`
 _STEP_LAUNCHES, _ITERATING_LAUNCHES = 20, 300
 _LAUNCHES_FOR_A_STATE = {"tiny": 0, "dense": 7, "banded": 12}  # in XLA's elimination
 
 
-def runs_for_a_gpu(footprint: Footprint, states: int, cores: int, has_kernels: bool) -> int:
+def runs_for_a_gpu(
+    footprint: Footprint, states: int, cores: int, has_kernels: bool, has_plain_steps: bool
+) -> int:
     """How many runs a GPU needs to beat so many cores."""
+    is_one_kernel = has_kernels and has_plain_steps and footprint.layers == 1
+    if is_one_kernel and not footprint.iterates:
+        return max(1, _BREAK_EVEN[footprint.kind] * cores // 16)
     if footprint.iterates:
         launches = _ITERATING_LAUNCHES
     elif footprint.layers > 1:

@@ -21,6 +21,11 @@ class Footprint(NamedTuple):
         """Whether several runs fit the cache, so that compiling outweighs one run's work."""
         return self.tile > 1
 
+    @property
+    def gpu_capacity(self) -> int:
+        """About how many runs a card steps at once. Fewer take as long."""
+        return 2**15 if self.kind == "tiny" else 2**12
+
     def fills_a_batch(self, runs: int) -> bool:
         """Whether this many runs are worth a batch of their own."""
         return 2 * runs >= self.tile
@@ -40,8 +45,6 @@ class Footprint(NamedTuple):
 
 
 def gpu_width(runs: int) -> int:
-    """A GPU's step takes about as long for many runs as for one, so a batch holds all it can.
-
-    Rounding up to a power of two lets sweeps of similar sizes share one compiled program.
-    """
-    return min(WIDEST_BATCH, 1 << (runs - 1).bit_length())
+    """Rounded up, by under 7% if it is wide, so that sweeps of similar sizes share a program."""
+    granule = max(8, 1 << max(0, runs.bit_length() - 5))
+    return min(WIDEST_BATCH, -(-runs // granule) * granule)

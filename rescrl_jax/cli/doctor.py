@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import importlib.util
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -53,7 +52,9 @@ def doctor(
     is_right = bool(arguments) or _check_the_papers(runs, device)
     for (name, _), (failure, speed_up) in trial.OUTCOMES.items():
         timed = f", and {speed_up:.3g} times as fast as XLA" if speed_up > 0 else " (emulated)"
-        say(f"The kernel for {name}: {f'FAILED: {failure}' if failure else f'right{timed}'}")
+        say(f"The kernel for {name}: {'FAILED' if failure else f'right{timed}'}")
+        for line in (failure or "").splitlines():
+            say(f"  {line}")
     if not is_right:
         say("A kernel gave wrong numbers. Set RESCRL_KERNELS=reference, and report this output.")
         raise Exit(1)
@@ -76,7 +77,8 @@ def _check_the_papers(runs: int, device: Any) -> bool:
     sweep = {"problem": cases, "cost": QuadraticCost(1), "algorithm": ResOPGPD(0.05, 1000)}
     show_paths(sweep | {"over": {"alpha": np.geomspace(0.01, 1, runs)}, "devices": [device]})
     for name, problem in cases.items() if device.platform != "cpu" else ():
-        say(f"A sweep of {name} moves to the GPU from {gpu_threshold(problem, cores()):,} runs.")
+        threshold = gpu_threshold(problem, cores(), has_plain_steps=True)
+        say(f"A sweep of {name} moves to the GPU from {threshold:,} runs, which is an estimate.")
     return all(row[-1] == "passed" for row in rows)
 
 
@@ -87,9 +89,9 @@ def _loaded(config: Path) -> dict[str, Any]:
 
 
 def _show_machine(device: Any) -> None:
-    has_warp = importlib.util.find_spec("warp") is not None
-    warp = f"warp-lang {importlib.metadata.version('warp-lang')}" if has_warp else "no warp-lang"
-    say(f"{versions()}, {warp}")
+    has_launcher = trial.has_cuda_core()
+    launcher = importlib.metadata.version("cuda-core") if has_launcher else "not installed"
+    say(f"{versions()}, cuda-core {launcher}")
     say(f"Host: {cores()} cores, and a memory limit of {memory_limit() / 1e9:,.1f} GB")
     room = (device.memory_stats() or {}).get("bytes_limit")
     each = f", each with {room / 1e9:,.0f} GB for JAX" if room else ""

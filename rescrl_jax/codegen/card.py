@@ -1,56 +1,63 @@
-"""Compiling a kernel with NVIDIA Warp, and calling it from JAX on a GPU.
-
-Warp keeps each binary in its own cache, by the source and the card's architecture.
-"""
+"""Compiling a kernel with NVIDIA's `cuda.core`, and launching it on XLA's own stream."""
 
 import functools
-from typing import Any
 
-import warp as wp
-from jax import Array
+import numpy as np
+from cuda import core
+from cuda.bindings import nvrtc
+from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
-from rescrl_jax.batching.cache import digest
+from rescrl_jax.batching.cache import cached, digest
 from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.codegen.neighbours import WARP
 
-wp.config.log_level = max(wp.config.log_level, wp.LOG_WARNING)
-_CALL = "rescrl::advance(thread, own.shape[0], count.data[0], shared.data, own.data, out.data);"
+_ENTRY = """
+extern "C" __global__ void __launch_bounds__(32)
+steps(int runs, const int* count, const unsigned* shared, const unsigned* own, unsigned* out) {
+    rescrl::advance(blockIdx.x * 32 + threadIdx.x, runs, *count, shared, own, out);
+}
+"""
 
 
 def toolchain() -> object:
-    wp.init()
-    return wp.__version__, wp.get_cuda_driver_version()
+    return core.__version__, nvrtc.nvrtcVersion()[1:]
+
+
+def compiled(source: str, architecture: str, target: str = "cubin") -> bytes:
+    """For an architecture such as "sm_90". A cubin, as a driver older than NVRTC refuses PTX."""
+    options = core.ProgramOptions(
+        arch=architecture, std="c++17", device_as_default_execution_space=True
+    )
+    return bytes(core.Program(source + _ENTRY, "c++", options).compile(target).code)
 
 
 @functools.cache
-def kernel_of(source: str) -> Any:
-    whole, words, rows = wp.array(dtype=wp.int32), wp.array(dtype=wp.uint32), wp.array2d[wp.uint32]
-    build = wp.ModuleBuildOptions(extra_cuda_preamble=source)
-    options = {"extra_build_options": build, "block_dim": WARP, "cuda_output": "cubin"}
+def _kernel(source: str, architecture: str) -> tuple[core.ObjectCode, core.Kernel]:
+    """It belongs to no context, so it serves every such card. Its library must outlive it."""
+    key = digest(toolchain(), source, _ENTRY, architecture) + "-cubin"
+    library = core.ObjectCode.from_cubin(cached(key, lambda: compiled(source, architecture)))
+    return library, library.get_kernel("steps")
 
-    @wp.func_native(f"{_CALL}  /* {digest(source)} */")
-    def advance(thread: int, count: whole, shared: words, own: rows, out: rows): ...
 
-    @wp.kernel(
-        module="unique",
-        module_options=options,
-        enable_backward=False,
-        launch_bounds=WARP,
-        grid_stride=False,
-    )
-    def steps(count: whole, shared: words, own: rows, out: rows):
-        advance(wp.tid(), count, shared, own, out)
-
-    return steps
+def _kernel_on(source: str, ordinal: int) -> core.Kernel:
+    """It makes the card's primary context, which is XLA's too, current on this thread."""
+    card = core.Device(ordinal)
+    card.set_current()
+    return _kernel(source, f"sm_{card.arch}")[1]
 
 
 def load(source: str) -> None:
-    """Before any launch, since nothing may be loaded while XLA captures a CUDA graph."""
+    """Before any launch, so that a failure is an exception here and not within XLA."""
     for device in devices_of("cuda"):
-        wp.load_module(kernel_of(source).module, wp.device_from_jax(device), block_dim=WARP)
+        _kernel_on(source, device.local_hardware_id)
 
 
-def run(source: str, threads: int, shape: tuple[int, int], *arguments: Array) -> Array:
-    options = {"block_dim": WARP, "module_preload_mode": wp.JaxModulePreloadMode.NONE}
-    call = wp.jax_kernel(kernel_of(source), **options)
-    return call(*arguments, launch_dims=threads, output_dims={"out": shape})[0]
+def launch(
+    source: str, blocks: int, context: ExecutionContext, out: Buffer, *inputs: Buffer
+) -> None:
+    """Queue the kernel behind XLA's earlier work. XLA calls this once for each card."""
+    kernel = _kernel_on(source, out.__dlpack_device__()[1])
+    stream, shape = core.Stream.from_handle(context.stream), core.LaunchConfig(blocks, block=WARP)
+    # A Python integer is passed as an address, and a NumPy one at its own width.
+    addresses = [buffer.__cuda_array_interface__["data"][0] for buffer in (*inputs, out)]
+    core.launch(stream, shape, kernel, np.int32(out.shape[0]), *addresses)

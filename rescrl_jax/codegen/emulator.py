@@ -4,19 +4,23 @@ Each kernel is a program of its own, so a bad address ends that program and not 
 `CXXFLAGS` choose the compiler and add to its options.
 """
 
+import atexit
+import functools
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
+from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
-from rescrl_jax.codegen.cache import cached
+from rescrl_jax.batching.cache import cached, digest
+from rescrl_jax.codegen.neighbours import WARP
 
 
 def toolchain() -> list[str]:
@@ -25,31 +29,40 @@ def toolchain() -> list[str]:
 
 
 def load(source: str) -> Path:
+    return _program(source, tuple(toolchain()))
+
+
+@functools.cache
+def _program(source: str, command: tuple[str, ...]) -> Path:
     text = resources.files(__package__).joinpath("emulator.cc").read_text()
-    if (program := cached(".emulated", toolchain(), text, source)).exists():
-        return program
-    program.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=program.parent) as folder:
-        Path(folder, "emulator.cc").write_text(text)
-        Path(folder, "kernel.cu").write_text(source)
-        _output([*toolchain(), Path(folder, "emulator.cc"), "-o", Path(folder, "program")])
-        return Path(folder, "program").replace(program)
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    program = folder / "program"
+
+    def compiled() -> bytes:
+        (folder / "emulator.cc").write_text(text)
+        (folder / "kernel.cu").write_text(source)
+        _output([*command, folder / "emulator.cc", "-o", program])
+        return program.read_bytes()
+
+    key = digest(command, text, source, platform.platform()) + "-emulated"
+    program.write_bytes(cached(key, compiled))
+    program.chmod(0o700)
+    return program
 
 
-def run(source: str, threads: int, shape: tuple[int, int], *arguments: Array) -> Array:
-    def emulate(count: Any, *buffers: Any) -> np.ndarray:
-        shared, own = (np.asarray(words).tobytes() for words in buffers)
-        numbers = map(str, (threads, shape[0], np.asarray(count)[0]))
-        words = _output([load(source), *numbers], own + shared)
-        return np.frombuffer(words, np.uint32).reshape(shape)
-
-    return jax.pure_callback(emulate, jax.ShapeDtypeStruct(shape, np.uint32), *arguments)
+def launch(
+    source: str, blocks: int, context: ExecutionContext, out: Buffer, *inputs: Buffer
+) -> None:
+    count, shared, own = map(np.asarray, inputs)
+    numbers = map(str, (blocks * WARP, out.shape[0], count[0]))
+    words = _output([load(source), *numbers], own.tobytes() + shared.tobytes())
+    np.asarray(out)[...] = np.frombuffer(words, np.uint32).reshape(out.shape)
 
 
 def _output(command: list[Any], given: bytes = b"") -> bytes:
     done = subprocess.run(command, input=given, capture_output=True)
     if done.returncode:
-        lines = done.stderr.decode(errors="replace").splitlines()
-        cause = next((line for line in lines if "error" in line.lower()), "it gave no reason")
-        raise RuntimeError(f"{Path(command[0]).name} ended with status {done.returncode}: {cause}")
+        ending = f"{Path(command[0]).name} ended with status {done.returncode}"
+        raise RuntimeError(f"{ending}:\n{done.stderr.decode(errors='replace')}")
     return done.stdout

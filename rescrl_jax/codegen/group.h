@@ -9,15 +9,16 @@ template <class T> using Shared = T*;  // a value from each state, for all of th
 
 struct Group {
     int thread, lane, first;  // the last is the thread in lane 0
-    bool is_idle;             // left over after the warp's last group. It computes, but never writes
+    bool is_idle;             // left over after the warp's last group. It mirrors the first, and never writes
     int number;
 
     FN Group(int thread)
-        : thread(thread), lane(thread % THREADS), first(thread - lane),
+        : thread(thread), lane(thread % THREADS), first(thread < GROUPS * THREADS ? thread - lane : 0),
           is_idle(thread >= GROUPS * THREADS), number(is_idle ? 0 : thread / THREADS) {}
 
     // A thread with no state in some row works on a copy of the last one.
-    FN bool owns(int row) const { return !is_idle && row * THREADS + lane < STATES; }
+    FN bool has(int row) const { return row * THREADS + lane < STATES; }
+    FN bool owns(int row) const { return !is_idle && has(row); }
     FN int position(int row) const { return smaller(row * THREADS + lane, STATES - 1); }
 
     template <class T> FN T from(int other, T x) const { return __shfl_sync(~0u, x, first + other); }
@@ -44,16 +45,17 @@ FN void solve(const Group& g, const real (&chain)[N][ROWS], const int (&columns)
     __shared__ real block[THREADS][32];
     auto load = [&](real* to, int i, int j) {  // this thread's row of the block (i, j)
         const int row = TRANSPOSE ? j : i, start = (TRANSPOSE ? i : j) * THREADS;
+        if (TRANSPOSE) __syncwarp();  // for an idle thread, which reads its twin's column
         EACH(c, 0, THREADS) block[c][g.thread] = real(i == j && c == g.lane);
         if (TRANSPOSE) __syncwarp();
-        if (row < ROWS && g.owns(row)) EACH(n, 0, N) {
+        if (row < ROWS && (TRANSPOSE ? g.owns(row) : g.has(row))) EACH(n, 0, N) {
             const unsigned c = columns[n][row] - start;
             if (c < THREADS) (TRANSPOSE ? block[g.lane][g.first + c] : block[c][g.thread]) -= chain[n][row];
         }
         if (TRANSPOSE) __syncwarp();
-        EACH(c, 0, THREADS) to[c] = block[c][g.thread];
+        EACH(c, 0, THREADS) to[c] = block[c][TRANSPOSE ? g.first + g.lane : g.thread];
     };
-    auto rhs = [&](int k, int row) { return row < ROWS && g.owns(row) ? x[k][row] : real(0); };
+    auto rhs = [&](int k, int row) { return row < ROWS && g.has(row) ? x[k][row] : real(0); };
     // Work on what lies past the last state can be left out only where the row is a constant.
     auto exists = [](int row, int c) { return UNROLL < ROWS || row * THREADS + c < STATES; };
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -73,7 +74,7 @@ def launch(translation: Translation, is_whole_step: bool, count: Array, *arrays:
 
 
 def launcher(platform: str) -> Any:
-    """The module with `load` and `run`. Warp is optional, and slow to import."""
+    """The module with `load` and `launch`. What a card needs is optional, and slow to import."""
     return import_module(f"{__package__}.{'emulator' if platform == 'cpu' else 'card'}")
 
 
@@ -164,10 +165,9 @@ def _run(platform: str, translation: Translation, source: str, count: Array, *ar
     ]
     own = [_packed(inputs[i], widen(values[i], lanes)) for i in buffers["own"]]
     ends = np.cumsum([_words_in(inputs[i]) for i in translation.carried])
-    out = launcher(platform).run(
-        source,
-        WARP * math.ceil(lanes / (WARP // translation.layout.threads)),
-        (lanes, int(ends[-1])),
+    blocks = math.ceil(lanes / (WARP // translation.layout.threads))
+    callback = functools.partial(launcher(platform).launch, source, blocks)
+    out = buffer_callback(callback, jax.ShapeDtypeStruct((lanes, int(ends[-1])), np.uint32))(
         count[:1].astype(jnp.int32),
         jnp.concatenate(shared or [np.zeros((1, 2), np.uint32)], axis=1)[0],
         jnp.concatenate(own, axis=1),

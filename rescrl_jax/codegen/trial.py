@@ -1,31 +1,30 @@
 """Holding a kernel against XLA, on the device itself, before it is trusted.
 
-A kernel that passes is not tried again, in this process or a later one. Its verdict is a JSON file
-with `format_version` and `speed_up`, whose name is a digest of all that the verdict depends on.
+A kernel that is right and faster is not tried again, in this process or a later one. Its verdict is
+an entry of the cache, whose key is a digest of all that it depends on. A slower one is tried by
+each process, since a card that was busy can make a good kernel seem so.
 """
 
 import contextlib
 import importlib.util
-import json
 import math
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from rescrl_jax.batching.cache import digest, read_entry, write_entry
 from rescrl_jax.batching.switch import kernel_setting
-from rescrl_jax.codegen.cache import cached
 from rescrl_jax.codegen.launch import launcher
 
-FORMAT_VERSION = 1
 _ROUNDING = {"float32": 1e-4, "float64": 1e-11}
 _LARGEST_ERROR = 0.05
-_CHECKED_STEPS, _TIMED_STEPS = 3, 25
+_CHECKED_STEPS = 3
+_TIMED_SECONDS, _MOST_TIMED_STEPS = 0.05, 4**8
 _LOCK = threading.RLock()
 
 Contender = Callable[[Any, int], Any]  # from inputs and a count of steps to results by run
@@ -40,7 +39,7 @@ class Outcome(NamedTuple):
         return not self.failure and (self.speed_up > 1 or kernel_setting() != "tuned")
 
 
-OUTCOMES: dict[tuple[str, Path | None], Outcome] = {}  # of this process, by name and file
+OUTCOMES: dict[tuple[str, str | None], Outcome] = {}  # of this process, by name and key
 
 
 def is_available(platform: str) -> bool:
@@ -49,7 +48,11 @@ def is_available(platform: str) -> bool:
         return False
     setting = kernel_setting()
     on_a_card = setting in ("tuned", "warp") and platform != "cpu"
-    return setting == "generated" or on_a_card and importlib.util.find_spec("warp") is not None
+    return setting == "generated" or on_a_card and has_cuda_core()
+
+
+def has_cuda_core() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("cuda", "cuda.core"))
 
 
 def passes(
@@ -69,12 +72,11 @@ def passes(
             return False
         tools = launcher(device.platform)
         tools.load(source)
-        path = cached(
-            ".json", device.device_kind, tools.toolchain(), jax.__version__, source, sizes
-        )
-        if (name, path) not in OUTCOMES:
-            OUTCOMES[name, path] = _recalled(path) or _kept(path, _tried(*contenders(), device))
-        return OUTCOMES[name, path].is_used
+        software = tools.toolchain(), jax.__version__, device.client.platform_version
+        key = digest(device.device_kind, software, source, sizes) + "-verdict"
+        if (name, key) not in OUTCOMES:
+            OUTCOMES[name, key] = _recalled(key) or _kept(key, _tried(*contenders(), device))
+        return OUTCOMES[name, key].is_used
     return False
 
 
@@ -84,28 +86,23 @@ def guarded(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
-        OUTCOMES[name, None] = Outcome(cause)
+        OUTCOMES[name, None] = Outcome(whole := str(error).strip() or type(error).__name__)
+        lines = whole.splitlines()
+        cause = " ".join([lines[0], *[line for line in lines[1:] if "error" in line.lower()][:1]])
         warnings.warn(
             f"the generated kernel for {name} failed its check, so XLA runs instead: {cause}. The "
-            "results are not affected. `rescrl doctor` shows more.",
+            "results are not affected. `rescrl doctor` shows the whole error.",
             stacklevel=1,
         )
 
 
-def _recalled(path: Path) -> Outcome | None:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        if (stored := json.loads(path.read_text()))["format_version"] == FORMAT_VERSION:
-            return Outcome(None, float(stored["speed_up"]))
-    return None
+def _recalled(key: str) -> Outcome | None:
+    return None if (entry := read_entry(key)) is None else Outcome(None, float(entry))
 
 
-def _kept(path: Path, outcome: Outcome) -> Outcome:
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(
-            json.dumps({"format_version": FORMAT_VERSION, "speed_up": outcome.speed_up})
-        )
+def _kept(key: str, outcome: Outcome) -> Outcome:
+    if not outcome.speed_up <= 1:
+        write_entry(key, str(outcome.speed_up).encode())
     return outcome
 
 
@@ -146,10 +143,18 @@ def speed_up(ours: Contender, theirs: Contender, inputs: Any, platform: str) -> 
     if platform == "cpu":
         return math.nan
 
-    def seconds_of(contender: Contender) -> float:
+    return _seconds_for_a_step(theirs, inputs) / _seconds_for_a_step(ours, inputs)
+
+
+def _seconds_for_a_step(contender: Contender, inputs: Any) -> float:
+    """What further steps add, over enough of them to outweigh the noise in a call's fixed cost."""
+
+    def seconds_of(steps: int) -> float:
         began = time.perf_counter()
-        jax.block_until_ready(contender(inputs, _TIMED_STEPS))
+        jax.block_until_ready(contender(inputs, steps))
         return time.perf_counter() - began
 
-    least = np.min([[seconds_of(ours), seconds_of(theirs)] for _ in range(3)], axis=0)
-    return float(least[1] / least[0])
+    fixed, steps = min(seconds_of(1) for _ in range(3)), 16
+    while (seconds := seconds_of(steps)) < 2 * fixed + _TIMED_SECONDS and steps < _MOST_TIMED_STEPS:
+        steps *= 4
+    return max(min(seconds, seconds_of(steps)) - fixed, 1e-9) / (steps - 1)

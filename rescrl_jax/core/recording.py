@@ -68,9 +68,11 @@ class Recording:
         policies: bool = False,
         averages: bool = False,
         metrics: Mapping[str, Any] | None = None,
+        *,
+        check_every: int = CHECK_EVERY,
     ) -> "Recording":
         steps = steps_of(algorithm)
-        block = record_every or (CHECK_EVERY if stop_early else 0)
+        block = record_every or (check_every if stop_early else 0)
         # Enough blocks to cover the window, and one more if the last block is cut short.
         ranges = -(-int(window_of(algorithm)) // block) + (steps % block > 0) if stop_early else 1
         records = steps // record_every if record_every else None

@@ -143,12 +143,14 @@ def footprint_of(problem: CMDP) -> Footprint:
     )
 
 
-def gpu_threshold(problem: CMDP, cores: int) -> int:
-    """From how many runs a GPU should beat so many cores."""
+def gpu_threshold(problem: CMDP, cores: int, has_plain_steps: bool = False) -> int:
+    """From how many runs a GPU should beat so many cores. Plain steps can be one kernel."""
     if kernel_setting() == "generated":  # which a CPU could only emulate
         return 1
     has_kernels = trial.is_available("gpu")
-    return runs_for_a_gpu(footprint_of(problem), problem.num_states, cores, has_kernels)
+    return runs_for_a_gpu(
+        footprint_of(problem), problem.num_states, cores, has_kernels, has_plain_steps
+    )
 
 
 def transitions_of(problem: CMDP) -> Any:

@@ -9,20 +9,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rescrl_jax.core.loop import Run
 from rescrl_jax.core.protocol import steps_of, window_of
 from rescrl_jax.core.solution import Solution
+from rescrl_jax.model.checks import is_traced
 from rescrl_jax.sweeps.host_runs import certified_on_host
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.programs import Ends, Program
 from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.signature import cast
 from rescrl_jax.sweeps.snapshots import restored
-
-# A call of `advance` should take about this long, so that progress and Ctrl-C are prompt.
-_STRETCH_SECONDS = 0.25
 
 
 class _Batch(NamedTuple):
@@ -75,16 +74,21 @@ class Runner:
         states = [restored(b.state, leaves) for b, (_, leaves) in zip(batches, saved, strict=True)]
         if any(state is None for state in states):
             return 0, []
+        states = list(map(self._placed, states))
         return steps, [b._replace(state=state) for b, state in zip(batches, states, strict=True)]
 
     def _lanes(self, indices: np.ndarray) -> np.ndarray:
         return indices[np.minimum(np.arange(self.width), len(indices) - 1)]
 
     def inputs(self, runs: np.ndarray) -> Any:
+        """On the devices, so that no call has to move them again."""
         if self.cancelled.is_set():
             raise CancelledError
         dtype = self.program.signature.dtype
-        return cast(self.job.inputs(self._lanes(runs), dtype), dtype)
+        return self._placed(cast(self.job.inputs(self._lanes(runs), dtype), dtype))
+
+    def _placed(self, by_run: Any) -> Any:
+        return jax.device_put(by_run, self.program.signature.sharding(by_run=True))
 
     def _start(self, runs: np.ndarray) -> _Batch:
         inputs = self.inputs(runs)
@@ -99,7 +103,7 @@ class Runner:
                 saver.save_unfinished(now, [(batch.runs, batch.state) for batch in batches])
             if stopping:
                 raise CancelledError
-            length = self.program.stretch
+            length = self.program.pace.steps
             if recording.stop_early:
                 # Try to regroup at least each time the count of steps has grown by a quarter.
                 blocks = max(1, now // (4 * recording.block))
@@ -121,9 +125,7 @@ class Runner:
         advance, began = self.program.part("advance"), time.perf_counter()
         state = advance((self.shared, span), batch.inputs, batch.state)
         state.steps.block_until_ready()
-        steps, seconds = int(span[1] - span[0]), time.perf_counter() - began
-        if seconds > _STRETCH_SECONDS or steps >= self.program.stretch:
-            self.program.stretch = max(1, int(steps * min(16, _STRETCH_SECONDS / seconds)))
+        self.program.pace.note(int(span[1] - span[0]), time.perf_counter() - began)
         return batch._replace(state=state)
 
     def _regroup(self, batches: list[_Batch]) -> tuple[list[_Batch], list[_Batch]]:
@@ -132,20 +134,30 @@ class Runner:
         if np.sum(~done) > self.width * (len(batches) - 1):
             return batches, []
         runs = np.concatenate([batch.runs for batch in batches])
-
-        def join(*leaves: Any) -> Any:
-            is_key = jax.numpy.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
-            # Only the last batch has padding, which the lanes below never pick.
-            return (jax.numpy if is_key else np).concatenate(leaves)
-
-        state = jax.tree.map(join, *(batch.state for batch in batches))
+        parts = [(batch.inputs, batch.state) for batch in batches]
+        # A CPU's arrays are NumPy's for nothing, and a card's stay where they are.
+        join, take = _ON_HOST if self.program.signature.platform == "cpu" else _ON_DEVICE
+        joined = join(parts)  # only the last batch has padding, which the lanes below never pick
 
         def batch_of(chosen: np.ndarray) -> _Batch:
-            lanes = self._lanes(chosen)
-            own = jax.tree.map(lambda leaf: leaf[lanes], state)
-            return _Batch(runs[chosen], self.inputs(runs[chosen]), own)
+            return _Batch(runs[chosen], *self._placed(take(joined, self._lanes(chosen))))
 
         def pack(chosen: np.ndarray) -> list[_Batch]:
             return [batch_of(chosen[i : i + self.width]) for i in range(0, len(chosen), self.width)]
 
         return pack(np.flatnonzero(~done)), pack(np.flatnonzero(done))
+
+
+def _join(parts: list[Any]) -> Any:
+    def join(*leaves: Any) -> Any:
+        is_key = jnp.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
+        return (jnp if is_key or is_traced(leaves) else np).concatenate(leaves)
+
+    return jax.tree.map(join, *parts)
+
+
+def _take(tree: Any, lanes: np.ndarray) -> Any:
+    return jax.tree.map(lambda leaf: leaf[lanes], tree)
+
+
+_ON_HOST, _ON_DEVICE = (_join, _take), (jax.jit(_join), jax.jit(_take))

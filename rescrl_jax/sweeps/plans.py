@@ -12,14 +12,17 @@ import numpy as np
 
 from rescrl_jax.batching.machine import cores
 from rescrl_jax.batching.placement import devices_of
-from rescrl_jax.core.protocol import hooks_of
-from rescrl_jax.core.recording import Recording
-from rescrl_jax.model.interface import gpu_threshold, structure_of
+from rescrl_jax.core.protocol import hooks_of, steps_of
+from rescrl_jax.core.recording import CHECK_EVERY, Recording
+from rescrl_jax.core.settings import setting_of
+from rescrl_jax.model.interface import footprint_of, gpu_threshold, structure_of
 from rescrl_jax.model.memory import memory_limit, require_memory
 from rescrl_jax.sweeps import sizing
 from rescrl_jax.sweeps.jobs import Chunk, Job
 
 _CORES_OF_A_HOST = 8  # every process must cut the same chunks, whatever its own number of cores
+# A certificate's 65 or so launches take as long as some hundreds of a tiny problem's steps.
+_TINY_GPU_CHECKS = 1000
 GPU_WORKERS = 2  # one prepares a batch while the other's runs
 
 
@@ -78,7 +81,10 @@ def plan_work(
         return make if make() else None
 
     def plan(job: Job, devices: tuple[Any, ...]) -> Work:
-        recording, new_solver = Recording.plan(job.algorithm, *options), solver_of(job)
+        is_quick = devices[0].platform != "cpu" and footprint_of(job.problem).kind == "tiny"
+        check_every = _TINY_GPU_CHECKS if is_quick else CHECK_EVERY
+        recording = Recording.plan(job.algorithm, *options, check_every=check_every)
+        new_solver = solver_of(job)
         run_bytes = sizing.bytes_per_run(job, recording, dtype)
         if new_solver:
             width, ends = (
@@ -93,7 +99,7 @@ def plan_work(
             ends = _every(size, job)
         else:
             width, ends = sizing.gpu_batches(
-                job.size, run_bytes, devices, hardware.hosts, batch_size
+                job, run_bytes, devices, hardware.hosts, batch_size, recording.stop_early
             )
         chunks = [(job, *span) for span in itertools.pairwise(ends)]
         return Work(job, recording, dtype, devices, new_solver, width, run_bytes, chunks)
@@ -124,7 +130,9 @@ def _suits_a_gpu(group: list[Job], hardware: Hardware) -> bool:
     """Those who start a process for each GPU of a cluster have chosen them."""
     if hardware.is_named or not hardware.cpus or hardware.hosts > 1:
         return True
-    return sum(job.size for job in group) >= gpu_threshold(group[0].problem, hardware.cores)
+    problem, algorithm = group[0].problem, group[0].algorithm
+    has_plain_steps = steps_of(algorithm) > 0 and not setting_of(algorithm, "trajectories")
+    return sum(job.size for job in group) >= gpu_threshold(problem, hardware.cores, has_plain_steps)
 
 
 def _merged(group: list[Job], hardware: Hardware) -> list[Job]:

@@ -17,6 +17,7 @@ from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.codegen.launch import Kernel, noting_kernels
 from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.pace import Pace
 from rescrl_jax.sweeps.signature import SPAN, Parts, Signature
 
 _FEW_RUNS = 16  # which NumPy certifies in less time than narrow batches save
@@ -48,7 +49,7 @@ class Program:
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self.stretch = 1  # steps in one call of `advance`, learnt as the program runs
+        self.pace = Pace()
         self.kernel = "xla" if is_tuned() else "reference"  # the path that it takes
         self._functions = Parts(signature.recording)
         self._compiled: dict[str, Future] = {}
@@ -83,7 +84,7 @@ class Program:
         def contenders() -> Any:
             with kernels_as("xla"):
                 theirs = self._trace("advance").lower().compile()
-            own = jax.device_put(first_batch(), signature.sharding(by_run=True))
+            own = first_batch()
             both = (functools.partial(_stepped, advance) for advance in (ours.result(), theirs))
             return *both, (shared, own, self.part(ends.first)(shared, own))
 

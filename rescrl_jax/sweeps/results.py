@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rescrl_jax import __version__
 from rescrl_jax.core.protocol import name_of
 from rescrl_jax.core.solution import (
     STATUS_NAMES,
@@ -196,8 +197,8 @@ def _common(names: set[Any]) -> np.ndarray | None:
 
 @functools.cache
 def versions() -> str:
-    packages = ("rescrl-jax", "jax", "jaxlib", "numpy")
-    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    others = (f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy"))
+    return ", ".join([f"rescrl-jax {__version__}", *others])
 
 
 def provenance(work: Sequence[Work], hosts: int, kernels: set[str]) -> dict[str, str]:

@@ -18,6 +18,7 @@ from rescrl_jax.sweeps.jobs import Job
 
 _CPU_BATCH_BYTES = 2**28
 BUSY_GPU = 2**14  # runs from which more would gain little
+_MOST_BATCHES = 16  # in a GPU's chunk
 _CHUNK_BYTES = 2**26
 _LARGEST_HOST_CHUNK, _PAIRS_FOR_THREADS = 128, 20_000
 _LARGEST_CHUNK = 4096  # runs, unless one batch has more
@@ -45,21 +46,35 @@ def cpu_width(job: Job, run_bytes: int, cores: int) -> int:
     """Runs on one device at a time. Rollouts gain little from a batch, so theirs is not padded."""
     wanted = footprint_of(job.problem).cpu_width(job.size, cores, steps_of(job.algorithm) > 0)
     if setting_of(job.algorithm, "trajectories"):
-        wanted = min(wanted, gpu_width(math.ceil(job.size / cores)))
+        wanted = min(wanted, 1 << (math.ceil(job.size / cores) - 1).bit_length())
     return _fitting(wanted, run_bytes, _CPU_BATCH_BYTES)
 
 
 def gpu_batches(
-    runs: int, run_bytes: int, devices: tuple[Any, ...], hosts: int, batch_size: int | None
+    job: Job,
+    run_bytes: int,
+    devices: tuple[Any, ...],
+    hosts: int,
+    batch_size: int | None,
+    stop_early: bool,
 ) -> tuple[int, list[int]]:
-    """The width of a batch over one host's devices, and the runs at which the batches are cut.
+    """The width of a batch over one host's devices, and the runs at which the chunks are cut.
 
-    Each batch is a chunk. They are as wide as memory allows, and every host gets equally many.
+    Chunks are as wide as memory allows, and every host gets equally many. Each is one batch, unless
+    runs stop early. Then it is several that each fill the card, and they grow fewer as runs end.
     """
-    room = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
-    widest = batch_size or _fitting(WIDEST_BATCH, run_bytes, room)
+    runs, room = job.size, (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
+    # Regrouping holds the runs twice more.
+    widest = _fitting(WIDEST_BATCH, run_bytes * (3 if stop_early else 1), room)
+    if batch_size:
+        widest = batch_size * (
+            max(1, min(_MOST_BATCHES, widest // batch_size)) if stop_early else 1
+        )
     count = min(runs, hosts * math.ceil(runs / (widest * len(devices) * hosts)))
     needed = math.ceil(math.ceil(runs / count) / len(devices))
+    if stop_early:
+        batches = min(_MOST_BATCHES, max(1, needed // footprint_of(job.problem).gpu_capacity))
+        needed = math.ceil(needed / batches)
     # Padding lets sweeps of similar sizes share a program, but would leave later devices idle.
     width = batch_size or (min(widest, gpu_width(needed)) if len(devices) == 1 else needed)
     return width * len(devices), [runs * i // count for i in range(count + 1)]
