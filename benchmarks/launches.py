@@ -3,6 +3,7 @@
 It does need the `cuda` extra. Nothing is run, so each kernel is taken as having passed its trial.
 """
 
+import functools
 import importlib.util
 import itertools
 import math
@@ -18,12 +19,13 @@ from unittest import mock
 
 import jax
 import numpy as np
+from cuda.bindings import nvrtc
 from jax.experimental import topologies
 from jax.sharding import SingleDeviceSharding
 
 import baselines
 import rescrl_jax as rc
-from common import table
+from common import seconds, table
 from rescrl_jax.batching.hot_loop import GPU_BLOCK
 from rescrl_jax.batching.switch import kernels_as
 from rescrl_jax.codegen import card, evaluation, launch, trial
@@ -135,13 +137,13 @@ def opaque_call(callback, result):
 
 def ours(problem, step_size, device, setting, dtype="float64"):
     """The program that takes the steps, its kernel, and the seconds that generating that took."""
-    algorithm, seconds = rc.ResOPGPD(step_size, 100), []
+    algorithm, translating = rc.ResOPGPD(step_size, 100), []
     (job,) = make_jobs(Grid.of(problem, rc.QuadraticCost(1.0), algorithm, {"alpha": [1, 2]}))
     recording, sources = Recording.plan(algorithm, None, False, False), []
 
     def timed(*arguments, translated=launch.translated):
         began, found = time.perf_counter(), translated(*arguments)
-        seconds.append(time.perf_counter() - began)
+        translating.append(time.perf_counter() - began)
         return found
 
     jax.clear_caches()
@@ -158,7 +160,7 @@ def ours(problem, step_size, device, setting, dtype="float64"):
         program = Program(signature).prepare(ends := Ends("start", "finish"))
         program.choose_path(None, ends, None)
     program.part("finish"), program.part("start")
-    return Module(program.part("advance").as_text()), sources, sum(seconds)
+    return Module(program.part("advance").as_text()), sources, sum(translating)
 
 
 def plain(problem, step_size, device):
@@ -167,11 +169,14 @@ def plain(problem, step_size, device):
     return Module(lowered.compile().as_text()).one_turn(GPU_BLOCK)
 
 
-def compiled(source, architecture, is_ptx):
-    """The kernel as NVRTC compiles it, with nothing cached, and the seconds that took."""
-    began = time.perf_counter()
-    code = card.compiled(source, f"sm_{architecture}", "ptx" if is_ptx else "cubin")
-    return code.rstrip(b"\0") if is_ptx else code, time.perf_counter() - began
+def as_ptx(source, architecture):
+    """From NVRTC itself, since `cuda.core` gives PTX only where there is a driver."""
+    _, program = nvrtc.nvrtcCreateProgram((source + card._ENTRY).encode(), b"steps.cu", 0, [], [])
+    options = [b"-arch=compute_%d" % architecture, b"-std=c++17", b"-default-device"]
+    nvrtc.nvrtcCompileProgram(program, len(options), options)
+    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    nvrtc.nvrtcGetPTX(program, ptx)
+    return ptx.rstrip(b"\0")
 
 
 def resources(ptx, architecture):
@@ -206,7 +211,8 @@ def traffic_in_the_loop(ptx):
 
 def kernel_rows(name, dtype, source, generating):
     for architecture in CARDS:
-        (ptx, _), (_, compiling) = (compiled(source, architecture, own) for own in (True, False))
+        ptx = as_ptx(source, architecture)
+        compiling = seconds(functools.partial(card.compiled, source, f"sm_{architecture}"))
         registers, shared, *_ = found = resources(ptx, architecture)
         threads = re.search(r"THREADS = (\d+)", source)[1]
         yield [
@@ -223,8 +229,8 @@ def main():
     for (name, (problem, size, _)), dtype in itertools.product(
         cases().items(), ("float64", "float32")
     ):
-        module, (source,), seconds = ours(problem, size, device, "generated", dtype)
-        kernels += kernel_rows(name, dtype, source, seconds)
+        module, (source,), generating = ours(problem, size, device, "generated", dtype)
+        kernels += kernel_rows(name, dtype, source, generating)
         if dtype == "float32":
             continue
         block = module.one_block()

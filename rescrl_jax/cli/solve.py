@@ -146,7 +146,7 @@ def solve(
         raise ValueError("there is no trade-off without a --constraint")
 
     priced, pricing = _price(problem, alphas, cost)
-    algorithm: Any = Deterministic() if deterministic else None
+    algorithm = Deterministic() if deterministic else None
     if axis:
         results = sweep(problem, priced, algorithm, over=over, progress=sys.stderr.isatty())
         runs = [one_run(results.isel({axis: i})) for i in range(results.sizes[axis])]

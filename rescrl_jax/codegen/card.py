@@ -23,12 +23,12 @@ def toolchain() -> object:
     return core.__version__, nvrtc.nvrtcVersion()[1:]
 
 
-def compiled(source: str, architecture: str, target: str = "cubin") -> bytes:
+def compiled(source: str, architecture: str) -> bytes:
     """For an architecture such as "sm_90". A cubin, as a driver older than NVRTC refuses PTX."""
     options = core.ProgramOptions(
         arch=architecture, std="c++17", device_as_default_execution_space=True
     )
-    return bytes(core.Program(source + _ENTRY, "c++", options).compile(target).code)
+    return bytes(core.Program(source + _ENTRY, "c++", options).compile("cubin").code)
 
 
 @functools.cache

@@ -178,7 +178,7 @@ class Log:
             with contextlib.suppress(ValueError):  # a column of text
                 if self._step_that_differs(self._sheet.numbers(name)[self._row]):
                     is_early = self.time < horizon
-                    has_early = self.counts(is_early).any(axis=1)
+                    has_early = self.counts(is_early).sum(axis=1) > 0
                     return self._only(is_early | ~has_early[self.state], self.time)
         return self
 

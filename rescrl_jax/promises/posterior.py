@@ -33,7 +33,7 @@ class Steps(NamedTuple):
     pair: np.ndarray
     successor: np.ndarray
     earned: np.ndarray
-    count: np.ndarray
+    times: np.ndarray
 
     def where(self, kept: np.ndarray) -> "Steps":
         return Steps(*(column[kept] for column in self))
@@ -56,15 +56,16 @@ class Posterior:
         columns = log.steps.pair, log.steps.successor, earned
         self._kind = pd.DataFrame(dict(enumerate(columns))).groupby([0, 1, 2]).ngroup().to_numpy()
         _, first, counts = np.unique(self._kind, return_index=True, return_counts=True)
-        self._steps = Steps(*(column[first] for column in columns), counts.astype(float))  # type: ignore[call-arg]
+        pair, successor, earned = (column[first] for column in columns)
+        self._steps = Steps(pair, successor, earned, times=counts.astype(float))
 
     def estimate(self, tables: Tables, chosen: np.ndarray | bool = True) -> float:
         """From plain counts of these steps, which must have each pair that the tables take."""
         steps = self._taken(tables, chosen)
         steps = steps.where(steps.successor != UNKNOWN)
-        initial = self._problem.initial[None]
+        initial = np.asarray(self._problem.initial)[None]
         return float(
-            totals_in_models(self._problem, tables, *steps[:3], steps.count[None], initial)[0]
+            totals_in_models(self._problem, tables, *steps[:3], steps.times[None], initial)[0]
         )
 
     def draws(
@@ -82,14 +83,14 @@ class Posterior:
         totals, at_once = [], max(1, _AT_ONCE // (len(steps.pair) + tables[0][1].size))
         for first in range(0, count, at_once):
             models = min(at_once, count - first)
-            weights = random.gamma(steps.count, size=(models, len(steps.count))).clip(1e-100)
+            weights = random.gamma(steps.times, size=(models, len(steps.times))).clip(1e-100)
             initial = self._initial(worth, models, random)
             totals.append(totals_in_models(self._problem, tables, *steps[:3], weights, initial))
         return np.concatenate(totals)
 
     def _taken(self, tables: Tables, chosen: np.ndarray | bool) -> Steps:
         counts = np.bincount(self._kind, np.broadcast_to(chosen, self._kind.shape))
-        steps = self._steps._replace(count=counts)
+        steps = self._steps._replace(times=counts)
         return steps.where((counts > 0) & _taken_pairs(tables)[steps.pair])
 
     def _initial(self, worth: np.ndarray, models: int, random: np.random.Generator) -> np.ndarray:
@@ -104,11 +105,9 @@ class Posterior:
         """(state,) values in the whole log's counts, which serve only to rank the states."""
         problem, steps = self._problem, self._steps.where(self._steps.successor != UNKNOWN)
         states, actions = self._log.steps.shape
-        mean_table = sum(
-            w * table.reshape(-1, states * actions).mean(axis=0) for w, table in tables
-        )
-        chance = mean_table[steps.pair] * steps.count  # type: ignore[index]
-        chance /= np.bincount(steps.pair, steps.count)[steps.pair]
+        shares = [w * table.reshape(-1, states * actions).mean(axis=0) for w, table in tables]
+        chance = np.sum(shares, axis=0)[steps.pair] * steps.times
+        chance /= np.bincount(steps.pair, steps.times)[steps.pair]
         discount = min(float(problem.discount), 1 - 1 / (problem.horizon or np.inf), _LONG_SIGHTED)
         state = steps.pair // actions
         chain = scipy.sparse.csc_array((chance, (state, steps.successor)), (states, states))
@@ -127,7 +126,7 @@ class Posterior:
         pairs = pairs[np.isin(pairs, steps.pair)]  # an end has none
         successor = np.where(steps.successor == UNKNOWN, worst_state, steps.successor)
         where = steps.pair // actions, successor
-        links = scipy.sparse.csr_array((steps.count, where), (states, states)).tocoo()
+        links = scipy.sparse.csr_array((steps.times, where), (states, states)).tocoo()
         by_worth = np.argsort(-worth[links.col], kind="stable")
         worst_seen = np.zeros(states, int)
         worst_seen[links.row[by_worth]] = links.col[by_worth]
@@ -138,18 +137,18 @@ class Posterior:
             pair=np.tile(pairs, 2),
             successor=np.append(worst_seen[state], anywhere[state]),
             earned=np.tile(self._worst_by_pair()[pairs], 2),
-            count=_PRIOR * np.append(1 - novelty, novelty),
+            times=_PRIOR * np.append(1 - novelty, novelty),
         )
-        return halves.where(halves.count > 0)
+        return halves.where(halves.times > 0)
 
     def _worst_by_pair(self) -> np.ndarray:
         """A signal that never varies within a pair is known, and each pair keeps its own value.
 
         That takes repeated steps with more than one value, or one rare event would pass for a rule.
         """
-        steps, size = self._steps, np.prod(self._log.steps.shape)
+        steps, size = self._steps, math.prod(self._log.steps.shape)
         highest = largest_by(steps.pair, steps.earned, size)
-        repeats = pd.Series(np.bincount(steps.pair, steps.count, size) - 1).clip(lower=0)
+        repeats = pd.Series(np.bincount(steps.pair, steps.times, size) - 1).clip(lower=0)
         by_value = repeats.groupby(highest).sum()
         is_confirmed = by_value.sum() - by_value.max() >= _CONFIRMING
         is_known = is_confirmed and (steps.earned == highest[steps.pair]).all()

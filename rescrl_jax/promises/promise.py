@@ -163,7 +163,7 @@ def _halves(log: Log, random: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     turn[order] = np.arange(len(pair)) - np.searchsorted(pair[order], pair[order])
     first = turn % 2 == 1
     first &= log.counts(~first).ravel()[pair] > 0
-    second, is_lacking = ~first, ~log.counts(first).any(axis=1)[log.state]
+    second, is_lacking = ~first, log.counts(first).sum(axis=1)[log.state] == 0
     spare = order[(is_lacking & is_known)[order]]
     first[spare[np.unique(log.state[spare], return_index=True)[1]]] = True
     return first, second

@@ -91,3 +91,6 @@ class Deterministic:
 
     def init(self, problem: CMDP, cost: Any, key: Any) -> Any:
         raise ValueError("Deterministic has no steps to loop over: give it to solve or sweep")
+
+    def step(self, problem: CMDP, cost: Any, state: Any) -> Any:
+        return self.init(problem, cost, key=None)
