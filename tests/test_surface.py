@@ -20,8 +20,8 @@ from rescrl_jax.promises.promise import Promise
 from rescrl_jax.reports.report import Report
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "batching codegen linalg host model core algorithms solving analysis files sweeps".split()
-LAYERS += ["problems", "io", "risk", "reports", "promises", "plots", "paper", "cli", "baselines"]
+LAYERS = "aliases batching codegen linalg host model core algorithms solving analysis".split()
+LAYERS += "files sweeps problems io risk reports promises plots paper cli baselines".split()
 # Users get these from public functions, and read their attributes.
 RETURNED = (
     values.PrimalValue,
