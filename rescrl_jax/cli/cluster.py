@@ -1,12 +1,13 @@
 """Joining the processes of a distributed sweep."""
 
 import os
-from typing import Any
 
 import jax
 
 
-def join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: Any) -> None:
+def join_hosts(
+    distributed: bool, coordinator: str | None, count: int | None, rank: int | None
+) -> None:
     given = [value is not None for value in (coordinator, count, rank)]
     if any(given) and not (all(given) and distributed):
         raise ValueError(
@@ -14,13 +15,18 @@ def join_hosts(distributed: bool, coordinator: str | None, count: Any, rank: Any
         )
     if not distributed:
         return
-    # That service would take SIGTERM for itself.
+    # JAX's preemption service would intercept SIGTERM, which the sweep handles itself.
     jax.config.update("jax_enable_preemption_service", False)
     if all(given):
         # JAX would listen on every interface. Behind NAT, the variable names the one to use.
-        bound = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
-        options: Any = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bound}
-        jax.distributed.initialize(coordinator, count, rank, **options)
+        address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
         return
     try:
         jax.distributed.initialize()

@@ -3,12 +3,14 @@
 import functools
 import importlib.metadata
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from typer import Argument, Exit, Option
 
 from rescrl_jax import problems
@@ -21,6 +23,7 @@ from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.launch import noting_kernels
 from rescrl_jax.linalg.reference import Reference
+from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import QuadraticCost
@@ -44,12 +47,12 @@ def doctor(
     device = jax.local_devices()[0]
     on_gpu = device.platform != "cpu"
     runs = checks.whole((4096 if on_gpu else 32) if runs is None else runs, "--runs", 1, 2**16)
-    arguments = None if config is None else _loaded(config)
+    arguments = None if config is None else _sweep_arguments(config)
     _show_machine(device)
     say()
     if arguments:
         show_paths(arguments)
-    is_right = bool(arguments) or _check_the_papers(runs, device)
+    is_right = bool(arguments) or _check_paper_problems(runs, device)
     for (name, _), (failure, speed_up) in trial.OUTCOMES.items():
         timed = f", and {speed_up:.3g} times as fast as XLA" if speed_up > 0 else " (emulated)"
         say(f"The kernel for {name}: {'FAILED' if failure else f'right{timed}'}")
@@ -60,7 +63,7 @@ def doctor(
         raise Exit(1)
 
 
-def _check_the_papers(runs: int, device: Any) -> bool:
+def _check_paper_problems(runs: int, device: jax.Device) -> bool:
     cases = {
         "three locations": problems.three_locations(),
         "random": problems.random_cmdp(),
@@ -82,57 +85,65 @@ def _check_the_papers(runs: int, device: Any) -> bool:
     return all(row[-1] == "passed" for row in rows)
 
 
-def _loaded(config: Path) -> dict[str, Any]:
+def _sweep_arguments(config: Path) -> dict[str, Any]:
     from rescrl_jax.io.config import load_config  # pydantic is slow to import
 
     return load_config(config).arguments
 
 
-def _show_machine(device: Any) -> None:
+def _show_machine(device: jax.Device) -> None:
     has_launcher = trial.has_cuda_core()
     launcher = importlib.metadata.version("cuda-core") if has_launcher else "not installed"
     say(f"{versions()}, cuda-core {launcher}")
     say(f"Host: {cores()} cores, and a memory limit of {memory_limit() / 1e9:,.1f} GB")
-    room = (device.memory_stats() or {}).get("bytes_limit")
-    each = f", each with {room / 1e9:,.0f} GB for JAX" if room else ""
-    say(f"Devices: {jax.local_device_count()} x {device.device_kind}{each}")
+    memory = (device.memory_stats() or {}).get("bytes_limit")
+    per_device = f", each with {memory / 1e9:,.0f} GB for JAX" if memory else ""
+    say(f"Devices: {jax.local_device_count()} x {device.device_kind}{per_device}")
     say(f"Kernels: {kernel_setting()}")
     if device.platform == "cpu":
         say("JAX has found no GPU. For an NVIDIA card, install the extra: pip install '.[cuda]'")
 
 
-def _examine(problem: CMDP, dtype: str, runs: int, device: Any) -> list[Any]:
-    random, shape = np.random.default_rng(0), (runs, problem.num_states)
-    with jax.enable_x64(dtype == "float64"), noting_kernels() as used:
+def _examine(problem: CMDP, dtype: str, runs: int, device: jax.Device) -> list[str]:
+    """The table's cells for one problem: its kernel's error and speed against the reference."""
+    random = np.random.default_rng(0)
+    shape = runs, problem.num_states
+    with jax.enable_x64(dtype == "float64"), noting_kernels() as generated:
         kernel = on_device(transitions_of(problem))
         policies = jnp.asarray(random.dirichlet(np.ones(problem.num_actions), shape), float)
         rhs = jnp.asarray(random.normal(size=(*shape, 1 + len(problem.constraint_names))), float)
         options = compiler_options(device.platform)
-        (found, ours), (wanted, theirs) = (
-            _timed(
-                jax.jit(functools.partial(_solve, wrap), compiler_options=options),
-                kernel,
-                policies,
-                rhs,
-            )
-            for wrap in ((lambda own: own) if is_tuned() else Reference, Reference)
-        )
-    error = float(np.max(abs(found - wanted)) / np.max(abs(wanted)))
-    name = f"{footprint_of(problem).kind} ({'warp' if used else 'xla'})"
-    verdict = "passed" if error <= _ALLOWED_ERROR[dtype] else "FAILED"
-    return [name, f"{error:.0e}", f"{1e9 * ours / runs:,.0f}", f"{theirs / ours:.1f}x", verdict]
+
+        def measure(use_reference: bool) -> tuple[np.ndarray, float]:
+            solve = functools.partial(_solve_batch, use_reference=use_reference)
+            compiled = jax.jit(solve, compiler_options=options)
+            return _timed(lambda: compiled(kernel, policies, rhs))
+
+        values, seconds = measure(use_reference=not is_tuned())
+        expected, reference_seconds = measure(use_reference=True)
+    error = float(np.max(abs(values - expected)) / np.max(abs(expected)))
+    return [
+        f"{footprint_of(problem).kind} ({'warp' if generated else 'xla'})",
+        f"{error:.0e}",
+        f"{1e9 * seconds / runs:,.0f}",
+        f"{reference_seconds / seconds:.1f}x",
+        "passed" if error <= _ALLOWED_ERROR[dtype] else "FAILED",
+    ]
 
 
-def _solve(wrap: Any, kernel: Any, policies: Any, rhs: Any) -> Any:
-    def one(policy: Any, own: Any) -> Any:
-        return wrap(kernel).solve(policy, jnp.asarray(0.9, float), own, None, False)
+def _solve_batch(kernel: Transitions, policies: Array, rhs: Array, *, use_reference: bool) -> Array:
+    def solve(policy: Array, signals: Array) -> Array:
+        solver = Reference(kernel) if use_reference else kernel
+        return solver.solve(policy, jnp.asarray(0.9, float), signals, guess=None, transpose=False)
 
-    return jax.vmap(one)(policies, rhs)
+    return jax.vmap(solve)(policies, rhs)
 
 
-def _timed(function: Any, *inputs: Any) -> tuple[np.ndarray, float]:
+def _timed(function: Callable[[], Array]) -> tuple[np.ndarray, float]:
+    """The result, and the shortest time of several calls, since the first one compiles."""
     seconds = []
     for _ in range(6):
-        began, result = time.perf_counter(), function(*inputs).block_until_ready()
+        began = time.perf_counter()
+        result = function().block_until_ready()
         seconds.append(time.perf_counter() - began)
     return np.asarray(result), min(seconds)

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from rescrl_jax.analysis.conflicts import conflicts
-from rescrl_jax.analysis.values import attainable_range
+from rescrl_jax.analysis.values import Range, attainable_range
 from rescrl_jax.cli import options
 from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import Status
@@ -48,18 +48,19 @@ def inspect(
     with naming(model):
         reading = Reading(
             options.terminal_states(terminal, terminal_unlogged),
-            decimal,
-            finite_horizon,
-            query,
-            constants,
+            decimal=decimal,
+            horizon=finite_horizon,
+            query=query,
+            constants=constants,
             is_log=log,
             long_run=long_run,
             columns=options.named_columns(column),
             drop_unlogged=drop_unlogged,
         )
         file = read_model(model, reading)
-        asked = Asked(discount, finite_horizon, long_run, None, must_reach)
-        constrained, signals = bool(limits.constraints or file.constraints), {}
+        asked = Asked(discount, finite_horizon, long_run, must_reach=must_reach)
+        constrained = bool(limits.constraints or file.constraints)
+        signals = {}
         # With no constraints, the range of every numeric column helps to choose some.
         for name in () if constrained else file.signal_names:
             with contextlib.suppress(ValueError):
@@ -68,19 +69,30 @@ def inspect(
             maximize = maximize or next(iter(signals))
         given = limits.joined(file.constraints) or signals
         problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
+    ranges = attainable_range(problem)
+    _show_size(problem)
+    say()
+    _show_ranges(problem, ranges)
+    if constrained:
+        say()
+        _show_conflicts(problem)
 
-    mask, ranges = problem.action_mask, attainable_range(problem)
+
+def _show_size(problem: CMDP) -> None:
+    mask = problem.action_mask
     pairs = problem.num_states * problem.num_actions
-    pairs = pairs if mask is None else mask.reshape(-1, pairs).any(axis=0).sum()
-    moves = max(matrix.nnz for matrix in matrices_of(problem)[0])
+    available = pairs if mask is None else mask.reshape(-1, pairs).any(axis=0).sum()
+    transitions = max(matrix.nnz for matrix in matrices_of(problem)[0])
     say(
-        f"{problem.num_states:,} states, {problem.num_actions:,} actions, {pairs:,} available "
-        f"pairs, {moves:,} transitions"
+        f"{problem.num_states:,} states, {problem.num_actions:,} actions, {available:,} available "
+        f"pairs, {transitions:,} transitions"
     )
     discount_text = "" if problem.long_run else f" Discount: {problem.discount}."
     say(f"Structure: {footprint_of(problem).kind}.{discount_text}")
-    say()
-    rates = [column for own in rates_of(problem, np.array(ranges)) for column in own]
+
+
+def _show_ranges(problem: CMDP, ranges: Range) -> None:
+    rates = [column for ends in rates_of(problem, np.array(ranges)) for column in ends]
     header = [
         "attainable",
         f"lowest {total_words(problem)}",
@@ -91,9 +103,6 @@ def inspect(
     show_table(
         header[: 3 + len(rates)], zip(problem.constraint_names, *ranges, *rates, strict=True)
     )
-    if constrained:
-        say()
-        _show_conflicts(problem)
 
 
 def _show_conflicts(problem: CMDP) -> None:
@@ -106,11 +115,12 @@ def _show_conflicts(problem: CMDP) -> None:
         say(f"The constraints cannot be met together. In conflict: {', '.join(found.names)}.")
     else:
         say("Whether the constraints can be met together could not be certified.")
-    rows, per_step = [], ["per step"] * len(rates_of(problem, 0))
+    rows = []
     for i, asked in enumerate(constraints_of(problem).totals):
         value = found.with_others_held[i]
         cells = [value, *rates_of(problem, value)]
         cells = ["the others cannot be met", ""][: len(cells)] if np.isinf(value) else cells
         rows.append([limit_text(problem, i), asked, *rates_of(problem, asked), *cells])
+    per_step = ["per step"] * len(rates_of(problem, 0))
     say()
     show_table(["constraint", "asked", *per_step, "best with the others held", *per_step], rows)

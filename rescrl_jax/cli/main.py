@@ -6,7 +6,7 @@ import io
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -37,13 +37,13 @@ def _rescrl(
     """Resilient constrained RL: find a policy, and how far to loosen its constraints."""
 
 
-def _show_warning(message: object, *_: Any, **__: Any) -> None:
+def _show_warning(message: object, *_: object, **__: object) -> None:
     complain("warning", message)
 
 
 def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def guarded(**options: Any) -> None:
+    def guarded(**options: object) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             try:

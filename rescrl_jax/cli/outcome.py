@@ -17,7 +17,7 @@ def is_usable(run: Solution) -> bool:
 
 
 def what_a_price_would_do(problem: CMDP, how: str) -> str | None:
-    """For limits that held for want of a price, and conflict. `how` says how to give one."""
+    """Advice for soft limits that conflict and have no price. `how` says how to give one."""
     soft = np.array(problem.constraint_names)[~constraints_of(problem).hard]
     if not len(soft):
         return None

@@ -35,8 +35,9 @@ def require_picture_format(path: Path) -> None:
 
 
 def require_other_files(source: Path, outputs: list[Path | None], overwrite: bool) -> None:
-    """Those that are asked for must be writable, and not what is read."""
-    for path in (paths := [path for path in outputs if path]):
+    """Each output that was asked for must be writable, and must not be the input."""
+    paths = [path for path in outputs if path]
+    for path in paths:
         if path.resolve() == source.resolve():
             raise ValueError(f"{path} is the model itself: write somewhere else")
     require_writable(paths, overwrite)

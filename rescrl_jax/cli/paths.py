@@ -21,17 +21,20 @@ from rescrl_jax.sweeps.sweep import runner_for
 
 def show_paths(arguments: Mapping[str, Any]) -> None:
     """`arguments` are those of `sweep`. Kernels are tried as it would try them."""
-    given, dtype = arguments.get, np.dtype(arguments.get("dtype", "float64"))
+    given = arguments.get
+    dtype = np.dtype(arguments.get("dtype", "float64"))
     with jax.enable_x64(dtype == np.float64):
-        jobs = make_jobs(Grid.of(*map(given, ("problem", "cost", "algorithm", "over"))))
+        jobs = make_jobs(
+            Grid.of(given("problem"), given("cost"), given("algorithm"), given("over"))
+        )
         options = (
             given("record_every"),
             given("average") or given("record_average"),
             given("stop_early"),
         )
-        work = plan_work(jobs, options, dtype, Hardware.of(given("devices")), given("batch_size"))
-        distinct = {program_of(part.job): part for part in work}.values()
-        rows = dict.fromkeys((*_label(part), *_path(part)) for part in distinct)
+        plan = plan_work(jobs, options, dtype, Hardware.of(given("devices")), given("batch_size"))
+        distinct = {program_of(work.job): work for work in plan}.values()
+        rows = dict.fromkeys((*_label(work), *_path(work)) for work in distinct)
     say(f"The steps of a sweep in {dtype}:")
     show_table(
         ["method", "transitions", "device", "path", "can a GPU take it in one launch?"], rows
@@ -40,12 +43,13 @@ def show_paths(arguments: Mapping[str, Any]) -> None:
 
 def _label(work: Work) -> tuple[str, ...]:
     job = work.job
-    moves = f"{job.problem.num_states:,} states, {footprint_of(job.problem).kind}"
-    return name_of(job.algorithm), moves, "GPU" if work.on_gpu else "CPU"
+    transitions = f"{job.problem.num_states:,} states, {footprint_of(job.problem).kind}"
+    return name_of(job.algorithm), transitions, "GPU" if work.on_gpu else "CPU"
 
 
 def _path(work: Work) -> tuple[str, str]:
-    job, path = work.job, "xla" if is_tuned() else "reference"
+    job = work.job
+    path = "xla" if is_tuned() else "reference"
     if work.new_solver or trial.is_available(work.devices[0].platform):
         path = runner_for(work, lambda runs: None, threading.Event()).kernel
     if not steps_of(job.algorithm):

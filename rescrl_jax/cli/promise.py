@@ -66,6 +66,8 @@ def promise(
         complain("no promise", "a limit may not hold" + f", so {out} was not written" * bool(out))
         raise Exit(NO_POLICY)
     if out:
-        found = answers.Runs(made.problem, [made.solution], None, [0.0], None)
+        found = answers.SolvedRuns(
+            made.problem, [made.solution], axis=None, axis_values=[0.0], horizon=None
+        )
         write_table(answers.policy_table(found, label_texts(terminal)), out)
         say(f"Wrote {out}")

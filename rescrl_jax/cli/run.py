@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import jax
 import numpy as np
@@ -29,11 +29,15 @@ from rescrl_jax.sweeps.termination import Terminated, raising_on_sigterm
 from rescrl_jax.sweeps.waiting import let_all_stop, wait_for_all
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray
 
     from rescrl_jax.io.config import SweepConfig
+    from rescrl_jax.io.config_schema import Plot
 
-_SMOOTH_STATES, _SMOOTH_POINTS = 200, 150
+# A problem of up to so many states gets an exact curve with so many extra points.
+_SMOOTH_STATES = 200
+_SMOOTH_POINTS = 150
 
 
 def run(
@@ -61,9 +65,12 @@ def run(
     from rescrl_jax.io.config import load_config  # pydantic is slow to import
 
     join_hosts(distributed, coordinator, num_processes, process_id)
-    loaded, checkpoint = load_config(config, overrides or ()), kept or out / "checkpoint"
-    ranking = [out / "comparison.csv"] * bool(loaded.plot.best)
-    netcdf, table, picture = out / "results.nc", out / "summary.csv", out / f"{config.stem}.png"
+    loaded = load_config(config, overrides or ())
+    checkpoint = kept or out / "checkpoint"
+    netcdf = out / "results.nc"
+    table = out / "summary.csv"
+    picture = out / f"{config.stem}.png"
+    ranking = [out / "comparison.csv"] if loaded.plot.best else []
     with claimed(out):
         require_writable([netcdf], overwrite)
         # results.nc is written last, so beside a checkpoint the others are from an unfinished try.
@@ -88,18 +95,22 @@ def run(
         show_statuses(results, rows)
         show_conflicts(rows, loaded.arguments)
     else:
-        what = "loss stays" if loaded.plot.variable == "loss" else "gap and violation stay"
-        say(f"Steps until the {what} under {loaded.plot.bound:g}, at each method's best:")
-        # A table of settings is too wide for a terminal. comparison.csv has it.
-        columns = set(run_columns(results)) - set(run_axes(results))
-        compared = compared.drop(columns=columns, errors="ignore")
-        show_table(
-            list(compared.columns),
-            compared.replace({"median steps": {np.inf: "never"}}).itertuples(index=False),
-        )
+        _show_comparison(compared, results, loaded.plot)
     say(f"Wrote {', '.join(map(str, [netcdf, table, *ranking]))} and {picture}")
     if "status" in rows and rows["status"].isin(["INFEASIBLE", "NONFINITE"]).all():
         raise Exit(NO_POLICY)
+
+
+def _show_comparison(compared: "pd.DataFrame", results: "xarray.Dataset", plot: "Plot") -> None:
+    what = "loss stays" if plot.variable == "loss" else "gap and violation stay"
+    say(f"Steps until the {what} under {plot.bound:g}, at each method's best:")
+    # A table of settings is too wide for a terminal. comparison.csv has it.
+    settings = set(run_columns(results)) - set(run_axes(results))
+    compared = compared.drop(columns=settings, errors="ignore")
+    show_table(
+        list(compared.columns),
+        compared.replace({"median steps": {np.inf: "never"}}).itertuples(index=False),
+    )
 
 
 @contextlib.contextmanager
@@ -140,7 +151,8 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     shown, x, variable = shown_part(results, config.plot)
     if config.plot.best:
         return None
-    if not config.plot.exact or x != "alpha" and not str(x).startswith(("threshold", "discount")):
+    changes_optimum = x == "alpha" or str(x).startswith(("threshold", "discount"))
+    if not config.plot.exact or not changes_optimum:
         return None
     if Exact.name in results["method"].values or variable not in ("relaxation", "reward_value"):
         return None
@@ -162,15 +174,22 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     return exact.squeeze([name for name in over if name not in shown.dims])
 
 
-def _draw(results: "xarray.Dataset", exact: Any, options: Any, path: Path) -> Any:
+def _draw(
+    results: "xarray.Dataset", exact: "xarray.Dataset | None", options: "Plot", path: Path
+) -> "pd.DataFrame | None":
     """Save the picture. If it compares methods, give their table."""
     from rescrl_jax.plots import comparison, overview, style
 
     if not options.best:
         style.save(overview.overview(results, exact, options), path)
         return None
-    how = {"variable": options.variable, "tuning_seeds": options.tuning_seeds}
-    found = compare(results, options.best, options.bound, **how)
+    found = compare(
+        results,
+        options.best,
+        options.bound,
+        variable=options.variable,
+        tuning_seeds=options.tuning_seeds,
+    )
     figure, axes = style.new_figure(comparison.panels_for(found), sharey=True)
     comparison.plot_comparison(found, axes, x=options.against, band=options.band)
     figure.suptitle(style.literal(options.title))

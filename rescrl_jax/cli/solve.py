@@ -5,8 +5,9 @@ import functools
 import itertools
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -18,7 +19,7 @@ from rescrl_jax.cli.outputs import require_other_files, require_picture_format
 from rescrl_jax.cli.terminal import complain, say, show
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.building import Asked, Reading, build_problem, label_texts
-from rescrl_jax.io.limits import parse_limits, parse_numbers
+from rescrl_jax.io.limits import Limits, parse_limits, parse_numbers
 from rescrl_jax.io.problems import read_model
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
@@ -103,44 +104,36 @@ def solve(
     scales = dict(map(_parse_scale, scale or ()))
     limits = parse_limits(constraints or (), hard or (), per_step or (), scales, relative)
     alphas = [value for text in alpha or () for value in parse_numbers(text, "--alpha")]
-    pricing_flags = {"--cost": cost, "--relative": relative, "--scale": scale, "--soft": soft}
-    if not alphas and (flag := next(filter(pricing_flags.get, pricing_flags), None)):
-        raise ValueError(
-            f"{flag} is for limits that may be loosened: give their price with --alpha"
-        )
-    over = {f"threshold.{name}": values for name, values in limits.thresholds.items()}
-    over |= {"alpha": alphas} if len(alphas) > 1 else {}
-    if len(over) > 1:
-        raise ValueError(f"{' and '.join(over)} all have several values: use `rescrl run` for that")
+    if not alphas:
+        _refuse_pricing({"--cost": cost, "--relative": relative, "--scale": scale, "--soft": soft})
+    over = _swept_values(limits, alphas)
     axis = next(iter(over), None)
     if plot and not axis:
         raise ValueError("--plot needs several values of --alpha, or of one threshold")
     if horizon is not None:
-        checks.whole(horizon, "--horizon", least=1)
-        if discount is None and model.suffix.lower() != ".npz":
-            raise ValueError(_NOT_THE_CRITERION)
+        _check_horizon(horizon, discount, model)
     if axis and not plot and not as_json:
         plot = _unused_name(out)
     _check_outputs(model, out, plot, overwrite)
     with naming(model):
         reading = Reading(
             options.terminal_states(terminal, terminal_unlogged),
-            decimal,
-            finite_horizon,
-            query,
-            constants,
-            soft,
+            decimal=decimal,
+            horizon=finite_horizon,
+            query=query,
+            constants=constants,
+            soft=soft,
             is_log=log,
             long_run=long_run,
             columns=options.named_columns(column),
             drop_unlogged=drop_unlogged,
         )
         file = read_model(model, reading)
-        asked = Asked(discount, finite_horizon, long_run, None, must_reach)
+        asked = Asked(discount, finite_horizon, long_run, must_reach=must_reach)
         given = limits.joined(file.constraints)
         problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
     del file, given  # a large sheet would otherwise stay in memory while the solver runs
-    if horizon and not problem.criterion == "discounted":
+    if horizon and problem.criterion != "discounted":
         raise ValueError(_NOT_THE_CRITERION)
     if axis and not constraints_of(problem).rules:
         raise ValueError("there is no trade-off without a --constraint")
@@ -152,7 +145,7 @@ def solve(
         runs = [one_run(results.isel({axis: i})) for i in range(results.sizes[axis])]
     else:
         runs = [precisely(functools.partial(solve_one, progress=True), problem, priced, algorithm)]
-    found = answers.Runs(problem, runs, axis, over[axis] if axis else [0.0], horizon)
+    found = answers.SolvedRuns(problem, runs, axis, over[axis] if axis else [0.0], horizon)
     has_policy = any(map(is_usable, runs))
     if out and has_policy:
         write_table(answers.policy_table(found, label_texts(terminal)), out)
@@ -169,47 +162,68 @@ def solve(
         raise Exit(NO_POLICY)
 
 
+def _refuse_pricing(flags: Mapping[str, object]) -> None:
+    """With no --alpha nothing is loosened, so these options would be ignored."""
+    for flag, value in flags.items():
+        if value:
+            raise ValueError(
+                f"{flag} is for limits that may be loosened: give their price with --alpha"
+            )
+
+
+def _swept_values(limits: Limits, alphas: list[float]) -> dict[str, list[float]]:
+    """The sweep's `over`, which is empty or has the one setting that was given several values."""
+    over = {f"threshold.{name}": values for name, values in limits.thresholds.items()}
+    if len(alphas) > 1:
+        over["alpha"] = alphas
+    if len(over) > 1:
+        raise ValueError(f"{' and '.join(over)} all have several values: use `rescrl run` for that")
+    return over
+
+
+def _check_horizon(horizon: int, discount: float | None, model: Path) -> None:
+    checks.whole(horizon, "--horizon", least=1)
+    if discount is None and model.suffix.lower() != ".npz":
+        raise ValueError(_NOT_THE_CRITERION)
+
+
 def _price(problem: CMDP, alphas: list[float], kind: CostKind | None) -> tuple[Cost | None, str]:
-    """The cost, if any limit may be loosened, and how to tell of it."""
+    """The cost, if any limit may be loosened, and a sentence that describes it."""
     if alphas and constraints_of(problem).hard.all():
         warnings.warn("--alpha has no effect: no limit may be loosened", stacklevel=1)
     if not alphas or constraints_of(problem).hard.all():
         return None, ""
     make, power = (LinearCost, "") if kind is CostKind.linear else (QuadraticCost, "²")
-    return make(
-        alphas[0]
-    ), f"Loosening by x was priced at α·x{power}, with α = {number(alphas[0])}."
+    pricing = f"Loosening by x was priced at α·x{power}, with α = {number(alphas[0])}."
+    return make(alphas[0]), pricing
 
 
-def _show(found: answers.Runs, cost: Cost | None, pricing: str) -> None:
+def _show(found: answers.SolvedRuns, cost: Cost | None, pricing: str) -> None:
     if found.axis:
         found.show_tradeoff(found.axis, pricing)
     else:
         pricing += " A larger --alpha loosens less, and --hard forbids it."
         remarks = _plain_totals(found)
-        show(
-            str(
-                Report(found.problem, found.runs[0], _cost=cost, _pricing=pricing, _remarks=remarks)
-            )
+        report = Report(
+            found.problem, found.runs[0], _cost=cost, _pricing=pricing, _remarks=remarks
         )
+        show(str(report))
     conflict = cost is None and any(run.status == Status.INFEASIBLE for run in found.runs)
     if conflict and (advice := what_a_price_would_do(found.problem, "--alpha")):
         say(advice)
 
 
-def _plain_totals(found: answers.Runs) -> tuple[str, ...]:
+def _plain_totals(found: answers.SolvedRuns) -> tuple[str, ...]:
     if not found.horizon:
         return ()
     notes = notes_of(found.problem)
-    names, totals = (
-        (notes.goal, *found.problem.constraint_names),
-        found.plain_totals(found.runs[0], notes.sign),
-    )
+    names = notes.goal, *found.problem.constraint_names
+    totals = found.plain_totals(found.runs[0], notes.sign)
     listed = ", ".join(f"{name} {number(total)}" for name, total in zip(names, totals, strict=True))
     return (f"Plain totals over {found.horizon:,} steps: {listed}",)
 
 
-def _parse_scale(text: str) -> tuple[str, Any]:
+def _parse_scale(text: str) -> tuple[str, float]:
     name, _, unit = text.rpartition("=")
     values = parse_numbers(unit, f"--scale {text!r}") if name else []
     if len(values) != 1:
@@ -226,7 +240,7 @@ def _check_outputs(model: Path, out: Path | None, plot: Path | None, overwrite: 
 
 
 def _unused_name(out: Path | None) -> Path:
-    """For a picture beside the policy."""
+    """The first of tradeoff.png, tradeoff-2.png, … that is free beside the policy's file."""
     folder = out.parent if out else Path()
     names = (folder / f"tradeoff{f'-{n}' * (n > 1)}.png" for n in itertools.count(1))
     return next(path for path in names if not path.exists() and path != out)

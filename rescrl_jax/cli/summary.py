@@ -22,7 +22,7 @@ _LABELLED = ("instance", "cost", "algorithm")
 def show_runs(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
     """Every run if they are few, and else a row for each problem, cost and algorithm."""
     wanted = ("relaxed_thresholds", "reward_value", "gap", "status")
-    shown = [c for w in wanted for c in rows if c.partition(".")[0] == w]
+    shown = [column for name in wanted for column in rows if column.partition(".")[0] == name]
     rows = rows[run_columns(results) + shown]
     rows = rows.rename(columns=lambda name: name.replace("relaxed_thresholds.", "limit of "))
     if len(rows) > _ROWS_SHOWN:
@@ -40,16 +40,18 @@ def _summarised(rows: pd.DataFrame, measured: list[str]) -> pd.DataFrame:
     def describe(label: tuple, group: pd.DataFrame) -> dict[str, object]:
         row = dict(zip(keys, label, strict=False)) | {"runs": len(group)}
         for name in measured:
-            own = group[name].dropna()
+            values = group[name].dropna()
             if name == "status":
-                row["converged"] = int(own.isin(["CONVERGED", "NEEDS_MIXTURE"]).sum())
+                row["converged"] = int(values.isin(["CONVERGED", "NEEDS_MIXTURE"]).sum())
             elif name == "gap":
                 row |= {
-                    "median gap": f"{own.abs().median():.1g}",
-                    "worst": f"{own.abs().max():.1g}",
+                    "median gap": f"{values.abs().median():.1g}",
+                    "worst": f"{values.abs().max():.1g}",
                 }
             else:
-                ends = dict.fromkeys(map(number, (own.min(), own.max()))) if len(own) else ()
+                ends = (
+                    dict.fromkeys(map(number, (values.min(), values.max()))) if len(values) else ()
+                )
                 row[name] = " to ".join(ends)
         return row
 
@@ -61,7 +63,7 @@ def show_statuses(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
     for name, count in rows["status"].value_counts().items() if "status" in rows else ():
         say(f"{count:,} {name}. {Status[name].advice}")
         if name in ("NOT_CONVERGED", "NONFINITE"):
-            for line in _where(rows, rows["status"] == name, run_columns(results)):
+            for line in _explain_failures(rows, rows["status"] == name, run_columns(results)):
                 say(f"  {line}")
 
 
@@ -78,7 +80,7 @@ def show_conflicts(rows: pd.DataFrame, arguments: Mapping[str, Any]) -> None:
         say(advice)
 
 
-def _where(rows: pd.DataFrame, failed: pd.Series, columns: list[str]) -> Iterator[str]:
+def _explain_failures(rows: pd.DataFrame, failed: pd.Series, columns: list[str]) -> Iterator[str]:
     """The settings on which failure most depends, and what to change first."""
     found = []
     for name in columns:
@@ -87,16 +89,18 @@ def _where(rows: pd.DataFrame, failed: pd.Series, columns: list[str]) -> Iterato
             if values.dtype.kind != "f":
                 continue
             values = pd.qcut(values, 4, duplicates="drop")
-        shares = failed.groupby(values, observed=True).mean()
-        if name != "seed" and (spread := shares.max() - shares.min()) >= 0.25:
-            ends = (f"{shares[at]:.0%} at {_text(at)}" for at in (shares.idxmax(), shares.idxmin()))
+        failure_rates = failed.groupby(values, observed=True).mean()
+        if name != "seed" and (spread := failure_rates.max() - failure_rates.min()) >= 0.25:
+            ends = (
+                f"{failure_rates[at]:.0%} at {_text(at)}"
+                for at in (failure_rates.idxmax(), failure_rates.idxmin())
+            )
             found.append((spread, f"By {name}: {', but '.join(ends)}."))
     yield from (line for _, line in sorted(found, reverse=True)[:3])
-    if (
-        "steps_taken" in rows
-        and "gap" in rows
-        and (steps := rows["steps_taken"][failed].max()) >= 100
-    ):
+    if "steps_taken" not in rows or "gap" not in rows:
+        return
+    steps = rows["steps_taken"][failed].max()
+    if steps >= 100:
         gap = rows["gap"][failed].abs().median()
         longer = f"--set algorithm.steps={4 * steps} --overwrite"
         yield f"Their median gap is {gap:.1g}. To run for longer, add {longer}."

@@ -31,17 +31,16 @@ def _history(variable: str, experiment: Experiment, *, error: bool = False) -> F
     history = experiment.runs[f"history_{variable}"].sel(alpha=experiment.shown)
     title = _SYMBOLS[variable]
     if error:
-        history = history - experiment.exact[variable].sel(alpha=experiment.shown).drop_vars(
-            "method"
-        )
+        optimum = experiment.exact[variable].sel(alpha=experiment.shown).drop_vars("method")
+        history = history - optimum
         title = f"{title}: distance to the optimum"
     if variable == "policy":
         history = (history**2).sum(["state", "action"], skipna=False) ** 0.5
     figure, axes = style.new_figure(2, sharey=True)
     for ax, algorithm in zip(axes, experiment.algorithms, strict=True):
         method = name_of(algorithm)
-        own = history.sel(algorithm=method, step=slice(algorithm.steps))
-        draw_history(own, ax, title, log=error)
+        curves = history.sel(algorithm=method, step=slice(algorithm.steps))
+        draw_history(curves, ax, title, log=error)
         alpha = f", α = {experiment.shown[0]}" * (len(experiment.shown) == 1)
         ax.set_title(f"{method}, η = {algorithm.step_size}{alpha}")
     return figure

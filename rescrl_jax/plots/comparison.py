@@ -39,10 +39,10 @@ def plot_comparison(
         axes = style.new_figure(panels_for(found), pyplot.figure, sharey=True)[1]
     axes = [axes] if isinstance(axes, Axes) else list(axes)
     for number, panel in enumerate(axes[: found.best.sizes.get("instance", 1)]):
-        own = found.best.isel(instance=number, missing_dims="ignore")
-        plot_convergence(own, panel, variable=found.variable, band=band, x=x)
+        best = found.best.isel(instance=number, missing_dims="ignore")
+        plot_convergence(best, panel, variable=found.variable, band=band, x=x)
         panel.axhline(found.bound, color="#555555", linewidth=0.6)
-        panel.set_title(style.literal(own["instance"].item()) if "instance" in own.coords else "")
+        panel.set_title(style.literal(best["instance"].item()) if "instance" in best.coords else "")
         if len(axes) > 1 and (legend := panel.get_legend()):
             legend.remove()
             panel.label_outer()

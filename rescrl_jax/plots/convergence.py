@@ -1,7 +1,5 @@
 """Histories against the step, or against the moves that were sampled."""
 
-from typing import Any
-
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
@@ -51,8 +49,9 @@ def plot_convergence(
     if log is None:
         log = variable.removeprefix("average_") in ("gap", "violation", "loss")
     history = style.variable_of(results, f"history_{variable}")
-    title, along = style.title_of(variable, results), results.get(f"history_{x}")
-    return draw_history(history, style.axes_or_new(ax), title, log, band, along)
+    title = style.title_of(variable, results)
+    moves = results.get(f"history_{x}")
+    return draw_history(history, style.axes_or_new(ax), title, log, band, moves)
 
 
 def _history_of(solution: Solution) -> xarray.Dataset:
@@ -79,7 +78,7 @@ def draw_history(
     title: str,
     log: bool,
     band: str = "range",
-    moves: Any = None,
+    moves: xarray.DataArray | None = None,
 ) -> Axes:
     """Against the step, unless the `moves` sampled by each are given."""
     if log:
@@ -94,7 +93,8 @@ def draw_history(
         if np.isnan(middle + x).all():
             continue
         label = label or style.literal(method)
-        colour, dash = style.colour(number), style.DASHES[number % 4]
+        colour = style.colour(number)
+        dash = style.DASHES[number % 4]
         ax.plot(x, middle, color=colour, linestyle=dash, linewidth=1.3, label=label)
         if np.any(high > low):
             ax.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)

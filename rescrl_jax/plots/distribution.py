@@ -13,28 +13,28 @@ def plot_distribution(chances: pd.Series, ax: Axes | None = None) -> Axes:
     """Draw what `distribution` gives, with its mean, its limit and the totals that break it."""
     if not isinstance(chances, pd.Series):
         raise ValueError("plot_distribution draws what rc.distribution returns")
-    ax, limit = style.axes_or_new(ax), chances.attrs.get("limit")
+    ax = style.axes_or_new(ax)
+    limit = chances.attrs.get("limit")
     totals, values = chances.index.to_numpy(float), chances.to_numpy()
-    width, mean, below = (
-        np.diff(totals).min() if len(totals) > 1 else 1,
-        totals @ values,
-        values.cumsum(),
-    )
-    shown = (below > _UNSEEN) & (below - values < below[-1] - _UNSEEN)
+    width = np.diff(totals).min() if len(totals) > 1 else 1
+    mean = totals @ values
+    cumulative = values.cumsum()
+    shown = (cumulative > _UNSEEN) & (cumulative - values < cumulative[-1] - _UNSEEN)
     is_broken = np.zeros(len(totals), bool)
     if limit is not None:
         is_broken = (totals - limit) * (1 if chances.attrs["at_most"] else -1) > 1e-9 * width
         ax.axvline(limit, color="k", linestyle="--", linewidth=1, label=f"limit: {limit:.5g}")
     broken = f"breaks it: {100 * values[is_broken].sum():.3g}%"
-    for part, colour, label in (
+    for side, colour, label in (
         (~is_broken, style.colour(0), None),
         (is_broken, style.colour(1), broken),
     ):
-        if (part := part & shown).any():
+        bars = side & shown
+        if bars.any():
             # An edge keeps a bar in sight where it is narrower than a pixel.
             ax.bar(
-                totals[part],
-                values[part],
+                totals[bars],
+                values[bars],
                 0.8 * width,
                 color=colour,
                 ec=colour,

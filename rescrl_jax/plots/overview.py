@@ -49,7 +49,11 @@ def overview(results: xarray.Dataset, exact: xarray.Dataset | None, options: Plo
     figure, axes = style.new_figure(2 if variable and with_history else 1)
     if variable:
         if exact is not None:
-            fixed = [n for n in ("constraint", "cost") if n in exact.dims and n not in shown.dims]
+            fixed = [
+                name
+                for name in ("constraint", "cost")
+                if name in exact.dims and name not in shown.dims
+            ]
             exact = exact.sel({name: shown[name].item() for name in fixed})
         plot_sweep(
             shown, axes[0], variable=variable, x=x, log=options.log, exact=exact, band=options.band

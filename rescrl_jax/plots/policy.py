@@ -1,11 +1,10 @@
 """A policy over one or two parts of the state."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -34,32 +33,20 @@ def plot_policy(
     if not isinstance(told, Report):
         raise ValueError("plot_policy draws what rc.report(problem, solution) returns")
     table = told.policy
-    known = [
-        name for name in table.loc[:, :"action"].columns[:-1] if name not in ("draw", "weight")
-    ]
-    if x is None and y is None:
-        parts = [name for name in known if name not in ("state", "step")]
-        if not parts or pd.api.types.is_numeric_dtype(table["state"]):
-            parts.insert(0, "state")
-        parts = ["step"] * ("step" in known) + parts
-        if len(parts) > 2:
-            raise ValueError(f"name one or two of {', '.join(parts)} as x and y")
-        x, y = (*parts, None)[:2]
-    for name in (x, y) if y else (x,):
-        if name not in known:
-            raise checks.unknown("part of the state", name, known)
-    ax, (action, actions) = style.axes_or_new(ax), _numbered(table["action"])
-    (column, xs), (row, ys) = (
-        _numbered(table[x]),
-        _numbered(table[y] if y else 0 * table["share"]),
-    )
+    x, y = _choose_columns(table, x, y)
+    ax = style.axes_or_new(ax)
+    action, actions = _numbered(table["action"])
+    column, xs = _numbered(table[x])
+    row, ys = _numbered(table[y] if y else 0 * table["share"])
     cells = f"a picture of {len(xs) * len(ys):,} places and {len(actions):,} actions"
     require_memory(24 * len(xs) * len(ys) * len(actions), cells, "Plot part of report.policy")
-    weights, drawn = np.zeros((len(ys), len(xs), len(actions))), (column >= 0) & (row >= 0)
+    weights = np.zeros((len(ys), len(xs), len(actions)))
+    drawn = (column >= 0) & (row >= 0)
     shares = table["share"] + 1e-200 * table["chance"]  # a state that is only passed has no share
     np.add.at(weights, (row[drawn], column[drawn], action[drawn]), shares[drawn])
     colours = to_rgba_array(style.COLOURS)[: len(actions)]
-    if len(actions) > len(colours) or table["action"].dtype.kind in "if" and len(actions) > 3:
+    is_scale = table["action"].dtype.kind in "if" and len(actions) > 3
+    if len(actions) > len(colours) or is_scale:
         colours = colormaps["viridis"](np.linspace(0, 1, len(actions)))
     if y:
         image = colours[weights.argmax(axis=-1)] * weights.any(axis=-1, keepdims=True)
@@ -81,20 +68,42 @@ def plot_policy(
     return ax
 
 
-def _numbered(column: pd.Series) -> tuple[np.ndarray, Any]:
+def _choose_columns(
+    table: pd.DataFrame, x: str | None, y: str | None
+) -> tuple[str | None, str | None]:
+    """Check the columns that were named, or else find the defaults."""
+    known = [
+        name for name in table.loc[:, :"action"].columns[:-1] if name not in ("draw", "weight")
+    ]
+    if x is None and y is None:
+        parts = [name for name in known if name not in ("state", "step")]
+        if not parts or pd.api.types.is_numeric_dtype(table["state"]):
+            parts.insert(0, "state")
+        if "step" in known:
+            parts.insert(0, "step")
+        if len(parts) > 2:
+            raise ValueError(f"name one or two of {', '.join(parts)} as x and y")
+        x, y = (*parts, None)[:2]
+    for name in (x, y) if y else (x,):
+        if name not in known:
+            raise checks.unknown("part of the state", name, known)
+    return x, y
+
+
+def _numbered(column: pd.Series) -> tuple[np.ndarray, np.ndarray | pd.Index]:
     """Numbers and tuples are sorted, and other labels keep the model's order."""
     if column.dtype.kind in "biuf":
         return pd.factorize(column, sort=True)
     numbers, labels = pd.factorize(column.to_numpy())
-    if not all(isinstance(own, tuple) for own in labels):
+    if not all(isinstance(label, tuple) for label in labels):
         return numbers, labels
     order = np.argsort(list(map(repr, labels)))
     return np.argsort(order)[numbers], labels[order]
 
 
-def _label(axis: Any, labels: Any) -> None:
-    def text(place: float, _: Any) -> str:
-        label = labels[int(place)] if 0 <= place < len(labels) else ""
+def _label(axis: Axis, labels: np.ndarray | pd.Index) -> None:
+    def text(tick: float, _: int | None) -> str:
+        label = labels[int(tick)] if 0 <= tick < len(labels) else ""
         return f"{label:g}" if isinstance(label, float) else style.literal(label)
 
     axis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.special
@@ -25,8 +25,10 @@ COLOURS: tuple[str, ...] = (
     "#E69F00",
     "#56B4E9",
     "#000000",
+    "#7B2FBE",
+    "#8C564B",
+    "#999999",
 )
-COLOURS += ("#7B2FBE", "#8C564B", "#999999")
 MARKERS = "osD^v"
 DASHES = ("-", "--", ":", "-.")
 BAND_AXES = ("seed", "instance")
@@ -79,9 +81,11 @@ def axes_or_new(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def new_figure(panels: int = 1, make: Any = Figure, **options: Any) -> tuple[Figure, list[Axes]]:
+def new_figure(
+    panels: int = 1, make: Callable[..., Figure] = Figure, *, sharey: bool = False
+) -> tuple[Figure, list[Axes]]:
     figure = make(figsize=(1.6 + 4.8 * panels, 4.3), layout="constrained")
-    return figure, list(figure.subplots(1, panels, squeeze=False, **options)[0])
+    return figure, list(figure.subplots(1, panels, squeeze=False, sharey=sharey)[0])
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -122,11 +126,11 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
     if (count := math.prod(data.sizes[name] for name in names)) > MOST_SERIES:
         raise ValueError(f"{names} would give {count} series: choose some with .sel() first")
 
-    def part(name: str, position: int) -> str:
+    def describe(name: str, position: int) -> str:
         value = data[name].values[position]
-        along = [str(own) for own, x in data.coords.items() if x.dims == (name,)]
-        columns = [own for own in along if own not in (name, "method")]
-        settings = ", ".join(part(own, position) for own in columns if len(columns) <= 3)
+        along = [str(key) for key, coord in data.coords.items() if coord.dims == (name,)]
+        columns = [column for column in along if column not in (name, "method")]
+        settings = ", ".join(describe(column, position) for column in columns if len(columns) <= 3)
         if name in ("algorithm", "cost", "constraint") or isinstance(value, str):
             return literal(value) + f" ({settings})" * bool(settings)
         if settings:
@@ -135,7 +139,7 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
 
     for positions in itertools.product(*(range(data.sizes[name]) for name in names)):
         where = dict(zip(names, positions, strict=True))
-        shown = [part(name, i) for name, i in where.items() if data.sizes[name] > 1]
+        shown = [describe(name, i) for name, i in where.items() if data.sizes[name] > 1]
         method = data.isel(where).coords.get("method")
         yield Series(where, ", ".join(shown), "" if method is None else str(method.item()))
 
@@ -156,11 +160,16 @@ def spread(
     table = data.transpose(x, ...).values.reshape(data.sizes[x], -1).astype(float)
     masked = np.ma.masked_invalid(table)
     if band == "range":
-        found: Any = masked.min(axis=1), np.ma.median(masked, axis=1), masked.max(axis=1)
+        curves = [masked.min(axis=1), np.ma.median(masked, axis=1), masked.max(axis=1)]
     else:
-        masked, count = np.ma.log(masked) if log else masked, np.maximum(masked.count(axis=1), 2)
-        mean, error = masked.mean(axis=1), masked.std(axis=1).filled(0) / np.sqrt(count - 1)
-        half = scipy.special.stdtrit(count - 1, 0.975) * error
-        found = tuple(np.ma.exp(own) if log else own for own in (mean - half, mean, mean + half))
-    low, middle, high = (own.filled(np.nan) for own in found)
+        count = np.maximum(masked.count(axis=1), 2)
+        if log:
+            masked = np.ma.log(masked)
+        mean = masked.mean(axis=1)
+        standard_error = masked.std(axis=1).filled(0) / np.sqrt(count - 1)
+        half_width = scipy.special.stdtrit(count - 1, 0.975) * standard_error
+        curves = [mean - half_width, mean, mean + half_width]
+        if log:
+            curves = [np.ma.exp(curve) for curve in curves]
+    low, middle, high = (curve.filled(np.nan) for curve in curves)
     return low, middle, high

@@ -55,10 +55,13 @@ def plot_sweep(
         exact: a second sweep, of `Exact`, to draw as the reference.
         band: "confidence" draws the mean and its 95% interval instead, as ResPG-PD's bars too.
     """
-    (results, x), ax = along(results, x), style.axes_or_new(ax)
+    results, x = along(results, x)
+    ax = style.axes_or_new(ax)
     for dataset in (results, exact):
         if dataset is not None:
-            _draw(along(dataset, x)[0].sortby(x), ax, variable, x, dataset is exact, band)
+            _draw(
+                along(dataset, x)[0].sortby(x), ax, variable, x, band, is_reference=dataset is exact
+            )
     values = results[x].values
     if log is None:
         log = values.dtype.kind == "f" and 0 < 30 * values.min() <= values.max()
@@ -69,25 +72,27 @@ def plot_sweep(
 
 def _has_other_columns(results: xarray.Dataset, x: str) -> bool:
     """Whether other settings change along `x` too, so that its points make no curve."""
-    return sum(own.dims == (x,) for own in results.coords.values()) > 2
+    return sum(coord.dims == (x,) for coord in results.coords.values()) > 2
 
 
 def _draw(
-    results: xarray.Dataset, ax: Axes, variable: str, x: str, reference: bool, band: str
+    results: xarray.Dataset, ax: Axes, variable: str, x: str, band: str, *, is_reference: bool
 ) -> None:
-    data, places = style.variable_of(results, variable), results[x].values
-    if places.dtype.kind not in "fi":
-        places = np.array([style.literal(place) for place in places])
-    ranged = variable == "relaxation" and {"relaxation_min", "relaxation_max"} <= set(results)
+    data = style.variable_of(results, variable)
+    x_values = results[x].values
+    if x_values.dtype.kind not in "fi":
+        x_values = np.array([style.literal(value) for value in x_values])
+    has_range = variable == "relaxation" and {"relaxation_min", "relaxation_max"} <= set(results)
     series = list(style.split(data, x))
     # One colour for each constraint if marks alone can tell the rest apart.
     constraints = data.sizes.get("constraint", 1)
-    by_constraint = constraints > 1 and len({s.method for s in series}) * constraints == len(series)
-    dotted = [own for own in dict.fromkeys(s.method for s in series) if mark_of(own) != "cross"]
+    methods = dict.fromkeys(line.method for line in series)
+    by_constraint = constraints > 1 and len(methods) * constraints == len(series)
+    dotted = [method for method in methods if mark_of(method) != "cross"]
     dotted.sort(key=lambda method: mark_of(method) != "dot")
     for number, (where, label, method) in enumerate(series):
         colour = style.colour(where["constraint"] if by_constraint else number)
-        if reference and len(series) == 1:
+        if is_reference and len(series) == 1:
             colour = "#555555"
         if data.sizes.get("algorithm", 1) == 1:
             label = ", ".join(filter(None, [style.literal(method), label]))
@@ -95,29 +100,29 @@ def _draw(
         if np.isnan(middle).all():
             continue
         look: dict[str, Any] = {"color": colour, "label": label}
-        if mark_of(method) == "bar" and ranged and band == "confidence":
-            ax.errorbar(places, middle, (high - low) / 2, fmt=".", capsize=4, **look)
+        if mark_of(method) == "bar" and has_range and band == "confidence":
+            ax.errorbar(x_values, middle, (high - low) / 2, fmt=".", capsize=4, **look)
             continue
-        if mark_of(method) == "bar" and ranged:
+        if mark_of(method) == "bar" and has_range:
             low = style.spread(results["relaxation_min"].isel(where), x)[0]
             high = style.spread(results["relaxation_max"].isel(where), x)[2]
-            ax.errorbar(places, (low + high) / 2, (high - low) / 2, fmt="none", capsize=4, **look)
+            ax.errorbar(x_values, (low + high) / 2, (high - low) / 2, fmt="none", capsize=4, **look)
             continue
         if mark_of(method) == "curve" and not _has_other_columns(results, x):
-            marker = "." if len(places) < 20 and not reference else ""
-            ax.plot(places, middle, marker=marker, linewidth=1.1, zorder=1.5, **look)
+            marker = "." if len(x_values) < 20 and not is_reference else ""
+            ax.plot(x_values, middle, marker=marker, linewidth=1.1, zorder=1.5, **look)
         else:
-            size = 6 if len(places) <= 50 else 2.5
+            size = 6 if len(x_values) <= 50 else 2.5
             shape = (
                 style.MARKERS[dotted.index(method) % len(style.MARKERS)]
                 if method in dotted
                 else "x"
             )
-            ax.plot(places, middle, shape, markersize=size, **look)
+            ax.plot(x_values, middle, shape, markersize=size, **look)
         if _has_other_columns(results, x):
-            ax.vlines(places, low, high, color=colour, alpha=0.4)
+            ax.vlines(x_values, low, high, color=colour, alpha=0.4)
         elif np.any(high > low):
-            ax.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
+            ax.fill_between(x_values, low, high, color=colour, alpha=0.18, linewidth=0)
 
 
 def plot_tradeoff(
@@ -131,7 +136,8 @@ def plot_tradeoff(
 
     The defaults are the first constraint, and α. Infeasible runs are left out.
     """
-    (results, x), ax = along(results, x), style.axes_or_new(ax)
+    results, x = along(results, x)
+    ax = style.axes_or_new(ax)
     results = results.sortby(x)
     totals = style.variable_of(results, "constraint_values")
     names = totals["constraint"].values.tolist()
@@ -143,23 +149,24 @@ def plot_tradeoff(
     if "status" in results:
         reward = reward.where(results["status"] != "INFEASIBLE")
     for number, (where, label, _) in enumerate(style.split(reward, x)):
-        across = style.spread(totals.sel(constraint=constraint).isel(where), x)[1]
-        up = style.spread(reward.isel(where), x)[1]
-        ax.plot(across, up, "o-", color=style.colour(number), markersize=4, label=label)
+        x_points = style.spread(totals.sel(constraint=constraint).isel(where), x)[1]
+        y_points = style.spread(reward.isel(where), x)[1]
+        ax.plot(x_points, y_points, "o-", color=style.colour(number), markersize=4, label=label)
         if number == 0:
-            _name_points(ax, across, up, results[x].values, "α" if x == "alpha" else "")
+            _name_points(ax, x_points, y_points, results[x].values, "α" if x == "alpha" else "")
     ax.margins(0.15)
     ax.ticklabel_format(useOffset=False)
-    return style.finish(
-        ax, *(style.total_of(x, results) for x in (style.literal(constraint), "reward"))
-    )
+    x_label = style.total_of(style.literal(constraint), results)
+    return style.finish(ax, x_label, style.total_of("reward", results))
 
 
-def _name_points(ax: Axes, across: Any, up: Any, values: Any, symbol: str) -> None:
+def _name_points(
+    ax: Axes, x_points: np.ndarray, y_points: np.ndarray, values: np.ndarray, symbol: str
+) -> None:
     """Label the points with their axis values, skipping any too near another label."""
-    points = np.ma.masked_invalid(np.stack([across, up], axis=1))
+    points = np.ma.masked_invalid(np.stack([x_points, y_points], axis=1))
     spans = np.maximum(points.max(0) - points.min(0), 1e-6 * abs(points).max(0))
-    named: list[Any] = []
+    named: list[np.ndarray] = []
     for point, value in zip(points, values, strict=True):
         if not np.ma.is_masked(point) and all((abs(point - at) > spans / 12).any() for at in named):
             if isinstance(value, str):

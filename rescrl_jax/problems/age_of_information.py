@@ -32,7 +32,8 @@ def age_of_information(
         hard: never relax any limit, or those named.
     """
     ages = checks.whole(ages, "ages", 1)
-    arrives, allowed = listed(success, "success", most=1), listed(rates, "rates", most=1)
+    arrives = listed(success, "success", most=1)
+    allowed = listed(rates, "rates", most=1)
     sources = checks.whole(len(arrives), "the number of sources", 1, 30)
     if len(allowed) != sources:
         raise ValueError(f"rates has {len(allowed)} entries, but success has {sources}")

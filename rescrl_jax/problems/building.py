@@ -1,10 +1,10 @@
 """What the operations research models share: their transitions and limits, as they state them."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint, at_most
@@ -14,7 +14,7 @@ Hard = bool | str | Iterable[str]
 
 
 def transitions_of(
-    outcomes: Iterable[tuple[Any, Any]], states: int, actions: int
+    outcomes: Iterable[tuple[ArrayLike, ArrayLike]], states: int, actions: int
 ) -> scipy.sparse.csr_array:
     """Each outcome is a next state and its chance, both of which broadcast to (state, action)."""
     successors, chances = (
@@ -30,7 +30,7 @@ def transitions_of(
     return matrix
 
 
-def limits_of(rates: Mapping[str, tuple[Any, float]], hard: Hard) -> dict[str, Constraint]:
+def limits_of(rates: Mapping[str, tuple[np.ndarray, float]], hard: Hard) -> dict[str, Constraint]:
     """Hold each signal to its rate a step. Loosening one is priced as a share of its limit."""
     never_relaxed = _named(hard, list(rates))
     return {
@@ -57,19 +57,19 @@ def starting_in(state: int, states: int) -> np.ndarray:
     return (np.arange(states) == state).astype(float)
 
 
-def amount(value: Any, what: str) -> float:
+def amount(value: ArrayLike, what: str) -> float:
     """One number, 0 or more."""
     return float(checks.single(checks.non_negative(value, what), what))
 
 
-def chance(value: Any, what: str) -> float:
+def chance(value: ArrayLike, what: str) -> float:
     """One probability."""
     number = amount(value, what)
     checks.require(number <= 1, number, what, "at most 1")
     return number
 
 
-def listed(values: Any, what: str, most: float = np.inf) -> np.ndarray:
+def listed(values: ArrayLike, what: str, most: float = np.inf) -> np.ndarray:
     """One or more numbers in a row, each from 0 to `most`."""
     array = checks.non_negative(values, what)
     if array.ndim != 1 or not array.size:

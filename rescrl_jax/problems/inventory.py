@@ -59,10 +59,12 @@ def inventory(
     require_problem_fits(levels, orders, levels * orders * int(10 * demand**0.5 + 10), 2)
     wanted, chances = _poisson(demand)
 
-    on_hand, ordered = np.arange(levels)[:, None], lot * np.arange(orders)
+    on_hand = np.arange(levels)[:, None]
+    ordered = lot * np.arange(orders)
     left = np.maximum(on_hand - wanted, 0)  # (state, demand)
     outcomes = [(np.minimum(left[:, [k]] + ordered, levels - 1), p) for k, p in enumerate(chances)]
-    stock, lost = left @ chances, np.maximum(wanted - on_hand, 0) @ chances
+    stock = left @ chances
+    lost = np.maximum(wanted - on_hand, 0) @ chances
     buying = amount(order_cost, "order_cost") * (ordered > 0)
     buying = buying + amount(unit_cost, "unit_cost") * ordered
     keeping = amount(holding_cost, "holding_cost") * stock

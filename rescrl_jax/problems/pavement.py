@@ -24,7 +24,8 @@ _TREATMENTS = {
     "overlay": _Treatment(190, 4, 1.0, True),
     "rebuild": _Treatment(520, 9, 1.0, True),
 }
-_CONDITIONS, _AGES = 10, 3  # condition 0 is the best
+_CONDITIONS = 10  # condition 0 is the best
+_AGES = 3
 _POOR = 6  # and any worse condition
 _AGEING = 0.15  # the chance of passing to the next age in a year
 
@@ -52,7 +53,8 @@ def pavement(
         hard: never relax any limit, or those named.
     """
     districts = checks.whole(districts, "districts", 1)
-    budget, poor_share = amount(budget, "budget"), chance(poor_share, "poor_share")
+    budget = amount(budget, "budget")
+    poor_share = chance(poor_share, "poor_share")
     states, actions = districts * _CONDITIONS * _AGES, len(_TREATMENTS)
     require_problem_fits(states, actions, 6 * states * actions, 2 * districts)
     random = np.random.default_rng(checks.whole(seed, "seed", most=2**32 - 1))
@@ -71,10 +73,10 @@ def pavement(
     )
     spending = price * prices * (1 + 0.03 * condition)
     # A district holds 1/districts of the roads, and its limits are for each of its own miles.
-    within = [districts * (district == i) for i in range(districts)]
-    limits = {f"budget{i}": (spending * own, budget) for i, own in enumerate(within, 1)}
-    for i, own in enumerate(within, 1):
-        limits[f"poor{i}"] = (((condition >= _POOR) * own).ravel(), poor_share)
+    weights = [districts * (district == i) for i in range(districts)]
+    limits = {f"budget{i}": (spending * weight, budget) for i, weight in enumerate(weights, 1)}
+    for i, weight in enumerate(weights, 1):
+        limits[f"poor{i}"] = (((condition >= _POOR) * weight).ravel(), poor_share)
     return CMDP.from_arrays(
         transitions_of(outcomes, states, actions),
         -(spending + 2.5 * traffic * condition**2),

@@ -44,7 +44,8 @@ def queue(
         discount: γ.
         hard: never relax any limit, or those named.
     """
-    states, arrival = checks.whole(states, "states", 1), chance(arrival, "arrival")
+    states = checks.whole(states, "states", 1)
+    arrival = chance(arrival, "arrival")
     speeds = listed(service, "service", most=1)
     top = checks.positive(speeds.max(), "the fastest service")
     busiest = arrival + top
@@ -55,8 +56,10 @@ def queue(
     require_problem_fits(states, actions, 3 * states * actions, 2)
 
     jobs = np.arange(states)[:, None]
-    admits, speed = np.repeat([False, True], len(speeds)), np.tile(speeds, 2)
-    joins, leaves = arrival * (admits & (jobs < states - 1)), speed * (jobs > 0)
+    admits = np.repeat([False, True], len(speeds))
+    speed = np.tile(speeds, 2)
+    joins = arrival * (admits & (jobs < states - 1))
+    leaves = speed * (jobs > 0)
     outcomes = [
         (np.minimum(jobs + 1, states - 1), joins),
         (np.maximum(jobs - 1, 0), leaves),

@@ -6,25 +6,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rescrl_jax.aliases import Label
 from rescrl_jax.core.solution import Solution, Status, tables_of
 from rescrl_jax.host.graphs import reached
 from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import meaning_of, notes_of
-from rescrl_jax.model.labels import action_labels, labels_at, parts_of
+from rescrl_jax.model.labels import Names, action_labels, labels_at, parts_of
 
-OWN_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "logged"
+_FIXED_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "logged"
 
 
 def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
-    model, frames, logged = meaning_of(problem).on_host(), [], notes_of(problem).logged
-    ends = _ends(problem)
+    """A row for each action taken in a state that is visited, with its share of all visits."""
+    model = meaning_of(problem).on_host()
+    logged = notes_of(problem).logged
+    is_terminal = _terminal_states(problem)
+    frames = []
     for draw, (weight, table) in enumerate(tables_of(run), 1):
         visits = model.visits_of(table)
-        shown = (visits > 0 if problem.horizon else _reached(problem, table)) & ~ends
+        shown = (visits > 0 if problem.horizon else _reached(problem, table)) & ~is_terminal
         taken = np.nonzero(table * shown[..., None])
         order = np.lexsort((_ranks(problem.state_names, taken[-2]), *taken[:-2]))
-        *step, state, action = taken = tuple(own[order] for own in taken)
+        taken = tuple(indices[order] for indices in taken)
+        *step, state, action = taken
         columns: dict[str, Any] = {}
         columns |= {"draw": draw, "weight": weight} if run.status == Status.NEEDS_MIXTURE else {}
         columns |= {"step": step[0]} if step else {}
@@ -39,13 +44,13 @@ def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
     return frame.assign(share=frame["share"] / (frame["share"].sum() or 1))
 
 
-def _ranks(names: Any, states: np.ndarray) -> np.ndarray:
-    """Values are sorted if they can be. Text keeps the model's order."""
-    distinct, places = np.unique(states, return_inverse=True)
+def _ranks(names: Names, states: np.ndarray) -> np.ndarray:
+    """Sort keys for states. Values are sorted if they can be. Text keeps the model's order."""
+    distinct, inverse = np.unique(states, return_inverse=True)
     labels = labels_at(names, distinct)
     with contextlib.suppress(TypeError):
-        if not any(isinstance(own, str) for own in labels):
-            return np.argsort(np.argsort(labels, kind="stable"))[places]
+        if not any(isinstance(label, str) for label in labels):
+            return np.argsort(np.argsort(labels, kind="stable"))[inverse]
     return states
 
 
@@ -54,26 +59,31 @@ def _reached(problem: CMDP, table: np.ndarray) -> np.ndarray:
     return reached(pairs.graph(table.ravel()), np.asarray(problem.initial) > 0)
 
 
-def _ends(problem: CMDP) -> np.ndarray:
+def _terminal_states(problem: CMDP) -> np.ndarray:
     """The states in which there is nothing to choose, and nothing more happens."""
-    mask, count = problem.action_mask, problem.num_actions
-    mask = np.ones((problem.num_states, count), bool) if mask is None else mask
+    mask = problem.action_mask
+    if mask is None:
+        mask = np.ones((problem.num_states, problem.num_actions), bool)
     if mask.ndim > 2 or np.ndim(problem.utilities) > 3 or problem.reward.ndim > 2:
         return np.zeros(problem.num_states, bool)
-    pairs = Pairs.of(problem.transition_matrix().copy(), np.arange(mask.size) // count)
-    is_busy = (
+    pairs = Pairs.of(
+        problem.transition_matrix().copy(), np.arange(mask.size) // problem.num_actions
+    )
+    has_effect = (
         (pairs.leaving > 0).reshape(mask.shape) | (problem.reward != 0) | problem.utilities.any(0)
     )
-    return (mask.sum(axis=1) == 1) & ~(is_busy & mask).any(axis=1)
+    return (mask.sum(axis=1) == 1) & ~(has_effect & mask).any(axis=1)
 
 
-def _with_parts(name: str, labels: np.ndarray, taken: dict[str, Any]) -> dict[str, Any]:
+def _with_parts(name: str, labels: np.ndarray, existing: dict[str, Any]) -> dict[str, Any]:
     """A column of labels, and one for each of their parts."""
     if labels.dtype != object:
         return {name: labels}
-    numbers: dict[Any, int] = {}
-    places = [numbers.setdefault(label, len(numbers)) for label in labels]
+    numbers: dict[Label, int] = {}
+    inverse = [numbers.setdefault(label, len(numbers)) for label in labels]
     rows = [{name: label} | parts_of(label, name) for label in numbers]
-    frame = pd.DataFrame(rows, columns=None if rows else [name]).iloc[places]
-    used = {*OWN_COLUMNS, *taken} - {name}
-    return {f"{name}_{key}" if key in used else key: own.to_numpy() for key, own in frame.items()}
+    frame = pd.DataFrame(rows, columns=None if rows else [name]).iloc[inverse]
+    used = {*_FIXED_COLUMNS, *existing} - {name}
+    return {
+        f"{name}_{key}" if key in used else key: column.to_numpy() for key, column in frame.items()
+    }

@@ -14,7 +14,7 @@ from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixtu
 from rescrl_jax.host.records import Mixture
 from rescrl_jax.io.text import printable
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import NoRelaxation, with_checked_alpha
+from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
 from rescrl_jax.model.interface import (
     constraints_of,
     meaning_of,
@@ -25,7 +25,7 @@ from rescrl_jax.model.interface import (
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.reports.policies import visited_table
 from rescrl_jax.reports.tables import number, table_html, table_text
-from rescrl_jax.reports.text import Table, Telling
+from rescrl_jax.reports.text import Narrator, Table
 from rescrl_jax.reports.wording import ONLY_COUNTED, support_words
 from rescrl_jax.solving import solve
 from rescrl_jax.sweeps.points import apply_point
@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     import xarray
 
 
-def report(problem: CMDP, solution: Any, cost: Any = None) -> "Report":
+def report(
+    problem: CMDP, solution: "Solution | xarray.Dataset", cost: Cost | None = None
+) -> "Report":
     """Tell what a solution means: print it, or read its `limits` and its `policy`.
 
     Args:
@@ -48,7 +50,7 @@ def report(problem: CMDP, solution: Any, cost: Any = None) -> "Report":
     """
     if not isinstance(problem, CMDP):
         raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
-    if hasattr(solution, "data_vars"):
+    if not isinstance(solution, Solution) and hasattr(solution, "data_vars"):
         solution = _by_its_constraints(solution, problem)
     run = one_run(solution)
     shapes = policy_shape(problem), (len(problem.constraint_names),)
@@ -69,20 +71,24 @@ def _by_its_constraints(run: "xarray.Dataset", problem: CMDP) -> "xarray.Dataset
     return run.sel(constraint=names) if is_among and "instance" in run.coords else run
 
 
-def _as_swept(problem: CMDP, cost: Any, settings: dict[str, float]) -> tuple[CMDP, Any]:
+def _as_swept(
+    problem: CMDP, cost: Cost | None, settings: dict[str, float]
+) -> tuple[CMDP, Cost | None]:
     """The problem and the cost that a run with these settings solved."""
     if "discount" in settings:
         problem = problem.replace(discount=settings["discount"])
     if cost is None or isinstance(cost, NoRelaxation):
-        settings = {name: x for name, x in settings.items() if name.partition(".")[0] != "alpha"}
+        settings = {
+            name: value for name, value in settings.items() if name.partition(".")[0] != "alpha"
+        }
     else:
         cost = with_checked_alpha(cost, problem.constraint_names)
     point = {name: np.asarray(value) for name, value in settings.items()}
     return apply_point(point, problem, cost, None)[:2]
 
 
-def one_run(given: Any) -> Solution:
-    """As NumPy arrays."""
+def one_run(given: "Solution | xarray.Dataset") -> Solution:
+    """A solution, or a sweep's single run, as a `Solution` of NumPy arrays."""
     if isinstance(given, Solution):
         return with_mixture(jax.device_get(given), given)
     names = choose_variables(None, history=False, average=False)
@@ -114,10 +120,12 @@ class Report:
         `gain` is by how much the goal's total would improve if the limit were 1% looser, at the
         present price. The true gain is no more.
         """
-        limits, run = constraints_of(self.problem), self.solution
+        limits = constraints_of(self.problem)
+        run = self.solution
         totals = np.array([limits.totals, run.relaxed_thresholds, run.constraint_values], float)
         values = np.where(limits.per_step, meaning_of(self.problem).rate(totals), totals)
-        price, sizes = np.array(run.multiplier, float), abs(totals).max(axis=0, initial=0)
+        price = np.array(run.multiplier, float)
+        sizes = abs(totals).max(axis=0, initial=0)
         worth = price * np.where(sizes > 0, sizes, 1)
         columns = {"limit": np.where(limits.signs > 0, ">=", "<=")}
         columns |= dict(zip(("asked", "relaxed_to", "achieved"), values, strict=True))
@@ -135,26 +143,28 @@ class Report:
 
     @functools.cached_property
     def _lines(self) -> list[str | Table]:
-        remarks = [*self._remarks, *self._price_of_no_dice()]
+        remarks = [*self._remarks, *self._cost_of_determinism()]
         if notes_of(self.problem).logged is not None:
             remarks += [support_words(self.policy), ONLY_COUNTED]
-        telling = Telling(self.problem, self._rounding, self._pricing, tuple(remarks))
-        return list(telling.lines(self.solution))
+        narrator = Narrator(self.problem, self._rounding, self._pricing, tuple(remarks))
+        return list(narrator.lines(self.solution))
 
-    def _price_of_no_dice(self) -> list[str]:
-        """If the policy has one action in each state."""
-        problem, run, limits = self.problem, self.solution, constraints_of(self.problem)
+    def _cost_of_determinism(self) -> list[str]:
+        """What randomising would gain, if the policy has one action in each state."""
+        problem = self.problem
+        run = self.solution
+        limits = constraints_of(problem)
         is_met = run.status in (Status.CONVERGED, Status.FEASIBLE)
         if not is_met or not len(limits) or not np.isin(run.policy, (0, 1)).all():
             return []
         if self._cost is None:
-            best = precisely(
-                solve, with_totals(problem, limits.totals + limits.signs * run.relaxation)
-            )
+            relaxed = with_totals(problem, limits.totals + limits.signs * run.relaxation)
+            best = precisely(solve, relaxed)
         else:
             best = precisely(solve, problem, self._cost)
-        own = float(run.reward_value if self._cost is None else run.objective)
-        if (lost := float(best.objective) - own) <= 10 * self._rounding * abs(own):
+        achieved = float(run.reward_value if self._cost is None else run.objective)
+        lost = float(best.objective) - achieved
+        if lost <= 10 * self._rounding * abs(achieved):
             return ["Being deterministic costs nothing: no policy that randomises does better."]
         share = f" ({lost / abs(best.objective):.2%})" if best.objective else ""
         most = "at most " * bool(run.status == Status.FEASIBLE)
@@ -162,7 +172,8 @@ class Report:
 
     def __repr__(self) -> str:
         lines = (
-            table_text(*own) if isinstance(own, Table) else printable(own) for own in self._lines
+            table_text(*line) if isinstance(line, Table) else printable(line)
+            for line in self._lines
         )
         return "\n".join(lines)
 
@@ -170,7 +181,10 @@ class Report:
         def shown(line: str | Table) -> str:
             if isinstance(line, str):
                 return f"<p>{html.escape(printable(line))}</p>"
-            cells = [[number(x) if isinstance(x, float) else x for x in row] for row in line.rows]
+            cells = [
+                [number(cell) if isinstance(cell, float) else cell for cell in row]
+                for row in line.rows
+            ]
             return table_html(pd.DataFrame(cells, columns=line.header))
 
         parts = [

@@ -32,8 +32,7 @@ def table_text(header: Sequence[object], rows: Iterable[Sequence[object]]) -> st
     for row in rows:
         table.add_row(*map(cell, row))
     # A narrow terminal may wrap a line, but a number is never cut short.
-    console = Console(
-        width=10_000, file=(text := io.StringIO()), force_jupyter=False, color_system=None
-    )
+    text = io.StringIO()
+    console = Console(width=10_000, file=text, force_jupyter=False, color_system=None)
     console.print(table)
     return text.getvalue().removesuffix("\n")

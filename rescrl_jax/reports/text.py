@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rescrl_jax.aliases import AnyArray, Label
 from rescrl_jax.analysis.conflicts import best_holding, in_conflict
 from rescrl_jax.analysis.values import most_of
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status, tables_of
@@ -23,7 +24,8 @@ from rescrl_jax.reports.wording import (
     with_rate,
 )
 
-_FAR = 0.2  # the share by which a long-run mean must differ from a discounted rate to be shown
+# The share by which a long-run mean must differ from a discounted rate to be shown.
+_NOTABLE_DIFFERENCE = 0.2
 
 
 class Table(NamedTuple):
@@ -35,16 +37,16 @@ Lines = Iterator[str | Table]
 
 
 @dataclass(frozen=True)
-class Telling:
+class Narrator:
     problem: CMDP
-    rounding: float  # the share of a number that may be only that
+    rounding: float  # the relative size below which a difference is rounding error
     pricing: str  # how to loosen less
     remarks: tuple[str, ...]  # that come before the gap
 
-    def _state(self, state: int) -> Any:
+    def _state(self, state: int) -> Label:
         return self.problem.state_names[state] if self.problem.state_names else state
 
-    def _action(self, state: int, action: int) -> Any:
+    def _action(self, state: int, action: int) -> Label:
         return action_labels(self.problem.action_names, state, action)[0]
 
     def lines(self, run: Solution) -> Lines:
@@ -55,33 +57,38 @@ class Telling:
             yield from self._compare_with_long_run(run)
         yield from start_words(self.problem)
         yield from self._waiting(run)
-        name, value = (
-            goal_words(self.problem),
-            notes_of(self.problem).sign * float(run.reward_value),
-        )
-        name = "D" + name[1:] if self.problem.criterion == "discounted" else name
-        goal = notes_of(self.problem).goal
-        is_chance = goal.startswith("P[")  # as a query names one
-        yield (
-            f"{goal}: {number(value)}" if is_chance else f"{name}: {with_rate(self.problem, value)}"
-        )
+        yield self._goal(run)
         yield from self.remarks
         if status != Status.INFEASIBLE:
             yield f"Gap: {float(run.gap):.2g}"
         yield f"Status: {status.name}. {status.advice}"
 
+    def _goal(self, run: Solution) -> str:
+        notes = notes_of(self.problem)
+        value = notes.sign * float(run.reward_value)
+        if notes.goal.startswith("P["):  # a query's name for a probability
+            return f"{notes.goal}: {number(value)}"
+        name = goal_words(self.problem)
+        if self.problem.criterion == "discounted":
+            name = "D" + name[1:]
+        return f"{name}: {with_rate(self.problem, value)}"
+
     def _constraints(self, run: Solution, status: Status) -> Lines:
-        problem, constraints, rows = self.problem, constraints_of(self.problem), []
-        best, words = most_of(problem), limit_words(problem)
+        problem = self.problem
+        constraints = constraints_of(problem)
+        best = most_of(problem)
+        words = limit_words(problem)
         table = np.stack([constraints.totals, best, run.relaxed_thresholds, run.constraint_values])
+        rows = []
         for i, rule in enumerate(constraints.rules):
             price = "" if status == Status.INFEASIBLE else float(run.multiplier[i])
-            name, hard = limit_text(problem, i), "(hard)" * rule.hard
+            name = limit_text(problem, i)
+            hard = "(hard)" * rule.hard
             rates = rates_of(problem, table[:, i]) * (not words[i].startswith("chance"))
             rows.append(
                 [name if rates else f"{name} {hard}".strip(), words[i], *table[:, i], price]
             )
-            rows += [[hard, "per step", *own, ""] for own in rates]
+            rows += [[hard, "per step", *cells, ""] for cells in rates]
         yield Table(
             ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
         )
@@ -92,12 +99,14 @@ class Telling:
             yield from self._explain_misses(run)
         else:
             yield from self._explain_loosening(run, best)
-            goal, verb = notes_of(problem).goal, "gain" if notes_of(problem).sign > 0 else "save"
+            goal = notes_of(problem).goal
+            verb = "gain" if notes_of(problem).sign > 0 else "save"
             yield f"A price is what one more unit of loosening would {verb} in {goal}."
         yield ""
 
     def _explain_conflict(self, run: Solution) -> str:
-        problem, hard = self.problem, constraints_of(self.problem).hard
+        problem = self.problem
+        hard = constraints_of(problem).hard
         conflict = ", ".join(in_conflict(problem, run))
         if not best_holding(problem, hard) > -np.inf:
             return f"These hard constraints cannot be met: {conflict}. This policy comes closest."
@@ -116,35 +125,38 @@ class Telling:
         if not is_free or run.status == Status.NONFINITE:
             return
         model: Any = meaning_of(problem).on_host()
-        each = [weight * model.follow(table).staying for weight, table in tables_of(run)]
-        staying = np.sum(each, axis=0)
-        if len(states := model.could_leave(staying > 1e-9)):
+        weighted = [weight * model.follow(table).staying for weight, table in tables_of(run)]
+        staying = np.sum(weighted, axis=0)
+        states = model.could_leave(staying > 1e-9)
+        if len(states):
             yield (
                 f"With chance {number(staying[states].sum())} the policy waits for ever where that "
                 f"is free, as in state {self._state(states[0])}. If it must get to a goal, name "
                 "that with must_reach= (--must-reach)."
             )
 
-    def _beyond(self, limits: Any, totals: Any) -> np.ndarray:
+    def _violations(self, limits: AnyArray, totals: AnyArray) -> np.ndarray:
         """By how much each total is on the wrong side of its limit, where that is not rounding."""
         excess = constraints_of(self.problem).signs * (limits - totals)
         return np.where(excess > self.rounding * np.maximum(abs(limits), abs(totals)), excess, 0)
 
     def _explain_misses(self, run: Solution) -> Lines:
-        missed = self._beyond(run.relaxed_thresholds, run.constraint_values)
+        missed = self._violations(run.relaxed_thresholds, run.constraint_values)
         for name, amount in zip(self.problem.constraint_names, missed, strict=True):
             if amount:
                 yield f"This policy misses its limit on {name} by {number(amount)}."
         yield "The answer is not certified, so its limits and prices may be wrong."
 
     def _explain_loosening(self, run: Solution, best: np.ndarray) -> Lines:
-        problem, constraints = self.problem, constraints_of(self.problem)
-        amounts, hard = self._beyond(constraints.totals, run.relaxed_thresholds), constraints.hard
+        problem = self.problem
+        constraints = constraints_of(problem)
+        hard = constraints.hard
+        amounts = self._violations(constraints.totals, run.relaxed_thresholds)
         if not amounts.any():
             yield "No limit was loosened."
             return
         together = best_holding(problem, np.ones_like(hard))
-        out_of_reach = self._beyond(constraints.totals, best) > 0
+        out_of_reach = self._violations(constraints.totals, best) > 0
         for i in np.flatnonzero(amounts):
             # A limit that is within reach can clash only with the hard ones.
             alone = -np.inf if out_of_reach[i] else 0.0
@@ -169,17 +181,18 @@ class Telling:
             return
         policy = np.asarray(run.policy)
         mixed = np.argwhere((policy > 0).sum(axis=-1) > 1)
-        places = "(step, state) pairs" if self.problem.horizon else "states"
+        counted = "(step, state) pairs" if self.problem.horizon else "states"
         if not len(mixed):
             yield (
                 f"The policy takes one action in each state{' at each step' * (policy.ndim > 2)}."
             )
         else:
-            yield f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {places}:"
-        for place in map(tuple, mixed[: len(self.problem.constraint_names)]):
-            row, when = policy[place], f"step {place[0]}, " * (policy.ndim > 2)
-            chances = (f"{self._action(place[-1], a)} {number(row[a])}" for a in row.nonzero()[0])
-            yield f"  {when}{self._state(place[-1])}: {', '.join(chances)}"
+            yield f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {counted}:"
+        for index in map(tuple, mixed[: len(self.problem.constraint_names)]):
+            row = policy[index]
+            when = f"step {index[0]}, " * (policy.ndim > 2)
+            chances = (f"{self._action(index[-1], a)} {number(row[a])}" for a in row.nonzero()[0])
+            yield f"  {when}{self._state(index[-1])}: {', '.join(chances)}"
         yield ""
 
     def _mixture(self, mixture: Mixture) -> Lines:
@@ -195,7 +208,8 @@ class Telling:
 
     def _compare_with_long_run(self, run: Solution) -> Lines:
         """A discounted rate weighs the first steps most, and can hide where the policy ends up."""
-        problem, per_step = self.problem, constraints_of(self.problem).per_step
+        problem = self.problem
+        per_step = constraints_of(problem).per_step
         if (
             problem.criterion != "discounted"
             or not per_step.any()
@@ -207,12 +221,14 @@ class Telling:
             totals = model.follow(np.asarray(run.policy)).totals
         means = constraints_of(problem).signs * totals.values[1:] + 0.0
         (rates,) = rates_of(problem, run.constraint_values)
-        far = per_step & (abs(means - rates) > _FAR * np.maximum(abs(means), abs(rates)))
-        for i in np.flatnonzero(far):
+        differs = per_step & (
+            abs(means - rates) > _NOTABLE_DIFFERENCE * np.maximum(abs(means), abs(rates))
+        )
+        for i in np.flatnonzero(differs):
             yield (
                 f"In the long run this policy's {problem.constraint_names[i]} averages "
                 f"{number(means[i])} a step, not the discounted {number(rates[i])}."
             )
-        if far.any():
+        if differs.any():
             yield "To limit the long-run mean, use --long-run (long_run=True), not a discount."
             yield ""

@@ -1,9 +1,10 @@
 """How reports speak of a total under each criterion."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.host.graphs import reaching
 from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.model.cmdp import CMDP
@@ -17,8 +18,11 @@ from rescrl_jax.model.interface import (
 from rescrl_jax.model.labels import labels_at
 from rescrl_jax.reports.tables import number
 
-_FEW = 10
-_LISTED = 5
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FEW = 10  # logged steps, below which a pair is thinly supported
+_LISTED = 5  # starting states that are named
 ONLY_COUNTED = (
     "These totals and limits hold in the counted model only, and often not in the world. For "
     "limits that do, use promise (rescrl promise)."
@@ -63,13 +67,13 @@ def goal_words(problem: CMDP) -> str:
     return f"{goal} ({total_words(problem)})"
 
 
-def rates_of(problem: CMDP, totals: Any) -> list[Any]:
-    """What the totals are for one step, as a list that is empty if that has no meaning."""
+def rates_of(problem: CMDP, totals: float | AnyArray) -> list[Any]:
+    """A list of one item, the totals per step. It is empty if the criterion has no rate."""
     return [meaning_of(problem).rate(totals)] if is_compiled(problem) else []
 
 
 def with_rate(problem: CMDP, total: float) -> str:
-    return number(total) + "".join(f" ({number(x)} a step)" for x in rates_of(problem, total))
+    return number(total) + "".join(f" ({number(rate)} a step)" for rate in rates_of(problem, total))
 
 
 def limit_words(problem: CMDP) -> list[str]:
@@ -78,26 +82,27 @@ def limit_words(problem: CMDP) -> list[str]:
     if problem.long_run or problem.discount < 1:
         return words
     for i, signal in enumerate(problem.utilities):
-        if problem.constraint_names[i] in notes_of(problem).chances or _happens_once(
-            problem, signal
-        ):
+        is_chance_limit = problem.constraint_names[i] in notes_of(problem).chances
+        if is_chance_limit or _happens_once(problem, signal):
             words[i] = "chance" + total_words(problem).removeprefix("total") * bool(problem.horizon)
     return words
 
 
-def _happens_once(problem: CMDP, signal: Any) -> bool:
+def _happens_once(problem: CMDP, signal: AnyArray) -> bool:
     """Whether it is at most the chance of moving to states from which it is never earned again."""
-    signal, (matrices, _) = np.asarray(signal), matrices_of(problem)
+    signal = np.asarray(signal)
+    matrices, _ = matrices_of(problem)
     if signal.min() < 0 or not signal.any():
         return False
     by_pair = signal.reshape(-1, problem.num_states * problem.num_actions).max(axis=0)
-    owner = np.arange(len(by_pair)) // problem.num_actions
-    pairs = Pairs(sum(matrices), owner)
-    past = ~reaching(pairs.graph(), pairs.having(by_pair > 0))
-    return bool((by_pair <= np.max([m @ past for m in matrices], axis=0) + 1e-12).all())
+    state_of_pair = np.arange(len(by_pair)) // problem.num_actions
+    pairs = Pairs(sum(matrices), state_of_pair)
+    never_again = ~reaching(pairs.graph(), pairs.having(by_pair > 0))
+    leaving = np.max([matrix @ never_again for matrix in matrices], axis=0)
+    return bool((by_pair <= leaving + 1e-12).all())
 
 
-def support_words(policy: Any) -> str:
+def support_words(policy: "pd.DataFrame") -> str:
     """How much of a log stands behind a report's table of the policy."""
     ranked = policy.sort_values("logged")
     usual = ranked["logged"][ranked["share"].cumsum() >= 0.5 * ranked["share"].sum()]

@@ -1,6 +1,6 @@
 """The chance of each total that a policy can earn in one episode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,8 @@ from rescrl_jax.model.evaluation import checked_table
 from rescrl_jax.model.interface import constraints_of, matrices_of, notes_of
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.steps import ByStep
-from rescrl_jax.risk.episodes import Chances, Walk, summed, until_the_end
-from rescrl_jax.risk.moves import Moves, amounts_of, in_units, moves_of, unit_of
+from rescrl_jax.risk.episodes import ChainMoves, Chances, summed, until_the_end
+from rescrl_jax.risk.moves import StepMoves, amounts_of, in_units, moves_of, unit_of
 
 
 def distribution(
@@ -35,21 +35,23 @@ def distribution(
     """
     problem = _with_total(problem, name) if isinstance(problem, CMDP) else problem
     unit = unit_of(problem, name, unit)
-    notes, limits, layers = notes_of(problem), constraints_of(problem), moves_of(problem)
+    notes = notes_of(problem)
+    limits = constraints_of(problem)
+    layers = moves_of(problem)
     is_goal = name not in problem.constraint_names
     index = 0 if is_goal else 1 + problem.constraint_names.index(name)
     worse = -1 if is_goal else -limits.rules[index - 1].sign
-    amounts = [worse * part for part in amounts_of(problem, layers, index)]
+    amounts = [worse * earned for earned in amounts_of(problem, layers, index)]
     *steps, last = in_units(amounts, unit, name)
-    parts = [
-        (counts, weight * chances)
-        for weight, table in _tables(problem, policy)
-        for counts, chances in (
-            [_over_steps(problem, layers, steps, last, table)]
-            if problem.horizon
-            else until_the_end(_walk(layers[0], steps[0], table), np.asarray(problem.initial))
-        )
-    ]
+    initial = np.asarray(problem.initial)
+    parts: list[Chances] = []
+    for weight, table in _tables(problem, policy):
+        found: Iterable[Chances]
+        if problem.horizon:
+            found = [_over_steps(problem, layers, steps, last, table)]
+        else:
+            found = until_the_end(_walk(layers[0], steps[0], table), initial)
+        parts += [(counts, weight * chances) for counts, chances in found]
     counts, chances = summed(*map(np.concatenate, zip(*parts, strict=True)))
     counts = counts * worse * (notes.sign if name == notes.goal and is_goal else 1)
     if unit.is_integer() and unit * abs(counts).max() < 2**62:
@@ -103,16 +105,16 @@ def _with_constraint(problem: CMDP, name: str, given: Constraint) -> CMDP:
     )
 
 
-def _walk(moves: Moves, steps: np.ndarray, table: np.ndarray) -> Walk:
+def _walk(moves: StepMoves, steps: np.ndarray, table: np.ndarray) -> ChainMoves:
     """The moves that this policy makes."""
     chance = moves.chance * table.ravel()[moves.pair]
     made = chance > 0
-    return Walk(
+    return ChainMoves(
         moves.pair[made] // table.shape[1], moves.successor[made], chance[made], steps[made]
     )
 
 
-def _by_size(walk: Walk, states: int) -> Iterator[tuple[int, scipy.sparse.csr_array]]:
+def _by_size(walk: ChainMoves, states: int) -> Iterator[tuple[int, scipy.sparse.csr_array]]:
     """For each number of units, the (state, successor) chances of a move that adds so many."""
     order = np.argsort(walk.units, kind="stable")
     for moves in np.split(order, np.flatnonzero(np.diff(walk.units[order])) + 1):
@@ -121,19 +123,26 @@ def _by_size(walk: Walk, states: int) -> Iterator[tuple[int, scipy.sparse.csr_ar
 
 
 def _over_steps(
-    problem: CMDP, layers: list[Moves], steps: list[np.ndarray], last: np.ndarray, table: np.ndarray
+    problem: CMDP,
+    layers: list[StepMoves],
+    steps: list[np.ndarray],
+    last: np.ndarray,
+    table: np.ndarray,
 ) -> Chances:
-    """`mass` is sparse, by (total so far, state), and its totals are `levels`."""
-    levels, mass = np.zeros(1, int), scipy.sparse.csr_array(np.asarray(problem.initial)[None])
+    """Push the joint distribution of (total so far, state) through the horizon.
+
+    `mass` holds it as a sparse matrix, and `levels` has the total of each row.
+    """
+    levels = np.zeros(1, int)
+    mass = scipy.sparse.csr_array(np.asarray(problem.initial)[None])
     for step, policy in enumerate(table):
         layer = step % len(layers)
         walk = _walk(layers[layer], steps[layer], policy)
         moved = [(levels + size, mass @ moves) for size, moves in _by_size(walk, len(policy))]
-        require_memory(60 * sum(x.nnz for _, x in moved), "the distribution", "Use a larger unit")
-        totals, stacked = (
-            np.concatenate([x for x, _ in moved]),
-            scipy.sparse.vstack([x for _, x in moved], "coo"),
-        )
+        entries = sum(block.nnz for _, block in moved)
+        require_memory(60 * entries, "the distribution", "Use a larger unit")
+        totals = np.concatenate([shifted for shifted, _ in moved])
+        stacked = scipy.sparse.vstack([block for _, block in moved], "coo")
         levels, row = np.unique(totals[stacked.row], return_inverse=True)
         mass = scipy.sparse.csr_array(
             (stacked.data, (row, stacked.col)), (len(levels), mass.shape[1])

@@ -15,16 +15,18 @@ from rescrl_jax.model.memory import require_memory
 _LEFT_OUT = 1e-13  # the chance of an episode's furthest totals
 _NEGLIGIBLE = 1e-6 * _LEFT_OUT  # the chance of arriving at one total, below which it is dropped
 # A window's factors grow with the cube of the states, so past these it pays to do without.
-_FEW_STATES, _FEW_STATES_WITH_BOTH_SIGNS = 32, 128
+_FEW_STATES = 32
+_FEW_STATES_WITH_BOTH_SIGNS = 128
 _WINDOW_MOVES = 1_000_000  # past this many moves between its totals, a window stops widening
 _BYTES_PER_MOVE = 400
-_MOST_SOLVES, _MOST_TOTALS = 200_000, 20_000_000
+_MOST_SOLVES = 200_000
+_MOST_TOTALS = 20_000_000
 _REMEDY = "Give the problem a horizon, or use a larger unit if single steps add many units"
 
 Chances = tuple[np.ndarray, np.ndarray]  # totals, which may repeat, and the chance of each
 
 
-class Walk(NamedTuple):
+class ChainMoves(NamedTuple):
     """The moves of one policy's chain. A `target` of −1 is a state after which nothing is added."""
 
     source: np.ndarray
@@ -33,7 +35,7 @@ class Walk(NamedTuple):
     units: np.ndarray  # what the move adds to the total
 
 
-def until_the_end(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+def until_the_end(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
     """The chance of each final total, in parts."""
     count = len(initial)
     graph = scipy.sparse.csr_array((walk.chance, (walk.source, walk.target)), (count, count))
@@ -41,20 +43,21 @@ def until_the_end(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
     live = graphs.reached(graph, initial > 0)
     if (live & adds & (graphs.closed_classes(graph) >= 0)).any():
         raise ValueError("under this policy an episode may never end, and its total has no limit")
-    is_going = live & graphs.reaching(graph, adds)
-    yield np.zeros(1, int), initial[~is_going].sum(keepdims=True)
-    if not is_going.any():
+    can_add = live & graphs.reaching(graph, adds)
+    yield np.zeros(1, int), initial[~can_add].sum(keepdims=True)
+    if not can_add.any():
         return
-    number, kept = np.where(is_going, np.cumsum(is_going) - 1, -1), is_going[walk.source]
+    number = np.where(can_add, np.cumsum(can_add) - 1, -1)
+    kept = can_add[walk.source]
     divisor = np.gcd.reduce(walk.units[kept])
     source, target = number[walk.source[kept]], number[walk.target[kept]]
-    walk = Walk(source, target, walk.chance[kept], walk.units[kept] // divisor)
+    walk = ChainMoves(source, target, walk.chance[kept], walk.units[kept] // divisor)
     if walk.units.min() < 0 < walk.units.max():
-        method = _by_windows if is_going.sum() <= _FEW_STATES_WITH_BOTH_SIGNS else _change_by_change
+        method = _by_windows if can_add.sum() <= _FEW_STATES_WITH_BOTH_SIGNS else _change_by_change
     else:
-        method = _by_windows if is_going.sum() <= _FEW_STATES else _total_by_total
+        method = _by_windows if can_add.sum() <= _FEW_STATES else _total_by_total
     found = 0
-    for solves, (totals, chances) in enumerate(method(walk, initial[is_going])):
+    for solves, (totals, chances) in enumerate(method(walk, initial[can_add])):
         found += len(totals)
         if solves > _MOST_SOLVES or found > _MOST_TOTALS:
             raise ValueError(f"an episode has too many likely totals to list. {_REMEDY}")
@@ -68,7 +71,7 @@ def summed(totals: np.ndarray, chances: np.ndarray) -> Chances:
 
 
 def _chain(source: np.ndarray, target: np.ndarray, chance: np.ndarray, count: int) -> Chain:
-    """It ends on a move whose target is negative."""
+    """An absorbing chain, which ends on a move whose target is negative."""
     stays = target >= 0
     moves = scipy.sparse.csr_array((chance[stays], (source[stays], target[stays])), (count, count))
     pairs = Pairs.of(moves, np.arange(count), np.bincount(source, chance * ~stays, count))
@@ -79,9 +82,10 @@ def _visits(chain: Chain, inflow: np.ndarray) -> np.ndarray:
     return chain.solve(inflow.reshape(-1, 1), transpose=True).clip(0).reshape(inflow.shape)
 
 
-def _total_by_total(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+def _total_by_total(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
     """For a signal of one sign, whose total never returns to a value that it has left."""
-    count, ends = len(initial), walk.target < 0
+    count = len(initial)
+    ends = walk.target < 0
     chain = _chain(walk.source, np.where(walk.units == 0, walk.target, -1), walk.chance, count)
     sizes = np.unique(walk.units[~ends & (walk.units != 0)])
     onward = {size: np.flatnonzero(~ends & (walk.units == size)) for size in sizes.tolist()}
@@ -96,17 +100,20 @@ def _total_by_total(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
                 pending[total + size] = pending.get(total + size, 0) + inflow
 
 
-def _change_by_change(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+def _change_by_change(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
     """Follow all totals together, up to the next move that changes each."""
-    count, is_still = len(initial), (walk.units == 0) & (walk.target >= 0)
+    count = len(initial)
+    is_still = (walk.units == 0) & (walk.target >= 0)
     chain = _chain(walk.source, np.where(is_still, walk.target, -1), walk.chance, count)
-    sizes, onward = np.unique(walk.units[~is_still]), []
+    sizes = np.unique(walk.units[~is_still])
+    onward = []
     for size in sizes:
         moves = ~is_still & (walk.units == size)
         # The last row takes the moves that end the episode.
         entries = walk.chance[moves], (walk.target[moves] % (count + 1), walk.source[moves])
         onward.append(scipy.sparse.csr_array(entries, (count + 1, count)))
-    totals, inflow = np.zeros(1, int), initial[:, None]  # (state, total)
+    totals = np.zeros(1, int)
+    inflow = initial[:, None]  # (state, total)
     while inflow.sum() > _LEFT_OUT:
         visits = chain.solve(inflow, transpose=True).clip(0) if is_still.any() else inflow
         after = np.unique(totals + sizes[:, None])
@@ -119,24 +126,27 @@ def _change_by_change(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
         totals, inflow = after[matters], arriving[matters, :-1].T
 
 
-def _by_windows(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
+def _by_windows(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
     """Solve for a window of totals at once, and go on from the totals at which it is left.
 
     Each window is twice as wide as the last, so the number of solves does not grow with the
     number of times that a total rises and falls.
     """
-    count, ends = len(initial), walk.target < 0
+    count = len(initial)
+    ends = walk.target < 0
     falls, rises = int(walk.units.min() < 0), int(walk.units.max() > 0)
-    entered, inflow, reach = np.zeros(1, int), initial[None], 8
+    entered = np.zeros(1, int)  # the totals from which to go on
+    inflow = initial[None]  # (total, state)
+    radius = 8
     while inflow.sum() > _LEFT_OUT:
-        window = _around(entered, below=falls * reach, above=rises * reach)
+        window = _around(entered, below=falls * radius, above=rises * radius)
         size = len(window) * len(walk.source)
         require_memory(_BYTES_PER_MOVE * size, "the distribution", _REMEDY)
         after = window[:, None] + walk.units  # (total, move)
-        place = np.searchsorted(window, after).clip(max=len(window) - 1)
-        leaves = (window[place] != after) & ~ends
+        position = np.searchsorted(window, after).clip(max=len(window) - 1)
+        leaves = (window[position] != after) & ~ends
         source = np.arange(len(window))[:, None] * count + walk.source
-        target = np.where(leaves | ends, -1, place * count + walk.target)
+        target = np.where(leaves | ends, -1, position * count + walk.target)
         chance = np.tile(walk.chance, len(window))
         chain = _chain(source.ravel(), target.ravel(), chance, len(window) * count)
         start = np.zeros((len(window), count))
@@ -149,7 +159,7 @@ def _by_windows(walk: Walk, initial: np.ndarray) -> Iterator[Chances]:
         np.add.at(inflow, (row, walk.target[np.nonzero(leaves)[1]]), flows[leaves])
         matters = inflow.sum(axis=1) > _NEGLIGIBLE
         entered, inflow = entered[matters], inflow[matters]
-        reach *= 2 if size < _WINDOW_MOVES else 1
+        radius *= 2 if size < _WINDOW_MOVES else 1
 
 
 def _around(totals: np.ndarray, below: int, above: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,15 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import final_values, matrices_of, notes_of, outcomes_of, signal_of
+from rescrl_jax.model.outcomes import Outcomes
 
 _MOST_UNITS = 2**40  # in one step, so that totals stay exact
 _MOST_DIGITS = 9  # from the largest amount down to a decimal unit
 _MOST_PARTS = 1000  # of the smallest amount, in a unit such as a third
 
 
-class Moves(NamedTuple):
-    """Those of one step. Signals are in the user's signs."""
+class StepMoves(NamedTuple):
+    """The moves that can happen at one step. Signals are in the user's signs."""
 
     pair: np.ndarray
     successor: np.ndarray
@@ -26,18 +27,16 @@ class Moves(NamedTuple):
     earned: np.ndarray  # (signal, move) the reward, and then each constraint's
 
 
-def moves_of(problem: CMDP) -> list[Moves]:
+def moves_of(problem: CMDP) -> list[StepMoves]:
     """For each step, or one for all steps if none differs."""
     signals = [np.asarray(signal_of(problem, k)) for k in range(1 + len(problem.constraint_names))]
-    outcomes, (matrices, which), mask = (
-        outcomes_of(problem),
-        matrices_of(problem),
-        problem.action_mask,
-    )
-    changes = len(matrices) > 1 or any(np.ndim(own) > 2 for own in (*signals, mask))
+    outcomes = outcomes_of(problem)
+    matrices, which = matrices_of(problem)
+    mask = problem.action_mask
+    changes = len(matrices) > 1 or any(np.ndim(table) > 2 for table in (*signals, mask))
 
-    def at(step: int) -> Moves:
-        def now(table: Any) -> np.ndarray:
+    def at(step: int) -> StepMoves:
+        def now(table: np.ndarray) -> np.ndarray:
             return (table[step] if table.ndim > 2 else table).ravel()
 
         matrix = matrices[0 if which is None else which[step]]
@@ -47,28 +46,37 @@ def moves_of(problem: CMDP) -> list[Moves]:
         move, low, high = _split(problem, list(outcomes.values()), step, pair, successor)
         pair, successor = pair[move], successor[move]
         earned = [
-            outcomes[k].earned(step, pair, successor, low) if k in outcomes else now(own)[pair]
-            for k, own in enumerate(signals)
+            outcomes[k].earned(step, pair, successor, low) if k in outcomes else now(signal)[pair]
+            for k, signal in enumerate(signals)
         ]
-        return Moves(pair, successor, chance[move] * (high - low), np.array(earned))
+        return StepMoves(pair, successor, chance[move] * (high - low), np.array(earned))
 
     return list(map(at, range(problem.horizon or 1) if changes else [0]))
 
 
-def _split(problem: CMDP, outcomes: list[Any], step: int, pair: Any, successor: Any) -> Any:
-    """A transition may have several outcomes. Each has a part of [0, 1), as it has in a sample."""
-    states, pairs = problem.num_states, problem.num_states * problem.num_actions
+def _split(
+    problem: CMDP, outcomes: list[Outcomes], step: int, pair: np.ndarray, successor: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Split each transition into intervals of [0, 1) on which every signal has one outcome.
+
+    Sampling picks all outcomes by one uniform draw, so this keeps their joint distribution.
+    Returns each interval's transition, low end and high end.
+    """
+    states = problem.num_states
+    pairs = states * problem.num_actions
     keys = pair * states + successor
     order = np.argsort(keys)
-    moves, ends = [np.arange(len(keys))], [np.ones(len(keys))]
-    for own in outcomes:
-        first = 0 if own.which is None else own.which[step] * pairs
-        starts = own.starts[first : first + pairs + 1]
+    moves = [np.arange(len(keys))]
+    ends = [np.ones(len(keys))]
+    for signal in outcomes:
+        first = 0 if signal.which is None else signal.which[step] * pairs
+        starts = signal.starts[first : first + pairs + 1]
         entries = slice(starts[0], starts[-1])
-        listed = np.repeat(np.arange(pairs), np.diff(starts)) * states + own.successors[entries]
-        place = order[np.searchsorted(keys, listed, sorter=order).clip(max=len(keys) - 1)]
-        moves.append(place[keys[place] == listed])
-        ends.append(own.shares[entries][keys[place] == listed])
+        listed = np.repeat(np.arange(pairs), np.diff(starts)) * states + signal.successors[entries]
+        nearest = order[np.searchsorted(keys, listed, sorter=order).clip(max=len(keys) - 1)]
+        is_found = keys[nearest] == listed
+        moves.append(nearest[is_found])
+        ends.append(signal.shares[entries][is_found])
     move, high = np.concatenate(moves), np.concatenate(ends)
     order = np.lexsort((high, move))
     move, high = move[order], high[order]
@@ -76,7 +84,7 @@ def _split(problem: CMDP, outcomes: list[Any], step: int, pair: Any, successor: 
     return move[high > low], low[high > low], high[high > low]
 
 
-def amounts_of(problem: CMDP, layers: list[Moves], index: int) -> list[np.ndarray]:
+def amounts_of(problem: CMDP, layers: list[StepMoves], index: int) -> list[np.ndarray]:
     """What each layer's moves earn of the reward (0) or a constraint, and then its final values."""
     final = final_values(problem)[:, index] if problem.horizon else np.zeros(problem.num_states)
     return [*(layer.earned[index] for layer in layers), final]
@@ -118,11 +126,12 @@ def _require_totals(problem: CMDP, name: str) -> None:
         why = (
             "every run that settles has the same mean"
             if problem.long_run
-            else ("a discounted total is no whole number of units")
+            else "a discounted total is no whole number of units"
         )
         asked = ASKED_BY["long_run" if problem.long_run else "discounted"]
         raise ValueError(f"the problem has {asked}, and {why}. Use a horizon, or discount=1")
-    notes, names = notes_of(problem), problem.constraint_names
+    notes = notes_of(problem)
+    names = problem.constraint_names
     if name not in (*names, "reward", notes.goal):
         raise checks.unknown("signal", name, [notes.goal, *names])
     if (name if name in names else "reward") in (notes.accruing or ()):
@@ -139,22 +148,23 @@ def _is_multiple(amounts: np.ndarray, unit: float) -> np.ndarray:
 
 
 def _divides(unit: float, sizes: np.ndarray) -> bool:
-    """Of positive amounts in rising order."""
+    """Whether all `sizes`, which are positive and sorted, are multiples of the unit."""
     is_in_range = sizes[0] > unit / 2 and sizes[-1] <= _MOST_UNITS * unit
     return bool(is_in_range and _is_multiple(sizes, unit).all())
 
 
 def in_units(amounts: list[np.ndarray], unit: float, name: str) -> list[np.ndarray]:
-    """Rounded up to whole units. More must be worse."""
-    if max(np.max(abs(part), initial=0) for part in amounts) > _MOST_UNITS * unit:
+    """The amounts, rounded up to whole units. They must be signed so that more is worse."""
+    if max(np.max(abs(layer), initial=0) for layer in amounts) > _MOST_UNITS * unit:
         raise ValueError(
             f"one step of {name!r} is over 1e12 units: use a larger unit than {unit:g}"
         )
-    counts, most_added = [], 0.0
-    for part in amounts:
-        is_exact = _is_multiple(part, unit)
-        counts.append(np.where(is_exact, np.round(part / unit), np.ceil(part / unit)).astype(int))
-        most_added = np.max((counts[-1] * unit - part)[~is_exact], initial=most_added)
+    counts = []
+    most_added = 0.0
+    for layer in amounts:
+        is_exact = _is_multiple(layer, unit)
+        counts.append(np.where(is_exact, np.round(layer / unit), np.ceil(layer / unit)).astype(int))
+        most_added = np.max((counts[-1] * unit - layer)[~is_exact], initial=most_added)
     if most_added:
         warnings.warn(
             f"{name!r} is not always a multiple of the unit {unit:g}, so each step is rounded "
