@@ -12,8 +12,11 @@ from rescrl_jax.algorithms.wrapper import State, Wrapper, checked, key_for_rollo
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import STATIC, Hooks
+from rescrl_jax.core.solution import Point
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.counts import Counts, table_size
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 @pytree
@@ -44,21 +47,24 @@ class Online(Wrapper):
     @property
     def hooks(self) -> Hooks:
         return self._hooks(
-            lambda state: jnp.sum(state.samples.visits.astype(float)),
-            check=lambda own: with_checked_numbers(checked(own), "bonus"),
-            tables=lambda own, problem: 6 * table_size(problem),
+            environment_steps=lambda state: jnp.sum(state.samples.visits.astype(float)),
+            check=lambda online: with_checked_numbers(checked(online), "bonus"),
+            tables=lambda online, problem: 6 * table_size(problem),
         )
 
-    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> State:
+    def start_from(
+        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+    ) -> State:
         problem, cost = fitted(problem, cost)
         counts = Counts.empty(problem)
-        counted = counts.model_of(problem, self.bonus)
-        inner = protocol.first_state(self.algorithm, counted, cost, key, point)
+        empirical = counts.model_of(problem, self.bonus)
+        inner = protocol.first_state(self.algorithm, empirical, cost, key, point)
         return State(inner, key_for_rollouts(key), jnp.int32(0), counts)
 
-    def step(self, problem: CMDP, cost: Any, state: State) -> State:
+    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: State) -> State:
         problem, cost = fitted(problem, cost)
         key = jax.random.fold_in(state.key, state.steps)
         counts = state.samples.after(problem, state.policy, key, self.trajectories, self.horizon)
-        inner = self.algorithm.step(counts.model_of(problem, self.bonus), cost, state.inner)
+        empirical = counts.model_of(problem, self.bonus)
+        inner = self.algorithm.step(empirical, cost, state.inner)
         return State(inner, state.key, state.steps + 1, counts)

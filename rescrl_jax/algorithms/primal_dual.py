@@ -1,23 +1,29 @@
-"""The gradient and the projected step that the paper's two methods share."""
+"""What the paper's two methods share: their settings, their start and a stable step on ξ."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.algorithms.settings import first_policy, optax_promotion, with_checked_numbers
+from rescrl_jax.aliases import Scalar
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
 from rescrl_jax.core.settings import BY_CONSTRAINT, for_constraints
 from rescrl_jax.core.solution import Point
-from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.evaluation import evaluate_rows
+from rescrl_jax.model.evaluation import Evaluation
 from rescrl_jax.model.interface import constraints_of, footprint_of
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _MARGIN = 0.95  # just inside its limit, the paper's step is stable but all but stands still
+
+
+class _StepSizes(NamedTuple):
+    policy: Array
+    relaxation: Array  # () or (constraint,)
+    multiplier: Array  # () or (constraint,)
 
 
 @dataclass(frozen=True)
@@ -48,68 +54,47 @@ class PrimalDual:
         zeros = jnp.zeros(len(constraints_of(problem)))
         return Point(first_policy(problem, key), zeros, zeros)
 
-    @property
-    def _no_steps(self) -> Array | None:
-        """A count of steps, if the schedule needs one."""
+    def _first_step_count(self) -> Array | None:
+        """Steps are counted only for a schedule."""
         return None if self.schedule is None else jnp.int32(0)
 
-    def _gradient(
-        self, problem: CMDP, cost: ScaledCost, at: Point, guess: Array | None
-    ) -> tuple[Point, Array | None]:
-        """G(z) = (Q of r + λ·u, −∇h(ξ) − λ, Vg − ξ), and a guess for the next evaluation."""
-        values = evaluate_rows(problem, at.policy, guess)
-        # A proximal step takes care of h by itself.
-        slope = 0 if self._is_proximal(cost) else cost.gradient(at.relaxation)
-        gradient = Point(
-            values.lagrangian_action_values(at.multiplier),
-            -slope - at.multiplier,
-            values.slack - at.relaxation,
-        )
-        return gradient, values.state_values if footprint_of(problem).iterates else None
-
-    def _move(
-        self,
-        problem: CMDP,
-        cost: ScaledCost,
-        point: Point,
-        gradient: Point,
-        at: Point,
-        count: Array | None,
-    ) -> Point:
-        """A projected step from `point` along G(`at`): up it in π and ξ, and down it in λ."""
+    def _step_sizes(self, problem: CMDP, step_count: Array | None) -> _StepSizes:
+        """η for each of π, ξ and λ, at this point of the schedule."""
         with optax_promotion():
-            factor = 1.0 if self.schedule is None or count is None else self.schedule(count)
-        sized = for_constraints(self, problem.constraint_names)
-        for_policy, for_relaxation, for_multiplier = (
-            jnp.asarray(factor, float) * (self.step_size if own is None else own)
-            for own in (
-                self.policy_step_size,
-                sized.relaxation_step_size,
-                sized.multiplier_step_size,
+            factor = (
+                1.0 if self.schedule is None or step_count is None else self.schedule(step_count)
             )
-        )
-        relaxation = point.relaxation + for_relaxation * gradient.relaxation
-        if self._is_proximal(cost):
-            relaxation = cost.prox(relaxation, for_relaxation)
-        elif self.proximal is None:
-            relaxation = self._stabilised(cost, relaxation, at.relaxation, for_relaxation)
-        return Point(
-            ascend(point.policy, for_policy, gradient.policy, problem.action_mask),
-            cost.project(relaxation),
-            jnp.clip(
-                point.multiplier - for_multiplier * gradient.multiplier, 0, self.max_multiplier
-            ),
+
+        def scheduled(override: Scalar | None) -> Array:
+            return jnp.asarray(factor, float) * (self.step_size if override is None else override)
+
+        settings = for_constraints(self, problem.constraint_names)
+        return _StepSizes(
+            policy=scheduled(self.policy_step_size),
+            relaxation=scheduled(settings.relaxation_step_size),
+            multiplier=scheduled(settings.multiplier_step_size),
         )
 
-    def _stabilised(self, cost: ScaledCost, moved: Array, at: Array, step_size: Array) -> Array:
-        """The paper's step on ξ where it is stable, and elsewhere the proximal one.
+    def _cost_gradient(self, cost: ScaledCost, relaxation: Array) -> Scalar:
+        """∇h(ξ), or 0 if a proximal step accounts for h instead."""
+        return 0 if self._is_proximal(cost) else cost.gradient(relaxation)
 
-        That is taken on h's quadratic model around `at`, which for the quadratic cost is h itself.
+    def _stabilised(
+        self, cost: ScaledCost, stepped: Array, *, at: Array, step_size: Array
+    ) -> Array:
+        """`stepped`, the gradient step on ξ, or the proximal step where that replaces it.
+
+        By default it does so only where the paper's step is unstable. It is then taken on h's
+        quadratic model around `at`, the ξ of the gradient. For the quadratic cost that is h itself.
         """
+        if self._is_proximal(cost):
+            return cost.prox(stepped, step_size)
+        if self.proximal is not None:
+            return stepped
         stiffness = step_size * cost.curvature(at)  # 2ηα
         is_unstable = (stiffness > 2 * _MARGIN * self._unstable_from) & jnp.isfinite(stiffness)
         damping = jnp.where(is_unstable, stiffness, 0)
-        return (moved + damping * at) * (1 / (1 + damping))
+        return (stepped + damping * at) * (1 / (1 + damping))
 
 
 def _checked(method: PrimalDual) -> PrimalDual:
@@ -124,5 +109,10 @@ def _checked(method: PrimalDual) -> PrimalDual:
     )
 
 
-def counted(count: Array | None) -> Array | None:
-    return None if count is None else count + 1
+def next_warm_start(problem: CMDP, values: Evaluation) -> Array | None:
+    """Only an iterative linear solver can use the last state values."""
+    return values.state_values if footprint_of(problem).iterates else None
+
+
+def incremented(step_count: Array | None) -> Array | None:
+    return None if step_count is None else step_count + 1

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from rescrl_jax.algorithms import registry
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.user_code import Trace
 from rescrl_jax.core import loop
 from rescrl_jax.core.on_host import solution_shapes
-from rescrl_jax.core.protocol import first_state, hooks_of, steps_of, tolerance_of
+from rescrl_jax.core.protocol import Algorithm, first_state, hooks_of, steps_of, tolerance_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import layers, numeric_fields, setting_of, with_settings
@@ -24,9 +26,9 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 def key_of_run(
-    inputs: tuple[CMDP, Cost, Any],
+    inputs: tuple[CMDP, Cost, Algorithm],
     recording: Recording,
-    key: Any = None,
+    key: Array | None = None,
     start: Point | None = None,
     calls_host: bool = False,
 ) -> Hashable:
@@ -38,55 +40,70 @@ def key_of_run(
     if calls_host:  # which runs the algorithm's own Python
         method = jax.tree.structure(algorithm)
     elif _has_users_code(algorithm):
-        method = Trace(lambda *own: _uses(*on_device(own[0]), *own[1:]), inputs, key, start)
+        method = Trace(_traced_uses, inputs, key, start)
     else:
         counts = [name for name in ("steps", "window") if numeric_fields(algorithm).get(name)]
         method = jax.tree.structure(with_settings(algorithm, dict.fromkeys(counts, 1)))
     shapes = recording.metrics and metric_inputs(problem)
     metrics = [(name, Trace(metric, shapes)) for name, metric in recording.metrics]
-    price = recognised(cost, len(constraints_of(problem))).code
-    return price, *map(type, layers(algorithm)), *hooks_of(algorithm).metrics, method, *metrics
+    cost_code = recognised(cost, len(constraints_of(problem))).code
+    return cost_code, *map(type, layers(algorithm)), *hooks_of(algorithm).metrics, method, *metrics
 
 
 def metric_inputs(problem: CMDP) -> Any:
-    return solution_shapes(problem, Recording(0, None, False, False, False, 1))
+    nothing_recorded = Recording(
+        block=0, records=None, policies=False, average=False, stop_early=False, ranges=1
+    )
+    return solution_shapes(problem, nothing_recorded)
 
 
-def may_sample(algorithm: Any) -> bool:
+def may_sample(algorithm: Algorithm) -> bool:
     """Whether it may need what each transition earns, and not only the expectations."""
     return not registry.is_built_in(algorithm) or setting_of(algorithm, "trajectories") is not None
 
 
-def _has_users_code(algorithm: Any) -> bool:
+def _has_users_code(algorithm: Algorithm) -> bool:
     if not registry.is_built_in(algorithm):
         return True
-    values = (getattr(own, f.name) for own in layers(algorithm) for f in dataclasses.fields(own))
-    return any(callable(own.shape if isinstance(own, Schedule) else own) for own in values)
+    values = (
+        getattr(layer, field.name)
+        for layer in layers(algorithm)
+        for field in dataclasses.fields(layer)
+    )
+    return any(callable(value.shape if isinstance(value, Schedule) else value) for value in values)
 
 
-def _uses(problem: CMDP, cost: Cost, algorithm: Any, key: Any, start: Point | None) -> Any:
-    found = first_step(problem, cost, algorithm, lambda: key, start, steps_of(algorithm) > 0)
-    return found, hooks_of(algorithm).values_guess(found[1])
+def _traced_uses(
+    inputs: tuple[CMDP, Cost, Algorithm], key: Array | None, start: Point | None
+) -> PyTree:
+    """Run all the algorithm's code that the loop does, so that one trace covers it."""
+    problem, cost, algorithm = on_device(inputs)
+    outputs = first_step(
+        problem, cost, algorithm, lambda: key, start, stepping=steps_of(algorithm) > 0
+    )
+    second_state = outputs[1]
+    return outputs, hooks_of(algorithm).values_guess(second_state)
 
 
 def first_step(
     problem: CMDP,
     cost: Cost,
-    algorithm: Any,
-    key: Callable[[], Any],
+    algorithm: Algorithm,
+    key: Callable[[], Array | None],
     start: Point | None,
     stepping: bool,
-) -> Any:
+) -> tuple[PyTree, ...]:
     """The first two states, and all that the loop reads from the second."""
     problem = by_rows(problem)
-    price = ScaledCost.of(problem, cost)
+    scaled_cost = ScaledCost.of(problem, cost)
     start = start and start._replace(policy=start.policy.reshape(problem.reward.shape))
-    first = jax.tree.map(jnp.asarray, first_state(algorithm, problem, price, key(), start))
+    first = jax.tree.map(jnp.asarray, first_state(algorithm, problem, scaled_cost, key(), start))
     loop.check_state(problem, algorithm, first)
+    hooks = hooks_of(algorithm)
     # Behind the barrier, fields that start equal, or as a plain 0, can be told apart in the step.
-    hooks, second = hooks_of(algorithm), jax.lax.optimization_barrier(first)
+    second = jax.lax.optimization_barrier(first)
     if stepping:
-        second = algorithm.step(problem, price, second)
+        second = algorithm.step(problem, scaled_cost, second)
     # What the loop reads from the state may be a property or a hook, which is code too.
     views = second, hooks.averaged(second)
     read = [getattr(view, name, None) for view in views for name in Point._fields]

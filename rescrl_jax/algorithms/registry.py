@@ -6,6 +6,7 @@ Each is imported only when it is used, because optax is slow to import.
 import importlib
 from typing import Any, Literal, NamedTuple
 
+from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.settings import layers
 
 Mark = Literal["curve", "bar", "cross", "dot"]
@@ -43,7 +44,7 @@ def find(name: object) -> Entry | None:
     return next((entry for entry in ALGORITHMS if name in (entry.label, entry.class_name)), None)
 
 
-def is_built_in(algorithm: Any) -> bool:
+def is_built_in(algorithm: Algorithm) -> bool:
     """A subclass is not, because it can replace any method."""
     kinds = map(type, layers(algorithm))
     return all((entry := find(kind.__name__)) and kind is entry.load() for kind in kinds)

@@ -1,15 +1,32 @@
-"""ResOPG-PD, Algorithm 2 of Ding, Huan and Ribeiro (2024)."""
+"""ResOPG-PD, Algorithm 2 of Ding, Huan and Ribeiro (2024).
+
+Optimistic gradient ascent in the policy π and the relaxation ξ, and descent in the multiplier λ, on
+
+    L(π, ξ; λ) = Vr(π) + λ·Vg(π) − h(ξ) − λ·ξ
+
+With z = (π, ξ, λ), and Q the action value of r + λ·u under π:
+
+    G(z)       = (Q,  −∇h(ξ) − λ,  Vg − ξ)
+    move(z, G) = (proj_simplex(π + η·G₁) in each state,  proj_Ξ(ξ + η·G₂),  proj_Λ(λ − η·G₃))
+
+A step moves twice from the reported iterate ẑ: along the last gradient to predict z, and then
+along the gradient at z. So it evaluates only one policy.
+"""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import PrimalDual, counted
+from rescrl_jax.algorithms.primal_dual import PrimalDual, incremented, next_warm_start
 from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.solution import Point
+from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -19,7 +36,7 @@ class _State(NamedTuple):
     multiplier: Array
     played: Point  # z, which is evaluated and averaged
     gradient: Point  # G(z)
-    warm_start: Array | None  # z's state values, if the kernel iterates from a guess
+    warm_start: Array | None  # z's state values, if the linear solver iterates from a guess
     steps: Array | None  # taken so far, if a schedule needs them
 
 
@@ -46,18 +63,59 @@ class ResOPGPD(PrimalDual):
     name = "ResOPG-PD"
     _unstable_from = 1 / 3
 
-    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
+    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
         return self.start_from(problem, cost, key, self._first_point(problem, key))
 
-    def start_from(self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Any) -> _State:
+    def start_from(
+        self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Point
+    ) -> _State:
         played = Point(point.policy, point.relaxation, point.multiplier)
-        return _State(*played, played, *self._gradient(problem, cost, played, None), self._no_steps)
+        gradient, warm_start = self._gradient(problem, cost, played, warm_start=None)
+        return _State(*played, played, gradient, warm_start, self._first_step_count())
 
-    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
-        reported = Point(*state[:3])
-        played = self._move(problem, cost, reported, state.gradient, state.played, state.steps)
-        gradient, guess = self._gradient(problem, cost, played, state.warm_start)
-        reported = self._move(problem, cost, reported, gradient, played, state.steps)
-        return _State(*reported, played, gradient, guess, counted(state.steps))
+        reported = Point(state.policy, state.relaxation, state.multiplier)
+        steps = state.steps
+
+        # z ← move(ẑ, G_old)
+        played = self._move(problem, cost, reported, state.gradient, at=state.played, steps=steps)
+        # G_old ← G(z)
+        gradient, warm_start = self._gradient(problem, cost, played, state.warm_start)
+        # ẑ ← move(ẑ, G_old)
+        reported = self._move(problem, cost, reported, gradient, at=played, steps=steps)
+        return _State(*reported, played, gradient, warm_start, incremented(steps))
+
+    def _gradient(
+        self, problem: CMDP, cost: ScaledCost, point: Point, warm_start: Array | None
+    ) -> tuple[Point, Array | None]:
+        """G(z), and the warm start for the next evaluation."""
+        values = evaluate_rows(problem, point.policy, warm_start)
+        cost_gradient = self._cost_gradient(cost, point.relaxation)
+        gradient = Point(
+            policy=values.lagrangian_action_values(point.multiplier),
+            relaxation=-cost_gradient - point.multiplier,
+            multiplier=values.slack - point.relaxation,
+        )
+        return gradient, next_warm_start(problem, values)
+
+    def _move(
+        self,
+        problem: CMDP,
+        cost: ScaledCost,
+        point: Point,
+        gradient: Point,
+        *,
+        at: Point,
+        steps: Array | None,
+    ) -> Point:
+        """A projected step from `point` along G(`at`): up in π and ξ, and down in λ."""
+        eta = self._step_sizes(problem, steps)
+        stepped = point.relaxation + eta.relaxation * gradient.relaxation
+        stepped = self._stabilised(cost, stepped, at=at.relaxation, step_size=eta.relaxation)
+        policy = ascend(point.policy, eta.policy, gradient.policy, problem.action_mask)
+        relaxation = cost.project(stepped)
+        multiplier = point.multiplier - eta.multiplier * gradient.multiplier
+        multiplier = jnp.clip(multiplier, 0, self.max_multiplier)
+        return Point(policy, relaxation, multiplier)

@@ -1,25 +1,39 @@
-"""ResPG-PD, Algorithm 1 of Ding, Huan and Ribeiro (2024)."""
+"""ResPG-PD, Algorithm 1 of Ding, Huan and Ribeiro (2024).
+
+Projected gradient ascent in the policy π and the relaxation ξ, and descent in the multiplier λ, on
+
+    L(π, ξ; λ) = Vr(π) + λ·Vg(π) − h(ξ) − λ·ξ
+
+All three move at once, from the old z = (π, ξ, λ). Q is the action value of r + λ·u under π.
+
+    π ← proj_simplex(π + η·Q), in each state
+    ξ ← proj_Ξ(ξ + η·(−∇h(ξ) − λ))
+    λ ← proj_Λ(λ − η·(Vg − ξ))
+"""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from rescrl_jax.algorithms.primal_dual import PrimalDual, counted
+from rescrl_jax.algorithms.primal_dual import PrimalDual, incremented, next_warm_start
 from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.solution import Point
+from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.interface import criterion_of, footprint_of
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 class _State(NamedTuple):
-    policy: Array
-    relaxation: Array
-    multiplier: Array
-    warm_start: Array | None  # the last state values, if the kernel iterates from a guess
+    policy: Array  # (state, action) π
+    relaxation: Array  # (constraint,) ξ
+    multiplier: Array  # (constraint,) λ
+    warm_start: Array | None  # the last state values, if the linear solver iterates from a guess
     steps: Array | None  # taken so far, if a schedule needs them
 
 
@@ -35,19 +49,38 @@ class ResPGPD(PrimalDual):
     name = "ResPG-PD"
     _unstable_from = 1.0
 
-    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
+    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
         return self.start_from(problem, cost, key, self._first_point(problem, key))
 
-    def start_from(self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Any) -> _State:
-        guess = None
+    def start_from(
+        self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Point
+    ) -> _State:
+        warm_start = None
         if footprint_of(problem).iterates:
-            guess = jnp.zeros_like(criterion_of(problem).signals[:, 0])
-        return _State(point.policy, point.relaxation, point.multiplier, guess, self._no_steps)
+            warm_start = jnp.zeros_like(criterion_of(problem).signals[:, 0])
+        steps = self._first_step_count()
+        return _State(point.policy, point.relaxation, point.multiplier, warm_start, steps)
 
-    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
-        point = Point(*state[:3])
-        gradient, guess = self._gradient(problem, cost, point, state.warm_start)
-        point = self._move(problem, cost, point, gradient, point, state.steps)
-        return _State(*point, guess, counted(state.steps))
+
+        # G(z) = (Q, −∇h(ξ) − λ, Vg − ξ)
+        values = evaluate_rows(problem, state.policy, state.warm_start)
+        cost_gradient = self._cost_gradient(cost, state.relaxation)
+        gradient = Point(
+            policy=values.lagrangian_action_values(state.multiplier),
+            relaxation=-cost_gradient - state.multiplier,
+            multiplier=values.slack - state.relaxation,
+        )
+        warm_start = next_warm_start(problem, values)
+
+        # z ← move(z, G(z)): up in π and ξ, down in λ, and each projected back onto its set.
+        eta = self._step_sizes(problem, state.steps)
+        stepped = state.relaxation + eta.relaxation * gradient.relaxation
+        stepped = self._stabilised(cost, stepped, at=state.relaxation, step_size=eta.relaxation)
+        policy = ascend(state.policy, eta.policy, gradient.policy, problem.action_mask)
+        relaxation = cost.project(stepped)
+        multiplier = state.multiplier - eta.multiplier * gradient.multiplier
+        multiplier = jnp.clip(multiplier, 0, self.max_multiplier)
+        return _State(policy, relaxation, multiplier, warm_start, incremented(state.steps))

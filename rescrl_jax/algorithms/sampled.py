@@ -1,7 +1,7 @@
 """Any tabular algorithm, run on estimates from rollouts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,16 @@ from jax import Array
 
 from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.algorithms.wrapper import State, Wrapper, checked, key_for_rollouts
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import STATIC, Hooks
+from rescrl_jax.core.solution import Point
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import with_sampler
 from rescrl_jax.model.sampling import Sampler, Tally, moves_in
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 def _environment_steps(state: State) -> Array:
@@ -49,27 +53,32 @@ class Sampled(Wrapper):
     def hooks(self) -> Hooks:
         return self._hooks(_environment_steps, check=checked)
 
-    def _on_samples(self, function: Any, problem: CMDP, key: Array) -> tuple[Any, float]:
+    def _on_samples(
+        self, function: Callable[[CMDP], PyTree], problem: CMDP, key: Array
+    ) -> tuple[PyTree, float]:
         """`function(problem)` on a problem that gives estimates, and the moves that it samples."""
 
-        def run() -> Any:
+        def run() -> PyTree:
             sampler = Sampler(key, self.trajectories, self.horizon, Tally())
             return function(with_sampler(problem, sampler))
 
         return run(), moves_in(jax.make_jaxpr(run)())
 
-    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> State:
+    def start_from(
+        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+    ) -> State:
         problem, cost = fitted(problem, cost)
-        own = key_for_rollouts(key)
+        rollout_key = key_for_rollouts(key)
         inner, moves = self._on_samples(
             lambda problem: protocol.first_state(self.algorithm, problem, cost, key, point),
             problem,
-            jax.random.fold_in(own, 0),
+            jax.random.fold_in(rollout_key, 0),
         )
-        return State(inner, own, jnp.int32(0), jnp.array([moves, 0], float))
+        return State(inner, rollout_key, jnp.int32(0), jnp.array([moves, 0], float))
 
-    def step(self, problem: CMDP, cost: Any, state: State) -> State:
-        (problem, cost), steps = fitted(problem, cost), state.steps + 1
+    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: State) -> State:
+        problem, cost = fitted(problem, cost)
+        steps = state.steps + 1
         inner, moves = self._on_samples(
             lambda problem: self.algorithm.step(problem, cost, state.inner),
             problem,

@@ -2,7 +2,7 @@
 
 import dataclasses
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,26 +11,29 @@ from jax import Array
 from rescrl_jax.core.protocol import unserved
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
-from rescrl_jax.model.costs import checked_cost
+from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import by_rows, is_compiled, policy_shape
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.scaled_cost import ScaledCost
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
-def with_checked_numbers(algorithm: Any, *names: str) -> Any:
+_Settings = TypeVar("_Settings", bound="DataclassInstance")
+
+
+def with_checked_numbers(algorithm: _Settings, *names: str) -> _Settings:
     """A copy with each of these fields as one float, 0 or more. All but the first may be None."""
     given = {name: getattr(algorithm, name) for name in names}
-    return dataclasses.replace(
-        algorithm,
-        **{
-            name: checks.single(checks.non_negative(value, name), name)
-            for name, value in given.items()
-            if value is not None or name == names[0]
-        },
-    )
+    checked = {
+        name: checks.single(checks.non_negative(value, name), name)
+        for name, value in given.items()
+        if value is not None or name == names[0]
+    }
+    return dataclasses.replace(algorithm, **checked)
 
 
-def fitted(problem: CMDP, cost: Any) -> tuple[CMDP, ScaledCost]:
+def fitted(problem: CMDP, cost: Cost | ScaledCost) -> tuple[CMDP, ScaledCost]:
     """Turn a user's problem and cost into what the loop passes, for a call made by hand."""
     if isinstance(cost, ScaledCost):
         return problem, cost

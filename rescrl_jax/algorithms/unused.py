@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rescrl_jax.algorithms.registry import is_built_in
-from rescrl_jax.core.protocol import hooks_of, name_of, steps_of
+from rescrl_jax.core.protocol import Algorithm, hooks_of, name_of, steps_of
 from rescrl_jax.core.settings import layers, numeric_fields, setting_of
 from rescrl_jax.model.checks import is_traced
 from rescrl_jax.model.cmdp import CMDP
@@ -32,8 +32,11 @@ class Runs(NamedTuple):
 
     def warn_of_unused(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are those of `solve` or `sweep`, which count unless None or False."""
-        given = [name for name, own in arguments.items() if own is not None and own is not False]
-        given += ["cost"] * (not self._is_unpriced and "alpha" not in self.swept)
+        given = [
+            name for name, value in arguments.items() if value is not None and value is not False
+        ]
+        if not self._is_unpriced and "alpha" not in self.swept:
+            given.append("cost")
         settings = dict.fromkeys(self._settings_given())
         for name in dict.fromkeys([*self.swept, *given, *settings]):
             if name in self.swept and (why := self._why_unused(name) or self._why_no_axis(name)):
@@ -44,7 +47,8 @@ class Runs(NamedTuple):
 
     def _settings_given(self) -> Iterator[str]:
         """A user's own algorithm may mean anything by its fields, so it is left out."""
-        for layer in (own for each in filter(is_built_in, self.algorithms) for own in layers(each)):
+        built_in = filter(is_built_in, self.algorithms)
+        for layer in (layer for algorithm in built_in for layer in layers(algorithm)):
             for field in dataclasses.fields(layer):
                 value = getattr(layer, field.name)
                 if not is_traced(value) and not np.array_equal(value, field.default):  # type: ignore[arg-type]
@@ -64,12 +68,13 @@ class Runs(NamedTuple):
             return self._why_unpriced(constraint)
         if kind.startswith(_OF_THE_MULTIPLIER) and not any(map(constraints_of, self.problems)):
             return "there is no constraint"
-        if name in _OF_THE_STEPS and all(hooks_of(own).direct for own in self.algorithms):
+        hooks = [hooks_of(algorithm) for algorithm in self.algorithms]
+        if name in _OF_THE_STEPS and all(hook.direct for hook in hooks):
             return f"{self._names} takes no steps"
         if name == "record_every" and "steps" not in self.swept:
             longest = max(map(steps_of, self.algorithms))
             return f"a run has only {longest:,} steps" if value > longest else None
-        if name in ("key", "seed") and not any(hooks_of(own).uses_key for own in self.algorithms):
+        if name in ("key", "seed") and not any(hook.uses_key for hook in hooks):
             return f"no algorithm here ({self._names}) uses a seed"
         if name == "horizon" and all(problem.horizon for problem in self.problems):
             return (
@@ -79,22 +84,24 @@ class Runs(NamedTuple):
         return self._why_overridden(name)
 
     def _why_overridden(self, name: str) -> str | None:
-        def is_set(algorithm: Any, other: str) -> bool:
-            return other in self.swept or setting_of(algorithm, other) is not None
+        def is_set(algorithm: Algorithm, setting: str) -> bool:
+            return setting in self.swept or setting_of(algorithm, setting) is not None
 
-        if not (users := [own for own in self.algorithms if name in numeric_fields(own)]):
+        owners = [algorithm for algorithm in self.algorithms if name in numeric_fields(algorithm)]
+        if not owners:
             return None
-        needed = [dict(hooks_of(own).needs).get(name) for own in users]
-        if all(other and not is_set(own, other) for own, other in zip(users, needed, strict=True)):
-            return f"{name_of(users[0])} has a {name} only if `{needed[0]}` is set"
-        parts = (is_set(own, part) for own in users for part in _PARTS_OF_THE_STEP_SIZE)
-        if name == "step_size" and name in self.swept and all(parts):
+        needed = [dict(hooks_of(owner).needs).get(name) for owner in owners]
+        needs = zip(owners, needed, strict=True)
+        if all(setting and not is_set(owner, setting) for owner, setting in needs):
+            return f"{name_of(owners[0])} has a {name} only if `{needed[0]}` is set"
+        overrides = (is_set(owner, size) for owner in owners for size in _PARTS_OF_THE_STEP_SIZE)
+        if name == "step_size" and name in self.swept and all(overrides):
             return "the policy, the relaxation and the multiplier each have their own"
         return None
 
     def _why_no_axis(self, name: str) -> str | None:
         kind = name.partition(".")[0]
-        fields = {field for own in self.algorithms for field in numeric_fields(own)}
+        fields = {field for algorithm in self.algorithms for field in numeric_fields(algorithm)}
         if kind in (*_PRICES, "seed", "discount", "threshold") or {name, kind} & fields:
             return None
         return f"no algorithm of this sweep ({self._names}) has that field"

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from rescrl_jax.aliases import Scalar
 from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import Hooks, hooks_of
+from rescrl_jax.core.solution import Point
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 class State(NamedTuple):
@@ -48,25 +52,31 @@ class Wrapper:
         return protocol.window_of(self.algorithm)
 
     @property
-    def tolerance(self) -> Any:
+    def tolerance(self) -> Scalar | None:
         return getattr(self.algorithm, "tolerance", None)
 
-    def init(self, problem: CMDP, cost: Any, key: Array | None) -> State:
-        return self.start_from(problem, cost, key, None)
+    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> State:
+        return self.start_from(problem, cost, key, point=None)
 
-    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> State:
+    def start_from(
+        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+    ) -> State:
         raise NotImplementedError
 
-    def _hooks(self, environment_steps: Callable[[State], Array], **own: Any) -> Hooks:
+    def _hooks(self, environment_steps: Callable[[State], Array], **more_hooks: Any) -> Hooks:
+        """The inner algorithm's hooks, applied to the inner state."""
         inner = hooks_of(self.algorithm)
-        metrics = {n: lambda state, of=of: of(state.inner) for n, of in inner.metrics.items()}
+        metrics = {
+            name: lambda state, metric=metric: metric(state.inner)
+            for name, metric in inner.metrics.items()
+        }
         return Hooks(
             tolerances=inner.tolerances,
             averaged=lambda state: inner.averaged(state.inner),
-            workspace=lambda own, m: own.trajectories * own.horizon * 8 * (10 + 2 * m),
+            workspace=lambda wrapper, m: wrapper.trajectories * wrapper.horizon * 8 * (10 + 2 * m),
             needs=inner.needs,
             metrics=metrics | {"environment_steps": environment_steps},
-            **own,
+            **more_hooks,
         )
 
 
@@ -74,11 +84,14 @@ def key_for_rollouts(key: Array | None) -> Array:
     return jax.random.fold_in(jax.random.PRNGKey(0) if key is None else key, 1)
 
 
-def checked(wrapper: Any) -> Any:
+def checked(wrapper: Wrapper) -> Wrapper:
     inner = protocol.checked_algorithm(wrapper.algorithm)
     if hooks_of(inner).direct or isinstance(inner, Wrapper):
         raise ValueError(
             f"{protocol.name_of(inner)} cannot be run on samples: give an iterative method"
         )
-    counts = {n: checks.whole(getattr(wrapper, n), n, least=1) for n in ("trajectories", "horizon")}
+    counts = {
+        name: checks.whole(getattr(wrapper, name), name, least=1)
+        for name in ("trajectories", "horizon")
+    }
     return dataclasses.replace(wrapper, algorithm=inner, **counts)

@@ -17,81 +17,103 @@ from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.algorithms.exact.on_host import HostSolver
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status, tables_of
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import EndlessError
 from rescrl_jax.model.interface import with_mask
 
 
 class Tree:
     def __init__(
-        self, problem: CMDP, cost: Any, found: Candidates, watch: Callable[[float], None]
+        self, problem: CMDP, cost: Cost, found: Candidates, watch: Callable[[float], None]
     ) -> None:
-        self._problem, self._cost, self._found, self._watch = problem, cost, found, watch
-        self._open: list[tuple[float, int, np.ndarray, Solution]] = []  # by minus the bound
-        self._closed, self._order, self._nodes, self.evaluations = -np.inf, itertools.count(), 0, 0
+        self._problem = problem
+        self._cost = cost
+        self._found = found
+        self._watch = watch
+        # A heap of (−bound, −order, mask, relaxed optimum), so the newest node wins a tie.
+        self._open: list[tuple[float, int, np.ndarray, Solution]] = []
+        self._pruned_bound = -np.inf  # the highest bound of any node that was pruned
+        self._order = itertools.count()
+        self._nodes = 0
+        self.evaluations = 0
         mask = True if problem.action_mask is None else problem.action_mask
         mask = np.broadcast_to(mask, found.model.shape)
         self.root = self._relaxed(mask)
-        self._add(mask, self.root, np.inf)
+        self._add(mask, self.root, parent_bound=np.inf)
 
     @property
     def is_open(self) -> bool:
-        while self._open and self._is_beaten(*self._open[0][::3]):
-            self._closed = max(self._closed, -heapq.heappop(self._open)[0])
+        """Whether any node is left, after pruning those that cannot beat the best policy."""
+        while self._open:
+            negated_bound, _, _, relaxed = self._open[0]
+            if not self._is_beaten(negated_bound, relaxed):
+                break
+            self._pruned_bound = max(self._pruned_bound, -heapq.heappop(self._open)[0])
         return bool(self._open)
 
     @property
     def gap(self) -> float:
         best = self._found.best
-        bound = max(self._closed, -self._open[0][0] if self._open else -np.inf)
+        bound = max(self._pruned_bound, -self._open[0][0] if self._open else -np.inf)
         gap = bound - best.objective + best.followed.totals.unsolved[0]
-        return (gap if self._open else np.inf) if best.shortfall else max(gap, 0)
+        if best.shortfall:
+            return gap if self._open else np.inf
+        return max(gap, 0)
 
     @property
     def status(self) -> Status:
         if self.root.status == Status.NONFINITE:
             return Status.NONFINITE
         if self._found.best.shortfall:
-            is_proved = not self.is_open and self._closed == -np.inf
+            is_proved = not self.is_open and self._pruned_bound == -np.inf
             return Status.INFEASIBLE if is_proved else Status.NOT_CONVERGED
-        is_closed = not self.is_open and self._closed < np.inf
+        is_closed = not self.is_open and self._pruned_bound < np.inf
         return Status.CONVERGED if is_closed else Status.FEASIBLE
 
     def grow(self, nodes: int) -> None:
         """Until so many nodes have been solved in all."""
         while self._nodes < nodes and self.is_open:
-            negated, _, mask, relaxed = heapq.heappop(self._open)
-            if (place := self._split(mask, relaxed)) is None:
+            negated_bound, _, mask, relaxed = heapq.heappop(self._open)
+            pair = self._branching_pair(mask, relaxed)
+            if pair is None:
                 # One policy is left, and it has been judged, unless its values were lost.
-                is_lost = np.isnan(self._found.judge(mask.argmax(axis=-1)).followed.totals.unsolved)
-                self._closed = np.inf if is_lost.any() else self._closed
+                leaf = self._found.judge(mask.argmax(axis=-1))
+                if np.isnan(leaf.followed.totals.unsolved).any():
+                    self._pruned_bound = np.inf
                 continue
-            taken, barred = mask.copy(), mask.copy()
-            taken[place[:-1]], barred[place] = np.arange(mask.shape[-1]) == place[-1], False
-            for own in (taken, barred):
+            taken = mask.copy()
+            taken[pair[:-1]] = np.arange(mask.shape[-1]) == pair[-1]
+            barred = mask.copy()
+            barred[pair] = False
+            for child in (taken, barred):
                 self._nodes += 1
                 try:
-                    self._add(own, self._relaxed(own), -negated)
+                    self._add(child, self._relaxed(child), parent_bound=-negated_bound)
                 except EndlessError:  # no policy that is left is sure to end
                     continue
             self._watch(self.gap)
 
     def _relaxed(self, mask: np.ndarray) -> Solution:
-        problem, quiet = with_mask(self._problem, mask), lambda _: self._watch(np.inf)
-        relaxed = HostSolver()(problem, self._cost, Exact(), np.dtype(float), quiet)
+        problem = with_mask(self._problem, mask)
+        relaxed = HostSolver()(
+            problem, self._cost, Exact(), np.dtype(float), watch=lambda _: self._watch(np.inf)
+        )
         self.evaluations += int(relaxed.steps_taken)
         return relaxed
 
-    def _add(self, mask: np.ndarray, relaxed: Solution, above: float) -> None:
+    def _add(self, mask: np.ndarray, relaxed: Solution, parent_bound: float) -> None:
         self._found.judge(np.where(mask, np.nan_to_num(relaxed.policy), -1).argmax(axis=-1))
         if relaxed.status != Status.INFEASIBLE:
-            bound = np.fmin(above, float(relaxed.objective + relaxed.gap))
+            bound = np.fmin(parent_bound, float(relaxed.objective + relaxed.gap))
             heapq.heappush(self._open, (-bound, -next(self._order), mask, relaxed))
 
-    def _is_beaten(self, negated: float, relaxed: Solution) -> bool:
-        return self._found.is_matched(relaxed.objective if relaxed.status in OPTIMAL else -negated)
+    def _is_beaten(self, negated_bound: float, relaxed: Solution) -> bool:
+        return self._found.is_matched(
+            relaxed.objective if relaxed.status in OPTIMAL else -negated_bound
+        )
 
-    def _split(self, mask: np.ndarray, relaxed: Solution) -> tuple[Any, ...] | None:
-        """The place of an action, in the state whose other actions have the most flow."""
+    def _branching_pair(self, mask: np.ndarray, relaxed: Solution) -> tuple[Any, ...] | None:
+        """The index of the likeliest action, in the state whose other actions have most flow."""
         flows = np.zeros(mask.shape)
         for weight, table in tables_of(relaxed) if relaxed.status != Status.NONFINITE else ():
             followed = self._found.model.follow(table)

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rescrl_jax.aliases import Scalar
 from rescrl_jax.host.model import Followed
 from rescrl_jax.host.records import RESOLUTION
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of, meaning_of
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -21,22 +23,25 @@ class Candidate(NamedTuple):
 
 
 class Candidates:
-    def __init__(self, problem: CMDP, cost: Any, tolerance: float) -> None:
-        self.model, self.cost = meaning_of(problem).on_host(), ScaledCost.of(problem, cost)
-        self.bounds, self.tolerance = constraints_of(problem).bounds, tolerance
-        self.hard, self.evaluations = np.array(self.cost.hard, bool), 0
+    def __init__(self, problem: CMDP, cost: Cost, tolerance: float) -> None:
+        self.model = meaning_of(problem).on_host()
+        self.cost = ScaledCost.of(problem, cost)
+        self.bounds = constraints_of(problem).bounds
+        self.tolerance = tolerance
+        self.hard = np.array(self.cost.hard, bool)
+        self.evaluations = 0
         self.best: Any = None
 
     def table(self, actions: np.ndarray) -> np.ndarray:
         return 1.0 * (actions[..., None] == np.arange(self.model.shape[-1]))
 
     def judge(self, actions: np.ndarray) -> Candidate:
-        followed, self.evaluations = self.model.follow(self.table(actions)), self.evaluations + 1
+        """Evaluate the policy, and keep it if it is the best so far."""
+        followed = self.model.follow(self.table(actions))
+        self.evaluations += 1
         totals = followed.totals
-        slack, sizes = (
-            totals.values[1:] - self.bounds,
-            np.maximum(totals.sizes[1:], abs(self.bounds)),
-        )
+        slack = totals.values[1:] - self.bounds
+        sizes = np.maximum(totals.sizes[1:], abs(self.bounds))
         relaxation = np.asarray(self.cost.best_relaxation(slack)) + 0.0
         objective = totals.values[0] - float(self.cost.value(relaxation))
         # A wide tolerance is for the gap alone.
@@ -46,17 +51,16 @@ class Candidates:
         if not np.isfinite(objective + totals.unsolved.sum()):
             shortfall = np.inf
         violation = np.max(-slack[self.hard], initial=0) + 0.0
-        own = Candidate(actions, followed, relaxation, objective, violation, shortfall)
-        if self.best is None or (shortfall, -objective) < (
-            self.best.shortfall,
-            -self.best.objective,
-        ):
-            self.best = own
-        return own
+        candidate = Candidate(actions, followed, relaxation, objective, violation, shortfall)
+        best = self.best
+        if best is None or (shortfall, -objective) < (best.shortfall, -best.objective):
+            self.best = candidate
+        return candidate
 
-    def is_matched(self, value: Any) -> bool:
+    def is_matched(self, value: Scalar) -> bool:
         """Whether the best so far meets the hard limits, and earns this within the tolerance."""
-        best, totals = self.best, self.best.followed.totals
+        best = self.best
+        totals = best.followed.totals
         size = totals.sizes[0] + abs(totals.values[0] - best.objective)
         allowed = (self.tolerance + RESOLUTION) * size + totals.rounding[0] - totals.unsolved[0]
         return not best.shortfall and value - best.objective <= allowed

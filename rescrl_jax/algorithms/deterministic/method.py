@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from rescrl_jax.algorithms.deterministic.branching import Tree
 from rescrl_jax.algorithms.deterministic.candidates import Candidates
@@ -18,24 +19,33 @@ from rescrl_jax.core.verdict import Verdict, solution_of
 from rescrl_jax.host.records import Mixture
 from rescrl_jax.host.threads import one_blas_thread
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import is_compiled
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 # At an effort of 1. Both fall as the model grows, so that the time does not.
-_MOST_NODES, _NODE_WORK = 2000, 1.5e6
-_MOST_ROUNDS, _ROUND_WORK = 45, 3e6
+_MOST_NODES = 2000
+_NODE_WORK = 1.5e6
+_MOST_ROUNDS = 45
+_ROUND_WORK = 3e6
 _NODES_FIRST = 20  # which settle a tiny model before any exchange is tried
 
 
 def _solve(
-    problem: CMDP, cost: Any, method: Any, dtype: np.dtype, watch: Callable[[float], None]
+    problem: CMDP,
+    cost: Cost,
+    method: "Deterministic",
+    dtype: np.dtype,
+    watch: Callable[[float], None],
 ) -> Solution:
     tolerance = 1e-9 if method.tolerance is None else float(method.tolerance)
     with np.errstate(all="ignore"), one_blas_thread():
         with explaining_endless(problem):
             found = Candidates(problem, cost, tolerance)
-        tree, effort = Tree(problem, cost, found, watch), float(method.effort)
+        tree = Tree(problem, cost, found, watch)
+        effort = float(method.effort)
         pairs = np.prod(found.model.shape, dtype=float)
         nodes = int(effort * min(_MOST_NODES, _NODE_WORK / pairs**2))
         tree.grow(min(nodes, _NODES_FIRST) * (pairs < 200))
@@ -43,7 +53,8 @@ def _solve(
             rounds = int(effort * np.clip(_ROUND_WORK / pairs, 8, _MOST_ROUNDS))
             exchange(problem, found, tree.root, rounds, lambda: watch(tree.gap))
         tree.grow(nodes)
-    best, status = found.best, tree.status
+    best = found.best
+    status = tree.status
     objective = -np.inf if status == Status.INFEASIBLE else best.objective
     gap = tree.gap + np.finfo(dtype).eps * abs(best.objective)
     verdict = Verdict(gap, best.violation, objective, np.int32(status))
@@ -51,10 +62,10 @@ def _solve(
     solution = solution_of(problem, point, best.followed.totals.values, verdict)
     work: Any = np.int32(tree.evaluations + found.evaluations)
     solution = dataclasses.replace(solution, steps_taken=work)
-    alone = Mixture(np.ones(1), best.actions[None].astype(np.int32))
-    return (
-        with_mixture(solution, alone) if is_compiled(problem) else MixedSolution.of(solution, alone)
-    )
+    mixture = Mixture(np.ones(1), best.actions[None].astype(np.int32))
+    if is_compiled(problem):
+        return with_mixture(solution, mixture)
+    return MixedSolution.of(solution, mixture)
 
 
 def _checked(method: "Deterministic") -> "Deterministic":
@@ -89,8 +100,8 @@ class Deterministic:
         criteria=tuple(ASKED_BY),
     )
 
-    def init(self, problem: CMDP, cost: Any, key: Any) -> Any:
+    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> Any:
         raise ValueError("Deterministic has no steps to loop over: give it to solve or sweep")
 
-    def step(self, problem: CMDP, cost: Any, state: Any) -> Any:
+    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: object) -> Any:
         return self.init(problem, cost, key=None)

@@ -19,7 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rescrl_jax.algorithms.exact.master import Master, optimise, start_master
+from rescrl_jax.algorithms.exact.master import MasterState, optimise, start_master
+from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.host.records import RESOLUTION
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.cmdp import CMDP
@@ -31,8 +32,8 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 _MOST_STALLS = 10
 
 
-class Search(NamedTuple):
-    master: Master
+class ColumnSearch(NamedTuple):
+    master: MasterState
     policies: Array  # (slot, state) the actions of each column
     last_used: Array  # (slot,) the round in which it was last part of the mixture
     actions: Array  # (state,) to evaluate next
@@ -44,39 +45,46 @@ class Search(NamedTuple):
     done: Array
 
 
-def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
-    criterion, bounds = criterion_of(problem), constraints_of(problem).bounds
-    hard, units = np.array(cost.hard, bool), shortfall_units(criterion.signals, bounds)
+def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Scalar) -> ColumnSearch:
+    criterion = criterion_of(problem)
+    bounds = constraints_of(problem).bounds
+    hard = np.array(cost.hard, bool)
+    units = shortfall_units(criterion.signals, bounds)
     # Policy iteration and degenerate pivots both pass rounds with no gain, but not this many.
     patience = 100 + 20 * len(bounds) + 2 * problem.num_states
 
-    def one_round(search: Search) -> Search:
+    def one_round(search: ColumnSearch) -> ColumnSearch:
         by_state = criterion.state_values(search.actions, search.values)
-        column, size = criterion.start_values(by_state), criterion.start_values(jnp.abs(by_state))
+        column = criterion.start_values(by_state)
+        size = criterion.start_values(jnp.abs(by_state))
         # If a policy cannot be evaluated, the mixture of those before it is the answer.
         evaluated = jnp.isfinite(jnp.sum(column))
-        search = _offer(search, column, size, evaluated, bounds, bool(hard.any()))
+        search = _offer(search, column, size, evaluated, bounds, any_hard=bool(hard.any()))
         master = optimise(search.master, cost, bounds, units)
-        mix = with_reward(jnp.maximum(master.duals[1:], 0), ~master.is_phase_one)
-        step = criterion.improve(by_state, mix, search.actions)
+        prices = with_reward(jnp.maximum(master.duals[1:], 0), ~master.is_phase_one)
+        step = criterion.improve(by_state, prices, search.actions)
 
-        # At these prices, no policy beats the mixture by more than `lead + step.shortfall`.
-        lead = jnp.sum(master.weights[:, None] * (column[None] - master.columns) * mix[None])
+        # At these prices, no policy beats the mixture by more than `reduced_cost + step.shortfall`.
+        reduced_cost = jnp.sum(
+            master.weights[:, None] * (column[None] - master.columns) * prices[None]
+        )
         missed = jnp.where(hard, -master.relaxation, 0)
         sizes = jnp.maximum(master.mixed_sizes[1:], jnp.abs(bounds))
-        paid, shortfall = cost.value(cost.project(master.relaxation)), jnp.sum(missed / units)
-        objective = master.mixed_sizes[0] + jnp.abs(paid)
+        relaxation_cost = cost.value(cost.project(master.relaxation))
+        shortfall = jnp.sum(missed / units)
+        objective = master.mixed_sizes[0] + jnp.abs(relaxation_cost)
         allowed = tolerance * jnp.where(master.is_phase_one, shortfall, objective)
         # A quarter leaves the certificate room for its own errors.
-        close = lead + step.shortfall <= (allowed + RESOLUTION * jnp.sum(mix[1:] * sizes)) / 4
-        done = master.solved & (close | ~step.changed)
+        gap = reduced_cost + step.shortfall
+        is_within_tolerance = gap <= (allowed + RESOLUTION * jnp.sum(prices[1:] * sizes)) / 4
+        done = master.solved & (is_within_tolerance | ~step.changed)
 
         feasible = master.is_phase_one & jnp.all(
             missed <= jnp.where(done, tolerance / 8 * sizes, 0)
         )
         stalls = jnp.where(master.solved, search.stalls, search.stalls + 1)
         earned = jnp.sum(master.weights * master.columns[:, 0])
-        value = jnp.where(master.is_phase_one, shortfall, paid - earned)
+        value = jnp.where(master.is_phase_one, shortfall, relaxation_cost - earned)
         idle = jnp.where(value < search.best, 0, search.idle + 1)
         stuck = (stalls > _MOST_STALLS) | (idle > patience) | ~evaluated
         return search._replace(
@@ -92,16 +100,17 @@ def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Any) -> Search:
 
     limit = 1000 * (1 + len(bounds)) + 2 * problem.num_states
     start = _first_search(criterion, bounds)
-    return lax.while_loop(lambda now: ~now.done & (now.rounds < limit), one_round, start)
+    return lax.while_loop(lambda search: ~search.done & (search.rounds < limit), one_round, start)
 
 
-def _first_search(criterion: Compiled, bounds: Array) -> Search:
+def _first_search(criterion: Compiled, bounds: Array) -> ColumnSearch:
     # Slots beyond the m + 1 in use remember old columns, which saves generating them again.
     slots = 3 * len(bounds) + 2
-    empty, zero = jnp.zeros((slots, 1 + len(bounds))), jnp.int32(0)
+    empty = jnp.zeros((slots, 1 + len(bounds)))
+    zero = jnp.int32(0)
     actions = criterion.greedy(criterion.signals[..., 0])[0]
-    return Search(
-        master=start_master(empty, empty, zero, bounds, False),
+    return ColumnSearch(
+        master=start_master(empty, empty, zero, bounds, is_phase_one=False),
         policies=jnp.broadcast_to(actions[None], (slots, len(actions))),
         last_used=jnp.zeros(slots, jnp.int32),
         actions=actions,
@@ -115,41 +124,54 @@ def _first_search(criterion: Compiled, bounds: Array) -> Search:
 
 
 def _offer(
-    search: Search, column: Array, size: Array, evaluated: Array, bounds: Array, any_hard: bool
-) -> Search:
+    search: ColumnSearch,
+    column: Array,
+    size: Array,
+    evaluated: Array,
+    bounds: Array,
+    *,
+    any_hard: bool,
+) -> ColumnSearch:
     """Put the column in the slot that has gone unused for longest. The first fills every slot."""
-    master, first = search.master, search.rounds == 0
+    master = search.master
+    first = search.rounds == 0
     in_use = master.split(master.free)[0]
     oldest = jnp.argmin(jnp.where(in_use, search.rounds + 1, search.last_used))
     replaced = (first | (jnp.arange(len(in_use)) == oldest)) & evaluated
     columns = jnp.where(replaced[:, None], column[None], master.columns)
     sizes = jnp.where(replaced[:, None], size[None], master.sizes)
-    afresh = start_master(columns, sizes, jnp.argmax(master.weights), bounds, any_hard)
-    going_on = master._replace(columns=columns, sizes=sizes)
+    restarted = start_master(
+        columns, sizes, jnp.argmax(master.weights), bounds, is_phase_one=any_hard
+    )
+    continued = master._replace(columns=columns, sizes=sizes)
+    master_state = jax.tree.map(
+        lambda fresh, kept: jnp.where(first | master.lost, fresh, kept), restarted, continued
+    )
     return search._replace(
-        master=jax.tree.map(lambda a, b: jnp.where(first | master.lost, a, b), afresh, going_on),
+        master=master_state,
         policies=jnp.where(replaced[:, None], search.actions[None], search.policies),
         last_used=jnp.where(replaced | in_use, search.rounds, search.last_used),
     )
 
 
-def shortfall_units(signals: Any, bounds: Any) -> Any:
+def shortfall_units(signals: AnyArray, bounds: AnyArray) -> Any:
     """Each threshold or, where that is 0, the geometric mean of its signal's non-zero entries."""
-    xp, sizes = array_module(signals, bounds), abs(signals[..., 1:])
+    xp = array_module(signals, bounds)
+    sizes = abs(signals[..., 1:])
     logs = xp.log(xp.where(sizes > 0, sizes, 1)).sum(axis=(0, 1))
     typical = xp.exp(logs / xp.maximum((sizes > 0).sum(axis=(0, 1), dtype=logs.dtype), 1))
     return xp.where(bounds == 0, typical, abs(bounds))
 
 
-def mixed_policy(problem: CMDP, search: Search) -> Array:
+def mixed_policy(problem: CMDP, search: ColumnSearch) -> Array:
     """The one policy that earns what the mixture does: it has the mixture's occupancy measure."""
 
-    def add_heaviest(mixing: tuple[Array, Array]) -> tuple[Array, Array]:
-        visits, left = mixing
-        slot = jnp.argmax(left)
-        visits += left[slot] * criterion_of(problem).occupancy(search.policies[slot])
-        return visits, jnp.where(jnp.arange(len(left)) == slot, 0, left)
+    def add_heaviest(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        visits, remaining = carry
+        slot = jnp.argmax(remaining)
+        visits += remaining[slot] * criterion_of(problem).occupancy(search.policies[slot])
+        return visits, jnp.where(jnp.arange(len(remaining)) == slot, 0, remaining)
 
     start = jnp.zeros_like(problem.reward), search.master.weights
-    visits = lax.while_loop(lambda mixing: jnp.any(mixing[1] > 0), add_heaviest, start)[0]
+    visits = lax.while_loop(lambda carry: jnp.any(carry[1] > 0), add_heaviest, start)[0]
     return policy_of(visits, search.actions)

@@ -15,13 +15,14 @@ optimal, or the precision cannot settle such a test, the derivative is NaN.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.core.solution import Average, MixedSolution, Solution
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
@@ -50,58 +51,66 @@ def _held(solution: Solution, problem: CMDP, cost: Cost) -> _Held:
 
     if isinstance(solution, MixedSolution) and solution.mixture:
         tables = jax.nn.one_hot(solution.mixture.actions, problem.num_actions, dtype=float)
-        each = jax.vmap(evaluate)(tables)[0]
-        totals, alternatives = solution.mixture.weights @ each, each[None]
+        by_policy = jax.vmap(evaluate)(tables)[0]
+        totals = solution.mixture.weights @ by_policy
+        alternatives = by_policy[None]
     else:
         totals, values = evaluate(solution.policy)
         alternatives = values.reshape(-1, *values.shape[-2:])
-    scaled, at = ScaledCost.of(problem, cost), solution.relaxation
+    scaled = ScaledCost.of(problem, cost)
+    relaxation = solution.relaxation
     bounds = jnp.asarray(constraints_of(problem).bounds)
-    return _Held(totals, alternatives, bounds, scaled.value(at), scaled.gradient(at))
+    return _Held(
+        totals, alternatives, bounds, scaled.value(relaxation), scaled.gradient(relaxation)
+    )
 
 
 def _in_use(solution: Solution, problem: CMDP) -> tuple[Array, Array]:
-    """The chances by (choice, alternative), and how often each choice is met."""
+    """The probabilities by (choice, alternative), and how often each choice is met."""
     if isinstance(solution, MixedSolution) and solution.mixture:
         return jnp.asarray(solution.mixture.weights)[None], jnp.ones((1, 1))
     visits = occupancy_measure(problem, solution.policy).reshape(-1, problem.num_actions)
     return solution.policy.reshape(visits.shape), jnp.sum(visits, axis=1, keepdims=True)
 
 
-def tangent_of(solution: Solution, inputs: tuple[CMDP, Cost], changes: tuple[Any, Any]) -> Solution:
+def tangent_of(
+    solution: Solution, inputs: tuple[CMDP, Cost], changes: tuple[CMDP, Cost]
+) -> Solution:
     """The solution's derivative along `changes` of the problem and the cost."""
     with jax.default_matmul_precision("highest"):
-        held, moved = jax.jvp(lambda *at: _held(solution, *at), inputs, changes)
+        held, tangents = jax.jvp(
+            lambda problem, cost: _held(solution, problem, cost), inputs, changes
+        )
         active = _active(solution, inputs[0], held)
-        shift, multiplier, relaxation, chances = _response(solution, inputs, active, moved)
-        objective = with_reward(solution.multiplier) @ moved.totals - moved.cost
-        objective -= solution.multiplier @ moved.bounds
-        paid = moved.cost + held.slopes @ relaxation
-        reward = moved.totals[0] - solution.multiplier @ shift
+        shift, multiplier, relaxation, probabilities = _response(solution, inputs, active, tangents)
+        objective = with_reward(solution.multiplier) @ tangents.totals - tangents.cost
+        objective -= solution.multiplier @ tangents.bounds
+        cost_tangent = tangents.cost + held.slopes @ relaxation
+        reward = tangents.totals[0] - solution.multiplier @ shift
     signs = constraints_of(inputs[0]).signs
     fields = {
         "objective": objective,
         "reward_value": reward,
-        "constraint_values": signs * (moved.totals[1:] + shift),
-        "relaxed_thresholds": signs * (moved.bounds + relaxation),
+        "constraint_values": signs * (tangents.totals[1:] + shift),
+        "relaxed_thresholds": signs * (tangents.bounds + relaxation),
         "multiplier": multiplier,
         **dict.fromkeys(("relaxation", "relaxation_min", "relaxation_max"), relaxation),
     }
     defined = jnp.where(solution.is_optimal & active.is_clear, 1.0, jnp.nan)
-    fields, chances = jax.tree.map(lambda value: defined * value, (fields, chances))
+    fields, probabilities = jax.tree.map(lambda value: defined * value, (fields, probabilities))
     zero = jax.tree.map(_zero_tangent, solution)
     if isinstance(solution, MixedSolution):
-        fields["mixture"] = zero.mixture._replace(weights=chances[0])
+        fields["mixture"] = zero.mixture._replace(weights=probabilities[0])
     else:
-        fields["policy"] = chances.reshape(solution.policy.shape)
+        fields["policy"] = probabilities.reshape(solution.policy.shape)
     if solution.average:
-        shared = {f.name for f in dataclasses.fields(Average)} & fields.keys()
-        own = {name: fields[name] for name in shared}
-        fields["average"] = dataclasses.replace(zero.average, cost=paid, **own)
+        shared = {field.name for field in dataclasses.fields(Average)} & fields.keys()
+        averaged = {name: fields[name] for name in shared}
+        fields["average"] = dataclasses.replace(zero.average, cost=cost_tangent, **averaged)
     return dataclasses.replace(zero, **fields)
 
 
-def _zero_tangent(leaf: Array) -> Any:
+def _zero_tangent(leaf: Array) -> AnyArray:
     is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
     return jnp.zeros_like(leaf) if is_float else np.zeros(leaf.shape, jax.dtypes.float0)
 
@@ -120,22 +129,25 @@ class _Active(NamedTuple):
     is_clear: Array  # () whether the precision can tell all this
 
 
-def _over(likeliest: Array, values: Array) -> Array:
+def _advantage_over(likeliest: Array, values: Array) -> Array:
     return values - jnp.sum(jnp.where(likeliest[..., None], values, 0), axis=1, keepdims=True)
 
 
 def _active(solution: Solution, problem: CMDP, held: _Held) -> _Active:
-    (chances, visits), eps = _in_use(solution, problem), epsilon()
-    multiplier, weights = solution.multiplier, with_reward(solution.multiplier)
+    probabilities, visits = _in_use(solution, problem)
+    eps = epsilon()
+    multiplier = solution.multiplier
+    weights = with_reward(solution.multiplier)
     sizes = jnp.maximum(abs(held.totals[1:]), abs(held.bounds))
     size = abs(held.totals[0]) + abs(held.cost) + multiplier @ sizes
 
-    taken = (chances > 0) & (visits > 0)
-    likeliest = jax.nn.one_hot(chances.argmax(axis=1), chances.shape[1], dtype=bool)
-    advantages = jnp.where(taken[..., None], _over(likeliest, held.alternatives), 0)
+    taken = (probabilities > 0) & (visits > 0)
+    likeliest = jax.nn.one_hot(probabilities.argmax(axis=1), probabilities.shape[1], dtype=bool)
+    advantages = jnp.where(taken[..., None], _advantage_over(likeliest, held.alternatives), 0)
     noise = 32 * eps * (abs(held.alternatives) + abs(held.alternatives - advantages))
     advantages = jnp.where(abs(advantages) > noise, advantages, 0)
-    loss, terms = abs(advantages @ weights), abs(advantages) @ weights
+    loss = abs(advantages @ weights)
+    terms = abs(advantages) @ weights
     used = taken & ~likeliest & (loss <= eps**0.4 * terms + noise @ weights)
     effects = jnp.where(used[..., None], advantages[..., 1:], 0)
 
@@ -145,10 +157,10 @@ def _active(solution: Solution, problem: CMDP, held: _Held) -> _Active:
     # A price on a limit with room to spare is harmless only if it moves no action's value.
     stray = abs(held.alternatives[..., 1:]) @ jnp.where(has_room, multiplier, 0)
     is_priced = (stray > eps**0.4 * (abs(held.alternatives) @ weights + size)) & (visits > 0)
-    rare = chances <= eps**0.5
+    rare = probabilities <= eps**0.5
     is_lossy = taken & ~likeliest & ~used & ~rare
-    is_blurred = used & (terms > 0) & (noise @ weights > terms / 8)
-    is_clear = ~jnp.any(is_priced | is_lossy | is_blurred)
+    is_unresolved = used & (terms > 0) & (noise @ weights > terms / 8)
+    is_clear = ~jnp.any(is_priced | is_lossy | is_unresolved)
     sizes = jnp.append(size, sizes)
     return _Active(used, rare, likeliest, visits, effects, tight, loosened, sizes, is_clear)
 
@@ -158,49 +170,53 @@ def _or_one(size: Array) -> Array:
 
 
 def _response(
-    solution: Solution, inputs: tuple[CMDP, Cost], active: _Active, moved: _Held
+    solution: Solution, inputs: tuple[CMDP, Cost], active: _Active, tangents: _Held
 ) -> tuple[Array, Array, Array, Array]:
-    """The changes in the limits' totals that the alternatives make, in λ, ξ and the chances."""
-    count, used = len(moved.bounds), active.used
+    """The changes in the limits' totals that the alternatives make, in λ, ξ and the policy."""
+    count = len(tangents.bounds)
+    used = active.used
     if not count:
-        return moved.bounds, moved.bounds, moved.bounds, jnp.zeros(used.shape)
+        return tangents.bounds, tangents.bounds, tangents.bounds, jnp.zeros(used.shape)
     # Totals are in units of the most that an alternative moves them, and prices in the objective's.
     effects = active.effects.reshape(-1, count)
     most = abs(effects).max(axis=0)
     units = _or_one(jnp.where(most > 0, most, active.sizes[1:]))
     prices = _or_one(jnp.maximum(active.sizes[0], solution.multiplier @ units)) / units
-    lengths = _or_one(abs(effects / units[None]).max(axis=1))
+    row_norms = _or_one(abs(effects / units[None]).max(axis=1))
     # Where a change cannot keep every tie, those of rare alternatives are the ones to break.
-    lengths /= jnp.where(active.rare.ravel(), epsilon() ** 0.25, 1)
-    effects = effects / units[None] / lengths[:, None]
+    row_norms /= jnp.where(active.rare.ravel(), epsilon() ** 0.25, 1)
+    effects = effects / units[None] / row_norms[:, None]
     # Unlike an SVD, the pseudo-inverse has a derivative, which second derivatives need.
     inverse = jnp.linalg.pinv(effects, rtol=4 * epsilon() ** 0.5)
-    spanned, eye = inverse @ effects, jnp.eye(count)
-    untied = _over(active.likeliest, moved.alternatives) @ with_reward(solution.multiplier)
-    untied = jnp.where(used, untied, 0).ravel() / lengths
+    spanned = inverse @ effects
+    eye = jnp.eye(count)
+    advantage_tangents = _advantage_over(active.likeliest, tangents.alternatives)
+    untied = advantage_tangents @ with_reward(solution.multiplier)
+    untied = jnp.where(used, untied, 0).ravel() / row_norms
 
-    scaled, tight = ScaledCost.of(*inputs), active.tight.astype(float)
+    scaled = ScaledCost.of(*inputs)
+    tight = active.tight.astype(float)
     pinned = np.array(scaled.hard) | (scaled.has_kink & ~active.loosened)
     free = 1 - jnp.asarray(pinned, float)
-    bends = jax.hessian(scaled.value)(solution.relaxation) * units[None] / prices[:, None]
+    hessian = jax.hessian(scaled.value)(solution.relaxation) * units[None] / prices[:, None]
     # With no price on loosening, a limit with room to spare leaves ξ free. It then stays at 0.
-    free *= jnp.maximum(tight, jnp.any(bends != 0, axis=1).astype(float))
+    free *= jnp.maximum(tight, jnp.any(hessian != 0, axis=1).astype(float))
     matrix = jnp.block(
         [
             [eye - spanned, spanned, 0 * eye],
             [jnp.diag(tight), jnp.diag(1 - tight), -jnp.diag(tight)],
-            [0 * eye, jnp.diag(free), free[:, None] * bends + jnp.diag(1 - free)],
+            [0 * eye, jnp.diag(free), free[:, None] * hessian + jnp.diag(1 - free)],
         ]
     )
     rhs = [
         -(inverse @ untied) / (prices * units),
-        tight * (moved.bounds - moved.totals[1:]) / units,
-        -free * moved.slopes / prices,
+        tight * (tangents.bounds - tangents.totals[1:]) / units,
+        -free * tangents.slopes / prices,
     ]
     rows = jnp.maximum(jnp.max(abs(matrix), axis=1), 1)
     solver = jnp.linalg.pinv(matrix / rows[:, None], rtol=1e3 * epsilon())
     shift, multiplier, relaxation = jnp.split(solver @ (jnp.concatenate(rhs) / rows), 3)
-    uses = jnp.where(used, (shift @ inverse / lengths).reshape(used.shape), 0)
+    uses = jnp.where(used, (shift @ inverse / row_norms).reshape(used.shape), 0)
     uses -= jnp.where(active.likeliest, uses.sum(axis=1, keepdims=True), 0)
-    chances = uses / jnp.where(active.visits > 0, active.visits, 1)
-    return shift * units, multiplier * prices, relaxation * units, chances
+    probabilities = uses / jnp.where(active.visits > 0, active.visits, 1)
+    return shift * units, multiplier * prices, relaxation * units, probabilities

@@ -13,8 +13,10 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of, unserved
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import constraints_of, footprint_of, is_compiled
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 _ENGINES = ("auto", "host", "jax")
 
@@ -46,8 +48,10 @@ def _host_solver(exact: "Exact", problem: CMDP, runs: int | None) -> HostSolver 
     footprint = footprint_of(problem)
     batches_well = footprint.is_small and not footprint.iterates
     batches_well &= len(constraints_of(problem)) <= _MOST_BATCHED_LIMITS
-    wins = runs is not None and (runs < _MANY_RUNS or not batches_well)
-    return HostSolver() if exact.engine == "host" or (exact.engine == "auto" and wins) else None
+    host_is_faster = runs is not None and (runs < _MANY_RUNS or not batches_well)
+    if exact.engine == "host" or (exact.engine == "auto" and host_is_faster):
+        return HostSolver()
+    return None
 
 
 @pytree
@@ -81,7 +85,7 @@ class Exact:
         criteria=tuple(ASKED_BY),
     )
 
-    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
+    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
         search = generate_columns(problem, cost, tolerance_of(self))
         relaxation = search.master.relaxation
@@ -89,15 +93,15 @@ class Exact:
             # Tightening gains nothing, though at α = 0 it also costs nothing.
             relaxation = jnp.minimum(relaxation, 0)
         return _State(
-            mixed_policy(problem, search),
-            cost.project(relaxation),
-            jnp.maximum(search.master.duals[1:], 0),
-            search.values,
-            search.rounds,
+            policy=mixed_policy(problem, search),
+            relaxation=cost.project(relaxation),
+            multiplier=jnp.maximum(search.master.duals[1:], 0),
+            warm_start=search.values,
+            evaluations=search.rounds,
         )
 
     # The loop uses neither of these. They let a loop written by hand treat all algorithms alike.
     steps = 0
 
-    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
         return state

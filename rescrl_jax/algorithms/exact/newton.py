@@ -3,7 +3,7 @@
 With W the columns and H the curvature of h, it finds changes of w, ξ, s and the duals y such that
 
     Wᵀy = force on w,    −H·ξ − λ = force on ξ,    −λ = force on s     for the free variables
-    W·w − ξ − s = wanted                                               with the others unchanged
+    W·w − ξ − s = target                                               with the others unchanged
 
 where λ is all of y but its first entry. Little of that needs a factorisation. At most m + 1 weights
 are free, and a free s takes up whatever its equation leaves, so 3m + 2 unknowns remain. If H is
@@ -32,68 +32,83 @@ def diagonal(matrix: Array) -> Array:
 
 
 def solve_move(
-    columns: Array, hessian: Array, free: Parts, force: Parts, wanted: Array
+    columns: Array, hessian: Array, free: Parts, force: Parts, target: Array
 ) -> tuple[Parts, Array]:
     """The changes of the variables and of the duals. `columns` is (slot, 1 + m)."""
-    (mixing, relaxing, spare), (on_weights, on_relaxation, on_surplus) = free, force
-    place, slots, used = _pack(mixing, len(wanted))
+    free_weights, free_relaxation, free_surplus = free
+    on_weights, on_relaxation, on_surplus = force
+    position, slots, used = _pack(free_weights, len(target))
     basis = jnp.where(used[:, None], columns[slots], 0)
-    forces = [jnp.where(used, on_weights[slots], 0), jnp.where(relaxing, on_relaxation, 0)]
-    system = _System(basis, used, relaxing, spare, [*forces, on_surplus], wanted)
-    packed, relaxation, duals = (_separable if hessian.ndim == 1 else _coupled)(system, hessian)
-    surplus = jnp.where(spare, times(basis[:, 1:].T, packed) - relaxation - wanted[1:], 0)
-    weights = jnp.where(mixing, packed[jnp.minimum(place, len(wanted) - 1)], 0)
+    forces = [jnp.where(used, on_weights[slots], 0), jnp.where(free_relaxation, on_relaxation, 0)]
+    system = _KKTSystem(basis, used, free_relaxation, free_surplus, [*forces, on_surplus], target)
+    solve = _separable if hessian.ndim == 1 else _coupled
+    packed, relaxation, duals = solve(system, hessian)
+    surplus = jnp.where(free_surplus, times(basis[:, 1:].T, packed) - relaxation - target[1:], 0)
+    weights = jnp.where(free_weights, packed[jnp.minimum(position, len(target) - 1)], 0)
     return [weights, relaxation, surplus], duals
 
 
-class _System(NamedTuple):
+class _KKTSystem(NamedTuple):
     basis: Array  # (1 + m, 1 + m) the free columns, and then rows of 0
     used: Array  # (1 + m,) the rows that hold a column
-    relaxing: Array  # (m,) ξ is free
-    spare: Array  # (m,) s is free
+    free_relaxation: Array  # (m,) ξ is free
+    free_surplus: Array  # (m,) s is free
     force: Parts
-    wanted: Array
+    target: Array
 
     def blocks(self) -> tuple[Array, Array]:
         """What the weights add to their own equations, and to those that no s takes up."""
         unused = jnp.diag(jnp.where(self.used, 0, 1).astype(self.basis.dtype))
-        return unused, jnp.where(jnp.pad(self.spare, (1, 0))[:, None], 0, self.basis.T)
+        return unused, jnp.where(jnp.pad(self.free_surplus, (1, 0))[:, None], 0, self.basis.T)
 
-    def targets(self, on_spare: Array) -> Array:
-        return jnp.concatenate([self.wanted[:1], jnp.where(self.spare, on_spare, self.wanted[1:])])
+    def targets(self, where_slack: Array) -> Array:
+        by_constraint = jnp.where(self.free_surplus, where_slack, self.target[1:])
+        return jnp.concatenate([self.target[:1], by_constraint])
 
 
-def _separable(system: _System, bend: Array) -> tuple[Array, Array, Array]:
-    """Each constraint has one unknown z. Its ξ changes by reach·z, and λ by −(response·z + force).
+def _separable(system: _KKTSystem, curvature: Array) -> tuple[Array, Array, Array]:
+    """For a diagonal H, where each constraint has one unknown z.
 
+    Its ξ changes by relaxation_rate·z, and its λ by −(multiplier_rate·z + force).
     Where h is steep, z is in λ's units, so that ξ is not a small difference of large numbers.
     """
-    basis, (on_weights, offset, on_surplus) = system.basis, system.force
-    reach = jnp.where(system.relaxing, 1 / jnp.maximum(bend, 1), 0)
-    response = jnp.where(system.relaxing, bend * reach, 1)
+    basis = system.basis
+    on_weights, offset, on_surplus = system.force
+    relaxation_rate = jnp.where(system.free_relaxation, 1 / jnp.maximum(curvature, 1), 0)
+    multiplier_rate = jnp.where(system.free_relaxation, curvature * relaxation_rate, 1)
     unused, tight = system.blocks()
-    own = jnp.diag(jnp.pad(jnp.where(system.spare, response, -reach), (1, 0)))
-    felt = basis * jnp.pad(response, (1, 0), constant_values=1)[None]
+    rates = jnp.where(system.free_surplus, multiplier_rate, -relaxation_rate)
+    diagonal_block = jnp.diag(jnp.pad(rates, (1, 0)))
+    dual_block = basis * jnp.pad(multiplier_rate, (1, 0), constant_values=1)[None]
     rhs = [-on_weights - times(basis[:, 1:], offset), system.targets(on_surplus - offset)]
-    answer = solve_pivoted(jnp.block([[unused, felt], [tight, own]]), jnp.concatenate(rhs))
-    packed, first, unknowns = jnp.split(answer, [len(basis), len(basis) + 1])
-    return packed, reach * unknowns, -jnp.concatenate([first, response * unknowns + offset])
+    matrix = jnp.block([[unused, dual_block], [tight, diagonal_block]])
+    solution = solve_pivoted(matrix, jnp.concatenate(rhs))
+    packed, first, unknowns = jnp.split(solution, [len(basis), len(basis) + 1])
+    relaxation = relaxation_rate * unknowns
+    duals = -jnp.concatenate([first, multiplier_rate * unknowns + offset])
+    return packed, relaxation, duals
 
 
-def _coupled(system: _System, hessian: Array) -> tuple[Array, Array, Array]:
+def _coupled(system: _KKTSystem, hessian: Array) -> tuple[Array, Array, Array]:
     """Both ξ and λ are unknowns. A nearly singular H would give λ only to the rounding of H·ξ."""
-    basis, (on_weights, on_relaxation, on_surplus) = system.basis, system.force
-    rows, relaxing = len(basis), system.relaxing
+    basis = system.basis
+    on_weights, on_relaxation, on_surplus = system.force
+    rows = len(basis)
+    free_relaxation = system.free_relaxation
     unused, tight = system.blocks()
     eye = np.eye(rows - 1, dtype=basis.dtype)
-    bends = jnp.where(relaxing[:, None] & relaxing[None], hessian, eye)
-    link = jnp.pad(jnp.where(relaxing[None], -eye, 0), ((1, 0), (0, 0)))
-    spare = jnp.pad(system.spare, (1, 0))
+    free_hessian = jnp.where(free_relaxation[:, None] & free_relaxation[None], hessian, eye)
+    coupling = jnp.pad(jnp.where(free_relaxation[None], -eye, 0), ((1, 0), (0, 0)))
+    free_surplus = jnp.pad(system.free_surplus, (1, 0))
     matrix = jnp.block(
         [
-            [unused, jnp.zeros_like(link), basis],
-            [jnp.zeros_like(link.T), bends, link.T],
-            [tight, jnp.where(spare[:, None], 0, link), jnp.diag(spare.astype(basis.dtype))],
+            [unused, jnp.zeros_like(coupling), basis],
+            [jnp.zeros_like(coupling.T), free_hessian, coupling.T],
+            [
+                tight,
+                jnp.where(free_surplus[:, None], 0, coupling),
+                jnp.diag(free_surplus.astype(basis.dtype)),
+            ],
         ]
     )
     rhs = jnp.concatenate([-on_weights, -on_relaxation, system.targets(on_surplus)])
@@ -102,12 +117,12 @@ def _coupled(system: _System, hessian: Array) -> tuple[Array, Array, Array]:
 
 
 def _pack(chosen: Array, size: int) -> tuple[Array, Array, Array]:
-    """Line up the chosen slots in `size` places, so that no shape depends on their number.
+    """Line up the chosen slots in `size` positions, so that no shape depends on their number.
 
-    Gives each slot's place, each place's slot, and which places are used.
+    Gives each slot's position, each position's slot, and which positions are used.
     """
     earlier = np.tri(len(chosen), k=-1, dtype=bool).T & chosen[:, None]
-    place = total(earlier.astype(jnp.int32))
-    found = chosen[None] & (place[None] == np.arange(size, dtype=np.int32)[:, None])
+    position = total(earlier.astype(jnp.int32))
+    found = chosen[None] & (position[None] == np.arange(size, dtype=np.int32)[:, None])
     slots = jnp.max(jnp.where(found, np.arange(len(chosen), dtype=np.int32)[None], -1), axis=1)
-    return place, jnp.maximum(slots, 0), slots >= 0
+    return position, jnp.maximum(slots, 0), slots >= 0

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import constraints_of, footprint_of, meaning_of, shares_model
 from rescrl_jax.model.scaled_cost import ScaledCost
 
+if TYPE_CHECKING:
+    from rescrl_jax.algorithms.exact.method import Exact
+
 _TOLERANCE = 1e-9
 _THREADED_STATES = 1000  # from which a dense factorisation gains from every core
 
@@ -36,22 +39,30 @@ class HostSolver:
         self._problem: CMDP | None = None
 
     def __call__(
-        self, problem: CMDP, cost: Cost, exact: Any, dtype: np.dtype, watch: Callable[[float], None]
+        self,
+        problem: CMDP,
+        cost: Cost,
+        exact: "Exact",
+        dtype: np.dtype,
+        watch: Callable[[float], None],
     ) -> Solution:
         is_dense = footprint_of(problem).kind == "dense" and problem.num_states >= _THREADED_STATES
         threads = contextlib.nullcontext() if is_dense else one_blas_thread()
         # An overflow, or a step that fails, ends in a status that says so.
         with np.errstate(all="ignore"), threads, explaining_endless(problem):
             if self._problem is None or not shares_model(problem, self._problem):
-                self._search, self._problem = Search(meaning_of(problem).on_host()), problem
-            bounds, signals = constraints_of(problem).bounds, meaning_of(problem).signals
+                self._search = Search(meaning_of(problem).on_host())
+                self._problem = problem
+            bounds = constraints_of(problem).bounds
+            signals = meaning_of(problem).signals
             goal = Goal(
                 ScaledCost.of(problem, cost),
                 bounds,
                 shortfall_units(signals, bounds) if 0 in bounds else abs(bounds),
                 _TOLERANCE if exact.tolerance is None else float(exact.tolerance),
             )
-            model, before = self._search.model, self._search.pool.evaluations
+            model = self._search.model
+            evaluations_before = self._search.pool.evaluations
             answer, evidence, verdict = self._best_answer(goal, watch)
             if dtype != np.float64:
                 verdict = self._after_rounding(goal, answer, evidence, verdict, dtype)
@@ -61,13 +72,15 @@ class HostSolver:
         table = np.full_like(answer.table, np.nan) if answer.needs_mixture else answer.table
         point = table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
         solution = solution_of(problem, point, evidence.totals.values, verdict)
-        evaluations: Any = np.int32(self._search.pool.evaluations - before)
+        evaluations: Any = np.int32(self._search.pool.evaluations - evaluations_before)
         solution = dataclasses.replace(solution, steps_taken=evaluations)
         if mixture:
             return MixedSolution.of(solution, mixture)
         return with_mixture(solution, functools.partial(mixture_of, problem, answer.table))
 
-    def _best_answer(self, goal: Goal, watch: Any) -> tuple[Answer, Evidence, Verdict]:
+    def _best_answer(
+        self, goal: Goal, watch: Callable[[float], None]
+    ) -> tuple[Answer, Evidence, Verdict]:
         judged = []
         for answer in self._candidates(goal, watch):
             relaxation = goal.cost.project(answer.relaxation)
@@ -88,21 +101,21 @@ class HostSolver:
                 judged.append((answer, evidence, verdict))
                 if verdict.status in (Status.CONVERGED, Status.INFEASIBLE):
                     return judged[-1]
-        return min(judged, key=lambda each: _badness(goal, each[1], each[2]))
+        return min(judged, key=lambda entry: _badness(goal, evidence=entry[1], verdict=entry[2]))
 
-    def _candidates(self, goal: Goal, watch: Any) -> Iterator[Answer]:
-        is_kinked = goal.cost.has_kink and not goal.hard.all()
+    def _candidates(self, goal: Goal, watch: Callable[[float], None]) -> Iterator[Answer]:
+        may_aim_inside = goal.cost.has_kink and not goal.hard.all()
         for answer in self._search.answers(goal, watch):
             yield answer
             # A hard limit of 0 is met at any higher price too. That breaks a tie with actions that
             # miss it, whose rounding would swamp an objective near 0.
-            if (
-                unused := goal.hard & (goal.bounds == 0) & (answer.followed.totals.sizes[1:] == 0)
-            ).any():
+            unused = goal.hard & (goal.bounds == 0) & (answer.followed.totals.sizes[1:] == 0)
+            if unused.any():
                 yield answer._replace(multiplier=answer.multiplier * (1 + 1e-6 * unused))
-            if is_kinked:
+            if may_aim_inside:
                 # A steep linear cost charges dearly for a miss that is rounding. So aim inside.
-                is_kinked, totals = False, answer.followed.totals
+                may_aim_inside = False
+                totals = answer.followed.totals
                 margins = 1.5 * (totals.rounding + totals.unsolved)[1:] * ~goal.hard
                 margins += np.clip(goal.bounds - totals.values[1:], 0, margins)
                 inside = dataclasses.replace(goal, bounds=goal.bounds + margins)
@@ -113,11 +126,12 @@ class HostSolver:
         self, goal: Goal, answer: Answer, evidence: Evidence, verdict: Verdict, dtype: np.dtype
     ) -> Verdict:
         """Widen the gap to cover the policy and the objective as a shorter float holds them."""
-        rounded, own = answer.table.astype(dtype).astype(float), evidence.totals
-        shift = np.finfo(dtype).eps * own.sizes * answer.needs_mixture
+        rounded = answer.table.astype(dtype).astype(float)
+        unrounded = evidence.totals
+        shift = np.finfo(dtype).eps * unrounded.sizes * answer.needs_mixture
         if not answer.needs_mixture and (rounded != answer.table).any():
             moved = self._search.model.follow(table_of(rounded, rounded), answer.policy).totals
-            shift = 1.01 * abs(moved.values - own.values) + moved.unsolved
+            shift = 1.01 * abs(moved.values - unrounded.values) + moved.unsolved
         totals = evidence.totals._replace(unsolved=evidence.totals.unsolved + shift)
         relaxation = goal.cost.project(answer.relaxation)
         gap = judge(evidence._replace(totals=totals), goal.cost, relaxation, goal.tolerance).gap
@@ -135,16 +149,18 @@ def _badness(goal: Goal, evidence: Evidence, verdict: Verdict) -> tuple[bool, fl
 def mixture_of(problem: CMDP, table: np.ndarray) -> Mixture:
     """A table's flows, where any table's can be mixed from deterministic policies."""
     model = meaning_of(problem).on_host()
-    program, pairs = model.program, model.program.available()[0]
-    places = program.steps_of(pairs, np.ones(len(pairs)))[0]
-    chances, visits = table.ravel()[places], model.visits_of(table).ravel()
-    likeliest = Vertex.of(program, np.zeros(program.states, int), pairs, chances)
-    used = np.flatnonzero((chances > 0) & (chances < 1))
-    flows = chances[used] * visits[places[used] // table.shape[-1]]
+    program = model.program
+    pairs = program.available()[0]
+    flat_indices = program.steps_of(pairs, np.ones(len(pairs)))[0]
+    probabilities = table.ravel()[flat_indices]
+    visits = model.visits_of(table).ravel()
+    likeliest = Vertex.of(program, np.zeros(program.states, int), pairs, probabilities)
+    used = np.flatnonzero((probabilities > 0) & (probabilities < 1))
+    flows = probabilities[used] * visits[flat_indices[used] // table.shape[-1]]
     members = Vertex(program, likeliest.choice, pairs[used], flows).peeled() or []
-    weights, choices = zip(*sorted(members, key=lambda own: -own[0]), strict=True)
+    weights, choices = zip(*sorted(members, key=lambda member: -member[0]), strict=True)
     actions = np.tile(table.argmax(axis=-1).ravel().astype(np.int32), (len(weights), 1))
-    for own, choice in zip(actions, choices, strict=True):
+    for policy, choice in zip(actions, choices, strict=True):
         state, action = np.divmod(program.steps_of(choice, choice)[0], table.shape[-1])
-        own[state] = action
+        policy[state] = action
     return Mixture(np.array(weights), actions.reshape(-1, *table.shape[:-1]))

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from rescrl_jax.algorithms.settings import optax_promotion
+from rescrl_jax.aliases import AnyArray, PyTree
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import STATIC
 from rescrl_jax.model import checks
@@ -89,22 +91,24 @@ class ResilientDuals:
         count = checks.whole(num_constraints, "num_constraints")
         if self.names is not None and len(set(self.names)) != count:
             raise ValueError(f"names is {self.names}, but must be {count} different names")
-        checks.positive(self._each("relaxation_step", count), "relaxation_step")
+        checks.positive(self._by_constraint("relaxation_step", count), "relaxation_step")
         for name in ("proportional", "optimistic", "max_multiplier"):
-            self._each(name, count)
+            self._by_constraint(name, count)
         self._cost(count)
         self._is_hard(count)
         zeros = jnp.zeros(count)
         state = first_optimizer_state(self.optimizer, zeros)
-        return DualState(
-            zeros, zeros, _Memory(state, zeros, zeros, zeros) if self._remembers else state
-        )
+        if self._has_memory:
+            return DualState(zeros, zeros, _Memory(state, zeros, zeros, zeros))
+        return DualState(zeros, zeros, state)
 
-    def named(self, values: Any) -> dict[str, float]:
+    def named(self, values: AnyArray) -> dict[str, float]:
         """One of the state's arrays as plain numbers by name, as for a log."""
         return dict(zip(self._names(len(values)), np.asarray(values).tolist(), strict=True))
 
-    def step(self, state: DualState, slack: Any) -> DualState:
+    def step(
+        self, state: DualState, slack: ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
+    ) -> DualState:
         """Move on, given the measured Vg: positive where a constraint is met.
 
         A slack that is NaN or infinite is an error. Under `jax.jit` or `jax.vmap`, which cannot
@@ -112,7 +116,8 @@ class ResilientDuals:
         """
         count = len(state.multiplier)
         if isinstance(slack, Mapping):
-            given = checks.by_constraint(slack, names := self._names(count), "slack")
+            names = self._names(count)
+            given = checks.by_constraint(slack, names, "slack")
             if len(given) < count:
                 raise ValueError(f"slack has no value for {min(set(names) - set(slack))!r}")
             slack = [given[i] for i in range(count)]
@@ -123,47 +128,49 @@ class ResilientDuals:
         checks.require(measured, slack, "slack", "finite")
         # The optimiser must never see a NaN, which clipping by norm would spread to the others.
         gradient = jnp.where(measured, slack - state.relaxation, 0)
-        multiplier, memory = self._priced(state, gradient)
+        multiplier, memory = self._multiplier_step(state, gradient)
         multiplier = jnp.where(measured, multiplier, state.multiplier)
-        size = jnp.asarray(self._each("relaxation_step", count), slack.dtype)
+        size = jnp.asarray(self._by_constraint("relaxation_step", count), slack.dtype)
         # A hard constraint's box is a point, which a cost that couples the constraints must know.
-        bound = (np.where(self._is_hard(count), 0, np.inf).astype(slack.dtype),) * bool(self.hard)
-        relaxation = self._cost(count).prox(state.relaxation - size * multiplier, size, *bound)
+        bound = np.where(self._is_hard(count), 0, np.inf).astype(slack.dtype)
+        box = (bound,) if self.hard else ()
+        relaxation = self._cost(count).prox(state.relaxation - size * multiplier, size, *box)
         moved = DualState(relaxation.astype(slack.dtype), multiplier, memory)
         return jax.tree.map(functools.partial(_where_measured, measured), moved, state)
 
-    def _priced(self, state: DualState, gradient: Array) -> tuple[Array, Any]:
+    def _multiplier_step(self, state: DualState, gradient: Array) -> tuple[Array, Any]:
         """The next λ, and the next `optimizer_state`."""
-        zeros, memory = jnp.zeros_like(gradient), state.optimizer_state
-        if not self._remembers:
+        zeros = jnp.zeros_like(gradient)
+        memory = state.optimizer_state
+        if not self._has_memory:
             memory = _Memory(memory, state.multiplier, zeros, zeros)
-        gain, optimism, cap = (
-            jnp.asarray(
-                default if (own := self._each(name, len(zeros))) is None else own, zeros.dtype
-            )
-            for name, default in (
-                ("proportional", 0),
-                ("optimistic", 0),
-                ("max_multiplier", np.inf),
-            )
-        )
-        seen = gradient + optimism * memory.has_gradient * (gradient - memory.gradient)
+
+        def setting(name: str, default: float) -> Array:
+            value = self._by_constraint(name, len(zeros))
+            return jnp.asarray(default if value is None else value, zeros.dtype)
+
+        gain = setting("proportional", default=0)
+        optimism = setting("optimistic", default=0)
+        cap = setting("max_multiplier", default=np.inf)
+        extrapolated = gradient + optimism * memory.has_gradient * (gradient - memory.gradient)
         with optax_promotion():
-            updates, inner = self.optimizer.update(seen, memory.optimizer_state, memory.integral)
+            updates, inner = self.optimizer.update(
+                extrapolated, memory.optimizer_state, memory.integral
+            )
         integral = jnp.clip(optax.apply_updates(memory.integral, updates), 0, cap)
-        if not self._remembers:
+        if not self._has_memory:
             return integral, inner
         multiplier = jnp.clip(integral - gain * gradient, 0, cap)
         return multiplier, _Memory(inner, integral, gradient, zeros + 1)
 
     @property
-    def _remembers(self) -> bool:
+    def _has_memory(self) -> bool:
         return self.proportional is not None or self.optimistic is not None
 
     def _names(self, count: int) -> Sequence[str]:
         return self.names or [str(i) for i in range(count)]
 
-    def _each(self, name: str, count: int) -> Any:
+    def _by_constraint(self, name: str, count: int) -> Any:
         value = getattr(self, name)
         if name == "max_multiplier" and isinstance(value, Mapping):
             value = dict.fromkeys(self._names(count), np.finfo(np.float32).max) | dict(value)
@@ -171,11 +178,12 @@ class ResilientDuals:
 
     def _is_hard(self, count: int) -> np.ndarray:
         names = self._names(count)
-        if self.hard and all(isinstance(own, bool | np.bool_) for own in self.hard):
+        if self.hard and all(isinstance(flag, bool | np.bool_) for flag in self.hard):
             return np.array(list(checks.by_constraint(self.hard, names, "hard").values()))
-        for own in self.hard:
-            if own not in names and (isinstance(own, bool | np.bool_) or own not in range(count)):
-                raise checks.unknown("constraint in hard:", own, names)
+        for constraint in self.hard:
+            is_index = not isinstance(constraint, bool | np.bool_) and constraint in range(count)
+            if constraint not in names and not is_index:
+                raise checks.unknown("constraint in hard:", constraint, names)
         return np.array([name in self.hard or i in self.hard for i, name in enumerate(names)], bool)
 
     def _cost(self, count: int) -> Any:
@@ -184,7 +192,7 @@ class ResilientDuals:
         return checked_cost(self.cost, self._names(count))
 
 
-def _where_measured(measured: Array, new: Any, old: Any) -> Array:
+def _where_measured(measured: Array, new: Array, old: Array) -> Array:
     """Keep the old entries of the constraints whose slack was not finite.
 
     What the constraints share, such as a count of steps, moves on if any slack was finite.
@@ -194,7 +202,9 @@ def _where_measured(measured: Array, new: Any, old: Any) -> Array:
     return jnp.where(jnp.any(measured), new, old)
 
 
-def first_optimizer_state(optimizer: Any, parameters: Any) -> Any:
+def first_optimizer_state(
+    optimizer: optax.GradientTransformation, parameters: PyTree
+) -> optax.OptState:
     """`optimizer.init(parameters)`, if it is an optimiser that needs only gradients."""
     if not hasattr(optimizer, "update"):
         raise ValueError("optimizer must be an optax optimiser, such as optax.sgd(0.01)")

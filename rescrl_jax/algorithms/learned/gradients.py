@@ -17,11 +17,10 @@ def exact_gradient(problem: CMDP, policy: Array, multiplier: Array) -> tuple[Arr
     values = evaluate_rows(problem, policy)
     q = values.lagrangian_action_values(multiplier)
     advantage = q - jnp.sum(policy * q, axis=1, keepdims=True)
-    visits = (
-        visits_of(problem, policy)
-        if is_sampled(problem)
-        else criterion_of(problem).occupancy(policy)
-    )
+    if is_sampled(problem):
+        visits = visits_of(problem, policy)
+    else:
+        visits = criterion_of(problem).occupancy(policy)
     return visits * advantage, values.slack
 
 
@@ -33,14 +32,20 @@ def sampled_gradient(
     That cuts at most γ^horizon·max|signal|/(1−γ) from a value. Each trajectory's baseline is the
     mean of the others', which is independent of it.
     """
-    criterion, bounds = criterion_of(problem), constraints_of(problem).bounds
+    criterion = criterion_of(problem)
+    bounds = constraints_of(problem).bounds
     horizon = criterion.trajectory_length(horizon)
     path = from_the_start(criterion, policy, key, trajectories, horizon)
     discounts = criterion.step_weights(horizon)
     earned = discounts[:, None, None] * earned_on(criterion, path, key)
-    mixed = jnp.sum(earned * with_reward(multiplier)[None, None], axis=-1)
-    _, to_go = lax.scan(lambda rest, now: (rest + now,) * 2, 0 * mixed[0], mixed, reverse=True)
+    lagrangian_rewards = jnp.sum(earned * with_reward(multiplier)[None, None], axis=-1)
+
+    def accumulate(later: Array, reward: Array) -> tuple[Array, Array]:
+        total = later + reward
+        return total, total
+
+    _, returns = lax.scan(accumulate, 0 * lagrangian_rewards[0], lagrangian_rewards, reverse=True)
     if trajectories > 1:
-        to_go -= (jnp.sum(to_go, axis=1, keepdims=True) - to_go) / (trajectories - 1)
-    weights = jnp.zeros_like(policy).at[path.pairs].add(to_go / trajectories)
+        returns -= (jnp.sum(returns, axis=1, keepdims=True) - returns) / (trajectories - 1)
+    weights = jnp.zeros_like(policy).at[path.pairs].add(returns / trajectories)
     return weights, jnp.sum(earned[..., 1:], axis=(0, 1)) / trajectories - bounds

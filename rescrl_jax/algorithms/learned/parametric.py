@@ -17,10 +17,13 @@ from rescrl_jax.algorithms.settings import (
     optax_promotion,
     with_checked_numbers,
 )
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
+from rescrl_jax.core.solution import Point
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -117,43 +120,55 @@ class ParametricPD:
         rates = ("learning_rate", "multiplier_learning_rate", "relaxation_step")
         return with_checked_numbers(self, *rates, "tolerance")
 
-    def init(self, problem: CMDP, cost: Any, key: Array | None) -> _State:
+    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
-        for_start, for_samples = jax.random.split(jax.random.PRNGKey(0) if key is None else key)
+        init_key, rollout_key = jax.random.split(jax.random.PRNGKey(0) if key is None else key)
         if self.policy is None:
             table = first_policy(problem, key)
             parameters = jnp.log(jnp.where(table > 0, table, 1))
         else:
-            parameters = self.policy.init(for_start, self.policy.features)
+            parameters = self.policy.init(init_key, self.policy.features)
         return _State(
             jax.nn.softmax(self._logits(problem, parameters)),
             parameters,
             first_optimizer_state(self.optimizer(self.learning_rate), parameters),
             self._duals(cost).init(len(constraints_of(problem))),
-            for_samples,
+            rollout_key,
         )
 
-    def start_from(self, problem: CMDP, cost: Any, key: Array | None, point: Any) -> _State:
+    def start_from(
+        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point
+    ) -> _State:
         if self.policy is not None:
             raise ValueError(
                 "a solution holds no parameters, so a FeaturePolicy cannot start from it"
             )
-        state, logits = self.init(problem, cost, key), jnp.log(jnp.maximum(point.policy, 1e-12))
+        state = self.init(problem, cost, key)
+        logits = jnp.log(jnp.maximum(point.policy, 1e-12))
         duals = state.duals._replace(relaxation=point.relaxation, multiplier=point.multiplier)
         return state._replace(policy=point.policy, parameters=logits, duals=duals)
 
-    def step(self, problem: CMDP, cost: Any, state: _State) -> _State:
+    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
-        key, at = state.key, (problem, state.policy, state.multiplier)
+        key = state.key
         if self.trajectories is None:
-            weights, slack = exact_gradient(*at)
+            weights, slack = exact_gradient(problem, state.policy, state.multiplier)
         else:
-            key, now = jax.random.split(key)
-            weights, slack = sampled_gradient(*at, now, int(self.trajectories), int(self.horizon))
+            key, step_key = jax.random.split(key)
+            weights, slack = sampled_gradient(
+                problem,
+                state.policy,
+                state.multiplier,
+                step_key,
+                trajectories=int(self.trajectories),
+                horizon=int(self.horizon),
+            )
         # The gradient of Σ W·log π in the logits, negated because optax descends.
-        downhill = state.policy * jnp.sum(weights, axis=1, keepdims=True) - weights
-        _, pull_back = jax.vjp(lambda at: self._logits(problem, at), state.parameters)
-        (gradient,) = pull_back(downhill)
+        logit_gradient = state.policy * jnp.sum(weights, axis=1, keepdims=True) - weights
+        _, pull_back = jax.vjp(
+            lambda parameters: self._logits(problem, parameters), state.parameters
+        )
+        (gradient,) = pull_back(logit_gradient)
         with optax_promotion():
             updates, optimizer_state = self.optimizer(self.learning_rate).update(
                 gradient, state.optimizer_state, state.parameters
@@ -167,10 +182,13 @@ class ParametricPD:
         optimizer = self.multiplier_optimizer(self.multiplier_learning_rate)
         return ResilientDuals(cost, optimizer, self.relaxation_step)
 
-    def _logits(self, problem: CMDP, parameters: Any) -> Array:
-        own = self.policy
-        logits = parameters if own is None else own.apply(parameters, own.features).astype(float)
-        steps, shape = problem.horizon or 1, problem.reward.shape
+    def _logits(self, problem: CMDP, parameters: PyTree) -> Array:
+        if self.policy is None:
+            logits = parameters
+        else:
+            logits = self.policy.apply(parameters, self.policy.features).astype(float)
+        steps = problem.horizon or 1
+        shape = problem.reward.shape
         each_step = (steps, shape[0] // steps, shape[1])
         if problem.horizon and logits.shape in (each_step, each_step[1:]):
             logits = jnp.broadcast_to(logits, each_step).reshape(shape)
