@@ -60,26 +60,30 @@ def compare(
     tuning, reported = _split(results, tuning_seeds)
     scores = _scores(tuning, bound, variable)
     steps, _, late = scores.data_vars.values()
+    # The fewest steps win, and the late distance breaks ties. The clip keeps ∞ for the others.
     chosen: Any = late.clip(max=1e300).where(steps == steps.min(axis), np.inf).argmin(axis)
     scores = scores if reported is tuning else _scores(reported, bound, variable)
     found = scores.isel({axis: chosen})
     order = sorted(found.dims, key=lambda name: name != "instance")
-    table = (
-        found.to_dataframe(order).reset_index()
-        if order
-        else found.expand_dims("row").to_dataframe()
-    )
+    if order:
+        table = found.to_dataframe(order).reset_index()
+    else:
+        table = found.expand_dims("row").to_dataframe()
     settings = [str(name) for name, coord in results.coords.items() if coord.dims == (axis,)]
-    for name in settings if "method" in table else ():
-        table[name] = table[name].mask([_lacks(method, name) for method in table["method"]])
+    if "method" in table:
+        for name in settings:
+            table[name] = table[name].mask([_lacks(method, name) for method in table["method"]])
     table = table[[*order, *settings, *found.data_vars]]
     return Comparison(reported.isel({axis: chosen}), table, bound, variable)
 
 
-def _split(results: "xarray.Dataset", seeds: Any) -> tuple["xarray.Dataset", "xarray.Dataset"]:
+def _split(
+    results: "xarray.Dataset", seeds: Iterable[int] | None
+) -> tuple["xarray.Dataset", "xarray.Dataset"]:
     if seeds is None:
         return results, results
-    seeds, swept = list(seeds), results["seed"].values
+    seeds = list(seeds)
+    swept = results["seed"].values
     if not seeds or not set(seeds) < set(swept):
         raise ValueError(
             f"tuning_seeds is {seeds}, but must be some, and not all, of the sweep's seeds"
@@ -91,8 +95,8 @@ def _scores(results: "xarray.Dataset", bound: float, variable: str) -> "xarray.D
     gaps = distance_of(results, variable)
     steps = settling_of(gaps, results, bound).step.fillna(np.inf)
     # A run that stopped early, or that is shorter than others, has no later records.
-    place = gaps.notnull().cumsum("step")
-    late = gaps.where(place > 0.8 * place.max("step")).fillna(-1).max("step")
+    record_number = gaps.notnull().cumsum("step")
+    late = gaps.where(record_number > 0.8 * record_number.max("step")).fillna(-1).max("step")
     late = late.where(late >= 0, np.inf)
     if "status" in results:
         late = late.where(results["status"] != "NONFINITE", np.inf)
@@ -111,7 +115,9 @@ def _lacks(method: str, setting: str) -> bool:
     """Whether this is a built-in method, and the setting one that only other methods have."""
 
     def has_it(entry: registry.Entry) -> bool:
-        return setting.partition(".")[0] in {x.name for x in dataclasses.fields(entry.load())}
+        return setting.partition(".")[0] in {
+            field.name for field in dataclasses.fields(entry.load())
+        }
 
     entry = registry.find(method)
     return entry is not None and not has_it(entry) and any(map(has_it, registry.ALGORITHMS))

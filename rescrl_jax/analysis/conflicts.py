@@ -1,6 +1,6 @@
 """Whether a problem's limits can be met together, and what stands in the way."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,10 +36,10 @@ def conflicts(problem: CMDP) -> Conflicts:
         raise ValueError("conflicts takes one CMDP, outside jax.jit and jax.vmap")
     require_an_end(problem)
     constraints = constraints_of(problem)
-    each = np.arange(len(constraints))
-    together = holding(problem, each >= 0)
+    indices = np.arange(len(constraints))
+    together = holding(problem, held=indices >= 0)
     best = [
-        sign * best_holding(problem, each != i, np.eye(1 + len(each))[1 + i])
+        sign * best_holding(problem, held=indices != i, goal=np.eye(1 + len(indices))[1 + i])
         for i, sign in enumerate(constraints.signs)
     ]
     status = Status.CONVERGED if together.status in OPTIMAL else Status(int(together.status))
@@ -47,12 +47,12 @@ def conflicts(problem: CMDP) -> Conflicts:
     return Conflicts(status, names, certified_value(together), np.array(best, float) + 0.0)
 
 
-def holding(problem: CMDP, held: np.ndarray, goal: Any = None) -> Solution:
+def holding(problem: CMDP, held: np.ndarray, goal: np.ndarray | None = None) -> Solution:
     """The best reward, or best mix of signals, with some limits hard and the rest left out."""
     return precisely(solve, with_only(problem, held, goal))
 
 
-def best_holding(problem: CMDP, held: np.ndarray, goal: Any = None) -> float:
+def best_holding(problem: CMDP, held: np.ndarray, goal: np.ndarray | None = None) -> float:
     """The value of that. In an episode it is infinite if only the others held a loop back."""
     try:
         return certified_value(holding(problem, held, goal))
@@ -69,6 +69,8 @@ def in_conflict(problem: CMDP, infeasible: Solution) -> tuple[str, ...]:
     """The limits that have a part in the proof, unless that part is only rounding."""
     multiplier = np.asarray(infeasible.multiplier)
     sizes = np.maximum(abs(constraints_of(problem).totals), abs(infeasible.constraint_values))
-    parts = multiplier * sizes
-    named = (multiplier > 0) & ((parts == 0) | (parts >= 1e-9 * parts.max()))
+    contributions = multiplier * sizes
+    named = (multiplier > 0) & (
+        (contributions == 0) | (contributions >= 1e-9 * contributions.max())
+    )
     return tuple(name for name, used in zip(problem.constraint_names, named, strict=True) if used)

@@ -38,15 +38,25 @@ def regrets(
     Multiply by T for the sums. With no feasible policy, the first is −∞.
     """
 
-    def both(problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None) -> Any:
-        recorded = {"record_every": record_every, "record_average": record_every is not None}
-        run: Any = solve(problem, cost, algorithm, average=True, key=key, **recorded)  # type: ignore[arg-type]
+    def optimum_and_average(
+        problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None
+    ) -> Any:
+        run: Any = solve(
+            problem,
+            cost,
+            algorithm,
+            average=True,
+            key=key,
+            record_every=record_every,
+            record_average=record_every is not None,
+        )
         mean = run.history.average if record_every and run.history.average else run.average
         return solve(problem, cost), mean
 
-    best, mean = precisely(both, problem, cost, algorithm, key)
-    limits, lead = constraints_of(problem), (None,) * np.ndim(mean.cost)
-    slack = limits.signs[lead] * mean.constraint_values - limits.bounds[lead]
+    best, mean = precisely(optimum_and_average, problem, cost, algorithm, key)
+    limits = constraints_of(problem)
+    record_axes = (None,) * np.ndim(mean.cost)
+    slack = limits.signs[record_axes] * mean.constraint_values - limits.bounds[record_axes]
     optimality = best.objective - (mean.reward_value - mean.cost)
     violation = (mean.relaxation - slack).clip(min=0).sum(axis=-1)
     found = (best.status != Status.NOT_CONVERGED.value) & (best.status != Status.NONFINITE.value)
@@ -54,4 +64,6 @@ def regrets(
         return Regrets(jnp.where(found, optimality, jnp.nan), violation)
     if not found:
         raise ArithmeticError(f"the optimum was not found: {Status(int(best.status)).advice}")
-    return Regrets(optimality, violation) if lead else Regrets(float(optimality), float(violation))
+    if record_axes:
+        return Regrets(optimality, violation)
+    return Regrets(float(optimality), float(violation))

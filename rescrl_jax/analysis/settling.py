@@ -48,7 +48,8 @@ def _may_have_hard_limits(results: "xarray.Dataset") -> "xarray.DataArray | bool
     if relaxation is None or "constraint" not in relaxation.dims:
         return True
     runs = set(relaxation.dims) - {"instance", "cost", "constraint"}
-    is_soft, is_present = (abs(relaxation) > 0).any(runs), relaxation.notnull().any(runs)
+    is_soft = (abs(relaxation) > 0).any(runs)
+    is_present = relaxation.notnull().any(runs)
     return (is_present & ~is_soft).any("constraint")
 
 

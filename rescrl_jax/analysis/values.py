@@ -4,17 +4,20 @@ These compute in float64 and return NumPy arrays. On traced input, as under `jax
 they compute in JAX's current precision and return JAX arrays.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from rescrl_jax.algorithms.exact.method import Exact
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.core.on_host import run_on_host
 from rescrl_jax.core.recording import Recording
+from rescrl_jax.core.solution import Solution
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import NoRelaxation
@@ -35,7 +38,7 @@ class PrimalValue(NamedTuple):
     status: np.ndarray  # (...) a `Status` code
 
 
-def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
+def precisely(function: Callable[..., Any], *arguments: object) -> Any:
     """`function(*arguments)`, in float64 and as NumPy arrays unless the arguments are traced."""
     if checks.is_traced(arguments):
         return function(*arguments)
@@ -49,14 +52,15 @@ def most_of(problem: CMDP, sign: int = 1) -> Any:
     With `sign` −1 it is the worst. In an episode that can be infinite, or on traced input NaN.
     """
     signs = constraints_of(problem).signs
-    goals, none = sign * np.eye(1 + len(signs))[1:], np.zeros(len(signs), bool)
+    goals = sign * np.eye(1 + len(signs))[1:]
+    none_kept = np.zeros(len(signs), bool)
 
-    def most(goal: Any) -> Any:
+    def most(goal: AnyArray) -> Any:
         try:
-            return solve(with_only(problem, none, goal)).objective
+            return solve(with_only(problem, none_kept, goal)).objective
         except EndlessError:
             if sign > 0:
-                require_an_end(with_only(problem, none, 0 * goal))
+                require_an_end(with_only(problem, none_kept, 0 * goal))
             return np.inf
 
     if checks.is_traced(problem):
@@ -66,31 +70,33 @@ def most_of(problem: CMDP, sign: int = 1) -> Any:
 
 def attainable_range(problem: CMDP) -> Range:
     """The least and the most that each constraint's signal can total, ignoring the others."""
-    best, worst = most_of(problem), most_of(problem, -1)
+    best = most_of(problem)
+    worst = most_of(problem, sign=-1)
     xp = checks.array_module(best)
     return Range(xp.minimum(best, worst), xp.maximum(best, worst))
 
 
-def primal_value(problem: CMDP, relaxation: Any) -> PrimalValue:
+def primal_value(problem: CMDP, relaxation: ArrayLike | Sequence[Any]) -> PrimalValue:
     """V*(ξ), the best reward subject to Vg ≥ ξ, for ξ of shape (..., constraint).
 
     With one constraint, the last axis may be left out.
     """
     constraints = constraints_of(problem)
-    relaxation, count = checks.finite(relaxation, "relaxation"), len(constraints)
-    if count == 1 and (relaxation.ndim < 2 or relaxation.shape[-1] != 1):
-        relaxation = relaxation[..., None]
-    if relaxation.shape[-1:] != (count,):
-        raise ValueError(f"relaxation has shape {relaxation.shape}, but must be (..., {count})")
-    batch = relaxation.shape[:-1]
-    relaxation = relaxation.reshape(int(np.prod(batch)), count)
-    totals = constraints.totals[None] + constraints.signs[None] * relaxation
-    out = precisely(_primal_values, problem, totals)
-    return PrimalValue(*(x.reshape(batch + x.shape[1:]) for x in out))
+    points = checks.finite(relaxation, "relaxation")
+    count = len(constraints)
+    if count == 1 and (points.ndim < 2 or points.shape[-1] != 1):
+        points = points[..., None]
+    if points.shape[-1:] != (count,):
+        raise ValueError(f"relaxation has shape {points.shape}, but must be (..., {count})")
+    batch = points.shape[:-1]
+    points = points.reshape(int(np.prod(batch)), count)
+    totals = constraints.totals[None] + constraints.signs[None] * points
+    fields = precisely(_primal_values, problem, totals)
+    return PrimalValue(*(field.reshape(batch + field.shape[1:]) for field in fields))
 
 
-def _primal_values(problem: CMDP, totals: Any) -> tuple[Any, Any, Any]:
-    def fields(solution: Any) -> tuple[Any, Any, Any]:
+def _primal_values(problem: CMDP, totals: AnyArray) -> tuple[Any, Any, Any]:
+    def fields(solution: Solution) -> tuple[Any, Any, Any]:
         return solution.objective, solution.multiplier, solution.status
 
     batched = jax.vmap(lambda totals: fields(solve(with_totals(problem, totals))))
@@ -99,14 +105,15 @@ def _primal_values(problem: CMDP, totals: Any) -> tuple[Any, Any, Any]:
     exact = Exact()
     if solver := exact.hooks.host(exact, problem, len(totals)):
         problem, totals = in_float64((problem, totals))
-        options = Recording.plan(exact, None, False, False), np.dtype(float), lambda gap: None
-        runs = ((with_totals(problem, own), NoRelaxation(), exact) for own in totals)
-        found = [fields(run_on_host(solver, inputs, *options)) for inputs in runs]
-        return jax.tree.map(lambda *each: np.stack(each), *found)
+        recording = Recording.plan(exact, record_every=None, average=False, stop_early=False)
+        runs = ((with_totals(problem, row), NoRelaxation(), exact) for row in totals)
+        found = [
+            fields(run_on_host(solver, inputs, recording, np.dtype(float), lambda gap: None))
+            for inputs in runs
+        ]
+        return jax.tree.map(lambda *by_run: np.stack(by_run), *found)
     # Whole batches only, since a remainder would be compiled a second time.
-    shape = (
-        footprint_of(problem).cpu_width(len(totals), cores=1, takes_steps=False),
-        totals.shape[1],
-    )
-    parts = [batched(np.resize(totals[at:], shape)) for at in range(0, len(totals), shape[0])]
-    return jax.tree.map(lambda *each: np.concatenate(each)[: len(totals)], *parts)
+    width = footprint_of(problem).cpu_width(len(totals), cores=1, takes_steps=False)
+    shape = (width, totals.shape[1])
+    batches = [batched(np.resize(totals[start:], shape)) for start in range(0, len(totals), width)]
+    return jax.tree.map(lambda *by_batch: np.concatenate(by_batch)[: len(totals)], *batches)

@@ -7,23 +7,24 @@ import jax
 import jax.numpy as jnp
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import Lagrangian, State
+from rescrl_jax.baselines.shared import FittedCost, Lagrangian, State
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class AugmentedLagrangian(Lagrangian):
-    """π and ξ step at the price (λ + ρe)₊, and λ ← (λ + ηe)₊. `penalty` is ρ."""
+    """π and ξ step with the multiplier (λ + ρe)₊, and λ ← (λ + ηe)₊. `penalty` is ρ."""
 
     penalty: Any = 0.3
 
     name = "Augmented Lagrangian"
 
-    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
         values = rc.evaluate_policy(problem, state.policy)
         miss = state.relaxation - values.slack
-        price = jnp.maximum(state.multiplier + self.penalty * miss, 0)
-        q = values.lagrangian_action_values(price)
+        augmented = jnp.maximum(state.multiplier + self.penalty * miss, 0)
+        q = values.lagrangian_action_values(augmented)
         policy = rc.project_simplex(state.policy + self.step_size * q, problem.action_mask)
-        relaxation = self._relaxed(cost, state.relaxation, price)
-        return State(policy, relaxation, self._raised(state.multiplier, miss), None)
+        relaxation = self._relaxation_step(cost, state.relaxation, augmented)
+        multiplier = self._dual_step(state.multiplier, miss)
+        return State(policy, relaxation, multiplier, memory=None)

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import STATIC, Baseline, State, logits_of, softmax
+from rescrl_jax.baselines.shared import (
+    STATIC,
+    Baseline,
+    FittedCost,
+    Iterate,
+    State,
+    logits_of,
+    softmax,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -26,25 +34,31 @@ class CRPO(Baseline):
 
     name = "CRPO"
 
-    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
-        optimal = rc.Exact().init(problem, cost, None).multiplier
-        point = State(point.policy, 0 * point.relaxation, optimal, None)
+    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Iterate) -> State:
+        optimal = rc.Exact().init(problem, cost, key=None).multiplier
+        point = State(point.policy, 0 * point.relaxation, optimal, memory=None)
         return super().start_from(problem, cost, key, point)
 
-    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+    def _memory(self, problem: rc.CMDP, point: Iterate) -> Any:
         logits = logits_of(point.policy)
         return (logits, point.policy, jnp.zeros_like(logits)) if self.published else logits
 
-    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
-        logits, last, visits = state.memory if self.published else (state.memory, state.policy, 0)
-        values = rc.evaluate_policy(problem, last)
+    def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
+        if self.published:
+            logits, last_iterate, visits = state.memory
+        else:
+            logits = state.memory
+            last_iterate = state.policy
+        values = rc.evaluate_policy(problem, last_iterate)
         # The reward stands first, as a constraint that is missed by the margin.
         chosen = jnp.argmax(jnp.append(self.margin, -values.slack))
         q = lax.select_n(chosen.astype(jnp.int32), *jnp.unstack(values.action_values, axis=-1))
         policy, logits = softmax(problem, logits + self.step_size * q)
         if not self.published:
             return state._replace(policy=policy, memory=logits)
-        visits += jnp.where(chosen == 0, jnp.maximum(rc.occupancy_measure(problem, last), 0), 0)
+        is_feasible = chosen == 0
+        occupancy = jnp.maximum(rc.occupancy_measure(problem, last_iterate), 0)
+        visits += jnp.where(is_feasible, occupancy, 0)
         total = jnp.sum(visits, axis=1, keepdims=True)
         mean = jnp.where(total > 0, visits / total, policy)
         return state._replace(policy=mean, memory=(logits, policy, visits))

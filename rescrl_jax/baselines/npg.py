@@ -1,12 +1,12 @@
 """NPG-PD, of Ding, Zhang, Başar and Jovanović (2020)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
+from rescrl_jax.baselines.shared import FittedCost, Iterate, Lagrangian, State, logits_of, softmax
 
 
 @jax.tree_util.register_dataclass
@@ -19,13 +19,13 @@ class NPGPD(Lagrangian):
 
     name = "NPG-PD"
 
-    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+    def _memory(self, problem: rc.CMDP, point: Iterate) -> Array:
         return logits_of(point.policy)
 
-    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
         values = rc.evaluate_policy(problem, state.policy)
         q = values.lagrangian_action_values(state.multiplier)
         policy, logits = softmax(problem, state.memory + self.step_size * q)
-        multiplier = self._raised(state.multiplier, state.relaxation - values.slack)
-        relaxation = self._relaxed(cost, state.relaxation, state.multiplier)
+        multiplier = self._dual_step(state.multiplier, state.relaxation - values.slack)
+        relaxation = self._relaxation_step(cost, state.relaxation, state.multiplier)
         return State(policy, relaxation, multiplier, logits)

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import STATIC, Lagrangian, State
+from rescrl_jax.baselines.shared import STATIC, FittedCost, Iterate, Lagrangian, State
 
 
 @jax.tree_util.register_dataclass
@@ -27,16 +28,21 @@ class PIDLagrangian(Lagrangian):
 
     name = "PID-Lagrangian"
 
-    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+    def _memory(self, problem: rc.CMDP, point: Iterate) -> tuple[Array, Array]:
+        """I and e_old, which is infinite so that the first derivative term is 0."""
         return point.multiplier, jnp.full_like(point.multiplier, jnp.inf)
 
-    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
-        values, (integral, old_miss) = rc.evaluate_policy(problem, state.policy), state.memory
+    def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
+        integral, old_miss = state.memory
+        values = rc.evaluate_policy(problem, state.policy)
         miss = state.relaxation - values.slack
-        integral, growth = self._raised(integral, miss), jnp.maximum(miss - old_miss, 0)
-        multiplier = self._held(self.proportional * miss + integral + self.derivative * growth)
+        integral = self._dual_step(integral, miss)
+        growth = jnp.maximum(miss - old_miss, 0)
+        multiplier = self._project_multiplier(
+            self.proportional * miss + integral + self.derivative * growth
+        )
         q = values.lagrangian_action_values(multiplier)
         q = q / (1 + jnp.sum(multiplier)) if self.published else q
         policy = rc.project_simplex(state.policy + self.step_size * q, problem.action_mask)
-        relaxation = self._relaxed(cost, state.relaxation, multiplier)
+        relaxation = self._relaxation_step(cost, state.relaxation, multiplier)
         return State(policy, relaxation, multiplier, (integral, miss))

@@ -1,12 +1,12 @@
 """ReLOAD, of Moskovitz and others (2023), in its tabular form."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
+from rescrl_jax.baselines.shared import FittedCost, Iterate, Lagrangian, State, logits_of, softmax
 
 
 @jax.tree_util.register_dataclass
@@ -16,15 +16,18 @@ class ReLOAD(Lagrangian):
 
     name = "ReLOAD"
 
-    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+    def _memory(self, problem: rc.CMDP, point: Iterate) -> tuple[Array, Array, Array]:
         values = rc.evaluate_policy(problem, point.policy)
-        old = values.lagrangian_action_values(point.multiplier), point.relaxation - values.slack
-        return logits_of(point.policy), *old
+        q = values.lagrangian_action_values(point.multiplier)
+        miss = point.relaxation - values.slack
+        return logits_of(point.policy), q, miss
 
-    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
-        values, (logits, old_q, old_miss) = rc.evaluate_policy(problem, state.policy), state.memory
-        q, miss = values.lagrangian_action_values(state.multiplier), state.relaxation - values.slack
+    def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
+        logits, old_q, old_miss = state.memory
+        values = rc.evaluate_policy(problem, state.policy)
+        q = values.lagrangian_action_values(state.multiplier)
+        miss = state.relaxation - values.slack
         policy, logits = softmax(problem, logits + self.step_size * (2 * q - old_q))
-        multiplier = self._raised(state.multiplier, 2 * miss - old_miss)
-        relaxation = self._relaxed(cost, state.relaxation, state.multiplier)
+        multiplier = self._dual_step(state.multiplier, 2 * miss - old_miss)
+        relaxation = self._relaxation_step(cost, state.relaxation, state.multiplier)
         return State(policy, relaxation, multiplier, (logits, q, miss))

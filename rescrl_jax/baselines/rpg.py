@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import Lagrangian, State, logits_of, softmax
+from rescrl_jax.baselines.shared import FittedCost, Iterate, Lagrangian, State, logits_of, softmax
 
 
 @jax.tree_util.register_dataclass
@@ -21,15 +22,17 @@ class RPGPD(Lagrangian):
 
     name = "RPG-PD"
 
-    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+    def _memory(self, problem: rc.CMDP, point: Iterate) -> Array:
         return softmax(problem, logits_of(point.policy))[1]
 
-    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
         with_entropy = problem.replace(reward=problem.reward - self.regularisation * state.memory)
         values = rc.evaluate_policy(with_entropy, state.policy)
         q = values.lagrangian_action_values(state.multiplier)
         policy, logits = softmax(problem, state.memory + self.step_size * q)
         miss = state.relaxation - values.slack
-        multiplier = self._raised(state.multiplier, miss - self.regularisation * state.multiplier)
-        relaxation = self._relaxed(cost, state.relaxation, state.multiplier)
+        multiplier = self._dual_step(
+            state.multiplier, miss - self.regularisation * state.multiplier
+        )
+        relaxation = self._relaxation_step(cost, state.relaxation, state.multiplier)
         return State(policy, relaxation, multiplier, logits)

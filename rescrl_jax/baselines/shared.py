@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +12,54 @@ from jax import Array
 
 import rescrl_jax as rc
 
-STATIC, BY_CONSTRAINT = {"static": True}, {"by_constraint": True}
+STATIC = {"static": True}
+BY_CONSTRAINT = {"by_constraint": True}
 _SIZES = "step_size", "relaxation_step_size", "multiplier_step_size"
+
+
+class FittedCost(Protocol):
+    """What the baselines use of the cost h that the loop passes."""
+
+    def prox(self, point: Array, step_size: Array) -> Array: ...
+
+
+class Iterate(Protocol):
+    """(π, ξ, λ), from a state or from a user's start."""
+
+    @property
+    def policy(self) -> Array: ...
+
+    @property
+    def relaxation(self) -> Array: ...
+
+    @property
+    def multiplier(self) -> Array: ...
 
 
 class State(NamedTuple):
     policy: Array
     relaxation: Array
     multiplier: Array
-    memory: Any  # each method's own
+    memory: Any  # whatever else the method carries from step to step
     steps: Any = None  # taken so far, if a schedule needs them
 
 
-def _checked(method: Any) -> Any:
+def _checked(method: "Baseline") -> "Baseline":
     if not isinstance(method.schedule, rc.Schedule | None):
         if not callable(method.schedule):
             raise ValueError(
                 f"schedule is {method.schedule!r}, but must be an optax schedule or an rc.Schedule"
             )
         method = dataclasses.replace(method, schedule=rc.Schedule(method.schedule))
-    for own in dataclasses.fields(method):
-        value = getattr(method, own.name)
-        if own.metadata or isinstance(value, jax.core.Tracer | rc.Schedule) or value is own.default:
+    for setting in dataclasses.fields(method):
+        value = getattr(method, setting.name)
+        is_exempt = setting.metadata or isinstance(value, jax.core.Tracer | rc.Schedule)
+        if is_exempt or value is setting.default:
             continue
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
         if not (is_number and 0 <= value < float("inf")):
-            raise ValueError(f"{own.name} is {value!r}, but must be one number, 0 or more")
-        method = dataclasses.replace(method, **{own.name: float(value)})
+            raise ValueError(f"{setting.name} is {value!r}, but must be one number, 0 or more")
+        method = dataclasses.replace(method, **{setting.name: float(value)})
     return method
 
 
@@ -55,30 +76,31 @@ class Baseline:
 
     hooks = rc.Hooks(check=_checked)
 
-    def init(self, problem: rc.CMDP, cost: Any, key: Array | None) -> State:
+    def init(self, problem: rc.CMDP, cost: FittedCost, key: Array | None) -> State:
         zeros = jnp.zeros(len(problem.constraint_names))
-        first = State(rc.first_policy(problem, key), zeros, zeros, None)
+        first = State(rc.first_policy(problem, key), zeros, zeros, memory=None)
         return self.start_from(problem, cost, key, first)
 
-    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Any) -> State:
-        memory, steps = (
-            self._memory(problem, point),
-            None if self.schedule is None else jnp.int32(0),
-        )
+    def start_from(
+        self, problem: rc.CMDP, cost: FittedCost, key: Array | None, point: Iterate
+    ) -> State:
+        memory = self._memory(problem, point)
+        steps = None if self.schedule is None else jnp.int32(0)
         return State(point.policy, point.relaxation, point.multiplier, memory, steps)
 
-    def step(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def step(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
         if self.schedule is None:
             return self._update(problem, cost, state)
-        factor, given = self.schedule(state.steps), {n: getattr(self, n, None) for n in _SIZES}
+        factor = self.schedule(state.steps)
+        given = {name: getattr(self, name, None) for name in _SIZES}
         sizes = {name: factor * size for name, size in given.items() if size is not None}
         after = dataclasses.replace(self, **sizes)._update(problem, cost, state)
         return after._replace(steps=state.steps + 1)
 
-    def _memory(self, problem: rc.CMDP, point: Any) -> Any:
+    def _memory(self, problem: rc.CMDP, point: Iterate) -> Any:
         return None
 
-    def _update(self, problem: rc.CMDP, cost: Any, state: State) -> State:
+    def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:
         raise NotImplementedError
 
 
@@ -91,38 +113,45 @@ class Lagrangian(Baseline):
     max_multiplier: Any = None
 
     @property
-    def _dual_size(self) -> Any:
+    def _dual_step_size(self) -> Any:
         return self.step_size if self.multiplier_step_size is None else self.multiplier_step_size
 
-    def _raised(self, multiplier: Array, miss: Array) -> Array:
+    def _dual_step(self, multiplier: Array, miss: Array) -> Array:
         """(λ + η·e)₊"""
-        return self._held(multiplier + self._dual_size * miss)
+        return self._project_multiplier(multiplier + self._dual_step_size * miss)
 
-    def _held(self, multiplier: Array) -> Array:
-        multiplier, most = jnp.maximum(multiplier, 0), self.max_multiplier
-        return multiplier if most is None else jnp.minimum(multiplier, most)
+    def _project_multiplier(self, multiplier: Array) -> Array:
+        """Onto 0 ≤ λ ≤ `max_multiplier`."""
+        multiplier = jnp.maximum(multiplier, 0)
+        if self.max_multiplier is None:
+            return multiplier
+        return jnp.minimum(multiplier, self.max_multiplier)
 
-    def _relaxed(self, cost: Any, relaxation: Array, price: Array) -> Array:
+    def _relaxation_step(self, cost: FittedCost, relaxation: Array, multiplier: Array) -> Array:
         """prox of ηh at ξ − η·λ."""
         size = self.step_size if self.relaxation_step_size is None else self.relaxation_step_size
-        return cost.prox(relaxation - size * price, size)
+        return cost.prox(relaxation - size * multiplier, size)
 
 
 def logits_of(policy: Array) -> Array:
-    """Multiplicative methods keep log π, because a chance that underflows could never recover."""
+    """Multiplicative methods keep log π, as a probability that underflows never recovers."""
     return jnp.log(jnp.maximum(policy, jnp.finfo(policy.dtype).tiny))
 
 
 def softmax(problem: rc.CMDP, logits: Array) -> tuple[Array, Array]:
     """π ∝ exp(logits) over the available actions, and log π. That is 0 for the others."""
-    columns, mask = list(logits.T), problem.action_mask
+    columns = list(logits.T)
+    mask = problem.action_mask
     if mask is not None:
-        columns = [jnp.where(mask[:, a], own, -jnp.inf) for a, own in enumerate(columns)]
+        columns = [
+            jnp.where(mask[:, action], column, -jnp.inf) for action, column in enumerate(columns)
+        ]
     # With so few actions, a chain of operations on columns is far faster than a reduction.
     largest = functools.reduce(jnp.maximum, columns)
-    weights = [jnp.exp(own - largest) for own in columns]
+    weights = [jnp.exp(column - largest) for column in columns]
     total = sum(weights[1:], weights[0])
-    logs = logits - (largest + jnp.log(total))[:, None]
-    return jnp.stack(weights, 1) / total[:, None], logs if mask is None else jnp.where(
-        mask, logs, 0
-    )
+    log_policy = logits - (largest + jnp.log(total))[:, None]
+    policy = jnp.stack(weights, axis=1) / total[:, None]
+    if mask is not None:
+        log_policy = jnp.where(mask, log_policy, 0)
+    return policy, log_policy
