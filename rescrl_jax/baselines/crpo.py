@@ -12,7 +12,7 @@ from rescrl_jax.baselines.shared import (
     STATIC,
     Baseline,
     FittedCost,
-    Iterate,
+    PointLike,
     State,
     logits_of,
     softmax,
@@ -34,12 +34,12 @@ class CRPO(Baseline):
 
     name = "CRPO"
 
-    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: Iterate) -> State:
+    def start_from(self, problem: rc.CMDP, cost: Any, key: Array | None, point: PointLike) -> State:
         optimal = rc.Exact().init(problem, cost, key=None).multiplier
         point = State(point.policy, 0 * point.relaxation, optimal, memory=None)
         return super().start_from(problem, cost, key, point)
 
-    def _memory(self, problem: rc.CMDP, point: Iterate) -> Any:
+    def _memory(self, problem: rc.CMDP, point: PointLike) -> Any:
         logits = logits_of(point.policy)
         return (logits, point.policy, jnp.zeros_like(logits)) if self.published else logits
 

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import FittedCost, Iterate, Lagrangian, State, logits_of, softmax
+from rescrl_jax.baselines.shared import FittedCost, Lagrangian, PointLike, State, logits_of, softmax
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +19,7 @@ class NPGPD(Lagrangian):
 
     name = "NPG-PD"
 
-    def _memory(self, problem: rc.CMDP, point: Iterate) -> Array:
+    def _memory(self, problem: rc.CMDP, point: PointLike) -> Array:
         return logits_of(point.policy)
 
     def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import STATIC, FittedCost, Iterate, Lagrangian, State
+from rescrl_jax.baselines.shared import STATIC, FittedCost, Lagrangian, PointLike, State
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +28,7 @@ class PIDLagrangian(Lagrangian):
 
     name = "PID-Lagrangian"
 
-    def _memory(self, problem: rc.CMDP, point: Iterate) -> tuple[Array, Array]:
+    def _memory(self, problem: rc.CMDP, point: PointLike) -> tuple[Array, Array]:
         """I and e_old, which is infinite so that the first derivative term is 0."""
         return point.multiplier, jnp.full_like(point.multiplier, jnp.inf)
 

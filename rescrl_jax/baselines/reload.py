@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import FittedCost, Iterate, Lagrangian, State, logits_of, softmax
+from rescrl_jax.baselines.shared import FittedCost, Lagrangian, PointLike, State, logits_of, softmax
 
 
 @jax.tree_util.register_dataclass
@@ -16,7 +16,7 @@ class ReLOAD(Lagrangian):
 
     name = "ReLOAD"
 
-    def _memory(self, problem: rc.CMDP, point: Iterate) -> tuple[Array, Array, Array]:
+    def _memory(self, problem: rc.CMDP, point: PointLike) -> tuple[Array, Array, Array]:
         values = rc.evaluate_policy(problem, point.policy)
         q = values.lagrangian_action_values(point.multiplier)
         miss = point.relaxation - values.slack

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 import rescrl_jax as rc
-from rescrl_jax.baselines.shared import FittedCost, Iterate, Lagrangian, State, logits_of, softmax
+from rescrl_jax.baselines.shared import FittedCost, Lagrangian, PointLike, State, logits_of, softmax
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +22,7 @@ class RPGPD(Lagrangian):
 
     name = "RPG-PD"
 
-    def _memory(self, problem: rc.CMDP, point: Iterate) -> Array:
+    def _memory(self, problem: rc.CMDP, point: PointLike) -> Array:
         return softmax(problem, logits_of(point.policy))[1]
 
     def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:

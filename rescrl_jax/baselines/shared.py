@@ -23,7 +23,7 @@ class FittedCost(Protocol):
     def prox(self, point: Array, step_size: Array) -> Array: ...
 
 
-class Iterate(Protocol):
+class PointLike(Protocol):
     """(π, ξ, λ), from a state or from a user's start."""
 
     @property
@@ -82,7 +82,7 @@ class Baseline:
         return self.start_from(problem, cost, key, first)
 
     def start_from(
-        self, problem: rc.CMDP, cost: FittedCost, key: Array | None, point: Iterate
+        self, problem: rc.CMDP, cost: FittedCost, key: Array | None, point: PointLike
     ) -> State:
         memory = self._memory(problem, point)
         steps = None if self.schedule is None else jnp.int32(0)
@@ -97,7 +97,7 @@ class Baseline:
         after = dataclasses.replace(self, **sizes)._update(problem, cost, state)
         return after._replace(steps=state.steps + 1)
 
-    def _memory(self, problem: rc.CMDP, point: Iterate) -> Any:
+    def _memory(self, problem: rc.CMDP, point: PointLike) -> Any:
         return None
 
     def _update(self, problem: rc.CMDP, cost: FittedCost, state: State) -> State:

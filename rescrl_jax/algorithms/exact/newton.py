@@ -62,8 +62,9 @@ class _KKTSystem(NamedTuple):
         return unused, jnp.where(jnp.pad(self.free_surplus, (1, 0))[:, None], 0, self.basis.T)
 
     def targets(self, where_slack: Array) -> Array:
+        total_weight = self.target[:1]
         by_constraint = jnp.where(self.free_surplus, where_slack, self.target[1:])
-        return jnp.concatenate([self.target[:1], by_constraint])
+        return jnp.concatenate([total_weight, by_constraint])
 
 
 def _separable(system: _KKTSystem, curvature: Array) -> tuple[Array, Array, Array]:
