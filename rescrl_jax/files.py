@@ -8,7 +8,6 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rescrl_jax.model import checks
 
@@ -32,11 +31,12 @@ def atomically(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _scratch(path: Path) -> Iterator[Path]:
-    start, end = f".{path.stem}.", f".partial{path.suffix}"
+    prefix = f".{path.stem}."
+    suffix = f".partial{path.suffix}"
     # Writers of one path take turns, so these are from one that was killed.
-    for left in path.parent.glob(glob.escape(start) + "?" * 8 + glob.escape(end)):
-        left.unlink()
-    scratch = path.with_name(start + uuid.uuid4().hex[:8] + end)
+    for leftover in path.parent.glob(glob.escape(prefix) + "?" * 8 + glob.escape(suffix)):
+        leftover.unlink()
+    scratch = path.with_name(prefix + uuid.uuid4().hex[:8] + suffix)
     try:
         yield scratch
     finally:
@@ -78,6 +78,6 @@ def require_writable_folder(folder: Path) -> None:
         raise ValueError(f"the folder {nearest} is read-only")
 
 
-def require_known_format(version: Any, newest: int, subject: object = "it") -> None:
+def require_known_format(version: object, newest: int, subject: object = "it") -> None:
     if checks.whole(version, "format_version") > newest:
         raise ValueError(f"{subject} has format version {version}: upgrade rescrl-jax to read it")

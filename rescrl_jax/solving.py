@@ -16,6 +16,7 @@ from rescrl_jax.algorithms.exact.derivatives import tangent_of
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.algorithms.recognition import key_of_run, may_sample
 from rescrl_jax.algorithms.unused import Runs
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.callback import call_host
 from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.batching.user_code import Recognised, compiled_for
@@ -101,39 +102,37 @@ def solve(
     Runs([problem], [cost], [algorithm]).warn_of_unused(given)
     point = None if start is None else _checked_start(problem, start)
     recording = Recording.plan(
-        algorithm, record_every, average, stop_early, False, record_average, metrics
+        algorithm, record_every, average, stop_early, averages=record_average, metrics=metrics
     )
-    steps, hooks = steps_of(algorithm), hooks_of(algorithm)
     numbers = recording.numbers(problem) + numbers_held(algorithm, problem)
     require_memory(
         8 * numbers,
-        f"a run of {steps:,} steps",
+        f"a run of {steps_of(algorithm):,} steps",
         "Use a larger record_every, a shorter window or fewer samples",
     )
     inputs = problem, cost, algorithm
     traced = checks.is_traced((inputs, key, point))
-    solver = hooks.host(algorithm, problem, None if traced else 1)
+    solver = hooks_of(algorithm).host(algorithm, problem, None if traced else 1)
     if solver and not traced:
         with watching(progress) as watch:
-            found = run_on_host(
-                solver, in_float64(inputs), recording, jnp.result_type(float), watch
-            )
+            dtype = jnp.result_type(float)
+            found = run_on_host(solver, in_float64(inputs), recording, dtype, watch)
         return with_mixture(jax.device_put(found), found)
     if progress:
         message = "progress has no effect: a compiled run cannot report. `sweep` can show a bar."
         warnings.warn(message, stacklevel=2)
     require_an_end(problem)
-    plan = _Plan(recording, solver is not None, name_of(algorithm))
+    options = _StaticOptions(recording, calls_host=solver is not None, name=name_of(algorithm))
     if not would_lose_digits():
-        return _compiled_run(plan, inputs, key, point, record_loss)
+        return _compiled_run(options, inputs, key, point, record_loss)
     with jax.enable_x64(True):
-        found = jax.device_get(_compiled_run(plan, inputs, key, point, record_loss))
+        found = jax.device_get(_compiled_run(options, inputs, key, point, record_loss))
     return rounded(_with_gap_for_float32(found))
 
 
 def _compiled_run(
-    plan: "_Plan",
-    inputs: tuple[CMDP, Cost, Any],
+    options: "_StaticOptions",
+    inputs: tuple[CMDP, Cost, Algorithm],
     key: Array | None,
     point: Point | None,
     record_loss: bool,
@@ -141,14 +140,16 @@ def _compiled_run(
     problem, cost, algorithm = inputs
     steps = steps_of(algorithm)
     span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
-    bare = unlabelled(problem, may_sample(algorithm))
-    code = key_of_run((bare, cost, algorithm), plan.recording, key, point, plan.calls_host)
+    unlabelled_problem = unlabelled(problem, may_sample(algorithm))
+    code = key_of_run(
+        (unlabelled_problem, cost, algorithm), options.recording, key, point, options.calls_host
+    )
     method = Recognised.of((cost, algorithm), code)
     run = _with_derivatives if isinstance(algorithm, Exact) and not steps else _without_derivatives
     optimum = _optimum(problem, cost) if record_loss and steps else None
     with _placed(problem, (inputs, key, point)):
-        data = on_device((bare, method, point, optimum))
-        return compiled_for(method.code, run, plan)(*data, key, span)
+        data = on_device((unlabelled_problem, method, point, optimum))
+        return compiled_for(method.code, run, options)(*data, key, span)
 
 
 def _with_gap_for_float32(solution: Solution) -> Solution:
@@ -163,28 +164,28 @@ def _optimum(problem: CMDP, cost: Cost) -> Array:
     return jnp.where(best.is_optimal, best.objective, jnp.nan)
 
 
-def _placed(problem: CMDP, inputs: Any) -> contextlib.AbstractContextManager[Any]:
+def _placed(problem: CMDP, inputs: PyTree) -> contextlib.AbstractContextManager[Any]:
     """One run of a small problem stays on the CPU, unless the user has chosen a device."""
     is_chosen = checks.is_traced(inputs) or jax.default_device.value is not None
     if is_chosen or jax.default_backend() == "cpu" or not (cpus := devices_of("cpu")):
         return contextlib.nullcontext()
     is_committed = any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(inputs))
-    stays = not is_committed and gpu_threshold(problem, 1) > 1
-    return jax.default_device(cpus[0]) if stays else contextlib.nullcontext()
+    stays_on_cpu = not is_committed and gpu_threshold(problem, 1) > 1
+    return jax.default_device(cpus[0]) if stays_on_cpu else contextlib.nullcontext()
 
 
 def _checked_start(problem: CMDP, start: Any) -> Point:
     if not all(hasattr(start, name) for name in Point._fields):
         raise ValueError("start must be a Solution, or have its policy, relaxation and multiplier")
-    with_name = [(f"the start's {name}", getattr(start, name)) for name in Point._fields[1:]]
-    relaxation, multiplier = (checks.finite(value, what) for what, value in with_name)
-    checks.non_negative(multiplier, with_name[1][0])
+    relaxation = checks.finite(start.relaxation, "the start's relaxation")
+    multiplier = checks.finite(start.multiplier, "the start's multiplier")
+    checks.non_negative(multiplier, "the start's multiplier")
     if not relaxation.shape == multiplier.shape == (len(problem.constraint_names),):
         raise ValueError(f"the start is not for the constraints {problem.constraint_names}")
     return Point(checked_table(problem, start.policy), relaxation, multiplier)
 
 
-class _Plan(NamedTuple):
+class _StaticOptions(NamedTuple):
     """What a compiled run depends on, besides the structure of its arguments."""
 
     recording: Recording
@@ -193,55 +194,64 @@ class _Plan(NamedTuple):
 
 
 def _run(
-    plan: _Plan,
+    options: _StaticOptions,
     problem: CMDP,
     method: Recognised,  # the cost and the algorithm
     point: Point | None,
     optimum: Array | None,
     key: Array | None,
-    span: Any,
+    span: Array | None,
 ) -> Solution:
-    if plan.calls_host:
-        return _call_host(plan, problem, method)
+    if options.calls_host:
+        return _call_host(options, problem, method)
     cost, algorithm = method.tree
     setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum)
-    run = loop.start(setup, plan.recording, key, point)
+    run = loop.start(setup, options.recording, key, point)
     if span is not None:
-        run = loop.advance(setup, plan.recording, run, tuple(span))
-    return loop.finish(setup, plan.recording, run)
+        run = loop.advance(setup, options.recording, run, tuple(span))
+    return loop.finish(setup, options.recording, run)
 
 
-def _call_host(plan: _Plan, *inputs: Any) -> Solution:
+def _call_host(options: _StaticOptions, problem: CMDP, method: Recognised) -> Solution:
     """For traced input. Each run of a `vmap` is solved in turn."""
-    dtype, shapes = jnp.result_type(float), solution_shapes(inputs[0], plan.recording)
+    dtype = jnp.result_type(float)
+    shapes = solution_shapes(problem, options.recording)
 
     def run(problem: CMDP, method: Recognised) -> Solution:
         cost, algorithm = method.tree
         solver = hooks_of(algorithm).host(algorithm, problem, None)
         numbers = in_float64((problem, cost, algorithm))
         try:
-            return run_on_host(solver, numbers, plan.recording, dtype, lambda gap: None)
+            return run_on_host(solver, numbers, options.recording, dtype, lambda gap: None)
         except EndlessError:  # which a traced program cannot raise
             return not_finite(shapes)
 
-    return call_host(run, shapes, *inputs)
+    return call_host(run, shapes, problem, method)
 
 
-def _with_tangent(plan: _Plan, inputs: Any, changes: Any) -> tuple[Solution, Solution]:
-    solution = _with_derivatives(plan, *inputs)
-    at, along = ((own[0], own[1].tree[0]) for own in (inputs, changes))
-    return solution, tangent_of(solution, at, along)
+def _with_tangent(
+    options: _StaticOptions, inputs: PyTree, tangents: PyTree
+) -> tuple[Solution, Solution]:
+    solution = _with_derivatives(options, *inputs)
+    return solution, tangent_of(solution, _problem_and_cost(inputs), _problem_and_cost(tangents))
+
+
+def _problem_and_cost(inputs: PyTree) -> tuple[CMDP, Cost]:
+    """Of `_run`'s arguments, or of their tangents, the two that derivatives are taken for."""
+    problem, method, *_ = inputs
+    cost, _algorithm = method.tree
+    return problem, cost
 
 
 _with_derivatives = jax.custom_jvp(_run, nondiff_argnums=(0,))
 _with_derivatives.defjvp(_with_tangent)
 
 
-def _forward(plan: _Plan, *inputs: Any) -> tuple[Solution, None]:
-    return _run(plan, *custom_vjp_primal_tree_values(inputs)), None
+def _forward(options: _StaticOptions, *inputs: PyTree) -> tuple[Solution, None]:
+    return _run(options, *custom_vjp_primal_tree_values(inputs)), None
 
 
-def _refuse(plan: _Plan, _: None, cotangent: Solution) -> tuple[None, ...]:
+def _refuse(options: _StaticOptions, _: None, cotangent: Solution) -> tuple[None, ...]:
     """An iterative run may be part of a differentiated program, if nothing flows back into it."""
     asked = [
         jax.tree_util.keystr(path, simple=True, separator=".")
@@ -250,10 +260,10 @@ def _refuse(plan: _Plan, _: None, cotangent: Solution) -> tuple[None, ...]:
     ]
     if asked:
         raise NotImplementedError(
-            f"only Exact can be differentiated, not the {' and '.join(asked)} of {plan.name}. Put "
-            "jax.lax.stop_gradient around its solution."
+            f"only Exact can be differentiated, not the {' and '.join(asked)} of {options.name}. "
+            "Put jax.lax.stop_gradient around its solution."
         )
-    return (None,) * 6
+    return (None,) * 6  # one for each of `_run`'s traced arguments
 
 
 _without_derivatives = jax.custom_vjp(_run, nondiff_argnums=(0,))

@@ -12,7 +12,7 @@ import rescrl_jax as rc
 from rescrl_jax.codegen import trial
 from rescrl_jax.sweeps import chunks, sizing
 from rescrl_jax.sweeps.pace import Pace
-from rescrl_jax.sweeps.programs import Program
+from rescrl_jax.sweeps.programs import BatchProgram
 from test_plans import GRID, planned
 
 
@@ -52,7 +52,7 @@ def test_the_thresholds_are_those_of_one_kernel_for_the_steps(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """Each call of `advance`: the bytes that it would upload, and the steps of all its lanes."""
-    seen, part = [], Program.part
+    seen, part = [], BatchProgram.part
 
     def watched(program, name):
         def advance(shared, inputs, state):
@@ -63,7 +63,7 @@ def calls(monkeypatch):
 
         return advance if name == "advance" else part(program, name)
 
-    monkeypatch.setattr(Program, "part", watched)
+    monkeypatch.setattr(BatchProgram, "part", watched)
     return seen
 
 

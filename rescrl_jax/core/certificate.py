@@ -1,12 +1,11 @@
 """Measuring a point (π, ξ, λ) in JAX, for `verdict.judge`. No outside solver is needed."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rescrl_jax.aliases import Scalar
 from rescrl_jax.batching.shapes import assert_shape
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.core.verdict import Evidence, judge, solution_of
@@ -25,7 +24,7 @@ def certify(
     problem: CMDP,
     cost: ScaledCost,
     point: tuple[Array, Array, Array],
-    tolerance: Any,
+    tolerance: Scalar,
     guess: Array | None = None,
 ) -> Solution:
     """Evaluate and judge a point. The fields that describe the run are those of zero steps."""
@@ -42,28 +41,35 @@ def _measure(
     problem: CMDP,
     cost: ScaledCost,
     point: tuple[Array, Array, Array],
-    tolerance: Any,
+    tolerance: Scalar,
     guess: Array | None,
 ) -> Evidence:
     policy, relaxation, multiplier = point
-    criterion, constraints = criterion_of(problem), constraints_of(problem)
+    criterion = criterion_of(problem)
+    constraints = constraints_of(problem)
     by_state = criterion.state_values(policy, guess)
     totals = criterion.checked_totals(policy, by_state)
     multiplier, conjugate = cost.dual(jnp.maximum(multiplier, 0), relaxation)
     size = totals.sizes[0] + jnp.abs(cost.value(relaxation))
 
-    def most_earned(weights: Array) -> tuple[Array, Array]:
-        own = jnp.sum(by_state * weights[None], axis=1)
-        enough = weights[0] * size * jnp.minimum(tolerance / 32, _TIGHTNESS)
-        return criterion.best_response(weights, own, enough)[:2]
+    def best_response_bound(weights: Array) -> tuple[Array, Array]:
+        """An upper bound on max_π of the weighted values, and its allowance for rounding."""
+        policy_values = jnp.sum(by_state * weights[None], axis=1)
+        accuracy = weights[0] * size * jnp.minimum(tolerance / 32, _TIGHTNESS)
+        return criterion.best_response(weights, policy_values, accuracy)[:2]
 
     weights = with_reward(multiplier)
     if any(cost.hard):
         hard = with_reward(jnp.where(np.array(cost.hard), multiplier, 0), 0)
-        (most, hard_upper), (lift, _) = lax.map(most_earned, jnp.stack([weights, hard]))
+        (best_value, hard_upper), (rounding, _) = lax.map(
+            best_response_bound, jnp.stack([weights, hard])
+        )
     else:
-        (most, lift), hard_upper = most_earned(weights), jnp.zeros(())
-    upper = most + conjugate + 4 * epsilon() * jnp.abs(conjugate)
-    share = epsilon() + jnp.where(constraints.per_step, criterion.total_error(), 0)
+        best_value, rounding = best_response_bound(weights)
+        hard_upper = jnp.zeros(())
+    upper = best_value + conjugate + 4 * epsilon() * jnp.abs(conjugate)
+    relative_error = epsilon() + jnp.where(constraints.per_step, criterion.total_error(), 0)
     bounds = constraints.bounds
-    return Evidence(totals, bounds, share * jnp.abs(bounds), multiplier, upper, lift, hard_upper)
+    return Evidence(
+        totals, bounds, relative_error * jnp.abs(bounds), multiplier, upper, rounding, hard_upper
+    )

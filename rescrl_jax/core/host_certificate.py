@@ -69,17 +69,18 @@ def measure(
     multiplier, conjugate = map(np.asarray, dual)
 
     # A proof of infeasibility is sought only if the policy clearly misses the hard limits.
-    proof, hard_upper = np.append(0, multiplier * hard), np.inf
-    shortfall = proof[1:] @ (bounds - totals.values[1:])
-    if shortfall > tolerance / 16 * (proof @ totals.sizes):
-        hard_upper = program.best_response(proof, near, shortfall / 2).bound
+    farkas_weights = np.append(0, multiplier * hard)
+    hard_upper = np.inf
+    shortfall = farkas_weights[1:] @ (bounds - totals.values[1:])
+    if shortfall > tolerance / 16 * (farkas_weights @ totals.sizes):
+        hard_upper = program.best_response(farkas_weights, near, shortfall / 2).bound
 
-    is_impossible = hard_upper < (multiplier * bounds)[hard].sum()
+    is_infeasible = hard_upper < (multiplier * bounds)[hard].sum()
     size = totals.sizes[0] + abs(float(cost.value(relaxation)))
-    enough = size * min(tolerance / 8, _TIGHTNESS)
-    if is_impossible and hurries_if_infeasible:  # a tight gap is not worth a large model's work
-        enough = np.inf
-    best = program.best_response(np.append(1, multiplier), near, enough)
+    accuracy = size * min(tolerance / 8, _TIGHTNESS)
+    if is_infeasible and hurries_if_infeasible:  # a tight gap is not worth a large model's work
+        accuracy = np.inf
+    best = program.best_response(np.append(1, multiplier), near, accuracy)
     upper = best.bound + conjugate + 4 * EPSILON * abs(conjugate)
     bound_errors = EPSILON * abs(bounds)
     return Evidence(totals, bounds, bound_errors, multiplier, upper, best.rounding, hard_upper)

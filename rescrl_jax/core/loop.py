@@ -9,7 +9,7 @@ certificate. The *window* is the last `algorithm.window` steps, over which ξ's 
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hot_loop import repeat
 from rescrl_jax.batching.lanes import any_run
 from rescrl_jax.batching.pytrees import pytree
@@ -24,6 +25,7 @@ from rescrl_jax.codegen import launch
 from rescrl_jax.core.certificate import certify
 from rescrl_jax.core.protocol import (
     STATIC,
+    Algorithm,
     first_state,
     hooks_of,
     tolerance_of,
@@ -62,7 +64,12 @@ class Setup:
 
     @classmethod
     def of(
-        cls, problem: CMDP, cost: Cost, algorithm: Any, code: Hashable = None, optimum: Any = None
+        cls,
+        problem: CMDP,
+        cost: Cost,
+        algorithm: Algorithm,
+        code: Hashable = None,
+        optimum: Array | None = None,
     ) -> "Setup":
         rows = by_rows(within_precision(problem))
         scaled = ScaledCost.of(rows, cost)
@@ -81,7 +88,7 @@ class _Sums(NamedTuple):
 class Run(NamedTuple):
     """What changes from step to step."""
 
-    state: Any  # the algorithm's own
+    state: PyTree  # the algorithm's own
     sums: _Sums | None
     # A range of ξ is kept as (the largest −ξ, the largest ξ), so that `maximum` merges two.
     window: Array  # (range, 2, constraint)
@@ -90,6 +97,10 @@ class Run(NamedTuple):
     steps: Array  # taken so far
     done: Array  # whether it has stopped early
     regret: Array | None = None  # the sum of the losses so far
+
+
+# Of the hot loop: the algorithm's state, the sums, the regret, the largest −ξ and the largest ξ.
+_Carry = tuple[PyTree, _Sums | None, Array | None, Array, Array]
 
 
 def start(setup: Setup, recording: Recording, key: Array | None, point: Point | None = None) -> Run:
@@ -106,15 +117,25 @@ def start(setup: Setup, recording: Recording, key: Array | None, point: Point | 
         sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(_summands, setup, state))
     window = jnp.broadcast_to(empty, (recording.ranges, *empty.shape))
     regret = None if setup.optimum is None else jnp.zeros(())
-    run = Run(state, sums, window, empty, None, jnp.int32(0), jnp.bool_(False), regret)
+    run = Run(
+        state=state,
+        sums=sums,
+        window=window,
+        block_range=empty,
+        history=None,
+        steps=jnp.int32(0),
+        done=jnp.bool_(False),
+        regret=regret,
+    )
     if (records := recording.records) is None:
         return run
-    record = jax.eval_shape(
-        lambda *at: _record(at[0], recording, at[1], _certify(at[0], at[1].state)), setup, run
-    )
-    return run._replace(
-        history=jax.tree.map(lambda x: jnp.full((records, *x.shape), jnp.nan, float), record)
-    )
+
+    def first_record(setup: Setup, run: Run) -> History:
+        return _record(setup, recording, run, _certify(setup, run.state))
+
+    shapes = jax.eval_shape(first_record, setup, run)
+    history = jax.tree.map(lambda leaf: jnp.full((records, *leaf.shape), jnp.nan, float), shapes)
+    return run._replace(history=history)
 
 
 def advance(
@@ -138,7 +159,7 @@ def advance(
         until = jnp.where(now < window_start, jnp.minimum(end, window_start), end)
         if block:
             until = jnp.minimum(until, now + jnp.minimum(block - now % block, end - now))
-        after = _take_steps(hot_loop, recording, run, now, until, now >= window_start)
+        after = _take_steps(hot_loop, recording, run, now, until, in_window=now >= window_start)
         if block:
             close = functools.partial(_close_block, setup, recording, until)
             after = lax.cond(until % block == 0, close, lambda same: same, after)
@@ -148,34 +169,41 @@ def advance(
         return until, after
 
     def unfinished(progress: tuple[Array, Run]) -> Array:
-        return (progress[0] < end) & any_run(~progress[1].done)
+        now, run = progress
+        return (now < end) & any_run(~run.done)
 
     return lax.while_loop(unfinished, to_next_pause, (begin, run))[1]
 
 
-def _by_xla(setup: Setup, carry: Any, count: Array) -> Any:
+def _by_xla(setup: Setup, carry: _Carry, count: Array) -> _Carry:
     return repeat(_step, setup, carry, count, footprint_of(setup.problem))
 
 
-def _in_one_kernel(setup: Setup, carry: Any, count: Array) -> Any:
-    moves, layout, order = for_one_kernel(transitions_of(setup.problem))
-    setup = dataclasses.replace(setup, problem=with_transitions(setup.problem, moves))
+def _in_one_kernel(setup: Setup, carry: _Carry, count: Array) -> _Carry:
+    transitions, layout, order = for_one_kernel(transitions_of(setup.problem))
+    setup = dataclasses.replace(setup, problem=with_transitions(setup.problem, transitions))
     return launch.repeat(_step, layout, order, setup, carry, count)
 
 
 def _take_steps(
-    hot_loop: Any, recording: Recording, run: Run, now: Array, until: Array, in_window: Array
+    hot_loop: Callable[[_Carry, Array], _Carry],
+    recording: Recording,
+    run: Run,
+    now: Array,
+    until: Array,
+    in_window: Array,
 ) -> Run:
     """Run the hot loop from `now` to `until`, and merge the range of ξ that it saw."""
-    carry = (run.state, run.sums, run.regret, *jnp.full_like(run.block_range, -jnp.inf))
-    state, sums, regret, *ends = hot_loop(carry, until - now)
-    seen = jnp.stack(ends)
+    negated_min, largest = jnp.full_like(run.block_range, -jnp.inf)
+    carry = (run.state, run.sums, run.regret, negated_min, largest)
+    state, sums, regret, negated_min, largest = hot_loop(carry, until - now)
+    seen = jnp.stack([negated_min, largest])
     block_range = jnp.maximum(run.block_range, seen)
     if recording.stop_early:
-        # The blocks take the places in turn, each overwriting the oldest.
-        place = now // recording.block % recording.ranges
-        own = jnp.arange(recording.ranges, dtype=place.dtype) == place
-        window = jnp.where(own[:, None, None], block_range[None], run.window)
+        # The window is a ring buffer of blocks, in which each overwrites the oldest.
+        slot = now // recording.block % recording.ranges
+        is_current = jnp.arange(recording.ranges, dtype=slot.dtype) == slot
+        window = jnp.where(is_current[:, None, None], block_range[None], run.window)
     else:
         window = jnp.where(in_window, jnp.maximum(run.window, seen[None]), run.window)
     return Run(state, sums, window, block_range, run.history, until, run.done, regret)
@@ -183,7 +211,8 @@ def _take_steps(
 
 def _close_block(setup: Setup, recording: Recording, now: Array, run: Run) -> Run:
     """Certify the state, for the history and for `stop_early`."""
-    solution, history = _certify(setup, run.state), run.history
+    solution = _certify(setup, run.state)
+    history = run.history
     if recording.records:
         index = now // recording.block - 1
         history = jax.tree.map(
@@ -216,7 +245,8 @@ class Ending(NamedTuple):
 
 
 def ending(setup: Setup, run: Run) -> Ending:
-    state, work = run.state, hooks_of(setup.algorithm).work
+    state = run.state
+    work = hooks_of(setup.algorithm).work
     negated_min, largest = jnp.max(run.window, axis=0)
     return Ending(
         Point(state.policy, state.relaxation, state.multiplier),
@@ -228,7 +258,8 @@ def ending(setup: Setup, run: Run) -> Ending:
 
 
 def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
-    solution, history = ending(setup, run).described(_certify(setup, run.state)), run.history
+    solution = ending(setup, run).described(_certify(setup, run.state))
+    history = run.history
     if history is not None:
         steps = recording.block * jnp.arange(1, len(history.gap) + 1, dtype=jnp.int32)
         history = dataclasses.replace(history, step=steps)
@@ -236,7 +267,7 @@ def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
     return dataclasses.replace(solution, history=history, average=average)
 
 
-def _step(setup: Setup, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+def _step(setup: Setup, carry: _Carry) -> _Carry:
     """The body of the hot loop."""
     state, sums, regret, negated_min, largest = carry
     if sums is not None:
@@ -245,22 +276,26 @@ def _step(setup: Setup, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state = setup.algorithm.step(setup.problem, setup.cost, state)
     if regret is not None:
         regret = regret + _loss(setup, state)
-    ends = jnp.maximum(negated_min, -state.relaxation), jnp.maximum(largest, state.relaxation)
-    return state, sums, regret, *ends
+    negated_min = jnp.maximum(negated_min, -state.relaxation)
+    largest = jnp.maximum(largest, state.relaxation)
+    return state, sums, regret, negated_min, largest
 
 
-def _loss(setup: Setup, state: Any) -> Array:
+def _loss(setup: Setup, state: PyTree) -> Array:
     """The optimum less Vr − h(ξ), at the best ξ ≤ Vg. Missing a hard limit is no gain."""
-    found = evaluate_rows(
-        setup.problem, state.policy, hooks_of(setup.algorithm).values_guess(state)
-    )
-    paid = setup.cost.value(setup.cost.best_relaxation(found.slack))
-    return jnp.maximum(setup.optimum - found.reward_value + paid, 0)
+    guess = hooks_of(setup.algorithm).values_guess(state)
+    evaluation = evaluate_rows(setup.problem, state.policy, guess)
+    relaxation_cost = setup.cost.value(setup.cost.best_relaxation(evaluation.slack))
+    return jnp.maximum(setup.optimum - evaluation.reward_value + relaxation_cost, 0)
 
 
-def check_state(problem: CMDP, algorithm: Any, state: Any) -> None:
-    count, table = (len(constraints_of(problem)),), (problem.num_states, problem.num_actions)
-    shapes = {"policy": table, "relaxation": count, "multiplier": count}
+def check_state(problem: CMDP, algorithm: Algorithm, state: PyTree) -> None:
+    by_constraint = (len(constraints_of(problem)),)
+    shapes = {
+        "policy": (problem.num_states, problem.num_actions),
+        "relaxation": by_constraint,
+        "multiplier": by_constraint,
+    }
     for name, shape in shapes.items():
         if getattr(getattr(state, name, None), "shape", None) != shape:
             raise ValueError(
@@ -269,7 +304,7 @@ def check_state(problem: CMDP, algorithm: Any, state: Any) -> None:
             )
 
 
-def _certify(setup: Setup, state: Any) -> Solution:
+def _certify(setup: Setup, state: PyTree) -> Solution:
     point = (state.policy, state.relaxation, state.multiplier)
     guess = hooks_of(setup.algorithm).values_guess(state)
     solution = certify(setup.problem, setup.cost, point, tolerance_of(setup.algorithm), guess)
@@ -277,7 +312,7 @@ def _certify(setup: Setup, state: Any) -> Solution:
 
 
 def _shared_fields(solution: Solution, kind: type) -> dict[str, Any]:
-    names = (own.name for own in dataclasses.fields(kind))
+    names = (declared.name for declared in dataclasses.fields(kind))
     return {name: getattr(solution, name, None) for name in names}
 
 
@@ -287,8 +322,9 @@ def _record(setup: Setup, recording: Recording, run: Run, solution: Solution) ->
     if recording.averages:
         fields["average"] = dataclasses.replace(_average(setup, run), policy=None)  # type: ignore[arg-type]
     solution = dataclasses.replace(solution, steps_taken=run.steps)
-    metrics = {name: of(run.state) for name, of in hooks_of(setup.algorithm).metrics.items()}
-    metrics |= {name: of(solution) for name, of in recording.metrics}
+    state_metrics = hooks_of(setup.algorithm).metrics
+    metrics = {name: metric(run.state) for name, metric in state_metrics.items()}
+    metrics |= {name: metric(solution) for name, metric in recording.metrics}
     if run.regret is not None:
         if taken := metrics.keys() & LOSSES:
             raise ValueError(f"the metric {taken.pop()!r} needs another name beside record_loss")
@@ -299,10 +335,12 @@ def _record(setup: Setup, recording: Recording, run: Run, solution: Solution) ->
                 f"the metric {name!r} has shape {jnp.shape(value)}, but must be one number"
             )
     fields["metrics"] = {name: jnp.asarray(value, float) for name, value in metrics.items()} or None
-    return History(**fields if recording.policies else fields | {"policy": None})
+    if not recording.policies:
+        fields["policy"] = None
+    return History(**fields)
 
 
-def _summands(setup: Setup, state: Any) -> _Sums:
+def _summands(setup: Setup, state: PyTree) -> _Sums:
     point = hooks_of(setup.algorithm).averaged(state)
     visits = criterion_of(setup.problem).occupancy(point.policy)
     return _Sums(visits, point.relaxation, point.multiplier, setup.cost.value(point.relaxation))
@@ -310,9 +348,10 @@ def _summands(setup: Setup, state: Any) -> _Sums:
 
 def _average(setup: Setup, run: Run) -> Average:
     """The policy with the mean occupancy measure, which acts greedily where that is 0."""
-    problem, tolerance = setup.problem, tolerance_of(setup.algorithm)
+    problem = setup.problem
+    tolerance = tolerance_of(setup.algorithm)
     mean = jax.tree.map(
-        lambda total, only: jnp.where(run.steps > 0, total / run.steps.astype(float), only),
+        lambda total, initial: jnp.where(run.steps > 0, total / run.steps.astype(float), initial),
         run.sums,
         _summands(setup, run.state),
     )
@@ -320,5 +359,5 @@ def _average(setup: Setup, run: Run) -> Average:
     best = criterion_of(problem).best_response(weights, jnp.zeros(problem.num_states), 0).actions
     point = (policy_of(mean.visits, best), mean.relaxation, mean.multiplier)
     solution = certify(problem, setup.cost, point, tolerance)
-    own = {"cost": mean.cost, "policy": solution.policy.reshape(setup.shape)}
-    return Average(**_shared_fields(solution, Average) | own)
+    overrides = {"cost": mean.cost, "policy": solution.policy.reshape(setup.shape)}
+    return Average(**_shared_fields(solution, Average) | overrides)

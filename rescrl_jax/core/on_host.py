@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
+from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import (
     CONSTRAINT_FIELDS,
@@ -23,10 +25,13 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import is_compiled, policy_shape
 from rescrl_jax.model.scaled_cost import ScaledCost
 
+# Called as `solver(problem, cost, algorithm, dtype, watch)`.
+SolveOnHost = Callable[..., Solution]
+
 
 def run_on_host(
-    solver: Any,
-    inputs: tuple[CMDP, Cost, Any],
+    solver: SolveOnHost,
+    inputs: tuple[CMDP, Cost, Algorithm],
     recording: Recording,
     dtype: np.dtype,
     watch: Callable[[float], None],
@@ -36,10 +41,10 @@ def run_on_host(
     # A cost of the user's own is a JAX function. It must be run, not traced, and in float64.
     with jax.enable_x64(True), jax.core.eval_context():
         found = solver(problem, cost, algorithm, dtype, watch)
-        paid = recording.average and ScaledCost.of(problem, cost).value(found.relaxation)
-        solution = _as_recorded(found, recording, paid)
+        relaxation_cost = recording.average and ScaledCost.of(problem, cost).value(found.relaxation)
+        solution = _as_recorded(found, recording, relaxation_cost)
 
-    def convert(leaf: Any) -> np.ndarray:
+    def convert(leaf: ArrayLike) -> np.ndarray:
         leaf = np.asarray(leaf)
         return leaf.astype(dtype if leaf.dtype.kind == "f" else np.int32, copy=False)
 
@@ -49,28 +54,32 @@ def run_on_host(
 
 def solution_shapes(problem: CMDP, recording: Recording) -> Solution:
     """Of what `run_on_host` gives, in JAX's current precision."""
-    count, table = len(problem.constraint_names), policy_shape(problem)
+    count = len(problem.constraint_names)
+    shape = policy_shape(problem)
     fields: Any = {field.name: np.zeros(()) for field in dataclasses.fields(Solution)}
     fields |= {name: np.zeros(count) for name in fields if name.startswith(CONSTRAINT_FIELDS)}
     fields |= {"status": np.int32(0), "steps_taken": np.int32(0), "history": None, "average": None}
-    solution = Solution(**fields | {"policy": np.broadcast_to(0.0, table)})
+    solution = Solution(**fields | {"policy": np.broadcast_to(0.0, shape)})
     if not is_compiled(problem):
-        one = Mixture(np.ones(1), np.zeros((1, table[0]), np.int32))
-        solution = MixedSolution.of(solution, one)
+        mixture = Mixture(np.ones(1), np.zeros((1, shape[0]), np.int32))
+        solution = MixedSolution.of(solution, mixture)
 
-    def describe(leaf: Any) -> jax.ShapeDtypeStruct:
-        kind = jax.numpy.result_type(float) if leaf.dtype.kind == "f" else np.int32
-        return jax.ShapeDtypeStruct(leaf.shape, kind)
+    def describe(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+        dtype = jax.numpy.result_type(float) if leaf.dtype.kind == "f" else np.int32
+        return jax.ShapeDtypeStruct(leaf.shape, dtype)
 
     return jax.tree.map(describe, _as_recorded(solution, recording, np.zeros(())))
 
 
 def not_finite(shapes: Solution) -> Solution:
-    blank = jax.tree.map(lambda x: np.full(x.shape, np.nan if x.dtype.kind == "f" else 0), shapes)
+    """A solution of these shapes that is all NaN, with the status NONFINITE."""
+    blank = jax.tree.map(
+        lambda leaf: np.full(leaf.shape, np.nan if leaf.dtype.kind == "f" else 0), shapes
+    )
     return dataclasses.replace(blank, status=Status.NONFINITE.value)
 
 
-def _as_recorded(solution: Solution, recording: Recording, cost: Any) -> Solution:
+def _as_recorded(solution: Solution, recording: Recording, cost: ArrayLike) -> Solution:
     """A direct method has no history, and its one iterate is its own average."""
     fields: Any = {f.name: getattr(solution, f.name, cost) for f in dataclasses.fields(Average)}
     return dataclasses.replace(

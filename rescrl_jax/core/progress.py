@@ -13,14 +13,19 @@ _SECONDS_BETWEEN = {True: 0.25, False: 10.0}  # by whether the line can be redra
 @contextlib.contextmanager
 def ticking() -> Iterator[Callable[[Callable[[], str]], None]]:
     """Yield a function to call often, with a function that describes the state of the work."""
-    redraws, began, due = sys.stderr.isatty(), time.monotonic(), _QUIET_SECONDS
+    redraws = sys.stderr.isatty()
+    began = time.monotonic()
+    due = _QUIET_SECONDS
 
     def tick(describe: Callable[[], str]) -> None:
         nonlocal due
         if (seconds := time.monotonic() - began) >= due:
-            due, line = seconds + _SECONDS_BETWEEN[redraws], f"{seconds:.0f} s: {describe()}"
-            line, end = (f"\r{line:<40}", "") if redraws else (line, "\n")
-            print(line, end=end, file=sys.stderr, flush=True)
+            due = seconds + _SECONDS_BETWEEN[redraws]
+            line = f"{seconds:.0f} s: {describe()}"
+            if redraws:
+                print(f"\r{line:<40}", end="", file=sys.stderr, flush=True)
+            else:
+                print(line, file=sys.stderr, flush=True)
 
     try:
         yield tick

@@ -4,15 +4,20 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.choice import ASKED_BY
+
+if TYPE_CHECKING:
+    from rescrl_jax.core.solution import Point
+    from rescrl_jax.model.scaled_cost import ScaledCost
 
 T = TypeVar("T")
 STATIC = {"static": True}  # a field's metadata: it is compiled in, not passed as a number
@@ -42,14 +47,14 @@ class Algorithm(Protocol):
     def steps(self) -> int:
         """How many times `step` is applied."""
 
-    def init(self, problem: CMDP, cost: Any, key: Array | None) -> Any:
+    def init(self, problem: CMDP, cost: "ScaledCost", key: Array | None) -> PyTree:
         """The first state. `key` is None unless the run has a seed."""
 
-    def step(self, problem: CMDP, cost: Any, state: Any) -> Any:
+    def step(self, problem: CMDP, cost: "ScaledCost", state: PyTree) -> PyTree:
         """The next state."""
 
 
-def _played(state: Any) -> Any:
+def _played(state: PyTree) -> PyTree:
     played = getattr(state, "played", None)
     return played if hasattr(played, "policy") else state
 
@@ -103,13 +108,13 @@ class Hooks:
     )
 
 
-def hooks_of(algorithm: Any) -> Hooks:
+def hooks_of(algorithm: object) -> Hooks:
     hooks = getattr(algorithm, "hooks", None)
     if not isinstance(hooks, Hooks):
         return Hooks()
     # A subclass that inherits its hooks may still have an `init` and steps of its own.
     kind = algorithm if isinstance(algorithm, type) else type(algorithm)
-    if "hooks" in vars(kind) or hooks.uses_key and not hooks.direct:
+    if "hooks" in vars(kind) or (hooks.uses_key and not hooks.direct):
         return hooks
     direct = not getattr(algorithm, "steps", 0)
     return dataclasses.replace(
@@ -117,25 +122,26 @@ def hooks_of(algorithm: Any) -> Hooks:
     )
 
 
-def numbers_held(algorithm: Any, problem: CMDP) -> int:
-    """By one run, besides a policy's evaluation."""
-    hooks, count = hooks_of(algorithm), len(problem.constraint_names)
+def numbers_held(algorithm: Algorithm, problem: CMDP) -> int:
+    """How many numbers one run holds in memory, besides a policy's evaluation."""
+    hooks = hooks_of(algorithm)
+    count = len(problem.constraint_names)
     return hooks.workspace(algorithm, count) + hooks.tables(algorithm, problem)
 
 
-def name_of(algorithm: Any) -> str:
+def name_of(algorithm: object) -> str:
     return str(getattr(algorithm, "name", type(algorithm).__name__))
 
 
-def steps_of(algorithm: Any) -> int:
+def steps_of(algorithm: Algorithm) -> int:
     return 0 if hooks_of(algorithm).direct else int(algorithm.steps)
 
 
-def window_of(algorithm: Any) -> int:
+def window_of(algorithm: Algorithm) -> int:
     return getattr(algorithm, "window", DEFAULT_WINDOW)
 
 
-def tolerance_of(algorithm: Any) -> Any:
+def tolerance_of(algorithm: Algorithm) -> Scalar:
     given = getattr(algorithm, "tolerance", None)
     if given is not None:
         return given
@@ -143,7 +149,13 @@ def tolerance_of(algorithm: Any) -> Any:
     return double if jnp.result_type(float) == jnp.float64 else single
 
 
-def first_state(algorithm: Any, problem: CMDP, cost: Any, key: Array | None, point: Any) -> Any:
+def first_state(
+    algorithm: Algorithm,
+    problem: CMDP,
+    cost: "ScaledCost",
+    key: Array | None,
+    point: "Point | None",
+) -> PyTree:
     """From the algorithm's own start, or from `point` if there is one."""
     if point is not None and hasattr(algorithm, "start_from"):
         return algorithm.start_from(problem, cost, key, point)
@@ -160,7 +172,7 @@ def first_state(algorithm: Any, problem: CMDP, cost: Any, key: Array | None, poi
         ) from None
 
 
-def require_served(algorithm: Any, problem: CMDP) -> None:
+def require_served(algorithm: Algorithm, problem: CMDP) -> None:
     if problem.criterion not in hooks_of(algorithm).criteria:
         raise unserved(name_of(algorithm), problem)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rescrl_jax.core.protocol import steps_of, window_of
+from rescrl_jax.core.protocol import Algorithm, steps_of, window_of
 from rescrl_jax.core.solution import History, Solution
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
@@ -14,13 +14,16 @@ from rescrl_jax.model.interface import policy_shape
 
 CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
 LOSSES = "loss", "regret"  # the metrics of `record_loss`
+Metrics = Mapping[str, Callable[[Solution], Any]]
 
 
-def checked_history(record_every: Any, averages: bool, metrics: Any, loss: bool) -> int | None:
+def checked_history(
+    record_every: int | None, averages: bool, metrics: Metrics | None, loss: bool
+) -> int | None:
     """Check what a user asks of the history, and give `record_every`."""
     if not isinstance(metrics, Mapping | None) or not all(map(callable, (metrics or {}).values())):
         raise ValueError("metrics must map names to functions of a Solution")
-    taken = {own.name for own in dataclasses.fields(History)}
+    taken = {declared.name for declared in dataclasses.fields(History)}
     for name in metrics or ():
         if (
             not (isinstance(name, str) and name.isidentifier())
@@ -30,11 +33,8 @@ def checked_history(record_every: Any, averages: bool, metrics: Any, loss: bool)
             raise ValueError(
                 f"{name!r} cannot name a metric: use a word that the history does not have"
             )
-    for name, given in {
-        "metrics": metrics,
-        "record_average": averages,
-        "record_loss": loss,
-    }.items():
+    options = {"metrics": metrics, "record_average": averages, "record_loss": loss}
+    for name, given in options.items():
         if given and record_every is None:
             raise ValueError(f"{name} needs record_every")
     return None if record_every is None else checks.whole(record_every, "record_every", least=1)
@@ -61,24 +61,32 @@ class Recording:
     @classmethod
     def plan(
         cls,
-        algorithm: Any,
+        algorithm: Algorithm,
         record_every: int | None,
         average: bool,
         stop_early: bool,
         policies: bool = False,
         averages: bool = False,
-        metrics: Mapping[str, Any] | None = None,
+        metrics: Metrics | None = None,
         *,
         check_every: int = CHECK_EVERY,
     ) -> "Recording":
         steps = steps_of(algorithm)
         block = record_every or (check_every if stop_early else 0)
-        # Enough blocks to cover the window, and one more if the last block is cut short.
-        ranges = -(-int(window_of(algorithm)) // block) + (steps % block > 0) if stop_early else 1
-        records = steps // record_every if record_every else None
-        own = tuple((metrics or {}).items())
-        kept = policies, bool(average or averages), bool(stop_early)
-        return cls(block, records, *kept, ranges, bool(averages), own)
+        ranges = 1
+        if stop_early:
+            # Enough blocks to cover the window, and one more if the last block is cut short.
+            ranges = -(-int(window_of(algorithm)) // block) + (steps % block > 0)
+        return cls(
+            block=block,
+            records=steps // record_every if record_every else None,
+            policies=policies,
+            average=bool(average or averages),
+            stop_early=bool(stop_early),
+            ranges=ranges,
+            averages=bool(averages),
+            metrics=tuple((metrics or {}).items()),
+        )
 
     def numbers(self, problem: CMDP) -> int:
         """About how many numbers one run holds for this, with the copies that a loop makes."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.model import checks
 
@@ -18,27 +19,29 @@ BY_CONSTRAINT = {"by_constraint": True}
 NOT_NUMBERS = {"schedule", "policy", "algorithm"}  # fields whose None does not stand for a number
 
 
-def _fields(algorithm: Any) -> tuple[dataclasses.Field, ...]:
+def _fields(algorithm: object) -> tuple[dataclasses.Field, ...]:
     return dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ()
 
 
-def layers(algorithm: Any) -> list[Any]:
+def layers(algorithm: Algorithm) -> list[Any]:
     """The algorithm, and then those that it wraps."""
     inner = [getattr(algorithm, f.name) for f in _fields(algorithm) if f.metadata.get("wraps")]
-    return [algorithm, *(layer for own in inner for layer in layers(own))]
+    return [algorithm, *(layer for wrapped in inner for layer in layers(wrapped))]
 
 
-def numeric_fields(algorithm: Any, constraints: Sequence[str] = ()) -> dict[str, bool]:
+def numeric_fields(algorithm: Algorithm, constraints: Sequence[str] = ()) -> dict[str, bool]:
     """The settings that can be swept, and whether each is static."""
     found: dict[str, bool] = {}
     for layer in reversed(layers(algorithm)):
         for field in _fields(layer):
-            value, name = getattr(layer, field.name), field.name
+            name = field.name
+            value = getattr(layer, name)
             scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
             if field.metadata.get("by_constraint"):
-                found |= dict.fromkeys([name, *(f"{name}.{own}" for own in constraints)], False)
+                found[name] = False
+                found |= {f"{name}.{constraint}": False for constraint in constraints}
             elif isinstance(value, Schedule):
-                found |= {f"{name}.{own}": False for own in value.numbers}
+                found |= {f"{name}.{number}": False for number in value.numbers}
             elif (scalar and not isinstance(value, bool)) or (
                 value is None and name not in NOT_NUMBERS
             ):
@@ -46,9 +49,10 @@ def numeric_fields(algorithm: Any, constraints: Sequence[str] = ()) -> dict[str,
     return found
 
 
-def setting_of(algorithm: Any, name: str) -> Any:
+def setting_of(algorithm: Algorithm, name: str) -> Any:
     """None if it has no such setting."""
-    return next((getattr(own, name) for own in layers(algorithm) if hasattr(own, name)), None)
+    values = (getattr(layer, name) for layer in layers(algorithm) if hasattr(layer, name))
+    return next(values, None)
 
 
 def with_settings(algorithm: Any, values: Mapping[str, Any]) -> Any:
@@ -61,19 +65,25 @@ def with_settings(algorithm: Any, values: Mapping[str, Any]) -> Any:
     return dataclasses.replace(algorithm, **changes) if changes else algorithm
 
 
-def by_constraint(algorithm: Any) -> dict[str, Any]:
+def by_constraint(algorithm: Algorithm) -> dict[str, Any]:
     """The settings that may differ between constraints, where they are set."""
-    fields = ((own, f) for own in layers(algorithm) for f in _fields(own))
-    given = {f.name: getattr(own, f.name) for own, f in fields if f.metadata.get("by_constraint")}
+    given = {
+        field.name: getattr(layer, field.name)
+        for layer in layers(algorithm)
+        for field in _fields(layer)
+        if field.metadata.get("by_constraint")
+    }
     return {name: value for name, value in given.items() if value is not None}
 
 
-def for_constraints(algorithm: Any, names: Sequence[str]) -> Any:
+def for_constraints(algorithm: Algorithm, names: Sequence[str]) -> Any:
     """With each of those as a checked array: one number, or one for each constraint in order."""
     given = by_constraint(algorithm).items()
-    return with_settings(algorithm, {n: checks.for_each(value, names, n) for n, value in given})
+    checked = {setting: checks.for_each(value, names, setting) for setting, value in given}
+    return with_settings(algorithm, checked)
 
 
-def with_constraints_kept(algorithm: Any, kept: Sequence[int]) -> Any:
+def with_constraints_kept(algorithm: Algorithm, kept: Sequence[int]) -> Any:
     given = by_constraint(algorithm).items()
-    return with_settings(algorithm, {n: value[list(kept)] for n, value in given if np.ndim(value)})
+    selected = {setting: value[list(kept)] for setting, value in given if np.ndim(value)}
+    return with_settings(algorithm, selected)

@@ -173,9 +173,10 @@ class MixedSolution(Solution):
 
     @classmethod
     def of(cls, solution: Solution, mixture: Mixture) -> "MixedSolution":
-        places, count = np.arange(1 + len(solution.relaxation)), len(mixture.weights)
-        chosen = np.where(places < count, places, 0)
-        padded = Mixture(mixture.weights[chosen] * (places < count), mixture.actions[chosen])
+        slots = np.arange(1 + len(solution.relaxation))
+        is_used = slots < len(mixture.weights)
+        chosen = np.where(is_used, slots, 0)
+        padded = Mixture(mixture.weights[chosen] * is_used, mixture.actions[chosen])
         return cls(**vars(solution), mixture=padded)
 
 
@@ -197,4 +198,5 @@ def tables_of(run: Solution) -> list[tuple[float, np.ndarray]]:
         table = np.asarray(run.policy, float)
         return [(1.0, table / table.sum(axis=-1, keepdims=True))]
     tables = np.eye(run.policy.shape[-1])[np.asarray(run.mixture.actions)]
-    return [(float(w), own) for w, own in zip(run.mixture.weights, tables, strict=True) if w > 0]
+    weighted = zip(run.mixture.weights, tables, strict=True)
+    return [(float(weight), table) for weight, table in weighted if weight > 0]

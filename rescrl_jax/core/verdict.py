@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.core.solution import Solution, Status
 from rescrl_jax.host.records import RESOLUTION, Totals
 from rescrl_jax.model import checks
@@ -44,12 +45,13 @@ class Verdict(NamedTuple):
 
 
 def solution_of(
-    problem: CMDP, point: tuple[Any, Any, Any], totals: Any, verdict: Verdict
+    problem: CMDP, point: tuple[Any, Any, Any], totals: AnyArray, verdict: Verdict
 ) -> Solution:
     """A judged point, with the fields that describe a run as they are before any step."""
-    (policy, relaxation, multiplier), constraints = point, constraints_of(problem)
+    policy, relaxation, multiplier = point
+    constraints = constraints_of(problem)
 
-    def in_user_signs(totals: Any) -> Any:
+    def in_user_signs(totals: AnyArray) -> AnyArray:
         """Undo the negation of `at_most` constraints, without making a −0."""
         return checks.array_module(totals).where(totals == 0, 0, constraints.signs * totals)
 
@@ -67,28 +69,34 @@ def solution_of(
     )
 
 
-def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any) -> Verdict:
-    xp, totals = checks.array_module(evidence, relaxation), evidence.totals
-    hard, multiplier = np.array(cost.hard, bool), evidence.multiplier
+def judge(evidence: Evidence, cost: ScaledCost, relaxation: AnyArray, tolerance: Scalar) -> Verdict:
+    xp = checks.array_module(evidence, relaxation)
+    totals = evidence.totals
+    multiplier = evidence.multiplier
+    hard = np.array(cost.hard, bool)
 
-    def cost_with(slack: Any) -> Any:
+    def cost_with(slack: AnyArray) -> AnyArray:
         """h, with ξ lowered to the slack wherever it is missed."""
         return cost.value(xp.where(hard, 0, xp.minimum(relaxation, slack)))
 
-    def extra_cost(shift: Any) -> Any:
+    def extra_cost(shift: AnyArray) -> AnyArray:
         """What h would gain if every limit gave way by this much more."""
         return abs(cost_with(relaxation - shift) - reported_cost)
 
-    def excused(rounding: Any, size: Any) -> Any:
+    def excused(rounding: AnyArray, size: AnyArray) -> AnyArray:
+        """The part of a rounding error that is added to the tolerance."""
         return xp.minimum(rounding, _MOST_ROUNDING[size.dtype.itemsize] * size)
 
-    # Each constraint's miss, with the error of evaluating it, against its own size.
-    reported_cost, slack = cost.value(relaxation), totals.values[1:] - evidence.bounds
+    # Each constraint's violation, with the error of evaluating it, against its own size.
+    reported_cost = cost.value(relaxation)
+    slack = totals.values[1:] - evidence.bounds
     rounding = totals.rounding[1:] + evidence.bound_errors
     least_slack = slack - rounding - totals.unsolved[1:]
-    most_missed = xp.maximum(relaxation - least_slack, 0)
+    worst_violation = xp.maximum(relaxation - least_slack, 0)
     sizes = xp.maximum(totals.sizes[1:], abs(evidence.bounds))
-    met = xp.all(most_missed <= (tolerance + RESOLUTION) * sizes + excused(2 * rounding, sizes))
+    is_feasible = xp.all(
+        worst_violation <= (tolerance + RESOLUTION) * sizes + excused(2 * rounding, sizes)
+    )
 
     # The gap, with the same errors, against the size of the objective's terms.
     priced_bounds = multiplier * (evidence.bounds - evidence.bound_errors)
@@ -104,26 +112,26 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: Any, tolerance: Any)
     gap_rounding = margin * (upper_rounding + totals.rounding[0]) + extra_cost(margin * rounding)
     # Where nothing is earned and nothing can be, there is no size to hold rounding against.
     objective_is_zero = (totals.sizes[0] == 0) & (abs(upper) <= 2 * upper_rounding)
-    excuse = xp.where(objective_is_zero, 2 * gap_rounding, excused(gap_rounding, size))
-    allowed = tolerance * size + excuse
+    rounding_allowance = xp.where(objective_is_zero, 2 * gap_rounding, excused(gap_rounding, size))
+    allowed = tolerance * size + rounding_allowance
     allowed += RESOLUTION * (size + (multiplier * sizes).sum()) + extra_cost(RESOLUTION * sizes)
-    # A miss buys reward, which can hide a gap or make it negative. So it is held to the same.
-    overstated = (multiplier * most_missed).sum() + totals.unsolved[0]
-    close = (abs(gap) <= allowed) & (overstated <= allowed) & xp.isfinite(allowed)
+    # A violation buys reward, which can hide a gap or make it negative. So it is held to the same.
+    overstated = (multiplier * worst_violation).sum() + totals.unsolved[0]
+    gap_is_closed = (abs(gap) <= allowed) & (overstated <= allowed) & xp.isfinite(allowed)
 
     # If no policy makes λ·Vg non-negative on the hard constraints, none can meet them.
     infeasible = evidence.hard_upper < xp.where(hard, priced_bounds, 0).sum()
     objective = totals.values[0] - reported_cost
     status = xp.where(infeasible, Status.INFEASIBLE.value, Status.NOT_CONVERGED.value)
-    status = xp.where(met & close, Status.CONVERGED.value, status)
+    status = xp.where(is_feasible & gap_is_closed, Status.CONVERGED.value, status)
     finite = xp.isfinite(totals.values.sum() + relaxation.sum() + multiplier.sum())
     status = xp.where(finite, status, Status.NONFINITE.value).astype(np.int32)
 
-    missed = xp.maximum(relaxation - slack, 0)
-    gap = xp.where(xp.any(hard & (missed > 0)), gap, xp.maximum(gap, 0))
+    violations = xp.maximum(relaxation - slack, 0)
+    gap = xp.where(xp.any(hard & (violations > 0)), gap, xp.maximum(gap, 0))
     return Verdict(
         gap=xp.where(finite & xp.isnan(gap), xp.inf, gap),
-        violation=xp.max(missed, initial=0),
+        violation=xp.max(violations, initial=0),
         objective=xp.where(status == Status.INFEASIBLE.value, -xp.inf, objective),
         status=status,
     )

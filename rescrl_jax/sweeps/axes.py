@@ -1,13 +1,13 @@
 """Reading `over`. An axis is the values of one setting, or a table with a column for each."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rescrl_jax.algorithms import registry
-from rescrl_jax.core.protocol import checked_algorithm
+from rescrl_jax.core.protocol import Algorithm, checked_algorithm
 from rescrl_jax.core.settings import NOT_NUMBERS, for_constraints, numeric_fields
 from rescrl_jax.model import checks
 from rescrl_jax.model.cmdp import CMDP
@@ -24,13 +24,13 @@ class Axis(NamedTuple):
 class AxisReader(NamedTuple):
     problems: Sequence[CMDP]
     constraints: Sequence[str]  # of any of them
-    algorithms: Sequence[Any]
+    algorithms: Sequence[Algorithm]
 
-    def read(self, over: Any) -> dict[str, Axis]:
+    def read(self, over: object) -> dict[str, Axis]:
         if not isinstance(over, Mapping | None):
             raise ValueError("over must map each axis to its values, as in {'alpha': [0.1, 1]}")
         axes = {name: self._axis(name, given) for name, given in (over or {}).items()}
-        names = [own for name, axis in axes.items() for own in {name, *axis.columns}]
+        names = [used for name, axis in axes.items() for used in {name, *axis.columns}]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"over has {repeated[0]!r} more than once")
         return axes
@@ -45,9 +45,14 @@ class AxisReader(NamedTuple):
             return Axis(values, {name: values})
         if not isinstance(name, str) or name in table or name in self._settings():
             raise ValueError(f"{what} is a table, so it needs a name of its own, such as 'setting'")
-        columns = {own: self._column(own, table[own], f"{what}[{own!r}]") for own in table}
+        columns = {
+            setting: self._column(setting, table[setting], f"{what}[{setting!r}]")
+            for setting in table
+        }
         if len(lengths := {len(values) for values in columns.values()}) != 1:
-            found = ", ".join(f"{own!r} has {len(values)}" for own, values in columns.items())
+            found = ", ".join(
+                f"{setting!r} has {len(values)}" for setting, values in columns.items()
+            )
             raise ValueError(f"{what} needs columns of one length, but {found or 'it has none'}")
         labels = list(given.index) if hasattr(given, "columns") else range(lengths.pop())
         if len(set(labels)) < len(labels):
@@ -55,17 +60,20 @@ class AxisReader(NamedTuple):
         return Axis(storable(labels, name) if isinstance(labels, list) else labels, columns)
 
     def _settings(self) -> dict[str, bool]:
-        """Each that can be swept, and whether it is static."""
-        each = (f"{kind}.{c}" for kind in ("alpha", "threshold", "scale") for c in self.constraints)
-        known = dict.fromkeys(["alpha", "seed", "discount", *each], False)
+        """Each setting that can be swept, and whether it is static."""
+        kinds = ("alpha", "threshold", "scale")
+        by_constraint = (f"{kind}.{name}" for kind in kinds for name in self.constraints)
+        known = dict.fromkeys(["alpha", "seed", "discount", *by_constraint], False)
         for algorithm in self.algorithms:
             known |= numeric_fields(algorithm, self.constraints)
         return known
 
-    def _column(self, name: str, given: Any, what: str) -> np.ndarray:
+    def _column(self, name: str, given: object, what: str) -> np.ndarray:
+        """One setting's values, checked."""
         if name not in (known := self._settings()):
             # A built-in's field is an axis of every sweep, so that one `over` serves them all.
-            known |= {own: static for own, static in _built_in_fields().items() if own not in known}
+            built_in = _built_in_fields().items()
+            known |= {field: is_static for field, is_static in built_in if field not in known}
         if name not in known and str(name).startswith("schedule."):
             raise ValueError(
                 f"{what}: no algorithm has a schedule=rc.Schedule(...) with that number"
@@ -88,18 +96,23 @@ class AxisReader(NamedTuple):
             checks.require((values >= 0) & (values <= 1), values, what, "in [0, 1]")
         elif kind == "threshold":
             problem = next(p for p in self.problems if constraint in p.constraint_names)
+            # Only for its checks, which the value nearest to 0 is the likeliest to fail.
             problem.replace(thresholds={constraint: values[np.abs(values).argmin()]})
         elif kind == "alpha" or (constraint and kind != "schedule"):
             checks.non_negative(values, what)
         else:
-            if known[name] and (values == np.round(values)).all():
+            is_static = known[name]
+            if is_static and (values == np.round(values)).all():
                 values = values.astype(np.int64)
-            self._try(name, np.unique(values) if known[name] else [values.min(), values.max()])
+            samples = np.unique(values) if is_static else [values.min(), values.max()]
+            self._check_with_algorithms(name, samples)
         return values
 
-    def _try(self, name: str, values: Any) -> None:
+    def _check_with_algorithms(self, name: str, values: Iterable[np.generic]) -> None:
         for algorithm in self.algorithms:
-            for value in values if name in numeric_fields(algorithm) else ():
+            if name not in numeric_fields(algorithm):
+                continue
+            for value in values:
                 changed = with_value(algorithm, self.problems[0], name, value.item())
                 for_constraints(checked_algorithm(changed), self.constraints)
 

@@ -30,31 +30,34 @@ class ForeignCheckpointError(ValueError):
 
 class Checkpoint:
     def __init__(self, folder: Path, identity: Identity) -> None:
-        self._folder, self._identity = folder, identity
+        self._folder = folder
+        self._identity = identity
 
     def load(self, rerun: Callable[[np.ndarray], Rows]) -> Iterator[tuple[Rows, bool]]:
         """The sound chunks, in this sweep's numbering, and whether each is from another sweep.
 
         A damaged one is passed over, so its runs are computed again. `rerun` is for `Matcher`.
         """
-        own, matcher = self._identity.fingerprint, Matcher(self._identity, rerun)
+        current = self._identity.fingerprint
+        matcher = Matcher(self._identity, rerun)
         for path in sorted(self._folder.glob("chunk-*.npz")):
             try:
                 with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
                     chunk = dict(file)
-                version, fingerprint = int(chunk["format_version"]), str(chunk["fingerprint"])
-                whole = set(chunk["variables"]) <= set(chunk)
+                version = int(chunk["format_version"])
+                fingerprint = str(chunk["fingerprint"])
+                is_complete = set(chunk["variables"]) <= set(chunk)
             except UNREADABLE:
                 continue
             require_known_format(version, FORMAT_VERSION, path)
-            is_own = fingerprint in (own, own.partition("+")[0])
-            if not whole:
+            is_this_sweep = fingerprint in (current, current.partition("+")[0])
+            if not is_complete:
                 continue
-            runs = chunk["runs"] if is_own else self._runs_of_another(chunk, matcher)
+            runs = chunk["runs"] if is_this_sweep else self._runs_of_another(chunk, matcher)
             if "keys" not in chunk:
-                self._write(path, chunk | {"fingerprint": own})
+                self._write(path, chunk | {"fingerprint": current})
             rows = {name: chunk[name][runs >= 0] for name in chunk["variables"]}
-            yield chunk | rows | {"runs": runs[runs >= 0]}, not is_own
+            yield chunk | rows | {"runs": runs[runs >= 0]}, not is_this_sweep
 
     def _runs_of_another(self, chunk: Rows, matcher: Matcher) -> np.ndarray:
         """This sweep's number for each of its runs, or −1."""
@@ -63,13 +66,13 @@ class Checkpoint:
         may_be_ours = self._identity.varies_by_version and str(chunk.get("versions")) != versions()
         if may_be_ours and (runs := matcher.runs_of(chunk)) is not None:
             return runs
-        older = " One from an older release can grow once its own sweep has resumed it."
-        raise ForeignCheckpointError(
+        message = (
             f"{self._folder} holds the checkpoint of another sweep: its problems, costs, "
             "algorithms, axes or options differ. Use another folder, or delete that one."
-            + older
-            * ("sources" not in chunk)
         )
+        if "sources" not in chunk:
+            message += " One from an older release can grow once its own sweep has resumed it."
+        raise ForeignCheckpointError(message)
 
     @functools.cached_property
     def _sources(self) -> set[bytes]:

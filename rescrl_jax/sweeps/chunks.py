@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rescrl_jax.aliases import AnyArray, PyTree
 from rescrl_jax.core.loop import Run
 from rescrl_jax.core.protocol import steps_of, window_of
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.checks import is_traced
 from rescrl_jax.sweeps.host_runs import certified_on_host
-from rescrl_jax.sweeps.jobs import Job
-from rescrl_jax.sweeps.programs import Ends, Program
+from rescrl_jax.sweeps.jobs import Job, RunInputs
+from rescrl_jax.sweeps.programs import BatchProgram, Ends
 from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.signature import cast
 from rescrl_jax.sweeps.snapshots import restored
@@ -26,14 +27,16 @@ from rescrl_jax.sweeps.snapshots import restored
 
 class _Batch(NamedTuple):
     runs: np.ndarray  # the grid's numbers; the last is repeated to fill the lanes
-    inputs: Any
+    inputs: RunInputs
     state: Run
 
 
 @dataclass(frozen=True)
 class Runner:
+    """Takes a job's runs through its compiled program, a batch at a time."""
+
     job: Job
-    program: Program
+    program: BatchProgram
     ends: Ends
     shared: Any  # on the devices
     width: int  # over all devices
@@ -52,9 +55,11 @@ class Runner:
         """Batches of runs and their solutions, whose extra lanes are padding."""
         steps, resumed = self._resume(runs, saver)
         runs = runs[~np.isin(runs, [run for batch in resumed for run in batch.runs])]
-        parts = [runs[i : i + self.width] for i in range(0, len(runs), self.width)]
-        groups = [parts] if self.program.signature.recording.stop_early else [[p] for p in parts]
-        afresh = ((0, [self._start(part) for part in group]) for group in groups)
+        batch_runs = [runs[i : i + self.width] for i in range(0, len(runs), self.width)]
+        # Runs that stop early are regrouped between batches, so all of those advance together.
+        stops_early = self.program.signature.recording.stop_early
+        groups = [batch_runs] if stops_early else [[members] for members in batch_runs]
+        afresh = ((0, [self._start(members) for members in group]) for group in groups)
         for now, batches in itertools.chain([(steps, resumed)], afresh):
             for batch in self._advance(batches, now, saver):
                 yield batch.runs, self._finish(batch)
@@ -68,26 +73,33 @@ class Runner:
     def _resume(self, runs: np.ndarray, saver: Saver) -> tuple[int, list[_Batch]]:
         """The batches that an earlier try left under way, if all of them can go on."""
         steps, saved = saver.unfinished()
-        if not all(len(own) <= self.width and np.isin(own, runs).all() for own, _ in saved):
+        if not all(
+            len(members) <= self.width and np.isin(members, runs).all() for members, _ in saved
+        ):
             return 0, []
-        batches = [self._start(own) for own, _ in saved]
-        states = [restored(b.state, leaves) for b, (_, leaves) in zip(batches, saved, strict=True)]
+        batches = [self._start(members) for members, _ in saved]
+        states = [
+            restored(batch.state, leaves) for batch, (_, leaves) in zip(batches, saved, strict=True)
+        ]
         if any(state is None for state in states):
             return 0, []
         states = list(map(self._placed, states))
-        return steps, [b._replace(state=state) for b, state in zip(batches, states, strict=True)]
+        return steps, [
+            batch._replace(state=state) for batch, state in zip(batches, states, strict=True)
+        ]
 
-    def _lanes(self, indices: np.ndarray) -> np.ndarray:
+    def _padded(self, indices: np.ndarray) -> np.ndarray:
+        """Padded to the batch's width, by repeating the last."""
         return indices[np.minimum(np.arange(self.width), len(indices) - 1)]
 
-    def inputs(self, runs: np.ndarray) -> Any:
+    def inputs(self, runs: np.ndarray) -> RunInputs:
         """On the devices, so that no call has to move them again."""
         if self.cancelled.is_set():
             raise CancelledError
         dtype = self.program.signature.dtype
-        return self._placed(cast(self.job.inputs(self._lanes(runs), dtype), dtype))
+        return self._placed(cast(self.job.inputs(self._padded(runs), dtype), dtype))
 
-    def _placed(self, by_run: Any) -> Any:
+    def _placed(self, by_run: PyTree) -> PyTree:
         return jax.device_put(by_run, self.program.signature.sharding(by_run=True))
 
     def _start(self, runs: np.ndarray) -> _Batch:
@@ -95,11 +107,13 @@ class Runner:
         return _Batch(runs, inputs, self.program.part(self.ends.first)(self.shared, inputs))
 
     def _advance(self, batches: list[_Batch], now: int, saver: Saver) -> Iterator[_Batch]:
-        """Step the batches together, and give each run up once it has ended."""
-        steps, recording = steps_of(self.job.algorithm), self.program.signature.recording
+        """Step the batches together, and yield each run once it has ended."""
+        steps = steps_of(self.job.algorithm)
+        recording = self.program.signature.recording
         unreported = float(sum(len(batch.runs) for batch in batches))
         while batches and now < steps:
-            if saver.is_due(stopping := self.cancelled.is_set()) and now:
+            stopping = self.cancelled.is_set()
+            if saver.is_due(stopping) and now:
                 saver.save_unfinished(now, [(batch.runs, batch.state) for batch in batches])
             if stopping:
                 raise CancelledError
@@ -110,7 +124,7 @@ class Runner:
                 length = min(length, blocks * recording.block - now % recording.block)
             end = min(steps, now + length)
             span = np.array([now, end, steps - window_of(self.job.algorithm)], np.int32)
-            batches = [self._stretch(batch, span) for batch in batches]
+            batches = [self._advance_batch(batch, span) for batch in batches]
             now = end
             if recording.stop_early and now < steps:
                 batches, ended = self._regroup(batches)
@@ -121,8 +135,9 @@ class Runner:
         yield from batches
         self.report(unreported)
 
-    def _stretch(self, batch: _Batch, span: np.ndarray) -> _Batch:
-        advance, began = self.program.part("advance"), time.perf_counter()
+    def _advance_batch(self, batch: _Batch, span: np.ndarray) -> _Batch:
+        advance = self.program.part("advance")
+        began = time.perf_counter()
         state = advance((self.shared, span), batch.inputs, batch.state)
         state.steps.block_until_ready()
         self.program.pace.note(int(span[1] - span[0]), time.perf_counter() - began)
@@ -135,12 +150,12 @@ class Runner:
             return batches, []
         runs = np.concatenate([batch.runs for batch in batches])
         parts = [(batch.inputs, batch.state) for batch in batches]
-        # A CPU's arrays are NumPy's for nothing, and a card's stay where they are.
+        # NumPy reads a CPU's arrays with no copy. A GPU's stay on the device.
         join, take = _ON_HOST if self.program.signature.platform == "cpu" else _ON_DEVICE
         joined = join(parts)  # only the last batch has padding, which the lanes below never pick
 
         def batch_of(chosen: np.ndarray) -> _Batch:
-            return _Batch(runs[chosen], *self._placed(take(joined, self._lanes(chosen))))
+            return _Batch(runs[chosen], *self._placed(take(joined, self._padded(chosen))))
 
         def pack(chosen: np.ndarray) -> list[_Batch]:
             return [batch_of(chosen[i : i + self.width]) for i in range(0, len(chosen), self.width)]
@@ -148,16 +163,17 @@ class Runner:
         return pack(np.flatnonzero(~done)), pack(np.flatnonzero(done))
 
 
-def _join(parts: list[Any]) -> Any:
-    def join(*leaves: Any) -> Any:
+def _join(parts: list[PyTree]) -> PyTree:
+    def join(*leaves: AnyArray) -> AnyArray:
         is_key = jnp.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
         return (jnp if is_key or is_traced(leaves) else np).concatenate(leaves)
 
     return jax.tree.map(join, *parts)
 
 
-def _take(tree: Any, lanes: np.ndarray) -> Any:
+def _take(tree: PyTree, lanes: np.ndarray) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[lanes], tree)
 
 
-_ON_HOST, _ON_DEVICE = (_join, _take), (jax.jit(_join), jax.jit(_take))
+_ON_HOST = (_join, _take)
+_ON_DEVICE = (jax.jit(_join), jax.jit(_take))

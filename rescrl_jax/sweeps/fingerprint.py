@@ -10,18 +10,20 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rescrl_jax.algorithms import registry
 from rescrl_jax.algorithms.recognition import first_step, metric_inputs
 from rescrl_jax.algorithms.settings import optax_promotion
 from rescrl_jax.algorithms.wrapper import Wrapper
 from rescrl_jax.batching.user_code import lowered_text
-from rescrl_jax.core.protocol import hooks_of, steps_of, window_of
+from rescrl_jax.core.protocol import Algorithm, hooks_of, steps_of, window_of
+from rescrl_jax.core.recording import Metrics
 from rescrl_jax.core.settings import layers, setting_of
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, CustomCost
@@ -40,6 +42,11 @@ from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point, key_of
 
+if TYPE_CHECKING:
+    import optax
+
+    from rescrl_jax.algorithms.learned.parametric import FeaturePolicy
+
 
 class Identity(NamedTuple):
     fingerprint: str  # of the whole sweep, in its own numbering of the runs
@@ -50,37 +57,56 @@ class Identity(NamedTuple):
     varies_by_version: bool = False  # whether other versions may have known it by another
 
 
-def identify(grid: Grid, jobs: Sequence[Job], options: tuple[Any, ...], metrics: Any) -> Identity:
+def identify(
+    grid: Grid, jobs: Sequence[Job], options: tuple[Any, ...], metrics: Metrics | None
+) -> Identity:
     """A run has the same key in every sweep that holds it, which is what lets a sweep grow."""
     codes = {choice: list(_users_code(job)) for choice, job in _distinct(jobs).items()}
     recorded = list(_metrics(grid, metrics or {}))
     settings = list(_owners((*grid.costs, *grid.algorithms), grid.problems[0]))
-    whole = _digest(itertools.chain(_parts(grid, options), settings, *codes.values(), recorded))
+    fingerprint = _digest(
+        itertools.chain(_parts(grid, options), settings, *codes.values(), recorded)
+    )
     # Signals by transition have a digest of their own after a "+", which old checkpoints lack.
-    outcomes = jax.tree.leaves(list(map(outcomes_of, grid.problems)))
+    if outcomes := jax.tree.leaves(list(map(outcomes_of, grid.problems))):
+        fingerprint = f"{fingerprint}+{_digest(outcomes)}"
+
     sources, keys = np.zeros((2, grid.size), "S16")
     swept = np.full(grid.size, b"", object)
-    models = [_digest([*_model(p), *jax.tree.leaves(outcomes_of(p))]) for p in grid.problems]
+    models = [
+        _digest([*_model(problem), *jax.tree.leaves(outcomes_of(problem))])
+        for problem in grid.problems
+    ]
     for job in jobs:
-        # What is swept has no value of its own.
-        _, *owners = apply_point(
-            dict.fromkeys(job.traced, 1.0), job.problem, job.cost, job.algorithm
-        )
+        # A swept setting is set to 1, so that the value it was given with does not count.
+        placeholders = dict.fromkeys(job.traced, 1.0)
+        _, *owners = apply_point(placeholders, job.problem, job.cost, job.algorithm)
         common = repr((options, grid.constraints, sorted(job.traced), sorted(set(recorded))))
         method = _digest([common, *_owners(owners, job.problem), *codes[_choice(job)]])
         runs = job.runs(0, job.size)
-        own = {i: _short((method + models[i]).encode()) for i in job.problems}
-        sources[runs] = [own[instance] for instance in job.instances(runs)]
+        source_of = {
+            instance: _short((method + models[instance]).encode()) for instance in job.problems
+        }
+        sources[runs] = [source_of[instance] for instance in job.instances(runs)]
         points = job.points(runs, float)
         rows = _rounded([np.zeros(len(runs)), *(points[name] for name in sorted(points))]).T
         swept[runs] = [row.tobytes() for row in rows]
         keys[runs] = list(map(run_key, sources[runs], swept[runs]))
-    fingerprint = f"{whole}+{_digest(outcomes)}" if outcomes else whole
+
     parts = itertools.chain(settings, *codes.values(), recorded)
     has_code = any(isinstance(part, str) and part.startswith("module @") for part in parts)
     # Version 1 left proximal=False out, as its default.
-    has_papers_step = any(setting_of(method, "proximal") is False for method in grid.algorithms)
-    return Identity(fingerprint, sources, keys, swept, grid.shape, has_code or has_papers_step)
+    has_papers_step = any(
+        setting_of(algorithm, "proximal") is False for algorithm in grid.algorithms
+    )
+    return Identity(
+        fingerprint,
+        sources,
+        keys,
+        points=swept,
+        shape=grid.shape,
+        varies_by_version=has_code or has_papers_step,
+    )
 
 
 def run_key(source: bytes, point: bytes) -> bytes:
@@ -91,8 +117,8 @@ def _short(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
-def _rounded(numbers: Any) -> np.ndarray:
-    """Generated data can differ in its last bits between machines and NumPy versions."""
+def _rounded(numbers: ArrayLike) -> np.ndarray:
+    """Drop 12 bits, in which generated data can differ between machines and NumPy versions."""
     return np.ascontiguousarray((np.array(numbers, "<f8", ndmin=1).view("<u8") + 2**11) >> 12)
 
 
@@ -118,7 +144,8 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def _model(problem: CMDP) -> Iterator[Any]:
-    matrix, limits = problem.transition_matrix(), constraints_of(problem)
+    matrix = problem.transition_matrix()
+    limits = constraints_of(problem)
     yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
     yield from (problem.thresholds, limits.units, problem.discount, problem.initial)
     yield "" if problem.action_mask is None else problem.action_mask
@@ -126,11 +153,13 @@ def _model(problem: CMDP) -> Iterator[Any]:
     yield repr(problem.constraint_names)
     if problem.criterion != "discounted":
         yield problem.criterion
-    yield from () if goals_of(problem) is None else [goals_of(problem)]
+    if goals_of(problem) is not None:
+        yield goals_of(problem)
     if problem.horizon:
         matrices, which = matrices_of(problem)
         yield from (which, final_values(problem))
-        yield from (part for own in matrices for part in (own.indptr, own.indices, own.data))
+        for timed in matrices:
+            yield from (timed.indptr, timed.indices, timed.data)
 
 
 def _owners(owners: Iterable[Any], problem: CMDP) -> Iterator[Any]:
@@ -139,17 +168,17 @@ def _owners(owners: Iterable[Any], problem: CMDP) -> Iterator[Any]:
         yield from _settings(owner, problem) if _is_built_in(owner) else _numbers(owner)
 
 
-def _metrics(grid: Grid, metrics: Any) -> Iterator[str]:
+def _metrics(grid: Grid, metrics: Metrics) -> Iterator[str]:
     for problem in {structure_of(problem): problem for problem in grid.problems}.values():
         for name, metric in metrics.items():
             yield from (name, lowered_text(metric, metric_inputs(problem), keep_unused=True))
 
 
-def _is_built_in(owner: Any) -> bool:
+def _is_built_in(owner: object) -> bool:
     return type(owner) in get_args(Cost) or registry.is_built_in(owner)
 
 
-def _numbers(owner: Any) -> Iterator[Any]:
+def _numbers(owner: Cost | Algorithm) -> Iterator[Any]:
     """The class of a user's cost or algorithm, and the settings that its program takes as input."""
     yield repr([kind.__name__ for kind in type(owner).__mro__ if kind is not Wrapper])
     for leaf in map(np.asarray, jax.tree.leaves(owner)):
@@ -178,15 +207,14 @@ def _users_code(job: Job) -> Iterator[str]:
     inputs = on_device((point, unlabelled(job.problem), job.cost, job.algorithm))
     # Without the unused inputs, code that reads one field would look like code that reads another.
     if in_cost:
-        yield lowered_text(
-            _prices, *inputs, jnp.zeros((2, len(constraints_of(job.problem)))), keep_unused=True
-        )
+        at = jnp.zeros((2, len(constraints_of(job.problem))))
+        yield lowered_text(_prices, *inputs, at, keep_unused=True)
     if in_algorithm:
         yield repr((steps_of(job.algorithm), int(window_of(job.algorithm))))
         yield lowered_text(_first_step, *inputs, keep_unused=True)
 
 
-def _has_users_functions(algorithm: Any) -> bool:
+def _has_users_functions(algorithm: Algorithm) -> bool:
     """An optimiser or a policy, whose effect shows only in a whole step."""
     fields = ((layer, field) for layer in layers(algorithm) for field in dataclasses.fields(layer))
     return any(
@@ -221,22 +249,24 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
             yield "" if value is None else value
 
 
-def _prices(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any, at: jax.Array) -> Any:
+def _prices(
+    point: dict[str, Any], problem: CMDP, cost: Cost, algorithm: Algorithm, at: jax.Array
+) -> Any:
     price = ScaledCost.of(*apply_point(point, problem, cost, algorithm)[:2])
     return price.value(at[0]), price.gradient(at[0]), price.prox(*at)
 
 
-def _first_step(point: dict[str, Any], problem: CMDP, cost: Any, algorithm: Any) -> Any:
+def _first_step(point: dict[str, Any], problem: CMDP, cost: Cost, algorithm: Algorithm) -> Any:
     problem, cost, algorithm = apply_point(point, problem, cost, algorithm)
     stepping = not hooks_of(algorithm).direct
     return first_step(problem, cost, algorithm, lambda: key_of(point), None, stepping)
 
 
-def _first_logits(policy: Any) -> Any:
+def _first_logits(policy: "FeaturePolicy") -> Any:
     return policy.apply(policy.init(jax.random.PRNGKey(0), policy.features), policy.features)
 
 
-def _first_update(optimizer: Any, at: jax.Array) -> Any:
+def _first_update(optimizer: "optax.GradientTransformation", at: jax.Array) -> Any:
     from rescrl_jax.algorithms.learned.duals import first_optimizer_state
 
     with optax_promotion():

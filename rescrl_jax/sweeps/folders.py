@@ -27,13 +27,13 @@ def claimed(folder: Path) -> Iterator[None]:
             stack.enter_context(_made(folder))
             stack.enter_context(locked(folder / f"{LOCK_PREFIX}{jax.process_index()}", wait=False))
         except (OSError, ValueError) as error:
-            _any_process(True)
+            _any_process(refused=True)
             if isinstance(error, TimeoutError):
                 raise ValueError(
                     f"{folder} is in use by another run. Wait for it, or use another folder."
                 ) from None
             raise
-        if _any_process(False):
+        if _any_process(refused=False):
             raise ValueError(f"another process of this sweep could not use {folder}")
         yield
 

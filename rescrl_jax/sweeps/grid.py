@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +32,11 @@ class Grid:
     optima: np.ndarray | None = None  # of each run, if the loss is recorded
 
     @classmethod
-    def of(cls, problems: Any, costs: Any, algorithms: Any, over: Any) -> "Grid":
+    def of(
+        cls, problems: Any, costs: Any, algorithms: Any, over: Mapping[str, Any] | None
+    ) -> "Grid":
         labels: dict[str, list[Any]] = {}
-        problems = listed(problems, "instance", labels, None)
+        problems = listed(problems, "instance", labels, label=None)
         require_problems(problems)
         names = tuple(dict.fromkeys(name for p in problems for name in p.constraint_names))
         costs = NoRelaxation() if costs is None else costs
@@ -44,11 +47,15 @@ class Grid:
             algorithms = Exact()
         algorithms = listed(algorithms, "algorithm", labels, name_of)
         costs = [with_checked_alpha(cost, names) for cost in costs]
-        algorithms = [for_constraints(checked_algorithm(each), names) for each in algorithms]
+        algorithms = [
+            for_constraints(checked_algorithm(algorithm), names) for algorithm in algorithms
+        ]
         axes = AxisReader(problems, names, algorithms).read(over)
         grid = cls(problems, costs, algorithms, labels, axes, names)
         if "discount" in grid.over:
-            problems = [_with_swept_discount(each, grid.over["discount"]) for each in problems]
+            problems = [
+                _with_swept_discount(problem, grid.over["discount"]) for problem in problems
+            ]
             grid = dataclasses.replace(grid, problems=problems)
         for problem in {problem.criterion: problem for problem in problems}.values():
             for algorithm in algorithms:
@@ -58,11 +65,13 @@ class Grid:
     @functools.cached_property
     def over(self) -> dict[str, np.ndarray]:
         """The values of each swept setting, along its axis."""
-        return {name: own for axis in self.axes.values() for name, own in axis.columns.items()}
+        return {
+            name: column for axis in self.axes.values() for name, column in axis.columns.items()
+        }
 
     @functools.cached_property
     def dimension_of(self) -> dict[str, int]:
-        """The place in `shape` of each swept setting's axis."""
+        """The index in `shape` of each swept setting's axis."""
         return {name: i for i, axis in enumerate(self.axes.values(), 3) for name in axis.columns}
 
     @property
@@ -70,8 +79,8 @@ class Grid:
         over = (len(axis.labels) for axis in self.axes.values())
         return len(self.problems), len(self.costs), len(self.algorithms), *over
 
-    def places_of(self, problem: CMDP) -> list[int]:
-        """Of its constraints, among those of the sweep."""
+    def constraint_indices(self, problem: CMDP) -> list[int]:
+        """The indices of its constraints among those of the sweep."""
         return [self.constraints.index(name) for name in problem.constraint_names]
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 
 from rescrl_jax.core.loop import Ending
 from rescrl_jax.core.on_host import run_on_host
+from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.cmdp import CMDP
@@ -37,10 +38,10 @@ class HostRunner:
     def solve(self, runs: np.ndarray, saver: Saver) -> Iterator[tuple[np.ndarray, Solution]]:
         """Each chunk has a solver of its own, so its answers do not depend on the other chunks."""
         solver = self.new_solver()
-        for at, inputs in _inputs_by_model(self.job, runs):
+        for index, inputs in _inputs_by_model(self.job, runs):
             self._watch(np.inf)
             solution = run_on_host(solver, inputs, self.recording, self.dtype, self._watch)
-            yield runs[at : at + 1], jax.tree.map(lambda leaf: leaf[None], solution)
+            yield runs[index : index + 1], jax.tree.map(lambda leaf: leaf[None], solution)
             self.report(1)
 
     def _watch(self, gap: float) -> None:
@@ -54,23 +55,27 @@ def certified_on_host(job: Job, runs: np.ndarray, endings: Ending) -> Solution:
     """The solutions of a batch that a compiled program has stepped."""
     from rescrl_jax.core.host_certificate import Certifier  # no other run needs the host's model
 
-    certify, solutions = Certifier(), {}
-    for at, (problem, cost, _) in _inputs_by_model(job, runs):
-        ending = jax.tree.map(operator.itemgetter(at), endings)
-        solutions[at] = ending.described(certify(problem, cost, ending.point, ending.tolerance))
+    certify = Certifier()
+    solutions = {}
+    for index, (problem, cost, _) in _inputs_by_model(job, runs):
+        ending = jax.tree.map(operator.itemgetter(index), endings)
+        solutions[index] = ending.described(certify(problem, cost, ending.point, ending.tolerance))
     return jax.tree.map(lambda *leaves: np.stack(leaves), *map(solutions.get, range(len(runs))))
 
 
-def _inputs_by_model(job: Job, runs: np.ndarray) -> Iterator[tuple[int, tuple[CMDP, Cost, Any]]]:
-    """Each run's place in `runs`, with its problem, cost and algorithm in float64.
+def _inputs_by_model(
+    job: Job, runs: np.ndarray
+) -> Iterator[tuple[int, tuple[CMDP, Cost, Algorithm]]]:
+    """Each run's index in `runs`, with its problem, cost and algorithm in float64.
 
     Runs on one model come together, so that each can use what the last one found.
     """
-    instances, points = job.instances(runs), job.points(runs, np.float64)
+    instances = job.instances(runs)
+    points = job.points(runs, np.float64)
     problems = {instance: job.problems[instance] for instance in set(instances)}
     problems, *method = in_float64((problems, job.cost, job.algorithm))
-    for at in np.lexsort((points.get("discount", instances), instances)):
-        point = {name: values[at] for name, values in points.items()}
-        problem, cost, algorithm = apply_point(point, problems[instances[at]], *method)
-        names = job.grid.problems[instances[at]].state_names  # for messages
-        yield at, (with_notes(problem, state_names=names), cost, algorithm)
+    for index in np.lexsort((points.get("discount", instances), instances)):
+        point = {name: values[index] for name, values in points.items()}
+        problem, cost, algorithm = apply_point(point, problems[instances[index]], *method)
+        names = job.grid.problems[instances[index]].state_names  # for messages
+        yield index, (with_notes(problem, state_names=names), cost, algorithm)

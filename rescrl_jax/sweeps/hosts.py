@@ -27,12 +27,15 @@ def require_agreement(fingerprint: str, chunks: Sequence[Chunk]) -> None:
 def exchange(results: Results, chunks: Sequence[Chunk]) -> None:
     """Give every process all the results, one round of chunks at a time to bound the memory."""
     wait_for_all()
-    count, rank = jax.process_count(), jax.process_index()
+    count = jax.process_count()
+    rank = jax.process_index()
     for first in range(0, len(chunks), count):
         round_ = [job.runs(begin, end) for job, begin, end in chunks[first : first + count]]
-        own = np.resize(round_[min(rank, len(round_) - 1)], max(map(len, round_)))
-        values = results.read(own)
-        shared = multihost_utils.process_allgather({k: v for k, v in values.items() if v.size})
+        # A collective needs equal shapes, so each process pads its runs to the round's longest.
+        local_runs = np.resize(round_[min(rank, len(round_) - 1)], max(map(len, round_)))
+        values = results.read(local_runs)
+        nonempty = {name: array for name, array in values.items() if array.size}
+        shared = multihost_utils.process_allgather(nonempty)
         for process, runs in enumerate(round_):
             rows = values | {name: array[process] for name, array in shared.items()}
             results.write(runs, {name: array[: len(runs)] for name, array in rows.items()})

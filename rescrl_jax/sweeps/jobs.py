@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rescrl_jax.algorithms.recognition import may_sample
+from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, checked_cost
@@ -20,6 +22,9 @@ from rescrl_jax.model.stacking import unify
 from rescrl_jax.sweeps.axes import Axis
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.points import affects
+
+# What differs between a batch's runs: "point", "problem" and "optimum", and the dummy "lanes".
+RunInputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -42,27 +47,31 @@ class Job:
 
     def runs(self, begin: int, end: int) -> np.ndarray:
         """The grid's numbers of a range of this job's runs."""
-        own = np.unravel_index(np.arange(begin, end), [len(index) for index in self.indices])
-        where = [index[at] for index, at in zip(self.indices, own, strict=True)]
+        in_job = np.unravel_index(np.arange(begin, end), [len(index) for index in self.indices])
+        where = [index[at] for index, at in zip(self.indices, in_job, strict=True)]
         return np.asarray(np.ravel_multi_index(where, self.grid.shape))
 
     def instances(self, runs: np.ndarray) -> np.ndarray:
         return np.unravel_index(runs, self.grid.shape)[0]
 
-    def points(self, runs: np.ndarray, dtype: Any) -> dict[str, np.ndarray]:
+    def points(self, runs: np.ndarray, dtype: DTypeLike) -> dict[str, np.ndarray]:
         """These runs' values of the settings in which the job's runs differ."""
-        where, grid = np.unravel_index(runs, self.grid.shape), self.grid
+        grid = self.grid
+        where = np.unravel_index(runs, grid.shape)
         values = {name: grid.over[name][where[grid.dimension_of[name]]] for name in self.traced}
-        return {n: own.astype(np.uint32 if n == "seed" else dtype) for n, own in values.items()}
+        return {
+            name: column.astype(np.uint32 if name == "seed" else dtype)
+            for name, column in values.items()
+        }
 
-    def inputs(self, runs: np.ndarray, dtype: Any) -> dict[str, Any]:
+    def inputs(self, runs: np.ndarray, dtype: DTypeLike) -> RunInputs:
         """What differs between these runs, with a leading axis over them."""
         point = self.points(runs, dtype)
         problems = None
         if len(self.problems) > 1:
-            instances, places = np.unique(self.instances(runs), return_inverse=True)
+            instances, inverse = np.unique(self.instances(runs), return_inverse=True)
             chosen = [self.problems[instance] for instance in instances]
-            problems = jax.tree.map(lambda *leaves: np.stack(leaves)[places], *chosen)
+            problems = jax.tree.map(lambda *leaves: np.stack(leaves)[inverse], *chosen)
         # The lanes give `vmap` an axis even when nothing is swept.
         lanes = np.zeros(len(runs), np.int32)
         optima = None if self.grid.optima is None else self.grid.optima.flat[runs]
@@ -73,14 +82,15 @@ Chunk = tuple[Job, int, int]  # a range of a job's runs
 
 
 def make_jobs(grid: Grid) -> list[Job]:
-    alike = defaultdict(list)
+    """Runs share a job only if they share a structure, cost, algorithm and static settings."""
+    by_structure = defaultdict(list)
     for instance, problem in enumerate(grid.problems):
         if is_stack(problem):
             raise ValueError("sweep takes a list of problems, not a stack of them")
-        alike[structure_of(problem)].append(instance)
+        by_structure[structure_of(problem)].append(instance)
     jobs: list[Job] = []
     samples = "trajectories" in grid.over or any(map(may_sample, grid.algorithms))
-    for instances in alike.values():
+    for instances in by_structure.values():
         unified = unify([grid.problems[i] for i in instances], samples)
         problems = dict(zip(instances, unified, strict=True))
         for cost, algorithm in np.ndindex(grid.shape[1:3]):
@@ -98,26 +108,28 @@ def _jobs_of(
     traced = tuple(name for name in used if name not in static)
     unused = [not axis.columns.keys() & used for axis in grid.axes.values()]
     repeated = tuple(i for i, is_unused in enumerate(unused, 3) if is_unused)
-    parts: list[Any] = [
+    groups_by_axis: list[Any] = [
         [(np.zeros(1, int), {})] if is_unused else _by_static_values(axis, static)
         for axis, is_unused in zip(grid.axes.values(), unused, strict=True)
     ]
-    for choice in itertools.product(*parts):
+    for choice in itertools.product(*groups_by_axis):
         along = [rows for rows, _ in choice]
-        variant = with_settings(algorithm, {n: x for _, own in choice for n, x in own.items()})
+        static_values = {name: value for _, values in choice for name, value in values.items()}
+        variant = with_settings(algorithm, static_values)
         # Runs that share their problem are faster, unless too few do to fill half a batch.
-        shared = footprint_of(first).fills_a_batch(math.prod(map(len, along)))
-        for group in [{i: problem} for i, problem in problems.items()] if shared else [problems]:
+        is_split = footprint_of(first).fills_a_batch(math.prod(map(len, along)))
+        groups = [{i: problem} for i, problem in problems.items()] if is_split else [problems]
+        for group in groups:
             indices = tuple(map(np.asarray, (list(group), [cost_index], [algorithm_index], *along)))
             yield Job(grid, group, cost, variant, indices, traced, repeated)
 
 
-def _fitted(grid: Grid, problem: CMDP, cost: Any, algorithm: Any) -> tuple[Cost, Any]:
+def _fitted(grid: Grid, problem: CMDP, cost: Any, algorithm: Algorithm) -> tuple[Cost, Algorithm]:
     """With their numbers for this problem's own constraints."""
-    places = grid.places_of(problem)
+    kept = grid.constraint_indices(problem)
     if np.ndim(getattr(cost, "alpha", 0)):
-        cost = dataclasses.replace(cost, alpha=cost.alpha[places])
-    return checked_cost(cost, problem.constraint_names), with_constraints_kept(algorithm, places)
+        cost = dataclasses.replace(cost, alpha=cost.alpha[kept])
+    return checked_cost(cost, problem.constraint_names), with_constraints_kept(algorithm, kept)
 
 
 def _by_static_values(axis: Axis, static: list[str]) -> list[tuple[np.ndarray, dict[str, Any]]]:
@@ -128,4 +140,6 @@ def _by_static_values(axis: Axis, static: list[str]) -> list[tuple[np.ndarray, d
     groups = defaultdict(list)
     for row, values in enumerate(zip(*(axis.columns[n].tolist() for n in names), strict=True)):
         groups[values].append(row)
-    return [(np.array(rows), dict(zip(names, own, strict=True))) for own, rows in groups.items()]
+    return [
+        (np.array(rows), dict(zip(names, values, strict=True))) for values, rows in groups.items()
+    ]

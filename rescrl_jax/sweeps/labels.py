@@ -43,7 +43,7 @@ def storable(keys: list[Any], axis: str) -> list[Any]:
     return texts
 
 
-def _as_text(key: Any) -> str:
+def _as_text(key: object) -> str:
     if isinstance(key, tuple):
         return f"({', '.join(map(_as_text, key))})"
     # An enum of strings equals its value, so that is the text by which it can be selected.

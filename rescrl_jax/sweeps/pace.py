@@ -3,7 +3,8 @@
 import math
 
 _SECONDS = 0.25  # for a call, so that progress and Ctrl-C are prompt
-_MOST_SECONDS, _MOST_GROWTH = 2.0, 16
+_MOST_SECONDS = 2.0
+_MOST_GROWTH = 16  # in steps, from one call to the next
 _FIXED_COSTS = 8  # in a call, so that most of it goes to steps
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,9 @@ import numpy as np
 
 from rescrl_jax.batching.machine import cores
 from rescrl_jax.batching.placement import devices_of
+from rescrl_jax.core.on_host import SolveOnHost
 from rescrl_jax.core.protocol import hooks_of, steps_of
-from rescrl_jax.core.recording import CHECK_EVERY, Recording
+from rescrl_jax.core.recording import CHECK_EVERY, Metrics, Recording
 from rescrl_jax.core.settings import setting_of
 from rescrl_jax.model.interface import footprint_of, gpu_threshold, structure_of
 from rescrl_jax.model.memory import memory_limit, require_memory
@@ -27,28 +28,45 @@ GPU_WORKERS = 2  # one prepares a batch while the other's runs
 
 
 class Hardware(NamedTuple):
-    devices: tuple[Any, ...]  # of each process
-    cpus: tuple[Any, ...]  # for runs that are too few for those devices, if they are GPUs
+    devices: tuple[jax.Device, ...]  # of each process
+    cpus: tuple[jax.Device, ...]  # for runs that are too few for those devices, if they are GPUs
     is_named: bool  # by the user, so that every run takes `devices`
     hosts: int
 
     @classmethod
-    def of(cls, devices: Sequence[Any] | None) -> "Hardware":
+    def of(cls, devices: Sequence[jax.Device] | None) -> "Hardware":
         """With the devices that a user has named, if any."""
-        own = tuple(devices or jax.local_devices())
-        return cls(own, devices_of("cpu"), bool(devices), jax.process_count())
+        return cls(
+            devices=tuple(devices or jax.local_devices()),
+            cpus=devices_of("cpu"),
+            is_named=bool(devices),
+            hosts=jax.process_count(),
+        )
 
     @property
     def cores(self) -> int:
         return cores() if self.hosts == 1 else _CORES_OF_A_HOST * self.hosts
 
 
+class RecordingOptions(NamedTuple):
+    """The arguments of `Recording.plan` that follow the algorithm, in its order."""
+
+    record_every: int | None
+    average: bool
+    stop_early: bool
+    policies: bool
+    averages: bool
+    metrics: Metrics | None
+
+
 class Work(NamedTuple):
+    """A job, with where it runs and how it is cut up."""
+
     job: Job
     recording: Recording
     dtype: np.dtype
-    devices: tuple[Any, ...]
-    new_solver: Callable[[], Any] | None  # if it runs on the host
+    devices: tuple[jax.Device, ...]
+    new_solver: Callable[[], SolveOnHost] | None  # if it runs on the host
     width: int  # of a batch, over all devices
     run_bytes: int
     chunks: list[Chunk]
@@ -58,7 +76,8 @@ class Work(NamedTuple):
         return not self.new_solver and self.devices[0].platform != "cpu"
 
 
-def program_of(job: Job) -> Any:
+def program_of(job: Job) -> Hashable:
+    """Equal for jobs with one structure of problem, one cost and one algorithm."""
     return structure_of(job.problem), job.indices[1][0], job.indices[2][0]
 
 
@@ -69,39 +88,38 @@ def plan_work(
     hardware: Hardware,
     batch_size: int | None,
 ) -> list[Work]:
-    """`options` are the arguments of `Recording.plan`."""
+    """`options` are a `RecordingOptions`, or its first few fields."""
     # Compiling pays off over all the jobs that would share the program.
-    sharing: Counter[Any] = Counter()
+    sharing: Counter[Hashable] = Counter()
     for job in jobs:
         sharing[program_of(job)] += job.size
 
-    def solver_of(job: Job) -> Any:
+    def solver_of(job: Job) -> Callable[[], SolveOnHost] | None:
         runs = None if hardware.is_named else sharing[program_of(job)]
         make = functools.partial(hooks_of(job.algorithm).host, job.algorithm, job.problem, runs)
         return make if make() else None
 
-    def plan(job: Job, devices: tuple[Any, ...]) -> Work:
-        is_quick = devices[0].platform != "cpu" and footprint_of(job.problem).kind == "tiny"
-        check_every = _TINY_GPU_CHECKS if is_quick else CHECK_EVERY
+    def plan(job: Job, devices: tuple[jax.Device, ...]) -> Work:
+        is_tiny_on_gpu = devices[0].platform != "cpu" and footprint_of(job.problem).kind == "tiny"
+        check_every = _TINY_GPU_CHECKS if is_tiny_on_gpu else CHECK_EVERY
         recording = Recording.plan(job.algorithm, *options, check_every=check_every)
         new_solver = solver_of(job)
         run_bytes = sizing.bytes_per_run(job, recording, dtype)
         if new_solver:
-            width, ends = (
-                1,
-                _every(sizing.host_chunk_size(job, -(-hardware.cores // len(jobs))), job),
-            )
+            width = 1
+            workers = -(-hardware.cores // len(jobs))
+            boundaries = _boundaries(sizing.host_chunk_size(job, workers), job)
         elif devices[0].platform == "cpu":
             width = len(devices) * (batch_size or sizing.cpu_width(job, run_bytes, hardware.cores))
             size = sizing.chunk_size(
                 job.size, width, run_bytes, recording.stop_early, hardware.cores
             )
-            ends = _every(size, job)
+            boundaries = _boundaries(size, job)
         else:
-            width, ends = sizing.gpu_batches(
+            width, boundaries = sizing.gpu_batches(
                 job, run_bytes, devices, hardware.hosts, batch_size, recording.stop_early
             )
-        chunks = [(job, *span) for span in itertools.pairwise(ends)]
+        chunks = [(job, *span) for span in itertools.pairwise(boundaries)]
         return Work(job, recording, dtype, devices, new_solver, width, run_bytes, chunks)
 
     if hardware.devices[0].platform == "cpu":
@@ -115,8 +133,8 @@ def plan_work(
     return work
 
 
-def _every(size: int, job: Job) -> list[int]:
-    return [*range(0, job.size, size), job.size]
+def _boundaries(chunk_size: int, job: Job) -> list[int]:
+    return [*range(0, job.size, chunk_size), job.size]
 
 
 def _differing_in_problem(jobs: Sequence[Job]) -> list[list[Job]]:
@@ -130,7 +148,8 @@ def _suits_a_gpu(group: list[Job], hardware: Hardware) -> bool:
     """Those who start a process for each GPU of a cluster have chosen them."""
     if hardware.is_named or not hardware.cpus or hardware.hosts > 1:
         return True
-    problem, algorithm = group[0].problem, group[0].algorithm
+    problem = group[0].problem
+    algorithm = group[0].algorithm
     has_plain_steps = steps_of(algorithm) > 0 and not setting_of(algorithm, "trajectories")
     return sum(job.size for job in group) >= gpu_threshold(problem, hardware.cores, has_plain_steps)
 
@@ -145,11 +164,13 @@ def _merged(group: list[Job], hardware: Hardware) -> list[Job]:
     return [dataclasses.replace(first, problems=problems, indices=indices)]
 
 
-def count_workers(work: Sequence[Work], stored: int) -> int:
+def count_workers(work: Sequence[Work], result_bytes: int) -> int:
     """One for each core that the devices leave free, as far as memory allows."""
-    if not (on_cpu := [part for part in work if not part.on_gpu]):
+    if not (on_cpu := [planned for planned in work if not planned.on_gpu]):
         return GPU_WORKERS
-    devices = max(1 if part.new_solver else len(part.devices) for part in on_cpu)
-    batch = max(part.width * part.run_bytes for part in on_cpu)
-    require_memory(stored + batch, "the results and one batch", "Lower batch_size, store less")
-    return max(1, min(cores() // devices, int((memory_limit() - stored) // batch)))
+    devices = max(1 if planned.new_solver else len(planned.devices) for planned in on_cpu)
+    batch_bytes = max(planned.width * planned.run_bytes for planned in on_cpu)
+    require_memory(
+        result_bytes + batch_bytes, "the results and one batch", "Lower batch_size, store less"
+    )
+    return max(1, min(cores() // devices, int((memory_limit() - result_bytes) // batch_bytes)))

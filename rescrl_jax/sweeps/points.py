@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from rescrl_jax.core.protocol import hooks_of
+from rescrl_jax.aliases import Scalar
+from rescrl_jax.core.protocol import Algorithm, hooks_of
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import numeric_fields, setting_of, with_settings
 from rescrl_jax.model.cmdp import CMDP
@@ -16,7 +17,7 @@ from rescrl_jax.model.interface import replace_named, with_scale
 OF_THE_PROBLEM = "alpha", "discount", "threshold", "scale"  # the settings that move the optimum
 
 
-def affects(name: str, cost: Cost, algorithm: Any) -> bool:
+def affects(name: str, cost: Cost, algorithm: Algorithm) -> bool:
     kind = name.partition(".")[0]
     if kind == "seed":
         return hooks_of(algorithm).uses_key
@@ -27,35 +28,37 @@ def affects(name: str, cost: Cost, algorithm: Any) -> bool:
 
 
 def apply_point(
-    point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Any
-) -> tuple[CMDP, Cost, Any]:
+    point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Algorithm
+) -> tuple[CMDP, Cost, Algorithm]:
     """Give each setting its traced value. Only what is swept differs between runs."""
     # A value for one constraint comes last, as it overrides that for all.
     for name, value in sorted(point.items(), key=lambda item: ("." in item[0], item[0])):
-        kind, _, part = name.partition(".")
+        kind, _, member = name.partition(".")
         if kind == "alpha":
-            alpha = replace_named(problem, cost.alpha, part, value) if part else value
+            alpha = replace_named(problem, cost.alpha, member, value) if member else value
             cost = dataclasses.replace(cost, alpha=alpha)
         elif kind == "discount":
             problem = dataclasses.replace(problem, discount=value)
         elif kind == "threshold":
-            thresholds = replace_named(problem, problem.thresholds, part, value)
+            thresholds = replace_named(problem, problem.thresholds, member, value)
             problem = dataclasses.replace(problem, thresholds=thresholds)
         elif kind == "scale":
-            problem = with_scale(problem, part, value)
+            problem = with_scale(problem, member, value)
         elif kind != "seed":
             algorithm = with_value(algorithm, problem, name, value)
     return problem, cost, algorithm
 
 
-def with_value(algorithm: Any, problem: CMDP, name: str, value: Any) -> Any:
-    field, _, part = name.partition(".")
-    if part and isinstance(whole := setting_of(algorithm, field), Schedule):
-        value = whole._with(part, value)
-    elif part:
-        others = setting_of(algorithm, "step_size") if whole is None else whole
-        value = replace_named(problem, others, part, value)
-    return with_settings(algorithm, {field: value})
+def with_value(algorithm: Algorithm, problem: CMDP, name: str, value: Scalar) -> Algorithm:
+    """`name` is a field, or "field.member" for one constraint or one number of a schedule."""
+    field, _, member = name.partition(".")
+    if not member:
+        return with_settings(algorithm, {field: value})
+    current = setting_of(algorithm, field)
+    if isinstance(current, Schedule):
+        return with_settings(algorithm, {field: current._with(member, value)})
+    others = setting_of(algorithm, "step_size") if current is None else current
+    return with_settings(algorithm, {field: replace_named(problem, others, member, value)})
 
 
 def key_of(point: Mapping[str, Any]) -> jax.Array | None:

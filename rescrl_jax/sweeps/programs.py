@@ -10,15 +10,17 @@ import jax
 import numpy as np
 from jax.stages import Compiled, Traced
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hints import unoptimised_options
 from rescrl_jax.batching.stored import compile_program, load_program, program_key
 from rescrl_jax.batching.switch import is_tuned, kernel_setting, kernels_as
 from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.codegen.launch import Kernel, noting_kernels
-from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.core.loop import Run
+from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.pace import Pace
-from rescrl_jax.sweeps.signature import SPAN, Parts, Signature
+from rescrl_jax.sweeps.signature import SPAN, Parts, SharedInputs, Signature
 
 _FEW_RUNS = 16  # which NumPy certifies in less time than narrow batches save
 _FEW_BATCHES = 2
@@ -44,8 +46,11 @@ class Ends(NamedTuple):
         return cls("unoptimised start", "ending" if on_host else "unoptimised finish")
 
 
-class Program:
-    """XLA lets go of the interpreter, so one part compiles while the next is traced."""
+class BatchProgram:
+    """The compiled parts of the loop for one `Signature`: `start`, `advance` and `finish`.
+
+    XLA releases the GIL, so one part compiles while the next is traced.
+    """
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -55,54 +60,62 @@ class Program:
         self._compiled: dict[str, Future] = {}
         self._has_kernels = signature.takes_steps and trial.is_available(signature.platform)
         self._key = program_key(signature, self._has_kernels)
-        self._run: Any = None  # the shapes of what `start` gives
+        self._run_shapes: PyTree = None  # of what `start` gives
         self._candidate: tuple[Future, Kernel] | None = None
 
-    def prepare(self, ends: Ends) -> "Program":
+    def prepare(self, ends: Ends) -> "BatchProgram":
         """Load or begin to compile what is not yet there. `advance` takes longest, so it leads."""
-        if self._run is None:
+        if self._run_shapes is None:
             start = self._load(ends.first)
-            self._run = jax.tree.map(_shape_of, (start or self._start).out_info)
+            self._run_shapes = jax.tree.map(_shape_of, (start or self._start).out_info)
             if self._has_kernels and kernel_setting() != "warp":
                 self._candidate = self._generated()
             if self.signature.takes_steps and not self._candidate:
-                self._provide("advance")
+                self._load_or_compile("advance")
         for name in ends:
-            self._provide(name)
+            self._load_or_compile(name)
         return self
 
-    def part(self, name: str) -> Any:
+    def part(self, name: str) -> Compiled:
         """Wait until it is compiled."""
         return self._compiled[name].result()
 
-    def choose_path(self, shared: Any, ends: Ends, first_batch: Callable[[], Any]) -> None:
+    def choose_path(
+        self, shared: SharedInputs, ends: Ends, first_batch: Callable[[], RunInputs]
+    ) -> None:
         """If the step is one kernel, settle whether to use it, by a trial on real runs."""
         if not self._candidate:
             return
-        (ours, kernel), signature = self._candidate, self.signature
+        generated, kernel = self._candidate
+        signature = self.signature
 
         def contenders() -> Any:
             with kernels_as("xla"):
-                theirs = self._trace("advance").lower().compile()
-            own = first_batch()
-            both = (functools.partial(_stepped, advance) for advance in (ours.result(), theirs))
-            return *both, (shared, own, self.part(ends.first)(shared, own))
+                by_xla = self._trace("advance").lower().compile()
+            by_run = first_batch()
+            step_generated = functools.partial(_stepped, generated.result())
+            step_by_xla = functools.partial(_stepped, by_xla)
+            run = self.part(ends.first)(shared, by_run)
+            return step_generated, step_by_xla, (shared, by_run, run)
 
         sizes = signature.shapes, signature.recording.block, len(signature.devices)
         if trial.passes(str(signature), kernel.source, sizes, signature.devices[0], contenders):
-            self._compiled["advance"], self.kernel = ours, "generated"
+            self._compiled["advance"] = generated
+            self.kernel = "generated"
         else:
-            self._provide("advance")
+            self._load_or_compile("advance")
         self._candidate = None
 
     def _key_of(self, name: str) -> str | None:
         return self._key and f"{self._key}-{name.replace(' ', '-')}"
 
     def _inputs(self, name: str) -> tuple[Any, ...]:
-        shared, own = self.signature.inputs
+        shared, by_run = self.signature.inputs
         if name.endswith("start"):
-            return shared, own
-        return (shared, SPAN) if name == "advance" else shared, own, self._run
+            return shared, by_run
+        if name == "advance":
+            return (shared, SPAN), by_run, self._run_shapes
+        return shared, by_run, self._run_shapes
 
     def _load(self, name: str) -> Compiled | None:
         if stored := load_program(self._key_of(name), *self._inputs(name)):
@@ -110,12 +123,13 @@ class Program:
             self._compiled[name].set_result(stored)
         return stored
 
-    def _provide(self, name: str) -> None:
+    def _load_or_compile(self, name: str) -> None:
         if name in self._compiled or self._load(name):
             return
         with self._kernels_for(name), noting_kernels() as kernels:
             lowered = (self._start if name.endswith("start") else self._trace(name)).lower()
-        self.kernel = "warp" if kernels else self.kernel
+        if kernels:
+            self.kernel = "warp"
         is_brief = name == "ending" or name.startswith("unoptimised")
         options = unoptimised_options(self.signature.platform) if is_brief else None
         self._compiled[name] = _in_background(compile_program, self._key_of(name), lowered, options)
@@ -131,9 +145,10 @@ class Program:
         with self._kernels_for("start"):
             return signature.trace(self._functions.start, signature.small, *signature.inputs)
 
-    def _trace(self, name: str, **options: Any) -> Traced:
+    def _trace(self, name: str, **options: bool) -> Traced:
         self._start  # noqa: B018, as its trace gives the structure of the state
-        signature, function = self.signature, getattr(self._functions, name.split()[-1])
+        signature = self.signature
+        function = getattr(self._functions, name.split()[-1])
         brief = signature.small and not (name == "advance" and signature.iterates)
         return signature.trace(functools.partial(function, **options), brief, *self._inputs(name))
 
@@ -149,20 +164,21 @@ class Program:
         return None
 
 
-def _stepped(advance: Any, inputs: Any, steps: int) -> Any:
-    after = advance((inputs[0], np.array([0, steps, 0], np.int32)), *inputs[1:])
+def _stepped(advance: Compiled, inputs: tuple[SharedInputs, RunInputs, Run], steps: int) -> PyTree:
+    shared, by_run, run = inputs
+    after = advance((shared, np.array([0, steps, 0], np.int32)), by_run, run)
     return after.state, after.sums, after.window, after.regret
 
 
-def _in_background(function: Callable[..., Any], *arguments: Any) -> Future:
+def _in_background(function: Callable[..., Any], *arguments: object) -> Future:
     pool = ThreadPoolExecutor(1)
     future = pool.submit(function, *arguments)
     pool.shutdown(wait=False)
     return future
 
 
-def _shape_of(output: Any) -> jax.ShapeDtypeStruct:
+def _shape_of(output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(output.shape, output.dtype)
 
 
-program_for = functools.lru_cache(maxsize=64)(Program)
+program_for = functools.lru_cache(maxsize=64)(BatchProgram)

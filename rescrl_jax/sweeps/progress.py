@@ -17,13 +17,14 @@ def track(listener: Listener | bool, done: int, total: int) -> Iterator[Callable
         yield lambda *_: None
         return
     with _bar(done, total) if listener is True else _calling(listener) as show:
-        lock, sum_ = threading.Lock(), float(done)
+        lock = threading.Lock()
+        completed = float(done)
 
         def report(runs: float, gap: float | None = None) -> None:
-            nonlocal sum_
+            nonlocal completed
             with lock:
-                sum_ += runs
-                show(min(sum_, total), total, gap)
+                completed += runs
+                show(min(completed, total), total, gap)
 
         report(0)
         yield report

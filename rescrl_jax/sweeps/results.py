@@ -50,7 +50,9 @@ class Results:
 
     def __init__(self, grid: Grid, names: Sequence[str], steps: range, dtype: np.dtype) -> None:
         _require_free_names(grid, names)
-        self.grid, self.names, self._steps = grid, names, steps
+        self.grid = grid
+        self.names = names
+        self._steps = steps
         sizes = {
             "step": len(steps),
             "constraint": len(grid.constraints),
@@ -77,24 +79,28 @@ class Results:
 
     def add(self, runs: np.ndarray, solution: Solution, problem: CMDP) -> None:
         """Write a batch's solutions, whose extra lanes are padding."""
-        values, places = {}, self.grid.places_of(problem)
+        values = {}
+        constraints = self.grid.constraint_indices(problem)
+        is_reordered = problem.constraint_names != self.grid.constraints
         for name in self.names:
-            if (own := value_of(solution, name)) is None:
+            if (padded := value_of(solution, name)) is None:
                 continue
-            values[name] = own = own[: len(runs)]
-            is_reordered = problem.constraint_names != self.grid.constraints
+            batch = padded[: len(runs)]
             if is_reordered and "constraint" in _dimensions(name, self.grid):
-                values[name] = np.full((*own.shape[:-1], len(self.grid.constraints)), np.nan)
-                values[name][..., places] = own
+                values[name] = np.full((*batch.shape[:-1], len(self.grid.constraints)), np.nan)
+                values[name][..., constraints] = batch
+            else:
+                values[name] = batch
         self.write(runs, values)
 
     def write(self, runs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
         for name in self._rows.keys() & values.keys():
-            rows, own = self._rows[name], values[name]
-            if own.ndim < rows.ndim:  # a policy for all time, beside others that have a horizon
-                own = np.repeat(np.expand_dims(own, -3), rows.shape[-3], -3)
-            where: Any = (runs, *map(slice, own.shape[1:]))
-            rows[where] = own
+            rows = self._rows[name]
+            batch = values[name]
+            if batch.ndim < rows.ndim:  # a stationary policy, beside others that have a horizon
+                batch = np.repeat(np.expand_dims(batch, -3), rows.shape[-3], -3)
+            where: Any = (runs, *map(slice, batch.shape[1:]))
+            rows[where] = batch
 
     def read(self, runs: np.ndarray) -> dict[str, np.ndarray]:
         return {name: rows[runs] for name, rows in self._rows.items()}
@@ -105,7 +111,8 @@ class Results:
             return
         source = np.ix_(*job.indices)
         whole = [np.arange(n) for n in self.grid.shape]
-        target = np.ix_(*(whole[i] if i in job.repeated else x for i, x in enumerate(job.indices)))
+        covered = [whole[i] if i in job.repeated else index for i, index in enumerate(job.indices)]
+        target = np.ix_(*covered)
         for rows in self._rows.values():
             table = rows.reshape(self.grid.shape + rows.shape[1:])
             table[target] = table[source]
@@ -124,11 +131,16 @@ class Results:
             for name, rows in self._rows.items()
         }
         for name, axis in grid.axes.items():
-            axes |= {own: (name, values) for own, values in axis.columns.items() if own != name}
+            axes |= {
+                setting: (name, column)
+                for setting, column in axis.columns.items()
+                if setting != name
+            }
         methods = [name_of(algorithm) for algorithm in grid.algorithms]
         axes["method"] = ("algorithm", methods) if "algorithm" in axes else methods[0]
         criteria = ", ".join(dict.fromkeys(problem.criterion for problem in grid.problems))
-        attributes = {**attributes} | ({} if criteria == "discounted" else {"criterion": criteria})
+        if criteria != "discounted":
+            attributes = {**attributes, "criterion": criteria}
         attributes = {"format_version": version_of(attributes), **attributes, **_meaning(grid)}
         dataset = xarray.Dataset(variables, axes, attributes)
         inner = {
@@ -156,9 +168,10 @@ def _meaning(grid: Grid) -> dict[str, Any]:
     goals = {(notes.goal, notes.sign) for notes in map(notes_of, grid.problems)}
     if len(goals) == 1 and goals != {("reward", 1)}:
         attributes["goal"], attributes["goal_sign"] = goals.pop()
-    if swept := [
+    swept = [
         name for name in grid.over if _moves_the_optimum(name) and not name.startswith("alpha")
-    ]:
+    ]
+    if swept:
         attributes["swept"] = json.dumps(swept)
     return attributes
 
@@ -191,8 +204,8 @@ def version_of(attributes: Mapping[Any, Any]) -> int:
 
 def _common(names: set[Any]) -> np.ndarray | None:
     """The labels, if every instance has the same ones."""
-    own = names.pop() if len(names) == 1 else None
-    return None if own is None else labels_at(own, range(len(own)))
+    labels = names.pop() if len(names) == 1 else None
+    return None if labels is None else labels_at(labels, range(len(labels)))
 
 
 @functools.cache
@@ -202,15 +215,19 @@ def versions() -> str:
 
 
 def provenance(work: Sequence[Work], hosts: int, kernels: set[str]) -> dict[str, str]:
-    def device(part: Work) -> str:
-        count, kind = (
-            (1, "cpu") if part.new_solver else (len(part.devices), part.devices[0].device_kind)
-        )
-        return f"{hosts * count} x {kind}"
+    """The Dataset's attributes that say what computed it."""
 
-    compiled = [part for part in work if not part.new_solver]
-    return {
+    def device(planned: Work) -> str:
+        if planned.new_solver:
+            return f"{hosts} x cpu"
+        return f"{hosts * len(planned.devices)} x {planned.devices[0].device_kind}"
+
+    compiled = [planned for planned in work if not planned.new_solver]
+    attributes = {
         "versions": versions(),
         "device": ", ".join(dict.fromkeys(map(device, compiled or work))),
         "dtype": work[0].dtype.name,
-    } | ({"kernel": ", ".join(sorted(kernels))} if kernels else {})
+    }
+    if kernels:
+        attributes["kernel"] = ", ".join(sorted(kernels))
+    return attributes

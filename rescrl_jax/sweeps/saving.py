@@ -17,14 +17,16 @@ class Saver:
     """With no checkpoint it does nothing. `first` is the chunk's first run, which names it."""
 
     def __init__(self, store: Checkpoint | None, results: Results, first: int, kernels: set[str]):
-        self._store, self._results, self._kernels = store, results, kernels
+        self._store = store
+        self._results = results
+        self._kernels = kernels
         self._snapshot = store and store.snapshot(first)
         self._unsaved: list[np.ndarray] = []
-        self._last = time.monotonic()
+        self._last_saved = time.monotonic()
 
     def is_due(self, stopping: bool = False) -> bool:
         wait = min(_WORTH_SAVING, SECONDS_BETWEEN) if stopping else SECONDS_BETWEEN
-        return self._store is not None and time.monotonic() - self._last >= wait
+        return self._store is not None and time.monotonic() - self._last_saved >= wait
 
     def finished(self, runs: np.ndarray) -> None:
         self._unsaved.append(runs)
@@ -33,9 +35,10 @@ class Saver:
 
     def save_finished(self) -> None:
         if self._store and self._unsaved:
-            runs, self._unsaved = np.sort(np.concatenate(self._unsaved)), []
+            runs = np.sort(np.concatenate(self._unsaved))
+            self._unsaved = []
             self._store.save(runs, self._results.read(runs), self._kernels)
-        self._last = time.monotonic()
+        self._last_saved = time.monotonic()
 
     def save_unfinished(self, steps: int, batches: list[tuple[np.ndarray, Any]]) -> None:
         if self._snapshot:

@@ -7,9 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Traced
+from jax.typing import ArrayLike
 
 from rescrl_jax.algorithms.recognition import key_of_run
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hints import compiler_options
 from rescrl_jax.batching.stored import storable, tracing_once
 from rescrl_jax.batching.user_code import Recognised
@@ -18,19 +22,23 @@ from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import name_of, steps_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
+from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import footprint_of
-from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.points import apply_point, key_of
 
 SPAN = jax.ShapeDtypeStruct((3,), np.int32)  # see `loop.advance`
-_SHARED, _BY_RUN = PartitionSpec(), PartitionSpec("run")
+_SHARED = PartitionSpec()
+_BY_RUN = PartitionSpec("run")
+# The problem, unless it differs between the runs, and then the cost and the algorithm.
+SharedInputs = tuple[CMDP | None, Recognised]
 
 
-def _setup(shared: Any, own: dict[str, Any]) -> loop.Setup:
+def _setup(shared: SharedInputs, by_run: RunInputs) -> loop.Setup:
     problem, method = shared
-    problem = own["problem"] if problem is None else problem
-    problem, cost, algorithm = apply_point(own["point"], problem, *method.tree)
-    return loop.Setup.of(problem, cost, algorithm, method.code, own["optimum"])
+    problem = by_run["problem"] if problem is None else problem
+    problem, cost, algorithm = apply_point(by_run["point"], problem, *method.tree)
+    return loop.Setup.of(problem, cost, algorithm, method.code, by_run["optimum"])
 
 
 class Parts:
@@ -43,38 +51,46 @@ class Parts:
         self._recording = recording
         self._state_structure: Any = None  # known once `start` has been traced
 
-    def start(self, shared: Any, own: Any) -> loop.Run:
-        def one_run(own: Any) -> loop.Run:
-            run = loop.start(_setup(shared, own), self._recording, key_of(own["point"]))
+    def start(self, shared: SharedInputs, by_run: RunInputs) -> loop.Run:
+        def one_run(by_run: RunInputs) -> loop.Run:
+            run = loop.start(_setup(shared, by_run), self._recording, key_of(by_run["point"]))
             leaves, self._state_structure = jax.tree.flatten(run.state)
             return run._replace(state=leaves)
 
-        return jax.vmap(one_run)(own)
+        return jax.vmap(one_run)(by_run)
 
-    def advance(self, shared: Any, own: Any, run: loop.Run, generated: bool = False) -> loop.Run:
-        """Here `shared` is a pair, whose second part is the span of steps."""
+    def advance(
+        self,
+        shared_and_span: tuple[SharedInputs, Array],
+        by_run: RunInputs,
+        run: loop.Run,
+        generated: bool = False,
+    ) -> loop.Run:
+        shared, span = shared_and_span
 
         def one_run(setup: loop.Setup, run: loop.Run) -> loop.Run:
-            run = loop.advance(setup, self._recording, run, tuple(shared[1]), generated)
+            run = loop.advance(setup, self._recording, run, tuple(span), generated)
             return run._replace(state=jax.tree.leaves(run.state))
 
-        return self._over_runs(one_run, shared[0], own, run)
+        return self._over_runs(one_run, shared, by_run, run)
 
-    def finish(self, shared: Any, own: Any, run: loop.Run) -> Solution:
+    def finish(self, shared: SharedInputs, by_run: RunInputs, run: loop.Run) -> Solution:
         def one_run(setup: loop.Setup, run: loop.Run) -> Solution:
             return loop.finish(setup, self._recording, run)
 
-        return self._over_runs(one_run, shared, own, run)
+        return self._over_runs(one_run, shared, by_run, run)
 
-    def ending(self, shared: Any, own: Any, run: loop.Run) -> loop.Ending:
-        return self._over_runs(loop.ending, shared, own, run)
+    def ending(self, shared: SharedInputs, by_run: RunInputs, run: loop.Run) -> loop.Ending:
+        return self._over_runs(loop.ending, shared, by_run, run)
 
-    def _over_runs(self, part: Callable[..., Any], shared: Any, own: Any, run: loop.Run) -> Any:
+    def _over_runs(
+        self, part: Callable[..., Any], shared: SharedInputs, by_run: RunInputs, run: loop.Run
+    ) -> Any:
         run = run._replace(state=self._state_structure.unflatten(run.state))
-        return jax.vmap(lambda own, run: part(_setup(shared, own), run))(own, run)
+        return jax.vmap(lambda by_run, run: part(_setup(shared, by_run), run))(by_run, run)
 
 
-def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> Any:
+def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> SharedInputs:
     """What the job's runs have in common: the problem if they share it, the cost and algorithm."""
     point = {name: values[0] for name, values in job.points(job.runs(0, 1), dtype).items()}
     key = jax.eval_shape(key_of, point) if "seed" in point else None
@@ -91,8 +107,8 @@ class Signature:
     shapes: tuple[jax.ShapeDtypeStruct, ...]
     recording: Recording
     takes_steps: bool
-    small: bool  # whether the problem is
-    iterates: bool  # whether its kernel does
+    small: bool  # whether the problem is small
+    iterates: bool  # whether its linear solves are iterative
     dtype: np.dtype
     devices: tuple[Any, ...]
 
@@ -100,26 +116,33 @@ class Signature:
     def of(
         cls,
         job: Job,
-        shared: Any,
+        shared: SharedInputs,
         recording: Recording,
         width: int,
         dtype: np.dtype,
-        devices: tuple,
+        devices: tuple[jax.Device, ...],
     ) -> "Signature":
         """`shared` is from `shared_inputs`."""
 
-        def describe(leaf: Any, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+        def describe(leaf: ArrayLike, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
             kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
             return jax.ShapeDtypeStruct((*batch, *np.shape(leaf)[len(batch) :]), kind)
 
         shared = jax.tree.map(describe, shared)
-        own = cast(job.inputs(job.runs(0, 1), dtype), dtype)
-        shapes, structure = jax.tree.flatten(
-            (shared, jax.tree.map(lambda leaf: describe(leaf, (width,)), own))
+        by_run = cast(job.inputs(job.runs(0, 1), dtype), dtype)
+        by_run = jax.tree.map(lambda leaf: describe(leaf, (width,)), by_run)
+        shapes, structure = jax.tree.flatten((shared, by_run))
+        footprint = footprint_of(job.problem)
+        return cls(
+            structure=structure,
+            shapes=tuple(shapes),
+            recording=recording,
+            takes_steps=steps_of(job.algorithm) > 0,
+            small=footprint.is_small,
+            iterates=footprint.iterates,
+            dtype=dtype,
+            devices=devices,
         )
-        takes_steps, footprint = steps_of(job.algorithm) > 0, footprint_of(job.problem)
-        kind = footprint.is_small, footprint.iterates
-        return cls(structure, tuple(shapes), recording, takes_steps, *kind, dtype, devices)
 
     @property
     def inputs(self) -> Any:
@@ -130,27 +153,27 @@ class Signature:
         return self.devices[0].platform
 
     def __str__(self) -> str:
-        (problem, method), own = self.inputs
-        states = (problem or own["problem"]).num_states
+        (problem, method), by_run = self.inputs
+        states = (problem or by_run["problem"]).num_states
         return f"{name_of(method.tree[1])} on {states:,} states ({self.dtype})"
 
     def sharding(self, by_run: bool) -> NamedSharding:
         return NamedSharding(Mesh(np.array(self.devices), ("run",)), _BY_RUN if by_run else _SHARED)
 
-    def trace(self, function: Callable[..., Any], brief: bool, *inputs: Any) -> Any:
+    def trace(self, function: Callable[..., Any], brief: bool, *inputs: PyTree) -> Traced:
         """One of `Parts`, for these devices. `brief` is that of `compiler_options`."""
-        by_run = self.sharding(True)
-        shardings = (self.sharding(False), *[by_run] * (len(inputs) - 1))
+        split = self.sharding(by_run=True)
+        shardings = (self.sharding(by_run=False), *[split] * (len(inputs) - 1))
         if len(self.devices) > 1:
             specs = tuple(sharding.spec for sharding in shardings)
             function = jax.shard_map(
-                function, mesh=by_run.mesh, in_specs=specs, out_specs=_BY_RUN, check_vma=False
+                function, mesh=split.mesh, in_specs=specs, out_specs=_BY_RUN, check_vma=False
             )
         options = compiler_options(self.platform, brief)
         jitted = jax.jit(
             storable(function),
             in_shardings=shardings,
-            out_shardings=by_run,
+            out_shardings=split,
             compiler_options=options,
         )
         with tracing_once():
@@ -158,18 +181,19 @@ class Signature:
 
     def obstacle(self) -> str | None:
         """What keeps the step from being one kernel, if anything does. This compiles nothing."""
-        parts, (shared, own) = Parts(self.recording), self.inputs
-        run = jax.eval_shape(parts.start, shared, own)
+        parts = Parts(self.recording)
+        shared, by_run = self.inputs
+        run = jax.eval_shape(parts.start, shared, by_run)
         try:
             advance = functools.partial(parts.advance, generated=True)
-            jax.eval_shape(advance, (shared, SPAN), own, run)
+            jax.eval_shape(advance, (shared, SPAN), by_run, run)
         except Untranslatable as stop:
             return str(stop)
         return None
 
 
-def cast(tree: Any, dtype: np.dtype) -> Any:
-    def convert(leaf: Any) -> np.ndarray:
+def cast(tree: PyTree, dtype: np.dtype) -> PyTree:
+    def convert(leaf: ArrayLike) -> np.ndarray:
         leaf = np.asarray(leaf)
         return leaf.astype(dtype, copy=False) if leaf.dtype.kind == "f" else leaf
 

@@ -4,7 +4,6 @@ A batch is what a device steps together. A chunk is what one worker finishes and
 """
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,14 +19,16 @@ _CPU_BATCH_BYTES = 2**28
 BUSY_GPU = 2**14  # runs from which more would gain little
 _MOST_BATCHES = 16  # in a GPU's chunk
 _CHUNK_BYTES = 2**26
-_LARGEST_HOST_CHUNK, _PAIRS_FOR_THREADS = 128, 20_000
+_LARGEST_HOST_CHUNK = 128
+_PAIRS_FOR_THREADS = 20_000  # of a state and an action
 _LARGEST_CHUNK = 4096  # runs, unless one batch has more
 
 
 def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     """A generous estimate of one run's working memory."""
     problem = job.problem
-    pairs, count = math.prod(policy_shape(problem)), len(constraints_of(problem))
+    pairs = math.prod(policy_shape(problem))
+    count = len(constraints_of(problem))
     numbers = footprint_of(problem).workspace + pairs * (10 + 2 * count) + 60 * (1 + count) ** 2
     numbers += recording.numbers(problem)
     numbers += numbers_held(job.algorithm, problem)
@@ -53,7 +54,7 @@ def cpu_width(job: Job, run_bytes: int, cores: int) -> int:
 def gpu_batches(
     job: Job,
     run_bytes: int,
-    devices: tuple[Any, ...],
+    devices: tuple[jax.Device, ...],
     hosts: int,
     batch_size: int | None,
     stop_early: bool,
@@ -61,23 +62,23 @@ def gpu_batches(
     """The width of a batch over one host's devices, and the runs at which the chunks are cut.
 
     Chunks are as wide as memory allows, and every host gets equally many. Each is one batch, unless
-    runs stop early. Then it is several that each fill the card, and they grow fewer as runs end.
+    runs stop early. Then it is several that each fill the GPU, and they grow fewer as runs end.
     """
-    runs, room = job.size, (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
+    runs = job.size
+    room = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
     # Regrouping holds the runs twice more.
     widest = _fitting(WIDEST_BATCH, run_bytes * (3 if stop_early else 1), room)
     if batch_size:
-        widest = batch_size * (
-            max(1, min(_MOST_BATCHES, widest // batch_size)) if stop_early else 1
-        )
-    count = min(runs, hosts * math.ceil(runs / (widest * len(devices) * hosts)))
-    needed = math.ceil(math.ceil(runs / count) / len(devices))
+        batches = max(1, min(_MOST_BATCHES, widest // batch_size)) if stop_early else 1
+        widest = batch_size * batches
+    chunks = min(runs, hosts * math.ceil(runs / (widest * len(devices) * hosts)))
+    needed = math.ceil(math.ceil(runs / chunks) / len(devices))
     if stop_early:
         batches = min(_MOST_BATCHES, max(1, needed // footprint_of(job.problem).gpu_capacity))
         needed = math.ceil(needed / batches)
     # Padding lets sweeps of similar sizes share a program, but would leave later devices idle.
     width = batch_size or (min(widest, gpu_width(needed)) if len(devices) == 1 else needed)
-    return width * len(devices), [runs * i // count for i in range(count + 1)]
+    return width * len(devices), [runs * i // chunks for i in range(chunks + 1)]
 
 
 def host_chunk_size(job: Job, workers: int) -> int:

@@ -11,43 +11,46 @@ from typing import Any
 import jax
 import numpy as np
 
+from rescrl_jax.aliases import AnyArray, PyTree
 from rescrl_jax.files import atomically
 
 FORMAT_VERSION = 1
 Saved = list[tuple[np.ndarray, list[np.ndarray]]]  # each batch's runs, and the leaves of its state
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: AnyArray) -> bool:
     return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def _plain(state: Any) -> list[Any]:
-    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(state)]
+def _storable_leaves(state: PyTree) -> list[AnyArray]:
+    """Its leaves, with each random key as plain integers."""
+    return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state)]
 
 
-def restored(template: Any, leaves: list[np.ndarray]) -> Any:
+def restored(template: PyTree, leaves: list[np.ndarray]) -> PyTree:
     """The leaves as a state like `template`, or None if they do not fit it."""
-    if [(x.shape, x.dtype) for x in _plain(template)] != [(x.shape, x.dtype) for x in leaves]:
+    expected = [(leaf.shape, leaf.dtype) for leaf in _storable_leaves(template)]
+    if [(leaf.shape, leaf.dtype) for leaf in leaves] != expected:
         return None
 
-    def like(old: Any, new: Any) -> Any:
+    def like(old: jax.Array, new: np.ndarray) -> AnyArray:
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if _is_key(old) else new
 
-    old, structure = jax.tree.flatten(template)
-    return jax.tree.unflatten(structure, map(like, old, leaves))
+    template_leaves, structure = jax.tree.flatten(template)
+    return jax.tree.unflatten(structure, map(like, template_leaves, leaves))
 
 
 class Snapshot:
     def __init__(self, path: Path, identity: str) -> None:
-        self._path, self._identity = path, identity
+        self._path = path
+        self._identity = identity
 
     def save(self, steps: int, batches: list[tuple[np.ndarray, Any]]) -> None:
         arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "identity": self._identity}
-        arrays |= {"steps": steps, "counts": [len(batches), len(_plain(batches[0][1]))]}
+        arrays |= {"steps": steps, "counts": [len(batches), len(_storable_leaves(batches[0][1]))]}
         for i, (runs, state) in enumerate(batches):
-            arrays |= {f"runs_{i}": runs} | {
-                f"leaf_{i}_{j}": x for j, x in enumerate(_plain(state))
-            }
+            arrays[f"runs_{i}"] = runs
+            arrays |= {f"leaf_{i}_{j}": leaf for j, leaf in enumerate(_storable_leaves(state))}
         with atomically(self._path) as scratch:
             np.savez(scratch, **arrays)
 

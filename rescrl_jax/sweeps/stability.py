@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rescrl_jax.core.protocol import hooks_of, name_of
 from rescrl_jax.model.costs import CustomCost, QuadraticCost
@@ -29,7 +30,7 @@ def warn_if_unstable(jobs: Sequence[Job]) -> None:
             return
 
 
-def _swept(job: Job, name: str, otherwise: Any) -> Any:
+def _swept(job: Job, name: str, otherwise: ArrayLike | None) -> Any:
     """A setting's values in this job, shaped to broadcast with those on other axes."""
     if name not in job.traced:
         return otherwise
@@ -38,31 +39,37 @@ def _swept(job: Job, name: str, otherwise: Any) -> Any:
     return job.grid.over[name][job.indices[dimension]].reshape(shape)
 
 
-def _of_constraint(job: Job, name: str, values: Any, index: int, otherwise: Any = None) -> Any:
+def _of_constraint(
+    job: Job, name: str, values: ArrayLike | None, index: int, otherwise: ArrayLike | None = None
+) -> Any:
     names = job.problem.constraint_names
-    own = otherwise if values is None else np.broadcast_to(values, len(names))[index]
-    return _swept(job, f"{name}.{names[index]}", _swept(job, name, own))
+    given = otherwise if values is None else np.broadcast_to(values, len(names))[index]
+    return _swept(job, f"{name}.{names[index]}", _swept(job, name, given))
 
 
 def _largest_product(job: Job) -> float:
     """Of ξ's step and half the curvature of h at 0, which is α for the quadratic cost."""
-    cost, algorithm, rules = job.cost, job.algorithm, constraints_of(job.problem).rules
+    cost = job.cost
+    algorithm = job.algorithm
+    constraints = constraints_of(job.problem)
     if not isinstance(cost, QuadraticCost | CustomCost):
         return 0.0
-    shape, largest = np.ones(len(rules)), 0.0
+    half_curvature = np.ones(len(constraints.rules))
     if isinstance(cost, CustomCost):
-        shape = np.diag(ScaledCost.of(job.problem, CustomCost(cost.fn)).derivatives(0 * shape)[1])
-        shape = shape * constraints_of(job.problem).units ** 2 / 2
+        scaled = ScaledCost.of(job.problem, CustomCost(cost.fn))
+        _, hessian = scaled.derivatives(np.zeros(len(constraints.rules)))
+        half_curvature = np.diag(hessian) * constraints.units**2 / 2
+    largest = 0.0
     common = _swept(job, "step_size", algorithm.step_size)
     sizes = getattr(algorithm, "relaxation_step_size", None)
-    for i in np.flatnonzero(~constraints_of(job.problem).hard).tolist():
+    for i in np.flatnonzero(~constraints.hard).tolist():
         step = _of_constraint(job, "relaxation_step_size", sizes, i, common)
         alpha = _of_constraint(job, "alpha", cost.alpha, i)
         unit = min(constraints_of(problem).units[i] for problem in job.problems.values())
-        scale = _swept(job, f"scale.{rules[i].name}", unit)
-        largest = max(largest, float(np.max(step * shape[i] * alpha / scale**2)))
+        scale = _swept(job, f"scale.{constraints.rules[i].name}", unit)
+        largest = max(largest, float(np.max(step * half_curvature[i] * alpha / scale**2)))
     # A schedule that decays into the stable range recovers, so its end is what counts.
     schedule = getattr(algorithm, "schedule", None)
-    return largest * (
-        1 if schedule is None else float(schedule(np.int32(max(algorithm.steps - 1, 0))))
-    )
+    if schedule is None:
+        return largest
+    return largest * float(schedule(np.int32(max(algorithm.steps - 1, 0))))

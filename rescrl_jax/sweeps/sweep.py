@@ -1,4 +1,12 @@
-"""The host-side driver of a sweep."""
+"""The driver of a sweep, from the call to the Dataset.
+
+1. `Grid` checks the arguments and numbers every run.
+2. `make_jobs` groups the runs that one compiled program can take.
+3. `plan_work` gives each job its devices and a batch width, and cuts it into chunks.
+4. `_compute` reads what a checkpoint holds, and `_run_all` gives the other chunks to threads.
+   A `Runner` steps a chunk's batches through a compiled program. A `HostRunner` uses NumPy.
+5. `Results` holds a row for each run, and labels the rows as a Dataset.
+"""
 
 import contextlib
 import dataclasses
@@ -13,12 +21,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.batching.collector import collector_paused
-from rescrl_jax.core.protocol import hooks_of, steps_of
+from rescrl_jax.core.protocol import Algorithm, hooks_of, steps_of
 from rescrl_jax.core.recording import LOSSES, checked_history
 from rescrl_jax.model import checks
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import require_an_end
 from rescrl_jax.model.interface import is_compiled
 from rescrl_jax.model.memory import require_memory
@@ -30,7 +41,14 @@ from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.host_runs import HostRunner
 from rescrl_jax.sweeps.jobs import Chunk, Job, make_jobs
 from rescrl_jax.sweeps.optima import optima_of
-from rescrl_jax.sweeps.plans import GPU_WORKERS, Hardware, Work, count_workers, plan_work
+from rescrl_jax.sweeps.plans import (
+    GPU_WORKERS,
+    Hardware,
+    RecordingOptions,
+    Work,
+    count_workers,
+    plan_work,
+)
 from rescrl_jax.sweeps.programs import Ends, program_for
 from rescrl_jax.sweeps.progress import Listener, track
 from rescrl_jax.sweeps.results import Results, provenance
@@ -50,20 +68,20 @@ if TYPE_CHECKING:
 
 
 def sweep(
-    problem: Any,
-    cost: Any = None,
-    algorithm: Any = None,
+    problem: CMDP | Sequence[CMDP] | Mapping[Any, CMDP],
+    cost: Cost | Sequence[Cost] | Mapping[Any, Cost] | None = None,
+    algorithm: Algorithm | Sequence[Algorithm] | Mapping[Any, Algorithm] | None = None,
     *,
     over: Mapping[str, Any] | None = None,
     record_every: int | None = None,
     average: bool = False,
     stop_early: bool = False,
     keep: Iterable[str] | None = None,
-    dtype: Any = "float64",
+    dtype: DTypeLike = "float64",
     checkpoint: str | os.PathLike[str] | None = None,
     progress: Listener | bool = False,
     batch_size: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     record_average: bool = False,
     metrics: Mapping[str, Callable[..., Any]] | None = None,
     record_loss: bool = False,
@@ -96,67 +114,77 @@ def sweep(
     Returns:
         A Dataset whose variables are the fields of `Solution`.
     """
-    if not any(dtype == kind for kind in ("float64", "float32", np.float64, np.float32)):
-        raise ValueError(f"dtype is {dtype!r}, but must be 'float64' or 'float32'")
-    dtype = np.dtype(dtype)
+    dtype = _checked_dtype(dtype)
     record_every = checked_history(record_every, record_average, metrics, record_loss)
     average = average or record_average
     if batch_size is not None:
         batch_size = checks.whole(batch_size, "batch_size", least=1)
     if checks.is_traced((problem, cost, algorithm)):
         raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
-    count, rank = jax.process_count(), jax.process_index()
+    processes = jax.process_count()
 
     with jax.enable_x64(dtype == np.float64):
         grid = Grid.of(problem, cost, algorithm, over)
         runs = Runs(grid.problems, grid.costs, grid.algorithms, grid.over)
         runs.warn_of_unused({"record_every": record_every, "stop_early": stop_early})
-        recorded = [*(metrics or ()), *LOSSES * bool(record_loss)]
-        others = _other_variables(grid, record_every is not None, record_average, recorded)
-        names = choose_variables(keep, record_every is not None, average, others)
+        has_history = record_every is not None
+        metric_names = [*(metrics or ()), *(LOSSES if record_loss else ())]
+        others = _other_variables(grid, has_history, record_average, metric_names)
+        names = choose_variables(keep, has_history, average, others)
         results = _empty_results(grid, names, record_every, dtype)
         if record_loss:
             grid = dataclasses.replace(grid, optima=optima_of(grid, sweep))
+
         jobs = make_jobs(grid)
         warn_if_unstable(jobs)
-        options = (
-            record_every,
-            average,
-            stop_early,
-            "history_policy" in names,
-            record_average,
-            metrics,
+        keeps_policies = "history_policy" in names
+        options = RecordingOptions(
+            record_every, average, stop_early, keeps_policies, record_average, metrics
         )
         work = plan_work(jobs, options, dtype, Hardware.of(devices), batch_size)
-        if batch_size and all(part.new_solver for part in work):
+        if batch_size and all(planned.new_solver for planned in work):
             warnings.warn("batch_size has no effect: the host solves run by run.", stacklevel=2)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
-        for each in grid.problems:
-            require_an_end(each)
+        for instance in grid.problems:
+            require_an_end(instance)
         results.allocate()
 
-        chunks = [chunk for part in work for chunk in part.chunks]
+        chunks = [chunk for planned in work for chunk in planned.chunks]
         identity = Identity("")
-        if checkpoint is not None or count > 1:
+        if checkpoint is not None or processes > 1:
+            # Its repr is hashed, so any change to it would orphan existing checkpoints.
             settings = (names, record_every, bool(average), bool(stop_early), dtype.name)
             identity = identify(grid, jobs, settings, metrics)
         with _store(checkpoint, identity) as store:
             # This also keeps each process from saving until all have tidied the folder.
-            if count > 1:
+            if processes > 1:
                 hosts.require_agreement(identity.fingerprint, chunks)
-            kernels = _compute(work, chunks[rank::count], results, store, workers, progress)
-        if count > 1:
+            local_chunks = chunks[jax.process_index() :: processes]
+            kernels = _compute(work, local_chunks, results, store, workers, progress)
+        if processes > 1:
             hosts.exchange(results, chunks)
     for job in jobs:
         results.repeat(job)
-    return with_is_optimal(results.to_dataset(provenance(work, count, kernels)))
+    return with_is_optimal(results.to_dataset(provenance(work, processes, kernels)))
 
 
-def _other_variables(grid: Grid, history: bool, averages: bool, metrics: Any) -> list[str]:
-    own = [name for algorithm in grid.algorithms for name in hooks_of(algorithm).metrics]
-    recorded = [f"history_{name}" for name in dict.fromkeys([*own, *metrics])]
-    mixes = not all(map(is_compiled, grid.problems))
-    return RECORDED_AVERAGES * bool(averages) + recorded * history + [*MIXTURE] * mixes
+def _checked_dtype(dtype: DTypeLike) -> np.dtype:
+    if not any(dtype == kind for kind in ("float64", "float32", np.float64, np.float32)):
+        raise ValueError(f"dtype is {dtype!r}, but must be 'float64' or 'float32'")
+    return np.dtype(dtype)
+
+
+def _other_variables(
+    grid: Grid, history: bool, averages: bool, metrics: Iterable[str]
+) -> list[str]:
+    """Those that only some sweeps have: recorded averages, metrics and mixtures."""
+    names = list(RECORDED_AVERAGES) if averages else []
+    if history:
+        from_hooks = [name for algorithm in grid.algorithms for name in hooks_of(algorithm).metrics]
+        names += [f"history_{name}" for name in dict.fromkeys([*from_hooks, *metrics])]
+    if not all(map(is_compiled, grid.problems)):
+        names += MIXTURE
+    return names
 
 
 @contextlib.contextmanager
@@ -196,22 +224,26 @@ def _compute(
     progress: Listener | bool,
 ) -> set[str]:
     """Fill in these chunks' results, from the checkpoint or anew. Give the kernels that ran."""
-    done, inherited = np.zeros((2, results.grid.size), bool)
+    done = np.zeros(results.grid.size, bool)
+    inherited = np.zeros(results.grid.size, bool)  # from the checkpoint of another sweep
     kernels: set[str] = set()
 
     def rerun(runs: np.ndarray) -> dict[str, np.ndarray]:
-        job = next(w.job for w in work if runs[0] in w.job.runs(0, w.job.size))
-        _run_all(work, [(job, runs)], results, None, 1, lambda *_: None)
+        job = next(
+            planned.job for planned in work if runs[0] in planned.job.runs(0, planned.job.size)
+        )
+        _run_all(work, [(job, runs)], results, store=None, workers=1, report=lambda *_: None)
         return results.read(runs)
 
     for saved, is_inherited in store.load(rerun) if store else ():
         results.write(saved["runs"], saved)
-        done[saved["runs"]], inherited[saved["runs"]] = True, is_inherited
+        done[saved["runs"]] = True
+        inherited[saved["runs"]] = is_inherited
         kernels.update(map(str, saved.get("kernels", ())))
-    found = sum(int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks)
+    resumed = sum(int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks)
     pending = [(job, runs) for job, runs in _joined(chunks, inherited) if not done[runs].all()]
     total = sum(end - begin for _, begin, end in chunks)
-    with track(progress, found, max(total, 1)) as report:
+    with track(progress, resumed, max(total, 1)) as report:
         return kernels | _run_all(work, pending, results, store, workers, report, done)
 
 
@@ -225,22 +257,19 @@ def _run_all(
     done: np.ndarray | None = None,
 ) -> set[str]:
     """Make each chunk's runs that are not `done`. Give the kernels that ran."""
-    needed, cancelled = {id(job) for job, _ in pending}, threading.Event()
+    needed = {id(job) for job, _ in pending}
+    on_gpu = {id(planned.job) for planned in work if planned.on_gpu}
+    gpu_slots = threading.Semaphore(GPU_WORKERS)
+    cancelled = threading.Event()
     kernels: set[str] = set()
-    on_gpu, gpu_turns = (
-        {id(part.job) for part in work if part.on_gpu},
-        threading.Semaphore(GPU_WORKERS),
-    )
 
     def compute(runner: Runner | HostRunner, runs: np.ndarray) -> None:
-        saver, turn = Saver(store, results, runs[0], {runner.kernel}), id(runner.job) in on_gpu
+        saver = Saver(store, results, first=runs[0], kernels={runner.kernel})
+        gpu_slot = gpu_slots if id(runner.job) in on_gpu else contextlib.nullcontext()
         kernels.add(runner.kernel)
         to_do = runs if done is None else runs[~done[runs]]
         # The precision is a setting of each thread.
-        with (
-            jax.enable_x64(runner.dtype == np.float64),
-            gpu_turns if turn else contextlib.nullcontext(),
-        ):
+        with jax.enable_x64(runner.dtype == np.float64), gpu_slot:
             try:
                 for batch, solution in runner.solve(to_do, saver):
                     results.add(batch, solution, runner.job.problem)
@@ -254,7 +283,9 @@ def _run_all(
         try:
             with collector_paused():
                 runners = {
-                    id(w.job): runner_for(w, report, cancelled) for w in work if id(w.job) in needed
+                    id(planned.job): runner_for(planned, report, cancelled)
+                    for planned in work
+                    if id(planned.job) in needed
                 }
                 futures = [pool.submit(compute, runners[id(job)], runs) for job, runs in pending]
                 importlib.import_module("xarray")  # which is slow, so while XLA compiles and runs
@@ -272,8 +303,11 @@ def _joined(chunks: Sequence[Chunk], inherited: np.ndarray) -> list[tuple[Job, n
     for job, begin, end in chunks:
         runs = job.runs(begin, end)
         runs = runs[~inherited[runs]]
-        if joined and joined[-1][0] is job and len(joined[-1][1]) + len(runs) <= end - begin:
-            runs = np.append(joined.pop()[1], runs)
+        if joined:
+            last_job, last_runs = joined[-1]
+            if last_job is job and len(last_runs) + len(runs) <= end - begin:
+                joined.pop()
+                runs = np.append(last_runs, runs)
         joined.append((job, runs))
     return joined
 
@@ -281,9 +315,11 @@ def _joined(chunks: Sequence[Chunk], inherited: np.ndarray) -> list[tuple[Job, n
 def runner_for(
     work: Work, report: Callable[..., None], cancelled: threading.Event
 ) -> Runner | HostRunner:
+    """For a compiled job, this loads its program or begins to compile it."""
     if work.new_solver:
         return HostRunner(work.job, work.new_solver, work.recording, work.dtype, report, cancelled)
-    job, shared = work.job, shared_inputs(work.job, work.recording, work.dtype)
+    job = work.job
+    shared = shared_inputs(job, work.recording, work.dtype)
     signature = Signature.of(job, shared, work.recording, work.width, work.dtype, work.devices)
     ends = Ends.of(job, signature, work.width)
     program = program_for(signature).prepare(ends)

@@ -18,7 +18,8 @@ class Matcher:
     """`rerun` computes some of this sweep's runs, and gives their rows."""
 
     def __init__(self, identity: Identity, rerun: Callable[[np.ndarray], Rows]) -> None:
-        self._identity, self._rerun = identity, rerun
+        self._identity = identity
+        self._rerun = rerun
         self._run_of: dict[bytes, int] = {}  # by stored key
         self._matched_sources: set[bytes] = set()
         self._matched_positions: set[tuple[str, int, int]] = set()
@@ -35,7 +36,8 @@ class Matcher:
         """Find the one source of ours that gives the stored numbers. Keys vouch for the axes."""
         if stored_source in self._matched_sources:
             return True
-        identity, agreeing = self._identity, []
+        identity = self._identity
+        agreeing = []
         row_of = {key: row for row, key in enumerate(chunk["keys"])}
         for source in set(identity.sources) - {b""}:
             runs = np.flatnonzero(identity.sources == source)
@@ -52,7 +54,8 @@ class Matcher:
 
     def _has_same_numbering(self, chunk: Rows) -> bool:
         """With no keys, each position on each axis is vouched for by one run."""
-        shape, fingerprint = self._identity.shape, str(chunk["fingerprint"])
+        shape = self._identity.shape
+        fingerprint = str(chunk["fingerprint"])
         for row, run in enumerate(chunk["runs"]):
             if run >= len(self._identity.keys) or not self._identity.keys[run]:
                 return False
@@ -67,7 +70,7 @@ class Matcher:
         if {*fresh, "runs"} != set(chunk["variables"]):
             return False
         pairs = [(new[0], chunk[name][row]) for name, new in fresh.items() if new.dtype.kind == "f"]
-        if not pairs or any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
+        if not pairs or any((new.shape, new.dtype) != (old.shape, old.dtype) for new, old in pairs):
             return False
         size = max(np.abs(new[np.isfinite(new)]).max(initial=0) for new, _ in pairs)
         allowed = _AGREEMENT[pairs[0][0].itemsize] * size

@@ -27,7 +27,8 @@ def _names(kind: type, prefix: str = "") -> list[str]:
     return [prefix + field.name for field in dataclasses.fields(kind) if field.name not in skipped]
 
 
-_RECORDED, _AVERAGED = _names(History, "history_"), _names(Average, "average_")
+_RECORDED = _names(History, "history_")
+_AVERAGED = _names(Average, "average_")
 RECORDED_AVERAGES = [f"history_{name}" for name in _AVERAGED if name != "average_policy"]
 _STANDARD = {*_names(Solution), *_RECORDED, *_AVERAGED, *RECORDED_AVERAGES}
 
@@ -65,13 +66,14 @@ def dimensions_of(name: str, has_horizon: bool) -> tuple[str, ...]:
 
 def value_of(solution: Solution, name: str) -> np.ndarray | None:
     """None if this run has no such variable."""
-    part: Any = solution
+    holder: Any = solution
     if name in MIXTURE and not isinstance(solution, MixedSolution):
         return None
     for prefix in ("history", "average", "mixture"):
-        if part is not None and name.startswith(f"{prefix}_") and hasattr(part, prefix):
-            part, name = getattr(part, prefix), name.removeprefix(f"{prefix}_")
-    value = (getattr(part, "metrics", None) or {}).get(name, getattr(part, name, None))
+        if holder is not None and name.startswith(f"{prefix}_") and hasattr(holder, prefix):
+            holder = getattr(holder, prefix)
+            name = name.removeprefix(f"{prefix}_")
+    value = (getattr(holder, "metrics", None) or {}).get(name, getattr(holder, name, None))
     return None if value is None else np.asarray(value)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
-_MEETINGS = itertools.count()
-_LONGEST_PAUSE, _SECONDS_TO_STOP = 0.5, 20
+_BARRIER_NUMBERS = itertools.count()
+_LONGEST_PAUSE = 0.5  # seconds between polls
+_SECONDS_TO_STOP = 20
 
 
 def wait_for_all() -> None:
@@ -18,23 +19,28 @@ def wait_for_all() -> None:
     JAX has no public barrier without a time limit, so this polls its store of keys. A process that
     dies still ends the others, when its heartbeat stops.
     """
-    _meet(str(next(_MEETINGS)), math.inf)
+    _barrier(str(next(_BARRIER_NUMBERS)), math.inf)
 
 
 @functools.cache  # a process stops once
 def let_all_stop() -> None:
     """Give the others a while to save their work, since process 0's exit ends them at once."""
-    _meet("stopped", _SECONDS_TO_STOP)
+    _barrier("stopped", _SECONDS_TO_STOP)
     time.sleep(2 * _LONGEST_PAUSE * (jax.process_index() == 0))
 
 
-def _meet(name: str, seconds: float) -> None:
+def _barrier(name: str, seconds: float) -> None:
     if jax.process_count() == 1:
         return
     from jax._src.distributed import global_state
 
     store: Any = global_state.client
-    folder, pause, end = f"rescrl/{name}/", 0.002, time.monotonic() + seconds
+    folder = f"rescrl/{name}/"
+    deadline = time.monotonic() + seconds
+    pause = 0.002
     store.key_value_set(f"{folder}{jax.process_index()}", "here")
-    while len(store.key_value_dir_get(folder)) < jax.process_count() and time.monotonic() < end:
-        time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+    while (
+        len(store.key_value_dir_get(folder)) < jax.process_count() and time.monotonic() < deadline
+    ):
+        pause = min(2 * pause, _LONGEST_PAUSE)
+        time.sleep(pause)
