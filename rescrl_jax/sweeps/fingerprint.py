@@ -174,7 +174,7 @@ def _metrics(grid: Grid, metrics: Metrics) -> Iterator[str]:
             yield from (name, lowered_text(metric, metric_inputs(problem), keep_unused=True))
 
 
-def _is_built_in(owner: object) -> bool:
+def _is_built_in(owner: Any) -> bool:
     return type(owner) in get_args(Cost) or registry.is_built_in(owner)
 
 
