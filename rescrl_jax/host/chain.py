@@ -1,7 +1,6 @@
 """One policy's Markov chain with no discount: totals until it ends, and means in the long run."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -9,15 +8,17 @@ import scipy.sparse
 from rescrl_jax.host.elimination import Elimination
 from rescrl_jax.host.graphs import closed_classes, largest_by, scaled
 from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.host.systems import EPSILON, System, Systems
+from rescrl_jax.host.systems import EPSILON, PolicySystem, Systems
 
-_FEW_MOVES, _MOST_MOVES = 1e3, 1e10
+FULL_PRECISION = -1  # as the `error` of `Chain.solve`, which then always refines
+_FEW_MOVES = 1e3  # expected, up to which factors need no refinement
+_MOST_MOVES = 1e10  # past which refinement cannot work
 _MOST_CORRECTIONS = 8
 _LEAK = 256 * EPSILON  # a chance of ending that keeps every pivot positive
 
 
 class Chain:
-    """A `System` for a chain that is sure to end. `steps` has one pair for each state.
+    """A `PolicySystem` for a chain that is sure to end. `steps` has one pair for each state.
 
     Factors lose about as many digits as the expected number of moves has. So their solutions are
     refined (Wilkinson 1963), and where that cannot work, `Elimination` takes their place.
@@ -25,15 +26,20 @@ class Chain:
 
     def __init__(self, steps: Pairs, systems: Systems) -> None:
         # Steps on the spot are left out of the factors, so that they cost no digits.
-        self.steps, self._leaving = steps, steps.leaving[:, None]
-        jumps, ones = scaled(steps.moves, 1 / steps.leaving), np.ones((steps.states, 1))
+        self.steps = steps
+        self._leaving = steps.leaving[:, None]
+        jumps = scaled(steps.moves, 1 / steps.leaving)
+        ones = np.ones((steps.states, 1))
         try:
-            self._system: System = systems(jumps)
+            self._system: PolicySystem = systems(jumps)
             moves = self._system.solve(ones)
-            self.iterates, self.work = self._system.iterates, self._system.work
+            self.iterates = self._system.iterates
+            self.work = self._system.work
             self.solve_work = self._system.solve_work
         except RuntimeError:  # SuperLU has met a pivot of 0
-            moves, self.iterates, self.work, self.solve_work = 0 * ones, False, 1e6, 1e5
+            moves = 0 * ones
+            self.iterates = False
+            self.work, self.solve_work = 1e6, 1e5
         # This proves that no state has more than twice so many moves to go.
         is_proved = (moves > 0).all() and (moves - jumps @ moves > 0.5).all()
         self.moves = float(moves.max()) if is_proved else np.inf
@@ -45,25 +51,31 @@ class Chain:
 
     def roughly(self, rhs: np.ndarray, transpose: bool = False) -> np.ndarray:
         if transpose:
-            return self._system.solve(rhs, None, True) / self._leaving
+            return self._system.solve(rhs, transpose=True) / self._leaving
         return self._system.solve(rhs / self._leaving)
 
     def solve(
-        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+        self,
+        rhs: np.ndarray,
+        guess: np.ndarray | None = None,
+        transpose: bool = False,
+        error: float = 0,
     ) -> np.ndarray:
-        """To about 12 digits, or with a negative `error` to all of them."""
+        """To about 12 digits, or with `error=FULL_PRECISION` to all of them."""
         if self.is_slow:
             return self._elimination.solve(rhs, transpose)
-        point, last = self.roughly(rhs, transpose), np.inf
+        point = self.roughly(rhs, transpose)
+        last = np.inf
         if error >= 0 and self.moves < _FEW_MOVES and not self.iterates:
             return point
         for _ in range(_MOST_CORRECTIONS):
             if transpose:
                 drift = np.column_stack([self.steps.net_inflow(mass) for mass in point.T])
-            change = self.roughly(
-                rhs + (drift if transpose else self.steps.drift(point)), transpose
-            )
-            point, largest = point + change, abs(point).max(axis=0)
+            else:
+                drift = self.steps.drift(point)
+            change = self.roughly(rhs + drift, transpose)
+            largest = abs(point).max(axis=0)
+            point = point + change
             # The error falls by about the same share each time, which foretells the next change.
             share = float((abs(change) / (abs(point) + EPSILON * largest + 1e-300)).max(initial=0))
             if not 1e-8 < share < last / 2:
@@ -86,8 +98,16 @@ class Recurrence:
         guess: (state,) at the stationary laws.
     """
 
-    def __init__(self, steps: Pairs, systems: Systems, basins: Any = None, guess: Any = None):
-        self.steps, self._systems, self._guess = steps, systems, guess
+    def __init__(
+        self,
+        steps: Pairs,
+        systems: Systems,
+        basins: np.ndarray | None = None,
+        guess: np.ndarray | None = None,
+    ) -> None:
+        self.steps = steps
+        self._systems = systems
+        self._guess = guess
         classes = closed_classes(steps.moves)
         self.is_closed = classes >= 0
         self._basins = np.zeros(steps.states, int) if classes.max() == 0 else basins
@@ -125,21 +145,28 @@ class Recurrence:
 
     def _visits_in_a_cycle(self, anchors: np.ndarray, cycle: Chain) -> np.ndarray:
         inflow = self.steps.moves[anchors].sum(axis=0)[:, None]
-        visits = cycle.solve(inflow, None, True, -1).clip(0) * self.is_closed[:, None]
+        visits = (
+            cycle.solve(inflow, transpose=True, error=FULL_PRECISION).clip(0)
+            * self.is_closed[:, None]
+        )
         visits[anchors] = 1
         return visits
 
     @cached_property
     def _regeneration(self) -> tuple[np.ndarray, Chain, np.ndarray | None]:
-        """A rare state would make the cycles long. So a poor guess at a busy one is corrected."""
+        """The states at which it regenerates, the chain that ends there, and its visits if known.
+
+        A rare state would make the cycles long. So a poor guess at a busy one is corrected.
+        """
         mass = 1e-9 + (1 if self._guess is None else self._guess) * np.ones(self.steps.states)
         for _ in range(4):
             mass = mass * (1 - self.steps.leaving) + mass @ self.steps.moves
         anchors, cycle = self._cut_at_busiest(mass)
         if cycle.is_slow:
-            visits = self.leaky.roughly(np.ones((len(mass), 1)), True)
+            visits = self.leaky.roughly(np.ones((len(mass), 1)), transpose=True)
             return *self._cut_at_busiest(visits), None
-        visits, leaving = self._visits_in_a_cycle(anchors, cycle), self.steps.leaving
+        visits = self._visits_in_a_cycle(anchors, cycle)
+        leaving = self.steps.leaving
         if (visits[:, 0] * leaving <= 100 * leaving[anchors][self.classes]).all():
             return anchors, cycle, visits
         return *self._cut_at_busiest(visits), None
@@ -167,14 +194,17 @@ class Recurrence:
     def absorbed(self, mass: np.ndarray) -> np.ndarray:
         """How much of it ends in each closed class."""
         if self._basins is not None:
-            return np.column_stack([np.bincount(self._basins, own) for own in mass.T])
-        return self.by_class(mass if self.is_closed.all() else self.passing.solve(mass, None, True))
+            return np.column_stack([np.bincount(self._basins, column) for column in mass.T])
+        return self.by_class(
+            mass if self.is_closed.all() else self.passing.solve(mass, transpose=True)
+        )
 
     def in_a_cycle(self, values: np.ndarray, transpose: bool = False) -> np.ndarray:
         """Their totals until the chain regenerates."""
-        (anchors, cycle, _), values = self._regeneration, values.copy()
+        anchors, cycle, _ = self._regeneration
+        values = values.copy()
         values[anchors] = 0
-        found = cycle.solve(values, None, transpose)
+        found = cycle.solve(values, transpose=transpose)
         found[anchors] = 0
         return found
 

@@ -4,14 +4,15 @@ It makes great strides at first, because a policy changes in all its states at o
 gets to the optimum. But with many limits it slows down near the end.
 """
 
+import enum
 from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
 from rescrl_jax.host.master import Goal, Master
-from rescrl_jax.host.program import Column, Improvement, Policy, Program
-from rescrl_jax.host.tableau import Mixtures
+from rescrl_jax.host.program import Column, ImprovedChoice, Policy, Program
+from rescrl_jax.host.tableau import MixtureTableau
 
 _MOST_STALLS, _MOST_IDLE_ROUNDS = 10, 30
 _SMOOTHED_LIMITS = 4  # from which prices are smoothed
@@ -21,11 +22,18 @@ _REMEMBERED_VALUES, _REMEMBERED_COLUMNS = 6, 200
 Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while there is none
 
 
+class Accuracy(enum.Enum):
+    ROUGH = enum.auto()  # policies are evaluated only as closely as the progress calls for
+    FULL = enum.auto()
+    CAREFUL = enum.auto()  # also, each comes from the certificate's search, which misses less
+
+
 class Pool:
     """The policies found so far. They depend on no cost and no threshold, so runs share them."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.evaluations = program, 0
+        self.program = program
+        self.evaluations = 0
         self.columns: list[Column] = []
         self.is_rough = False  # whether any column is
         self._values: deque[np.ndarray] = deque(maxlen=_REMEMBERED_VALUES)
@@ -39,82 +47,94 @@ class Pool:
         is_known = last and self.columns and (error or not last.is_rough)
         if last and is_known and np.array_equal(choice, last.choice):
             return last
-        guess, self.last, last = vars(last).get("values") if last else None, None, None
+        guess = vars(last).get("values") if last else None  # only if they have been solved for
+        self.last = last = None  # which frees its factors before the next are made
         self.last = policy = self.program.evaluate(choice, guess, error)
-        self.is_rough, self.evaluations = self.is_rough or policy.is_rough, self.evaluations + 1
+        self.is_rough = self.is_rough or policy.is_rough
+        self.evaluations += 1
         if np.isfinite(policy.totals).all() or not self.columns:
             self.columns.append(Column(choice.astype(np.int32), policy.totals, policy.sizes))
-            self._values.extend([] if policy.floor is None else [policy.floor])
+            if policy.floor is not None:
+                self._values.append(policy.floor)
         return policy
 
     def floor(self, prices: np.ndarray) -> np.ndarray | None:
         """The most that any of the last few policies earns of a mix, from each state."""
-        return np.max([own @ prices for own in self._values], axis=0) if self._values else None
+        return (
+            np.max([values @ prices for values in self._values], axis=0) if self._values else None
+        )
 
 
-class Generation:
+class ColumnGeneration:
     """The search for one goal. `done` is set once no policy can improve on the mixture."""
 
-    def __init__(self, pool: Pool, goal: Goal, watch: Watcher, care: int) -> None:
-        """With a `care` of 0, policies are evaluated only as closely as the progress calls for.
-
-        With 2, each next policy comes from the certificate's own search, which misses less.
-        """
-        self._share, self._careful = _ROUGH_SHARE * (care == 0), care == 2
-        self.pool, self.goal, self._watch = pool, goal, watch
-        self.last = pool.evaluate(None, self._share)
+    def __init__(self, pool: Pool, goal: Goal, watch: Watcher, accuracy: Accuracy) -> None:
+        self.pool = pool
+        self.goal = goal
+        self._watch = watch
+        self._error_share = _ROUGH_SHARE if accuracy is Accuracy.ROUGH else 0.0
+        self._careful = accuracy is Accuracy.CAREFUL
+        self.last = pool.evaluate(error=self._error_share)
         del pool.columns[:-_REMEMBERED_COLUMNS]
-        self.choice, self.columns = self.last.choice, list(pool.columns)
+        self.choice = self.last.choice  # the next to evaluate
+        self.columns = list(pool.columns)
         _, totals, sizes, _ = zip(*self.columns, strict=True)
         first = max(i for i, column in enumerate(self.columns) if column.flows is None)
-        self.mixtures = Mixtures(np.array(totals), np.array(sizes), first)
+        self.mixtures = MixtureTableau(np.array(totals), np.array(sizes), first)
         self.master = Master(self.mixtures, goal)
-        self.done, self._stalls, self._objective = False, 0, -np.inf
+        self.done = False
+        self._stalls = 0
+        self._objective = -np.inf
         self.centre: np.ndarray | None = None  # prices from another method
-        self._step, self._idle_rounds = 0.01, 0
+        self._step = 0.01  # from `centre` towards the master's prices
+        self._idle_rounds = 0
         self._tried: list[np.ndarray] = []  # the best prices so far, and the last
         self.lead = np.inf  # of the last policy over the mixture before it, as a share
 
     def one_round(self) -> None:
+        """Add the next policy's column, solve the master, and price a better policy."""
         pool, master = self.pool, self.master
-        policy = pool.evaluate(self.choice, self._share * min(self.lead, 0.1))
+        policy = pool.evaluate(self.choice, error=self._error_share * min(self.lead, 0.1))
         for column in pool.columns[len(self.columns) :]:
             if hasattr(master, "totals"):
-                self.lead = abs((column.totals - master.totals) @ master.prices) / (
-                    master.size or 1
-                )
+                lead = abs((column.totals - master.totals) @ master.prices)
+                self.lead = lead / (master.size or 1)
             self.columns.append(column)
             self.mixtures.add(column.totals, column.sizes)
         solved = master.solve()
         prices = self._smoothed(master.prices)
         better, shortfall, loop = self._improve(prices, policy)
-        pool.columns += [loop] if loop else []
+        if loop:
+            pool.columns.append(loop)
         # Only the master's own prices bound the gap, or can show that no policy is better.
-        is_own = np.array_equal(prices, master.prices)
-        ahead = (policy.totals - master.totals) @ prices
-        # A rough column may flatter the mixture.
-        gap = (max(ahead, 0) if pool.is_rough else ahead) + shortfall if is_own else np.inf
+        is_unsmoothed = np.array_equal(prices, master.prices)
+        reduced_cost = (policy.totals - master.totals) @ prices
+        if pool.is_rough:  # a rough column may flatter the mixture
+            reduced_cost = max(reduced_cost, 0)
+        gap = reduced_cost + shortfall if is_unsmoothed else np.inf
         self._watch(np.inf if master.is_phase_one else gap)
-        self.done = solved and is_own and (not shortfall or gap <= master.allowed_gap)
+        self.done = solved and is_unsmoothed and (not shortfall or gap <= master.allowed_gap)
         # A single policy is about to be the answer, so it is first evaluated exactly.
         if self.done and policy.is_rough and not self.mixtures.point.any():
-            self.done, self._share = False, 0
+            self.done = False
+            self._error_share = 0
         if self.done and master.is_phase_one and master.tolerate_misses():
             self.done = False
         self._stalls += not solved
-        self.done |= self._idle_rounds > _MOST_IDLE_ROUNDS and is_own
+        self.done |= self._idle_rounds > _MOST_IDLE_ROUNDS and is_unsmoothed
         self.done |= self._stalls > _MOST_STALLS or not np.isfinite(policy.totals).all()
-        self.choice, self.last = better, policy
+        self.choice = better
+        self.last = policy
 
-    def _improve(self, prices: np.ndarray, policy: Policy) -> Improvement:
+    def _improve(self, prices: np.ndarray, policy: Policy) -> ImprovedChoice:
         program = self.pool.program
         found = program.improve(prices, policy, self.pool.floor(prices))
         if found.loop or not self._careful:
             return found
-        best = program.best_response(prices, policy, 0)
+        best = program.best_response(prices, policy, enough=0)
         if np.array_equal(best.actions, policy.choice) or not np.isfinite(best.bound):
-            return Improvement(policy.choice, 0)
-        return Improvement(best.actions, best.bound - 2 * best.rounding - policy.totals @ prices)
+            return ImprovedChoice(policy.choice, shortfall=0)
+        return ImprovedChoice(best.actions, best.bound - 2 * best.rounding - policy.totals @ prices)
 
     def _smoothed(self, prices: np.ndarray) -> np.ndarray:
         """Prices part of the way from the best so far to the master's (Wentges 1997).
@@ -123,9 +143,11 @@ class Generation:
         After a round that gained nothing they are taken as they are.
         """
         master, goal = self.master, self.goal
-        gain, self._objective = master.objective - self._objective, master.objective
-        gained, is_idle = gain > 0, abs(gain) <= 1e-13 * master.size and self.lead < 1e-9
-        self._idle_rounds = is_idle * (self._idle_rounds + 1)
+        gain = master.objective - self._objective
+        self._objective = master.objective
+        gained = gain > 0
+        is_idle = abs(gain) <= 1e-13 * master.size and self.lead < 1e-9
+        self._idle_rounds = self._idle_rounds + 1 if is_idle else 0
         if self.centre is not None:  # which is nearly right, so only a step from it is needed
             self._step = min(1, self._step * (0.8 if gained else 1.5))
             size = (self.centre[1:] @ goal.shortfall_units) / (prices[1:] @ goal.shortfall_units)

@@ -4,9 +4,10 @@ A pivot is the sum of what leaves a state, and never 1 − p. So a chain that ta
 keeps all its digits. Each round removes many states that do not touch, by a few sparse products.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from rescrl_jax.host.graphs import rows_of, scaled
 from rescrl_jax.host.pairs import Pairs
@@ -14,38 +15,55 @@ from rescrl_jax.host.pairs import Pairs
 _MOST_WORK = 2e9  # entries over all the rounds, which is about a minute's worth
 
 
+class _Round(NamedTuple):
+    gone: np.ndarray  # the states that it removes
+    kept: np.ndarray
+    leaving: np.ndarray  # (gone, 1) their pivots
+    entering: csr_array  # (kept, gone)
+    onward: csr_array  # (gone, kept) over the pivots
+
+
 class Elimination:
     """For a chain that is sure to end. If it would fill in too far, its solutions are NaN."""
 
     def __init__(self, steps: Pairs) -> None:
-        self._rounds: list[tuple[Any, ...]] = []
-        random, work = np.random.default_rng(0), 0
+        self._rounds: list[_Round] = []
+        random = np.random.default_rng(0)
+        work = 0
         while steps.states and (work := work + 10 * steps.moves.nnz) < _MOST_WORK:
             source, target = rows_of(steps.moves), steps.moves.indices
             # Of two neighbours, the one with more links stays.
             links = np.bincount(np.append(source, target), minlength=steps.states)
-            rank, stays = links + random.random(steps.states), np.zeros(steps.states, bool)
+            rank = links + random.random(steps.states)
+            stays = np.zeros(steps.states, bool)
             stays[np.where(rank[source] > rank[target], source, target)] = True
             gone, kept = np.flatnonzero(~stays), np.flatnonzero(stays)
-            leaving, rest = steps.leaving[gone], steps.moves[kept]
-            entering, onward = rest[:, gone], scaled(steps.moves[gone][:, kept], 1 / leaving)
-            self._rounds.append((gone, kept, leaving[:, None], entering, onward))
+            leaving = steps.leaving[gone]
+            rest = steps.moves[kept]
+            entering = rest[:, gone]
+            onward = scaled(steps.moves[gone][:, kept], 1 / leaving)
+            self._rounds.append(_Round(gone, kept, leaving[:, None], entering, onward))
             ending = steps.ending[kept] + entering @ (steps.ending[gone] / leaving)
             steps = Pairs.of(rest[:, kept] + entering @ onward, np.arange(len(kept)), ending)
         self._is_finished = not steps.states
 
     def solve(self, rhs: np.ndarray, transpose: bool) -> np.ndarray:
-        owns = []
+        removed = []  # each round's rows of the right-hand side
         for gone, kept, leaving, entering, onward in self._rounds:
-            owns.append(own := rhs[gone])
-            rhs = rhs[kept] + (onward.T @ own if transpose else entering @ (own / leaving))
+            gone_rhs = rhs[gone]
+            removed.append(gone_rhs)
+            rhs = rhs[kept] + (
+                onward.T @ gone_rhs if transpose else entering @ (gone_rhs / leaving)
+            )
+        # Back substitution.
         found = rhs if self._is_finished else np.nan * rhs
         for gone, kept, leaving, entering, onward in reversed(self._rounds):
-            own, later, found = owns.pop(), found, np.empty((len(gone) + len(kept), rhs.shape[1]))
+            gone_rhs = removed.pop()
+            later = found
+            found = np.empty((len(gone) + len(kept), rhs.shape[1]))
             found[kept] = later
-            found[gone] = (
-                (own + entering.T @ later) / leaving
-                if transpose
-                else own / leaving + onward @ later
-            )
+            if transpose:
+                found[gone] = (gone_rhs + entering.T @ later) / leaving
+            else:
+                found[gone] = gone_rhs / leaving + onward @ later
         return found

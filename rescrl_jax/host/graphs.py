@@ -1,17 +1,16 @@
 """Searches of a directed graph, given as a square CSR matrix whose stored entries are its edges."""
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse  # SciPy imports its slow submodules when they are first used
+from scipy.sparse import csc_array, csr_array
 
 
-def rows_of(matrix: Any) -> np.ndarray:
+def rows_of(matrix: csr_array) -> np.ndarray:
     """The row of each stored entry."""
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
-def entries_in(matrix: Any, rows: np.ndarray) -> np.ndarray:
+def entries_in(matrix: csr_array | csc_array, rows: np.ndarray) -> np.ndarray:
     """The columns of these rows' entries. It is far quicker than indexing the matrix."""
     starts = matrix.indptr[rows]
     counts = matrix.indptr[rows + 1] - starts
@@ -25,40 +24,40 @@ def distinct(numbers: np.ndarray) -> np.ndarray:
     return numbers[numbers != np.append(-1, numbers[:-1])]
 
 
-def scaled(matrix: Any, by_row: np.ndarray) -> scipy.sparse.csr_array:
+def scaled(matrix: csr_array, by_row: np.ndarray) -> csr_array:
     data = matrix.data * np.repeat(by_row, np.diff(matrix.indptr))
-    return scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+    return csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
 
 
-def one_in_each_row(columns: np.ndarray, width: int, values: Any = 1.0) -> scipy.sparse.csr_array:
+def one_in_each_row(columns: np.ndarray, width: int, values: float | np.ndarray = 1.0) -> csr_array:
     parts = values * np.ones(len(columns)), columns, np.arange(len(columns) + 1)
-    return scipy.sparse.csr_array(parts, (len(columns), width))
+    return csr_array(parts, (len(columns), width))
 
 
-def with_columns(matrix: Any, numbers: np.ndarray, width: int) -> scipy.sparse.csr_array:
+def with_columns(matrix: csr_array, numbers: np.ndarray, width: int) -> csr_array:
     """With each column given a new number."""
     parts = matrix.data, numbers.astype(matrix.indices.dtype)[matrix.indices], matrix.indptr
-    return scipy.sparse.csr_array(parts, (matrix.shape[0], width))
+    return csr_array(parts, (matrix.shape[0], width))
 
 
-def reached(graph: Any, sources: np.ndarray) -> np.ndarray:
+def reached(graph: csr_array, sources: np.ndarray) -> np.ndarray:
     """Whether a path leads to each node from one at which `sources` is true."""
     count = graph.shape[0]
     # One more node, with an edge to every source, makes it a single search.
     targets = np.append(graph.indices, np.flatnonzero(sources)).astype(np.int32)
     starts = np.append(graph.indptr, len(targets)).astype(np.int32)
-    joined = scipy.sparse.csr_array((np.ones(len(targets)), targets, starts), (count + 1,) * 2)
+    joined = csr_array((np.ones(len(targets)), targets, starts), (count + 1,) * 2)
     found = np.zeros(count + 1, bool)
     found[scipy.sparse.csgraph.breadth_first_order(joined, count, return_predecessors=False)] = True
     return found[:count]
 
 
-def reaching(graph: Any, targets: Any) -> np.ndarray:
+def reaching(graph: csr_array, targets: np.ndarray) -> np.ndarray:
     """Whether a path leads from each node to one at which `targets` is true."""
     return reached(graph.T.tocsr(), targets)
 
 
-def strong_components(graph: Any) -> np.ndarray:
+def strong_components(graph: csr_array) -> np.ndarray:
     """A label for each node, shared by those that can all reach one another.
 
     SciPy numbers them from the last that is reached to the first (Pearce 2016).
@@ -66,11 +65,14 @@ def strong_components(graph: Any) -> np.ndarray:
     return scipy.sparse.csgraph.connected_components(graph, connection="strong")[1]
 
 
-def closed_classes(graph: Any) -> np.ndarray:
+def closed_classes(graph: csr_array) -> np.ndarray:
     """The number of each node's closed class, or −1 if it can leave its component for good."""
     labels = strong_components(graph)
-    own = labels[rows_of(graph)]
-    is_open = np.bincount(own[own != labels[graph.indices]], minlength=len(labels)) > 0
+    source_labels = labels[rows_of(graph)]
+    is_open = (
+        np.bincount(source_labels[source_labels != labels[graph.indices]], minlength=len(labels))
+        > 0
+    )
     return renumbered(labels, ~is_open[labels])
 
 

@@ -4,31 +4,35 @@ The program's states are (step, state), and its pairs (step, action, state). Nei
 each step shares its matrix, and a signal is stored only for the steps in which it changes.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 from scipy.linalg.blas import daxpy
 
 from rescrl_jax.host.graphs import one_in_each_row
-from rescrl_jax.host.model import Followed, Model, available_places
+from rescrl_jax.host.model import Followed, Model, available_flat_indices
 from rescrl_jax.host.passes import Passes
-from rescrl_jax.host.program import Improvement, Policy, Program
+from rescrl_jax.host.program import ImprovedChoice, Policy, Program
 from rescrl_jax.host.records import BestResponse, Totals
 from rescrl_jax.host.systems import EPSILON, SparseFactors
 
 _DENSE_STATES = 64
 
 
-class _Plan(Policy):
+class _HorizonPolicy(Policy):
     """Its totals need only a pass forwards. The rest is for the simplex method."""
 
     floor = None
 
     def __init__(self, program: "Horizon", choice: np.ndarray) -> None:
-        self._program, self.choice, self.initial = program, choice, program.initial
-        self.guess, self.error = None, 0.0
+        self._program = program
+        self.choice = choice
+        self.initial = program.initial
+        self.guess = None
+        self.error = 0.0
         pairs = choice.reshape(program.shape[:2]) % program.width
         self.visits = program.passes.forward(pairs).ravel()
         self.totals, self.sizes = program.totals_of(choice, self.visits)
@@ -46,21 +50,33 @@ class _Plan(Policy):
         is_small = self._program.shape[1] <= _DENSE_STATES
         return 12 * len(self.totals) if is_small else min(super().capacity, 4 * len(self.totals))
 
-    def diverted(self, inflows: Any, states: np.ndarray) -> np.ndarray:
+    def diverted(self, inflows: scipy.sparse.csr_array, states: np.ndarray) -> np.ndarray:
         """A small model's steps are dense products, which are several times as quick."""
-        program, (steps, size, _) = self._program, self._program.shape
+        program = self._program
+        steps, size, _ = program.shape
         if size > _DENSE_STATES:
             return super().diverted(inflows, states)
-        matrices, entering = [own.toarray() for own in program.passes.matrices], inflows.T.tocsr()
-        pairs, edges = self.choice.reshape(steps, size) % program.width, size * np.arange(1, steps)
-        has_inflow, found = np.diff(entering.indptr[::size]) > 0, []
+        matrices = [matrix.toarray() for matrix in program.passes.matrices]
+        entering = inflows.T.tocsr()
+        has_inflow = np.diff(entering.indptr[::size]) > 0
+        pairs = self.choice.reshape(steps, size) % program.width
+        states_by_step = np.split(states % size, states.searchsorted(size * np.arange(1, steps)))
+        found = []
         here = np.zeros((size, inflows.shape[0]))
-        for step, own in enumerate(np.split(states % size, states.searchsorted(edges))):
+        for step, wanted in enumerate(states_by_step):
             if has_inflow[step]:
                 here += entering[step * size : (step + 1) * size].toarray()
-            found.append(here[own])
+            found.append(here[wanted])
             here = matrices[program.passes.which[step]][pairs[step]].T @ here
         return np.vstack(found)
+
+
+class _Span(NamedTuple):
+    """The part of one signal that changes from step to step."""
+
+    signal: int
+    first_step: int
+    added: np.ndarray  # (step, pair) from there on
 
 
 class Horizon(Model, Program):
@@ -74,22 +90,34 @@ class Horizon(Model, Program):
 
     improves_to_best = True
 
-    def __init__(self, moves: Any, signals: Any, timed: Any, initial: Any, mask: Any) -> None:
-        (matrices, which), places = moves, available_places(signals.shape, None)
-        self.shape, self.width = (len(which), *signals.shape[:2]), len(places)
-        steps, self.states = len(which), len(which) * len(initial)
-        self.passes = Passes([matrix[places] for matrix in matrices], which, initial)
-        self.signals = signals.reshape(self.width, -1)[places]
-        # Each span is a signal, its first step, and what it adds by (step, pair) from there on.
-        self._spans = [(k, *_span(own)) for k, own in enumerate(timed[0]) if own is not None]
-        last = (self.passes.ahead[-1] @ timed[1]).T
-        self._spans += [(k, steps - 1, own[None]) for k, own in enumerate(last) if own.any()]
+    def __init__(
+        self,
+        moves: tuple[Sequence[scipy.sparse.csr_array], np.ndarray],
+        signals: np.ndarray,
+        timed: tuple[Sequence[np.ndarray | None], np.ndarray],
+        initial: np.ndarray,
+        mask: np.ndarray | None,
+    ) -> None:
+        matrices, which = moves
+        by_step, finals = timed
+        steps = len(which)
+        flat_indices = available_flat_indices(signals.shape, mask=None)
+        self.shape = (steps, *signals.shape[:2])
+        self.width = len(flat_indices)  # the pairs of one step
+        self.states = steps * len(initial)
+        self.passes = Passes([matrix[flat_indices] for matrix in matrices], which, initial)
+        self.signals = signals.reshape(self.width, -1)[flat_indices]
+        self._spans = [_span(k, added) for k, added in enumerate(by_step) if added is not None]
+        last = (self.passes.transitions[-1] @ finals).T
+        self._spans += [
+            _Span(k, steps - 1, final[None]) for k, final in enumerate(last) if final.any()
+        ]
         barred = np.where(True if mask is None else mask.swapaxes(-1, -2), 0, -np.inf)
         self._barred = barred.reshape(-1, self.width if barred.ndim else 1)
         # No total's rounding passes this share of its size. So that much is added to every reward.
         self._margin = 2 * (steps + 1) * EPSILON
-        self._raised = [own + self._margin * abs(own) for _, _, own in self._spans]
-        self._inducted: Any = None
+        self._raised = [added + self._margin * abs(added) for _, _, added in self._spans]
+        self._inducted: tuple[np.ndarray, np.ndarray, float] | None = None  # for the last weights
 
     @property
     def program(self) -> Program:  # type: ignore[override]
@@ -104,8 +132,8 @@ class Horizon(Model, Program):
         signal = (self.signals + self._margin * abs(self.signals)) @ weights + self._barred
         signal = np.broadcast_to(signal, (self.shape[0], self.width))
         signal = signal.copy() if self._spans else signal
-        for (k, first, _), own in zip(self._spans, self._raised, strict=True):
-            daxpy(own.ravel(), signal[first : first + len(own)].ravel(), a=weights[k])
+        for (k, first, _), added in zip(self._spans, self._raised, strict=True):
+            daxpy(added.ravel(), signal[first : first + len(added)].ravel(), a=weights[k])
         return signal
 
     def _induct(self, weights: np.ndarray) -> tuple[np.ndarray, float]:
@@ -124,50 +152,61 @@ class Horizon(Model, Program):
     def first_choice(self) -> np.ndarray:
         return self._induct(np.eye(self.signals.shape[1])[0])[0]
 
-    def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
-        return _Plan(self, choice)
+    def evaluate(
+        self, choice: np.ndarray, guess: np.ndarray | None = None, error: float = 0
+    ) -> Policy:
+        return _HorizonPolicy(self, choice)
 
     def totals_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of the signals and of their sizes. The pairs are in the order of their steps."""
         summed = np.bincount(pairs % self.width, flows, self.width)
         totals, sizes = summed @ self.signals, summed @ abs(self.signals)
-        for k, first, own in self._spans:
-            ends = np.array([first, first + len(own)]) * self.width
+        for k, first, added in self._spans:
+            ends = np.array([first, first + len(added)]) * self.width
             within = slice(*np.searchsorted(pairs, ends.astype(pairs.dtype)))
-            earned = flows[within] * own.ravel()[pairs[within] - first * self.width]
-            totals[k], sizes[k] = totals[k] + earned.sum(), sizes[k] + abs(earned).sum()
+            earned = flows[within] * added.ravel()[pairs[within] - first * self.width]
+            totals[k] += earned.sum()
+            sizes[k] += abs(earned).sum()
         return totals, sizes
 
-    def improve(self, weights: np.ndarray, policy: Policy, floor: Any = None) -> Improvement:
+    def improve(
+        self, weights: np.ndarray, policy: Policy, floor: np.ndarray | None = None
+    ) -> ImprovedChoice:
         best, most = self._induct(weights)
         shortfall = most - (policy.totals + 2 * self._margin * policy.sizes) @ weights
         if not shortfall > 0 or np.array_equal(best, policy.choice):
-            return Improvement(policy.choice, 0)
-        return Improvement(best, shortfall)
+            return ImprovedChoice(policy.choice, shortfall=0)
+        return ImprovedChoice(best, shortfall)
 
     def best_response(self, weights: np.ndarray, near: Policy, enough: float) -> BestResponse:
         best, most = self._induct(weights)
         near = near if np.array_equal(best, near.choice) else self.evaluate(best)
         return BestResponse(most, self._margin * near.sizes @ weights, best)
 
-    def follow(self, table: np.ndarray, near: Any = None, patient: bool = True) -> Followed:
-        if near is not None and (table.ravel()[self.places_of(near.choice)] == 1).all():
-            visits, totals, sizes = near.visits.reshape(self.shape[:2]), near.totals, near.sizes
+    def follow(
+        self, table: np.ndarray, near: Policy | None = None, patient: bool = True
+    ) -> Followed:
+        if near is not None and (table.ravel()[self.flat_indices_of(near.choice)] == 1).all():
+            visits = near.visits.reshape(self.shape[:2])
+            totals, sizes = near.totals, near.sizes
         else:
             flows = self.passes.spread(table)
-            pairs, visits = np.flatnonzero(flows), flows.sum(axis=1)
+            pairs = np.flatnonzero(flows)
+            visits = flows.sum(axis=1)
             totals, sizes = self.totals_of(pairs, flows.ravel()[pairs])
         # Each step adds its rounding to the chances of all that follow.
-        return Followed(Totals.of(totals, sizes, self.shape[0] * sizes, 0 * sizes), visits)
+        return Followed(
+            Totals.of(totals, sizes, held=self.shape[0] * sizes, residual=0 * sizes), visits
+        )
 
-    def places_of(self, choice: np.ndarray) -> np.ndarray:
+    def flat_indices_of(self, choice: np.ndarray) -> np.ndarray:
         actions = choice % self.width // self.shape[1]
         return np.arange(0, self.states * self.shape[2], self.shape[2]) + actions
 
     def steps_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.owner_of(pairs) * self.shape[2] + pairs % self.width // self.shape[1], flows
 
-    def available(self) -> tuple[np.ndarray, Any]:
+    def available(self) -> tuple[np.ndarray, slice]:
         allowed = np.broadcast_to(self._barred == 0, (self.shape[0], self.width))
         return np.flatnonzero(allowed), slice(None)
 
@@ -179,10 +218,10 @@ class Horizon(Model, Program):
 
     def signals_of(self, pairs: np.ndarray) -> np.ndarray:
         signals = self.signals.take(pairs % self.width, axis=0)
-        for k, first, own in self._spans:
+        for k, first, added in self._spans:
             at = pairs - first * self.width
-            within = np.flatnonzero((at >= 0) & (at < own.size))
-            signals[within, k] += own.ravel()[at[within]]
+            within = np.flatnonzero((at >= 0) & (at < added.size))
+            signals[within, k] += added.ravel()[at[within]]
         return signals
 
     def moves_of(self, pairs: np.ndarray) -> scipy.sparse.csr_array:
@@ -200,14 +239,16 @@ class Horizon(Model, Program):
         return self.moves_of(pairs) - one_in_each_row(self.owner_of(pairs), self.states)
 
     def gains(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-        values, gains = values.reshape(self.shape[:2]), np.array(self._mixed(weights))
+        values = values.reshape(self.shape[:2])
+        gains = np.array(self._mixed(weights))
         for number, matrix in enumerate(self.passes.matrices):
             steps = np.flatnonzero(self.passes.which[:-1] == number)
             gains[steps] += (matrix @ values[steps + 1].T).T
         return (gains.reshape(len(values), -1, self.shape[1]) - values[:, None]).ravel()
 
 
-def _span(signal: np.ndarray) -> tuple[int, np.ndarray]:
-    steps = np.flatnonzero(signal.reshape(len(signal), -1).any(axis=1))
+def _span(signal: int, added: np.ndarray) -> _Span:
+    """`added` is (step, state, action). The steps of 0 at either end are left out."""
+    steps = np.flatnonzero(added.reshape(len(added), -1).any(axis=1))
     first, end = (int(steps[0]), int(steps[-1]) + 1) if len(steps) else (0, 1)
-    return first, signal[first:end].swapaxes(1, 2).reshape(end - first, -1)
+    return _Span(signal, first, added[first:end].swapaxes(1, 2).reshape(end - first, -1))

@@ -11,7 +11,7 @@ states' flow balance and then the limits. The answer is only a start, and nothin
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -19,69 +19,101 @@ import scipy.sparse
 from rescrl_jax.host.columns import Pool, Watcher
 from rescrl_jax.host.master import Goal
 from rescrl_jax.host.ordering import OrderedFactors, sparse_order
+from rescrl_jax.host.program import Program
 from rescrl_jax.host.vertex import Vertex
 
-_MOST_STEPS, _GAP = 50, 1e-8
+_MOST_STEPS = 50
+_GAP = 1e-8
 HARD_PRICE = 1e4  # of missing a hard limit by its own size, in units of the reward
 _LONGEST_ROWS = 30  # mean successors of a pair; the work grows as their square
 _MOST_NUMBERS = 2e7  # of the signals
 
 
+class _Iterate(NamedTuple):
+    point: np.ndarray  # z
+    duals: np.ndarray  # of A·z = b
+    reduced_costs: np.ndarray  # the duals of z ≥ 0
+
+
 def near_optimum(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndarray] | None:
     """With its prices, or None if the equations are too large."""
-    program, policy = pool.program, pool.evaluate(None, 1e-2)
-    (pairs, states), units = program.available(), goal.shortfall_units
+    program = pool.program
+    policy = pool.evaluate(error=1e-2)
+    pairs, states = program.available()
+    units = goal.shortfall_units
     if policy.is_slow or len(pairs) * len(units) > _MOST_NUMBERS:
         return None
     balance = -program.inflows(pairs).T.tocsr()[states]
     if program.states > 100 and balance.nnz > _LONGEST_ROWS * len(pairs):
         return None
+
     # In these units the flows are about 1, and so are the reward and the limits.
-    flow = float(policy.flows(program.initial[:, None], 1e-2).mean())
+    flow = float(policy.flows(program.initial[:, None], error=1e-2).mean())
     signals = flow * program.signals_of(pairs)
-    unit, (compliance, caps) = abs(signals[:, 0]).mean() or 1.0, goal.cost.responses()
-    units, eye = units / program.states, np.eye(len(units))
+    unit = abs(signals[:, 0]).mean() or 1.0
+    inverse_curvature, caps = goal.cost.responses()
+    units = units / program.states
+    eye = np.eye(len(units))
     limits = np.hstack([signals[:, 1:].T / units[:, None], eye, -eye])
     balance.resize(balance.shape[0], limits.shape[1])
-    if (rows := _Rows(balance, limits)).order is None:
+    if (rows := _ConstraintMatrix(balance, limits)).order is None:
         return None
-    prices = np.where(compliance > 0, 0, np.minimum(caps * units / unit, HARD_PRICE))
-    bends = np.divide(units**2 / unit, compliance, out=0 * units, where=compliance > 0)
+    prices = np.where(inverse_curvature > 0, 0, np.minimum(caps * units / unit, HARD_PRICE))
+    curvature = np.divide(
+        units**2 / unit, inverse_curvature, out=0 * units, where=inverse_curvature > 0
+    )
     linear = np.concatenate([-signals[:, 0] / unit, prices, 0 * prices])
     rhs = np.append(program.initial[states] / flow, goal.bounds / units)
-    bends = np.pad(bends, (len(pairs), len(bends)))
+    curvature = np.pad(curvature, (len(pairs), len(curvature)))
+
     # It starts with room to loosen every limit, so that impossible ones take no longer.
-    is_flow, duals = np.arange(len(linear)) < len(pairs), 0 * rhs
-    point, slopes = np.where(is_flow, 1, len(pairs) / 5), np.where(is_flow, HARD_PRICE, 1 + linear)
+    is_flow = np.arange(len(linear)) < len(pairs)
+    now = _Iterate(
+        point=np.where(is_flow, 1, len(pairs) / 5),
+        duals=0 * rhs,
+        reduced_costs=np.where(is_flow, HARD_PRICE, 1 + linear),
+    )
     with contextlib.suppress(RuntimeError, np.linalg.LinAlgError):  # singular, as near the end
         for _ in range(_MOST_STEPS):
-            missed, gap = rhs - rows.times(point), point @ slopes
+            primal_residual = rhs - rows.times(now.point)
+            gap = now.point @ now.reduced_costs
             watch(unit * gap)
-            size = 1e-3 * program.states + abs(linear @ point + bends @ point**2 / 2)
-            if max(gap / size, abs(missed).max() / program.states) < _GAP:
+            size = 1e-3 * program.states + abs(linear @ now.point + curvature @ now.point**2 / 2)
+            if max(gap / size, abs(primal_residual).max() / program.states) < _GAP:
                 break
-            unbalanced = linear + bends * point - rows.transposed_times(duals) - slopes
-            moved = _step(rows, bends, point, slopes, missed, unbalanced)
-            if not all(np.isfinite(part).all() for part in moved):
+            gradient = linear + curvature * now.point
+            dual_residual = gradient - rows.transposed_times(now.duals) - now.reduced_costs
+            moved = _step(rows, curvature, now, primal_residual, dual_residual)
+            if not all(np.isfinite(vector).all() for vector in moved):
                 break
-            point, duals, slopes = moved[0], duals + moved[1], moved[2]
-    # A pair that is in use has more flow than slope. Elsewhere that ratio still ranks the actions.
-    flows, ratios = flow * point[: len(pairs)], (point / slopes)[: len(pairs)]
-    choice = Vertex.of(program, policy.choice, pairs, np.where(ratios > 1, flows, 1e-99 * ratios))
-    vertex = Vertex(program, choice.choice, pairs[ratios > 1], flows[ratios > 1])
-    return vertex.as_basis((), lambda: np.zeros(program.states)), np.append(
-        1, duals[-len(units) :].clip(0) * unit / units
-    )
+            now = moved
+
+    flows = flow * now.point[: len(pairs)]
+    ratios = (now.point / now.reduced_costs)[: len(pairs)]
+    vertex = _vertex(program, policy.choice, pairs, flows, ratios)
+    return vertex, np.append(1, now.duals[-len(units) :].clip(0) * unit / units)
 
 
-class _Rows:
+def _vertex(
+    program: Program, choice: np.ndarray, pairs: np.ndarray, flows: np.ndarray, ratios: np.ndarray
+) -> Vertex:
+    """`ratios` are of each pair's flow to its reduced cost."""
+    # A pair that is in use has a ratio over 1. Elsewhere the ratio still ranks the actions.
+    in_use = ratios > 1
+    choice = Vertex.of(program, choice, pairs, np.where(in_use, flows, 1e-99 * ratios)).choice
+    vertex = Vertex(program, choice, pairs[in_use], flows[in_use])
+    return vertex.as_basis(spare=(), visits=lambda: np.zeros(program.states))
+
+
+class _ConstraintMatrix:
     """A, as sparse rows and then dense ones."""
 
-    def __init__(self, balance: Any, limits: np.ndarray) -> None:
+    def __init__(self, balance: scipy.sparse.csr_array, limits: np.ndarray) -> None:
         if np.count_nonzero(limits) < 0.1 * limits.size:
             balance = scipy.sparse.vstack([balance, scipy.sparse.csr_array(limits)], "csr")
             limits = limits[:0]
-        self._sparse, self._sparse_t = balance, balance.T.tocsr()
+        self._sparse = balance
+        self._sparse_t = balance.T.tocsr()
         self._dense = np.asfortranarray(limits)  # or each sparse product would copy it
         self.order: Any = sparse_order(balance @ self._sparse_t)
 
@@ -99,31 +131,52 @@ class _Rows:
         if not len(self._dense):
             return factors.solve
         coupling = weighted @ self._dense.T
-        through = factors.solve(coupling, True)
+        through = factors.solve(coupling, transpose=True)
         dense = (self._dense * weights) @ self._dense.T - coupling.T @ through
 
         def solve(rhs: np.ndarray) -> np.ndarray:
             by_state, by_limit = np.split(rhs, [len(coupling)])
             prices = np.linalg.solve(dense, by_limit - by_state @ through)
-            return np.append(factors.solve(by_state, True) - through @ prices, prices)
+            return np.append(factors.solve(by_state, transpose=True) - through @ prices, prices)
 
         return solve
 
 
-def _step(rows: _Rows, bends: Any, point: Any, slopes: Any, missed: Any, unbalanced: Any) -> Any:
-    """The next point, the duals' change, and the next `slopes`, which are the duals of z ≥ 0."""
-    weights = 1 / (slopes / point + bends)
+def _step(
+    rows: _ConstraintMatrix,
+    curvature: np.ndarray,
+    now: _Iterate,
+    primal_residual: np.ndarray,
+    dual_residual: np.ndarray,
+) -> _Iterate:
+    """The predictor and then the corrector, which share one factorisation."""
+    point, duals, reduced_costs = now
+    weights = 1 / (reduced_costs / point + curvature)
     solve = rows.factorise(weights)
 
-    def toward(products: np.ndarray) -> Any:
-        pull = products / point - slopes - unbalanced
-        of_duals = solve(missed - rows.times(weights * pull))
-        of_point = weights * (pull + rows.transposed_times(of_duals))
-        of_slopes = (products - slopes * of_point) / point - slopes
-        primal, dual = (1 / max(1, -x.min() / 0.99) for x in (of_point / point, of_slopes / slopes))
-        primal, dual = [min(primal, dual)] * 2 if bends.any() else (primal, dual)
-        moved = point + primal * of_point, dual * of_duals, slopes + dual * of_slopes
-        return moved, of_point * of_slopes
+    def toward(products: np.ndarray) -> tuple[_Iterate, np.ndarray]:
+        """Newton's step for point·reduced_costs = products, and its second-order error."""
+        pull = products / point - reduced_costs - dual_residual
+        duals_step = solve(primal_residual - rows.times(weights * pull))
+        point_step = weights * (pull + rows.transposed_times(duals_step))
+        costs_step = (products - reduced_costs * point_step) / point - reduced_costs
+        primal_length = _length_inside(point, point_step)
+        dual_length = _length_inside(reduced_costs, costs_step)
+        if curvature.any():  # the dual residual then depends on the point too
+            primal_length = dual_length = min(primal_length, dual_length)
+        moved = _Iterate(
+            point=point + primal_length * point_step,
+            duals=duals + dual_length * duals_step,
+            reduced_costs=reduced_costs + dual_length * costs_step,
+        )
+        return moved, point_step * costs_step
 
-    (reached, bent), gap = toward(0 * point), point @ slopes
-    return toward((reached[0] @ reached[2] / gap) ** 3 * gap / len(point) - bent)[0]
+    predicted, second_order = toward(0 * point)
+    gap = point @ reduced_costs
+    centring = (predicted.point @ predicted.reduced_costs / gap) ** 3
+    return toward(centring * gap / len(point) - second_order)[0]
+
+
+def _length_inside(positive: np.ndarray, step: np.ndarray) -> float:
+    """Of the step: all of it, or 99% of the way to where an entry would reach 0."""
+    return 1 / max(1, -(step / positive).min() / 0.99)

@@ -1,13 +1,14 @@
 """The improvement step of policy iteration, which all but the finite horizon share."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from rescrl_jax.host.backward import BackwardPass, levels_of
-from rescrl_jax.host.pairs import Choices
-from rescrl_jax.host.product import Product
+from rescrl_jax.host.pairs import PairsByState
+from rescrl_jax.host.product import ThreadedProduct
 from rescrl_jax.host.systems import EPSILON
 
 MOST_ITERATIONS = 300
@@ -19,18 +20,18 @@ class Switches(NamedTuple):
     leads: np.ndarray  # (state,) what the best pair gains in one step, or 0 if that is rounding
 
 
-class Iteration(Choices):
-    ahead: Any  # (pair, state) what a unit of flow through it brings to each
+class Iteration(PairsByState):
+    transitions: csr_array  # (pair, state) times any discount
 
     @cached_property
-    def backup(self) -> Product:
-        return Product(self.ahead)
+    def backup(self) -> ThreadedProduct:
+        return ThreadedProduct(self.transitions)
 
     @cached_property
     def backward_pass(self) -> BackwardPass | None:
-        ends = self.states >= _STATES_FOR_LEVELS and (np.diff(self.ahead.indptr) <= 1).any()
-        levels = levels_of(self, self.ahead) if ends else None
-        return BackwardPass(self, self.ahead, levels) if levels else None
+        ends = self.states >= _STATES_FOR_LEVELS and (np.diff(self.transitions.indptr) <= 1).any()
+        levels = levels_of(self, self.transitions) if ends else None
+        return BackwardPass(self, self.transitions, levels) if levels else None
 
     def switches(
         self,
@@ -45,29 +46,41 @@ class Iteration(Choices):
 
         A pair is kept unless another beats it by more than its state's error. So a tie never starts
         a loop. Backups then go on for about `work` nanoseconds, from `floor` where some
-        policy is known to reach that. They carry news across many states, where a switch carries
-        it across one.
+        policy is known to reach that. These extra Bellman backups spread values faster (modified
+        policy iteration).
         """
         q = self.backup(values, signal)
-        most, current = self.most(q), q[choice]
+        most = self.most(q)
+        current = q[choice]
         noise = 4 * EPSILON * sizes + abs(current - values)
         if not (better := most - current > noise).any():
             return None
-        first, leads = np.where(better, self.best(q, most), choice), better * (most - values)
-        further, values = first, most if floor is None else np.maximum(most, floor)
-        each = 8e3 + self.ahead.nnz + 3 * len(signal) + getattr(self.backward_pass, "work", 0)
-        budget, stretch = max(work / each, 2 * bool(self.backward_pass)), 2
-        while budget >= stretch:
-            for _ in range(stretch):
-                values = self.backward_pass(values, signal) if self.backward_pass else values
-                values = self.most(q := self.backup(values, signal))
-            if not (changed := values - q[further] > noise + 8 * EPSILON * abs(values)).any():
+        greedy = np.where(better, self.best(q, most), choice)
+        leads = better * (most - values)
+
+        further = greedy
+        values = most if floor is None else np.maximum(most, floor)
+        pass_work = getattr(self.backward_pass, "work", 0)
+        backup_work = 8e3 + self.transitions.nnz + 3 * len(signal) + pass_work
+        budget = max(work / backup_work, 2 * bool(self.backward_pass))
+        backups = 2  # doubled for as long as the choice keeps changing
+        while budget >= backups:
+            for _ in range(backups):
+                if self.backward_pass:
+                    values = self.backward_pass(values, signal)
+                q = self.backup(values, signal)
+                values = self.most(q)
+            changed = values - q[further] > noise + 8 * EPSILON * abs(values)
+            if not changed.any():
                 break
             further = np.where(changed, self.best(q, values), further)
-            budget, stretch = budget - stretch, 2 * stretch
-        return Switches([own for own in (further, first) if (own != choice).any()], leads)
+            budget -= backups
+            backups *= 2
+        return Switches([new for new in (further, greedy) if (new != choice).any()], leads)
 
-    def is_clearly_best(self, signal: Any, values: Any, sizes: Any, choice: np.ndarray) -> bool:
+    def is_clearly_best(
+        self, signal: np.ndarray, values: np.ndarray, sizes: np.ndarray, choice: np.ndarray
+    ) -> bool:
         """Whether every other pair is worse, by more than the rounding of values of these sizes."""
         errors = 256 * EPSILON * sizes
         gains = self.backup(values + errors, signal) - (values - errors)[self.owner]

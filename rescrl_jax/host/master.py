@@ -34,10 +34,11 @@ class Master:
     """
 
     def __init__(self, tableau: Tableau, goal: Goal, relaxation: np.ndarray | None = None) -> None:
-        self.tableau, self.goal = tableau, goal
+        self.tableau = tableau
+        self.goal = goal
         self.relaxation = np.zeros_like(goal.bounds) if relaxation is None else relaxation
         self._tolerated = np.zeros_like(goal.bounds)
-        self._set: ActiveSet | None = None
+        self._active_set: ActiveSet | None = None
 
     @property
     def prices(self) -> np.ndarray:
@@ -65,7 +66,8 @@ class Master:
     def aimed_at(self, goal: Goal) -> "Master":
         """Go on from the present point to another goal."""
         if not np.array_equal(goal.bounds, self.goal.bounds):
-            self._set, self._tolerated = None, np.zeros_like(goal.bounds)
+            self._active_set = None
+            self._tolerated = np.zeros_like(goal.bounds)
         self.goal = goal
         return self
 
@@ -84,9 +86,11 @@ class Master:
                 solved = self._optimise()
             if solved:
                 break
-            self._set = None
+            self._active_set = None
         self.totals = self.tableau.values()[1]
-        self.multiplier = np.nan_to_num(np.clip(self._last.multiplier, 0, self._last.terms.caps))
+        self.multiplier = np.nan_to_num(
+            np.clip(self._last_set.multiplier, 0, self._last_set.terms.caps)
+        )
         self.objective = self._objective()
         return solved
 
@@ -106,81 +110,102 @@ class Master:
 
     def _run(self, terms: Terms) -> bool:
         """Go on from the last solve if the terms are the same."""
-        if self._set is None or not _are_equal(terms, self._set.terms):
-            self._set = ActiveSet(self.tableau, terms, self._set)
-        self._last = self._set
-        return self._set.solve()
+        if self._active_set is None or not _are_equal(terms, self._active_set.terms):
+            self._active_set = ActiveSet(self.tableau, terms, self._active_set)
+        self._last_set = self._active_set
+        return self._active_set.solve()
 
     def _meet_limits(self) -> bool:
-        goal, solved = self.goal, True
+        """Phase one: minimise the hard limits' shortfall, if there is any."""
+        goal = self.goal
+        solved = True
         self.is_phase_one = bool((self._missed() > 2e-12 * self._units()).any())
         if self.is_phase_one:
-            caps, compliance = goal.hard / goal.shortfall_units, np.zeros((len(goal.bounds),) * 2)
-            solved = self._run(Terms(0.0, goal.bounds - self._tolerated, compliance, caps))
+            terms = Terms(
+                reward=0.0,
+                bounds=goal.bounds - self._tolerated,
+                inverse_curvature=np.zeros((len(goal.bounds),) * 2),
+                caps=goal.hard / goal.shortfall_units,
+            )
+            solved = self._run(terms)
             self.is_phase_one = bool((self._missed() > 2e-12 * self._units()).any())
             self.relaxation = np.minimum(self._slack(), 0) * ~goal.hard
         return solved
 
     def _optimise(self) -> bool:
-        cost, soft = self.goal.cost, ~self.goal.hard
+        """Phase two: maximise the reward, less the cost of the relaxation."""
+        cost = self.goal.cost
+        soft = ~self.goal.hard
         bounds = self.goal.bounds - self._tolerated
         # The point must start feasible, so a hard limit is lowered by what rounding leaves missed.
         # After that it stays where it is.
-        if self._set is not None and self._set.terms.reward:
-            bounds = np.where(soft, bounds, self._set.terms.bounds)
+        if self._active_set is not None and self._active_set.terms.reward:
+            bounds = np.where(soft, bounds, self._active_set.terms.bounds)
         else:
             bounds -= self._missed()
         if cost.is_general and soft.any():
             return self._optimise_custom(bounds)
-        compliance, caps = cost.responses()
-        solved = self._run(Terms(1.0, bounds, np.diag(compliance), caps))
-        multiplier = np.maximum(self._last.multiplier, 0)
+        inverse_curvature, caps = cost.responses()
+        solved = self._run(
+            Terms(
+                reward=1.0, bounds=bounds, inverse_curvature=np.diag(inverse_curvature), caps=caps
+            )
+        )
+        multiplier = np.maximum(self._last_set.multiplier, 0)
         loosened = np.where(multiplier >= caps, np.minimum(self._slack(), 0), 0)
         self.relaxation = np.nan_to_num(
-            soft * loosened - compliance * np.where(compliance > 0, multiplier, 0)
+            soft * loosened - inverse_curvature * np.where(inverse_curvature > 0, multiplier, 0)
         )
         return solved
 
     def _optimise_custom(self, bounds: np.ndarray) -> bool:
         """Newton's method on h: solve under its quadratic model, and search along the way there."""
-        cost, soft = self.goal.cost, ~self.goal.hard
+        cost = self.goal.cost
+        soft = ~self.goal.hard
         within = np.ix_(soft, soft)
-        reward, at = self.tableau.values()[1][0], np.minimum(self.relaxation, self._slack()) * soft
+        reward = self.tableau.values()[1][0]
+        current = np.minimum(self.relaxation, self._slack()) * soft
         for _ in range(_MOST_NEWTON_STEPS):
-            slope, curvature = (np.asarray(x) for x in cost.derivatives(at))
+            slope, curvature = map(np.asarray, cost.derivatives(current))
             units = np.where(self._units() > 0, self._units(), 1)
             scale = (self.tableau.total_sizes()[0] + abs(slope) @ units) or 1.0
-            # The ridge does not move the answer. It keeps compliance·slope, which cancels, within
-            # about a thousand times the limits' sizes.
+            # The ridge does not move the answer. It keeps inverse_curvature·slope, which cancels,
+            # within about a thousand times the limits' sizes.
             ridge = (1e-3 * abs(slope) @ units + 1e-12 * scale) / units**2
             ridge += 1e-12 * curvature.diagonal()
-            compliance = np.zeros_like(curvature)
-            compliance[within] = np.linalg.inv((curvature + np.diag(ridge))[within])
+            inverse_curvature = np.zeros_like(curvature)
+            inverse_curvature[within] = np.linalg.inv((curvature + np.diag(ridge))[within])
             terms = Terms(
-                1.0, bounds + at - compliance @ slope, compliance, np.full(len(soft), np.inf)
+                reward=1.0,
+                bounds=bounds + current - inverse_curvature @ slope,
+                inverse_curvature=inverse_curvature,
+                caps=np.full(len(soft), np.inf),
             )
             solved = self._run(terms)
             if not solved:
                 return False
-            target = (
-                np.minimum(at - compliance @ (slope + self._last.multiplier), self._slack()) * soft
-            )
+            newton = current - inverse_curvature @ (slope + self._last_set.multiplier)
+            target = np.minimum(newton, self._slack()) * soft
             self.relaxation = target
             # Newton's method only creeps up on a flat minimum, which is usually at 0.
-            unpriced = not self._last.multiplier.any() and (self._slack() >= 0)[soft].all()
-            if unpriced and not (np.asarray(cost.derivatives(0 * at)[0]) * soft).any():
-                self.relaxation = 0 * at
+            unpriced = not self._last_set.multiplier.any() and (self._slack() >= 0)[soft].all()
+            if unpriced and not (np.asarray(cost.derivatives(0 * current)[0]) * soft).any():
+                self.relaxation = 0 * current
                 break
             rise = self.tableau.values()[1][0] - reward
-            error = (np.asarray(cost.derivatives(target)[0]) + self._last.multiplier) * soft
-            if abs(error) @ units <= 1e-12 * scale or (abs(target - at) <= 1e-14 * units).all():
+            error = (np.asarray(cost.derivatives(target)[0]) + self._last_set.multiplier) * soft
+            if (
+                abs(error) @ units <= 1e-12 * scale
+                or (abs(target - current) <= 1e-14 * units).all()
+            ):
                 break
-            length = _step_length(cost, at, target - at, rise)
-            reward, at = reward + length * rise, at + length * (target - at)
+            length = _step_length(cost, current, target - current, rise)
+            reward = reward + length * rise
+            current = current + length * (target - current)
         return solved
 
 
-def _are_equal(terms: Any, other: Any) -> bool:
+def _are_equal(terms: Terms, other: Terms) -> bool:
     return all(map(np.array_equal, terms, other))
 
 
@@ -190,7 +215,8 @@ def _step_length(cost: Any, start: np.ndarray, step: np.ndarray, rise: float) ->
     def slope(length: float) -> float:
         return float(np.asarray(cost.derivatives(start + length * step)[0]) @ step - rise)
 
-    length, first = 1.0, slope(0.0)
+    length = 1.0
+    first = slope(0.0)
     while first < 0 and length > 1e-9 and not slope(length) <= -first / 2:
         length /= 2
     return length

@@ -2,12 +2,15 @@
 
 import abc
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rescrl_jax.host.program import Policy, Program
 from rescrl_jax.host.records import Totals
+
+if TYPE_CHECKING:
+    from rescrl_jax.host.vertex import Optimum
 
 
 class Followed(NamedTuple):
@@ -33,7 +36,9 @@ class Model(abc.ABC):
     may_need_mixture = False  # whether there are optima that no table earns
 
     @abc.abstractmethod
-    def follow(self, table: np.ndarray, near: Any = None, patient: bool = True) -> Followed:
+    def follow(
+        self, table: np.ndarray, near: Policy | None = None, patient: bool = True
+    ) -> Followed:
         """Unless `patient`, a table that lingers for too long to be factorised earns NaN."""
 
     def visits_of(self, table: np.ndarray) -> np.ndarray:
@@ -44,7 +49,9 @@ class Model(abc.ABC):
         """The states that `program` has dropped, and one for a mix that starts from them."""
         return None
 
-    def flows_to_try(self, members: list[Flows], mixed: Flows, optimum: Any) -> Iterator[Any]:
+    def flows_to_try(
+        self, members: list[Flows], mixed: Flows, optimum: "Optimum"
+    ) -> Iterator[np.ndarray]:
         """Flows whose table may earn what a mixture does, the simplest first."""
         yield from ()
 
@@ -59,7 +66,7 @@ def table_of(flows: np.ndarray, elsewhere: np.ndarray) -> np.ndarray:
     return np.divide(flows, sums, out=elsewhere.astype(float), where=sums > 0)
 
 
-def available_places(shape: tuple[int, ...], mask: Any) -> np.ndarray:
-    """state·A + action, with all the first actions first. That makes `Choices.most` quick."""
-    places = np.arange(shape[0] * shape[1]).reshape(shape[:2]).T
-    return places.ravel() if mask is None else places[mask.T]
+def available_flat_indices(shape: tuple[int, ...], mask: np.ndarray | None) -> np.ndarray:
+    """state·A + action, with all the first actions first, which `PairsByState` finds quick."""
+    flat_indices = np.arange(shape[0] * shape[1]).reshape(shape[:2]).T
+    return flat_indices.ravel() if mask is None else flat_indices[mask.T]

@@ -1,9 +1,8 @@
 """Sparse factorisations in SciPy: whether one would fill in, and an order that keeps it sparse."""
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse  # SciPy imports its slow submodules when they are first used
+from scipy.sparse import csr_array
 
 from rescrl_jax.host.graphs import strong_components
 
@@ -12,7 +11,7 @@ _SMALL_COMPONENT = 64  # states, which fill in little in any order
 _WIDEST_CUT = 1200
 
 
-def component_order(chain: Any, search: bool = True) -> np.ndarray | None:
+def component_order(chain: csr_array, search: bool = True) -> np.ndarray | None:
     """For a chain with few cycles: its strong components in turn, which is block triangular.
 
     The order within large ones takes a `search`.
@@ -23,21 +22,19 @@ def component_order(chain: Any, search: bool = True) -> np.ndarray | None:
     if len(large):
         if not search or 2 * len(large) > len(labels):
             return None
-        if (own := sparse_order(chain[large][:, large])) is None:
+        if (order_within := sparse_order(chain[large][:, large])) is None:
             return None
-        order[large] = large[own]
+        order[large] = large[order_within]
     return order[np.argsort(-labels[order], kind="stable")]
 
 
-def sparse_order(matrix: Any) -> np.ndarray | None:
+def sparse_order(matrix: csr_array) -> np.ndarray | None:
     """A minimum-degree order for matrices with these non-zeros, or None if all would fill in.
 
     States that very many others touch, such as a common end, go last. They cost a row each there,
     and would otherwise make the search for an order slow and the graph look wide.
     """
-    pattern = scipy.sparse.csr_array(
-        (np.ones(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape
-    )
+    pattern = csr_array((np.ones(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape)
     links = (pattern + pattern.T).tocsr()
     degrees = np.diff(links.indptr)
     is_hub = degrees > 8 * np.median(degrees) + 8
@@ -50,12 +47,17 @@ def sparse_order(matrix: Any) -> np.ndarray | None:
     dominant = scipy.sparse.diags_array(2 * links.sum(axis=1) + 1, format="csr") - links
     options = {"SymmetricMode": True}
     trial = scipy.sparse.linalg.spilu(
-        dominant.T, 0.5, 1, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options
+        dominant.T,
+        drop_tol=0.5,
+        fill_factor=1,
+        permc_spec="MMD_AT_PLUS_A",
+        diag_pivot_thresh=0,
+        options=options,
     )
     return np.concatenate([kept[np.argsort(trial.perm_c)], np.flatnonzero(is_hub)])
 
 
-def _widest_cut(links: scipy.sparse.csr_array) -> int:
+def _widest_cut(links: csr_array) -> int:
     """About the most states at one distance from a start, in the largest connected part."""
     part = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     start = int((part == np.bincount(part).argmax()).argmax())
@@ -68,14 +70,20 @@ def _widest_cut(links: scipy.sparse.csr_array) -> int:
 class OrderedFactors:
     """LU of a matrix whose diagonal needs no pivoting. No rows are swapped, so zeros stay exact."""
 
-    def __init__(self, matrix: scipy.sparse.csr_array, order: np.ndarray) -> None:
-        self._order, self._position = order, np.empty(len(order), matrix.indices.dtype)
+    def __init__(self, matrix: csr_array, order: np.ndarray) -> None:
+        self._order = order
+        self._position = np.empty(len(order), matrix.indices.dtype)
         self._position[order] = np.arange(len(order))
         rows = matrix[order]
         parts = rows.data, self._position[rows.indices], rows.indptr
         transposed = scipy.sparse.csc_array(parts, shape=matrix.shape)
         self._factors = scipy.sparse.linalg.splu(
-            transposed, "NATURAL", 0.0, 1, 1, {"SymmetricMode": True}
+            transposed,
+            permc_spec="NATURAL",
+            diag_pivot_thresh=0.0,
+            relax=1,
+            panel_size=1,
+            options={"SymmetricMode": True},
         )
         self.nnz = self._factors.nnz
 

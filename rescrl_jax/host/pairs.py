@@ -1,16 +1,16 @@
 """An MDP as a list of its available (state, action) *pairs*, and where they can and cannot lead."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from rescrl_jax.host import graphs
 from rescrl_jax.host.graphs import reaching, renumbered, rows_of, strong_components
 
 
-class Choices:
+class PairsByState:
     """Each pair belongs to a state, its `owner`, which may have any number of them."""
 
     owner: np.ndarray
@@ -32,7 +32,8 @@ class Choices:
     def best(self, scores: np.ndarray, most: np.ndarray | None = None) -> np.ndarray:
         """Each state's first pair with that score."""
         most = self.most(scores) if most is None else most
-        pairs, best = np.flatnonzero(~(scores < most[self.owner]))[::-1], np.zeros(len(most), int)
+        pairs = np.flatnonzero(~(scores < most[self.owner]))[::-1]  # so the first is written last
+        best = np.zeros(len(most), int)
         best[self.owner[pairs]] = pairs
         return best
 
@@ -40,18 +41,18 @@ class Choices:
         """Whether each state has one of these pairs."""
         return np.bincount(self.owner[pairs], minlength=self.states) > 0
 
-    def among(self, *pairs: Any) -> np.ndarray:
+    def among(self, *pairs: ArrayLike) -> np.ndarray:
         """Whether each pair is one of these."""
         return np.bincount(np.concatenate(pairs).astype(int), minlength=len(self.owner)) > 0
 
-    def summing(self, weights: Any = 1.0) -> scipy.sparse.csr_array:
+    def summing(self, weights: float | np.ndarray = 1.0) -> scipy.sparse.csr_array:
         """(state, pair): it sums each state's pairs, with these weights."""
         matrix = graphs.one_in_each_row(self.owner, self.states, weights).T.tocsr()
         matrix.eliminate_zeros()
         return matrix
 
 
-class Pairs(Choices):
+class Pairs(PairsByState):
     """A pair's chance of staying where it is, is not stored: it is whatever the others leave.
 
     So each row sums to exactly 1, and a chance of 1e-12 of leaving keeps all its digits.
@@ -62,12 +63,18 @@ class Pairs(Choices):
         ending: (pair,) the chance of leaving the model altogether.
     """
 
-    def __init__(self, moves: scipy.sparse.csr_array, owner: np.ndarray, ending: Any = 0.0):
-        self.moves, self.owner, self.states = moves, owner, moves.shape[1]
+    def __init__(
+        self, moves: scipy.sparse.csr_array, owner: np.ndarray, ending: float | np.ndarray = 0.0
+    ):
+        self.moves = moves
+        self.owner = owner
+        self.states = moves.shape[1]
         self.ending = ending + np.zeros(len(owner))
 
     @classmethod
-    def of(cls, moves: Any, owner: np.ndarray, ending: Any = 0.0) -> "Pairs":
+    def of(
+        cls, moves: scipy.sparse.csr_array, owner: np.ndarray, ending: float | np.ndarray = 0.0
+    ) -> "Pairs":
         """From rows that may hold a chance of staying, which is removed in place."""
         moves.data[moves.indices == np.repeat(owner, np.diff(moves.indptr))] = 0
         moves.eliminate_zeros()
@@ -113,7 +120,9 @@ class Pairs(Choices):
         moved, lost = self._differences(values)
         return self._entries[1] @ moved - lost
 
-    def reshaped(self, signal: Any, sizes: Any, values: Any, choice: Any) -> tuple[Any, Any]:
+    def reshaped(
+        self, signal: np.ndarray, sizes: np.ndarray, values: np.ndarray, choice: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each pair's advantage, as a signal with the same best policy, and its rounding.
 
         Its own values are tiny, so policy iteration on it finds gains that the rounding of large
@@ -137,10 +146,11 @@ class Pairs(Choices):
         states = np.concatenate([self.moves.indices, self._entries[0], self.owner])
         grid = np.ldexp(2.0, np.frexp(np.bincount(states, abs(terms), self.states))[1])[states]
         high = (terms + grid) - grid
-        exact, rest = (np.bincount(states, own, self.states) for own in (high, terms - high))
+        exact = np.bincount(states, high, self.states)
+        rest = np.bincount(states, terms - high, self.states)
         return exact + rest
 
-    def graph(self, kept: Any = 1.0) -> scipy.sparse.csr_array:
+    def graph(self, kept: float | np.ndarray = 1.0) -> scipy.sparse.csr_array:
         """(state, state): the sum of each state's pairs, or of those that are kept."""
         return self.summing(kept) @ self.moves
 
@@ -150,14 +160,17 @@ class Pairs(Choices):
         Gives each state's component or −1, and whether each pair stays inside (de Alfaro 1997).
         """
         waits = kept & (self.leaving == 0)
-        moving, nowhere = kept & ~waits & (self.ending == 0), np.zeros(self.states, bool)
-        labels, rows = np.arange(self.states), rows_of(self.moves)
-        while (moving := self._without_dead_ends(moving, nowhere)).any():
+        moving = kept & ~waits & (self.ending == 0)
+        nowhere = np.zeros(self.states, bool)
+        labels = np.arange(self.states)
+        rows = rows_of(self.moves)
+        while (moving := self._without_dead_ends(moving, safe=nowhere)).any():
             labels = strong_components(self.graph(moving))
             leaks = rows[labels[self._entries[0]] != labels[self.moves.indices]]
             if not moving[leaks].any():
                 break
-            moving[leaks], labels = False, np.arange(self.states)
+            moving[leaks] = False
+            labels = np.arange(self.states)
         inner = moving | waits
         return renumbered(labels, self.having(inner)), inner
 
@@ -177,35 +190,42 @@ class Pairs(Choices):
 
     def _without_dead_ends(self, kept: np.ndarray, safe: np.ndarray) -> np.ndarray:
         """Drop each pair that may move to a state with none left, unless that state is safe."""
-        kept, left = kept.copy(), np.bincount(self.owner[kept], minlength=self.states) + safe
+        kept = kept.copy()
+        left = np.bincount(self.owner[kept], minlength=self.states) + safe
         dead = np.flatnonzero(left == 0)
         while len(dead) and kept.any():
             pairs = graphs.entries_in(self._entering, dead)
             pairs = graphs.distinct(pairs[kept[pairs]])
-            kept[pairs], states = False, self.owner[pairs]
+            kept[pairs] = False
+            states = self.owner[pairs]
             np.subtract.at(left, states, 1)
             dead = graphs.distinct(states[left[states] == 0])
         return kept
 
-    def routes(self, targets: np.ndarray, kept: Any = True, preferred: Any = True) -> np.ndarray:
+    def routes(
+        self,
+        targets: np.ndarray,
+        kept: bool | np.ndarray = True,
+        preferred: bool | np.ndarray = True,
+    ) -> np.ndarray:
         """For each other state, a kept pair on a likely path to a target, or else −1."""
         usable = kept & ~targets[self.owner]
-        pairs, routes = np.flatnonzero(usable), np.full(self.states, -1)
+        pairs = np.flatnonzero(usable)
+        routes = np.full(self.states, -1)
         if not len(pairs):
             return routes
         # Search backwards, from a state to the pairs that enter it and on to their own states.
-        entering, count = self.moves[pairs].tocsc(), self.states + len(pairs)
-        parts = (
-            np.append(
-                1 / np.maximum(entering.data, 1e-100), np.where(preferred & usable, 1, 1e12)[pairs]
-            ),
-            np.append(entering.indices + self.states, self.owner[pairs]).astype(np.int32),
-            np.append(entering.indptr, entering.nnz + 1 + np.arange(len(pairs))).astype(np.int32),
+        # The graph's nodes are the states and then the pairs.
+        entering = self.moves[pairs].tocsc()
+        count = self.states + len(pairs)
+        pair_lengths = np.where(preferred & usable, 1, 1e12)[pairs]
+        lengths = np.append(1 / np.maximum(entering.data, 1e-100), pair_lengths)
+        indices = np.append(entering.indices + self.states, self.owner[pairs]).astype(np.int32)
+        indptr = np.append(entering.indptr, entering.nnz + 1 + np.arange(len(pairs)))
+        graph = scipy.sparse.csr_array((lengths, indices, indptr.astype(np.int32)), (count, count))
+        _, predecessors, _ = scipy.sparse.csgraph.dijkstra(
+            graph, indices=np.flatnonzero(targets), return_predecessors=True, min_only=True
         )
-        graph = scipy.sparse.csr_array(parts, (count, count))
-        options = {"return_predecessors": True, "min_only": True}
-        via = scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(targets), **options)[1][
-            : self.states
-        ]
+        via = predecessors[: self.states]
         routes[via >= 0] = pairs[via[via >= 0] - self.states]
         return routes

@@ -7,24 +7,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax import Array
+from jax.typing import ArrayLike
 
 from rescrl_jax.batching.hints import as_one_function
 from rescrl_jax.batching.placement import devices_of
 
-_STEPS_TO_COMPILE = 15_000  # Python's own time for so many is about that of compiling
+_STEPS_TO_COMPILE = 15_000  # Python's step_flows time for so many is about that of compiling
 _MOST_COMPILED = 20_000  # entries of a step's matrix, past which that time hardly counts
 
 
 class Passes:
     """`matrices` are (action·S + state, successor), and `which` is that of each step."""
 
-    def __init__(self, matrices: list[Any], which: np.ndarray, initial: np.ndarray) -> None:
-        self.matrices, self.which, self.initial, self._taken = matrices, which, initial, 0
-        onward = [matrix.T for matrix in matrices]
-        self.ahead, self._onward = ([each[i] for i in which] for each in (matrices, onward))
+    def __init__(
+        self, matrices: list[scipy.sparse.csr_array], which: np.ndarray, initial: np.ndarray
+    ) -> None:
+        self.matrices = matrices
+        self.which = which
+        self.initial = initial
+        self._taken = 0  # steps, over all passes so far
+        transposed = [matrix.T for matrix in matrices]
+        self.transitions = [matrices[i] for i in which]
+        self._onward = [transposed[i] for i in which]
 
     @cached_property
-    def stacked(self) -> Any:
+    def stacked(self) -> scipy.sparse.csr_array:
         return scipy.sparse.vstack(self.matrices, "csr")
 
     @cached_property
@@ -39,7 +47,8 @@ class Passes:
 
     def backward(self, signal: np.ndarray) -> tuple[np.ndarray, float]:
         """The best actions by (step, state) for a signal by (step, pair), and what they earn."""
-        values, count = 0 * self.initial, signal.shape[1] // len(self.initial)
+        values = 0 * self.initial
+        count = signal.shape[1] // len(self.initial)
         if self._is_compiled():
             values, actions = map(np.asarray, _backward(self._tables, self.which, signal, values))
             return actions, self.initial @ values
@@ -47,7 +56,7 @@ class Passes:
         ranks = np.arange(count, 0, -1, dtype=np.min_scalar_type(count))[:, None]
         highest = np.empty((len(signal), len(values)), ranks.dtype)
         for step in reversed(range(len(signal))):
-            q = (self.ahead[step] @ values + signal[step]).reshape(count, -1)
+            q = (self.transitions[step] @ values + signal[step]).reshape(count, -1)
             values = q.max(axis=0)
             ((q == values) * ranks).max(axis=0, out=highest[step], initial=1)
         return count - highest, self.initial @ values
@@ -56,7 +65,8 @@ class Passes:
         """The visits by (step, state), under these pairs."""
         if self._is_compiled():
             return np.asarray(_forward(self._tables, self.which, pairs, self.initial))
-        visits, here = np.empty(pairs.shape), self.initial
+        visits = np.empty(pairs.shape)
+        here = self.initial
         for step, onward in enumerate(self._onward):
             flows = np.zeros(onward.shape[1])
             flows[pairs[step]] = visits[step] = here
@@ -65,19 +75,22 @@ class Passes:
 
     def spread(self, table: np.ndarray) -> np.ndarray:
         """The flows by (step, action, state), under a table of probabilities."""
-        flows, here = table.swapaxes(1, 2).copy(), self.initial
-        for own, onward in zip(flows, self._onward, strict=True):
-            own *= here
-            here = onward @ own.ravel()
+        flows = table.swapaxes(1, 2).copy()
+        here = self.initial
+        for step_flows, onward in zip(flows, self._onward, strict=True):
+            step_flows *= here
+            here = onward @ step_flows.ravel()
         return flows
 
 
-def _padded(matrices: list[Any]) -> tuple[np.ndarray, np.ndarray] | None:
+def _padded(matrices: list[scipy.sparse.csr_array]) -> tuple[np.ndarray, np.ndarray] | None:
     """Their columns and entries, by (matrix, slot, row)."""
-    slots, rows = max(np.diff(own.indptr).max() for own in matrices), matrices[0].shape[0]
+    slots = max(np.diff(matrix.indptr).max() for matrix in matrices)
+    rows = matrices[0].shape[0]
     if slots * rows > _MOST_COMPILED:
         return None
-    columns, entries = (np.zeros((len(matrices), slots, rows), kind) for kind in (np.int32, float))
+    columns = np.zeros((len(matrices), slots, rows), np.int32)
+    entries = np.zeros(columns.shape)
     for number, matrix in enumerate(matrices):
         row = matrix.tocoo().row
         at = number, np.arange(matrix.nnz) - matrix.indptr[row], row
@@ -86,22 +99,29 @@ def _padded(matrices: list[Any]) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 @jax.jit
-def _backward(tables: Any, which: Any, signal: Any, values: Any) -> Any:
-    def step(values: Any, now: Any) -> Any:
-        columns, entries = (table[now[0]] for table in tables)
-        ahead = jnp.sum(entries * values.at[columns].get(mode="promise_in_bounds"), axis=0)
-        q = (now[1] + ahead).reshape(-1, len(values))
+def _backward(
+    tables: tuple[Array, Array], which: ArrayLike, signal: ArrayLike, values: ArrayLike
+) -> tuple[Array, Array]:
+    def step(values: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        matrix, earned = now
+        columns, entries = (table[matrix] for table in tables)
+        expected = jnp.sum(entries * values.at[columns].get(mode="promise_in_bounds"), axis=0)
+        q = (earned + expected).reshape(-1, len(values))
         # This is twice as quick as `argmax`.
-        best, actions = q.max(axis=0), np.arange(len(q), dtype=np.int32)[:, None]
+        best = q.max(axis=0)
+        actions = np.arange(len(q), dtype=np.int32)[:, None]
         return best, jnp.where(q == best[None], actions, len(q) - 1).min(axis=0)
 
     return as_one_function(partial(jax.lax.scan, step, reverse=True), values, (which, signal))
 
 
 @jax.jit
-def _forward(tables: Any, which: Any, pairs: Any, initial: Any) -> Any:
-    def step(here: Any, now: Any) -> Any:
-        columns, entries = (own[now[0]].at[:, now[1]].get(mode="clip") for own in tables)
+def _forward(
+    tables: tuple[Array, Array], which: ArrayLike, pairs: ArrayLike, initial: ArrayLike
+) -> Array:
+    def step(here: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        matrix, taken = now
+        columns, entries = (table[matrix].at[:, taken].get(mode="clip") for table in tables)
         return jnp.zeros_like(here).at[columns].add(entries * here[None]), here
 
     return as_one_function(partial(jax.lax.scan, step), initial, (which, pairs))[1]

@@ -7,17 +7,21 @@ from rescrl_jax.host.program import Policy
 from rescrl_jax.host.tableau import Tableau
 from rescrl_jax.host.vertex import Vertex
 
-_SMALL_EFFECT = 1e-3  # as a share of the candidates' own, so that the next tableau can correct it
-_TRACE = 1e-12
+_SMALL_EFFECT = 1e-3  # as a share of the candidates', so that the next tableau can correct it
+_TRACE = 1e-12  # a share of a flow that is next to nothing
 
 
 class Pricing:
-    """The pairs that a vertex does not take. `policy` is its choice, and `visits` about its own."""
+    """The pairs that a vertex does not take. `policy` is its choice. `visits` may be rough."""
 
     def __init__(self, vertex: Vertex, policy: Policy, prices: np.ndarray, visits: np.ndarray):
-        self._program, self._vertex, self._policy = vertex.program, vertex, policy
+        self._program = vertex.program
+        self._vertex = vertex
+        self._policy = policy
+        self._prices = prices
+        self.visits = visits
         # A pair of a state that is not visited now may yet be needed.
-        self._prices, self.visits, self._reach = prices, visits, visits + 1e-9 * visits.mean()
+        self._reach = visits + 1e-9 * visits.mean()
         # A limit with no price now may yet bind.
         sizes = np.where(policy.sizes > 0, policy.sizes, np.inf)
         self._limit_prices = prices[1:] + 1e-3 * (prices @ policy.sizes) / sizes[1:]
@@ -28,8 +32,8 @@ class Pricing:
 
     def _effects(self, pairs: np.ndarray) -> np.ndarray:
         """How much a state's flow through each pair would move the limits, at their prices."""
-        own = abs(self._advantages(pairs)[:, 1:]) @ self._limit_prices
-        return own * self._reach[self._program.owner_of(pairs)]
+        per_unit = abs(self._advantages(pairs)[:, 1:]) @ self._limit_prices
+        return per_unit * self._reach[self._program.owner_of(pairs)]
 
     def _promising(self, count: int) -> np.ndarray:
         """Of each state's next best pair, those that would matter most if prices moved a bit."""
@@ -39,7 +43,8 @@ class Pricing:
         pairs = program.best(gains)
         pairs = pairs[np.isfinite(gains[pairs])]
         visits = self._reach[program.owner_of(pairs)]
-        gain, effect = visits * gains[pairs], self._effects(pairs)
+        gain = visits * gains[pairs]
+        effect = self._effects(pairs)
         better = np.argsort(-gain)[: min(count, np.count_nonzero(gain > 0))]
         # Rank the rest by their effect, discounted by how far prices must move to make them best.
         distance = np.maximum(-gain, 0) / np.maximum(effect, 1e-300)
@@ -49,36 +54,31 @@ class Pricing:
         return pairs[np.argsort(-score)[: count + len(better) // 2]]
 
     def tableau(self) -> Tableau:
-        """For the pairs in use and some more, at the vertex."""
-        program, policy, count = self._program, self._policy, self._policy.capacity
-        pairs, flows, shares = self._vertex.departures()
-        used = np.argsort(-shares * self._effects(pairs))[: 2 * (count + len(policy.totals))]
-        pairs, shares = np.append(pairs[used], self._promising(count)), shares[used] * (1 - _TRACE)
+        """At the vertex. Its variables are the departures in use, and then the candidates.
+
+        It has a row for each of their states, whose basic variable is the choice's flow there.
+        """
+        program, policy = self._program, self._policy
+        count = policy.capacity
+        departures, flows, shares = self._vertex.departures()
+        used = np.argsort(-shares * self._effects(departures))[: 2 * (count + len(policy.totals))]
+        pairs = np.append(departures[used], self._promising(count))
         owner = program.owner_of(pairs)
         states, row_of = np.unique(owner, return_inverse=True)
-        diverted, visits = policy.diverted(program.inflows(pairs), states), policy.visits[states]
+        diverted = policy.diverted(program.inflows(pairs), states)
+        visits = policy.visits[states]
         changes = np.vstack([diverted, self._advantages(pairs).T])
         tableau = Tableau(
             np.column_stack([changes, np.append(visits, policy.totals)]),
             sizes=abs(program.signals_of(pairs)) + 2 * abs(policy.values[owner]),
             start_sizes=policy.sizes,
             reach=self._reach[owner],
-            names=pairs,
-            basic_names=self._vertex.choice[states].astype(pairs.dtype),
+            ids=pairs,
+            basic_ids=self._vertex.choice[states].astype(pairs.dtype),
         )
-        # A pair's flow is its share of all that goes through its state. In a closed class of
-        # departures that holds of any flow, so a trace of the old one settles it.
-        rows, diverted = row_of[: len(shares)], diverted[:, : len(shares)]
-        through = shares[:, None] * (diverted[rows] + (rows[:, None] == rows))
-        wanted = shares * visits[rows] + _TRACE * flows[used]
-        flows = (
-            np.nan_to_num(dgesv(np.eye(len(rows)) - through, wanted)[2].clip(0))
-            if len(rows)
-            else wanted
+        tableau.point[: len(used)] = _flows_with_shares(
+            shares[used], flows[used], row_of[: len(used)], diverted[:, : len(used)], visits
         )
-        lost = -diverted @ flows
-        spent = lost > visits + 1e-11 * (abs(diverted) @ flows + visits.mean())
-        tableau.point[: len(rows)] = flows * (visits[spent] / lost[spent]).min(initial=1)
         return tableau
 
     def take_small(self, better: np.ndarray, candidates: np.ndarray) -> bool:
@@ -92,17 +92,47 @@ class Pricing:
         differs[program.owner_of(departures)] = False
         if (shares > 1 - _TRACE).any():  # the least change could open a closed class of them
             differs &= self.visits < _TRACE * self.visits.mean()
-        states, pairs = differs.nonzero()[0], better[differs]
+        states = differs.nonzero()[0]
+        pairs = better[differs]
         shifts = self.visits[states] @ abs(self._advantages(pairs))
-        if not (unnoticed := len(states) > 0 and (shifts <= 1e-14 * self._policy.sizes).all()):
-            effects, room = self._effects(pairs), self._effects(candidates).sum()
+        unnoticed = len(states) > 0 and (shifts <= 1e-14 * self._policy.sizes).all()
+        if not unnoticed:
+            effects = self._effects(pairs)
+            allowed = _SMALL_EFFECT * self._effects(candidates).sum() / len(shifts) ** 2
             order = np.argsort(effects)
-            states = states[
-                order[effects[order].cumsum() <= _SMALL_EFFECT * room / len(shifts) ** 2]
-            ]
-        old, vertex.choice = vertex.choice, vertex.choice.copy()
+            states = states[order[effects[order].cumsum() <= allowed]]
+        old = vertex.choice
+        vertex.choice = old.copy()
         vertex.choice[states] = better[states]
         kept = ~np.isin(program.owner_of(vertex.pairs), states)
         vertex.choice = program.repaired(vertex.choice, old[states])
         vertex.pairs, vertex.flows = vertex.pairs[kept], vertex.flows[kept]
         return bool(unnoticed)
+
+
+def _flows_with_shares(
+    shares: np.ndarray,
+    old_flows: np.ndarray,
+    rows: np.ndarray,
+    diverted: np.ndarray,
+    visits: np.ndarray,
+) -> np.ndarray:
+    """The departures' flows, where each takes its share of all that goes through its state.
+
+    Args:
+        shares: (departure,)
+        old_flows: (departure,)
+        rows: (departure,) the tableau's row for its state.
+        diverted: (row, departure) what a unit of its flow adds to each basic variable.
+        visits: (row,) the basic variables with no departures.
+    """
+    # In a closed class of departures any flow has those shares. A trace of the old one settles it.
+    shares = shares * (1 - _TRACE)
+    through = shares[:, None] * (diverted[rows] + (rows[:, None] == rows))
+    flows = shares * visits[rows] + _TRACE * old_flows
+    if len(rows):
+        flows = np.nan_to_num(dgesv(np.eye(len(rows)) - through, flows)[2].clip(0))
+    # Scale them down until no basic variable is negative.
+    lost = -diverted @ flows
+    overdrawn = lost > visits + 1e-11 * (abs(diverted) @ flows + visits.mean())
+    return flows * (visits[overdrawn] / lost[overdrawn]).min(initial=1)

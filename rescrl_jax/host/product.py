@@ -2,23 +2,22 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csc_array, csr_array
 
 from rescrl_jax.batching.machine import cores
 
 _ENTRIES_FOR_A_THREAD = 200_000
 
 
-class Product:
-    """`Product(matrix)(x, plus)` is matrix @ x + plus. Rows are shared out, so it is exact."""
+class ThreadedProduct:
+    """Call it for matrix @ vectors + plus. Threads share out rows, so no sum is reordered."""
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: csr_array | csc_array) -> None:
         count = max(1, min(cores(), matrix.nnz // _ENTRIES_FOR_A_THREAD))
         self._matrix = matrix
-        self._blocks: list[tuple[slice, Any]] = []
+        self._blocks: list[tuple[slice, csr_array]] = []
         if count > 1 and matrix.format == "csr":
             ends = np.searchsorted(matrix.indptr, np.arange(1, count) * (matrix.nnz // count))
             spans = itertools.pairwise([0, *ends, matrix.shape[0]])
@@ -30,9 +29,10 @@ class Product:
             result = self._matrix @ vectors
             result += plus
             return result
-        result, vectors = np.empty(plus.shape), np.ascontiguousarray(vectors)
+        result = np.empty(plus.shape)
+        vectors = np.ascontiguousarray(vectors)
 
-        def fill(rows: slice, block: Any) -> None:
+        def fill(rows: slice, block: csr_array) -> None:
             with np.errstate(all="ignore"):
                 np.add(block @ vectors, plus[rows], out=result[rows])
 
@@ -43,9 +43,9 @@ class Product:
         return result
 
 
-def _rows(matrix: scipy.sparse.csr_array, first: int, end: int) -> scipy.sparse.csr_array:
+def _rows(matrix: csr_array, first: int, end: int) -> csr_array:
     """A view, where slicing would copy."""
-    block = scipy.sparse.csr_array((end - first, matrix.shape[1]))
+    block = csr_array((end - first, matrix.shape[1]))
     entries = slice(matrix.indptr[first], matrix.indptr[end])
     block.data, block.indices = matrix.data[entries], matrix.indices[entries]
     block.indptr = matrix.indptr[first : end + 1] - entries.start

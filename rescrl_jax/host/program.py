@@ -3,6 +3,7 @@
     maximise  Σ flow·signal   subject to   outflow − inflow = initial   in every state
 
 A *choice* is a deterministic policy, as one pair for each state. It is a basis of that program.
+A *signal* is the reward or a limit's utility. A *mix* is their sum, with weights such as (1, λ).
 """
 
 import abc
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from rescrl_jax.host.graphs import one_in_each_row
 from rescrl_jax.host.iteration import Iteration
@@ -26,14 +28,17 @@ class Policy:
     is_slow = False  # see `Program.is_slow`
 
     def __init__(self, choice: np.ndarray, system: Any, earned: np.ndarray, initial: np.ndarray):
-        self.choice, self.system, self.earned, self.initial = choice, system, earned, initial
+        self.choice = choice
+        self.system = system
+        self.earned = earned  # (state, signal) in one step
+        self.initial = initial
         self.guess: np.ndarray | None = None
         self.error = 0.0
 
     @cached_property
     def values(self) -> np.ndarray:
         """(state, signal)"""
-        return self.system.solve(self.earned, self.guess, False, self.error)
+        return self.system.solve(self.earned, guess=self.guess, error=self.error)
 
     @cached_property
     def totals(self) -> np.ndarray:
@@ -51,17 +56,19 @@ class Policy:
     @property
     def capacity(self) -> int:
         """How many candidates the simplex method can solve for in a factorisation's time."""
-        signals, system = len(self.totals), self.system
+        signals = len(self.totals)
+        system = self.system
         ratio = 4 * signals if system.iterates else min(system.work / system.solve_work, 64)
         return signals + int(ratio)
 
     def flows(self, inflow: np.ndarray, error: float = 0) -> np.ndarray:
         """(state, k): the flows through its pairs that come of this inflow."""
-        return self.system.solve(inflow, None, True, error)
+        return self.system.solve(inflow, transpose=True, error=error)
 
-    def diverted(self, inflows: Any, states: np.ndarray) -> np.ndarray:
+    def diverted(self, inflows: scipy.sparse.csr_array, states: np.ndarray) -> np.ndarray:
         """The same in these states alone, for a sparse (k, state) inflow."""
-        parts, width = [np.zeros((len(states), 0))], max(1, _BLOCK // inflows.shape[1])
+        parts = [np.zeros((len(states), 0))]
+        width = max(1, _BLOCK // inflows.shape[1])
         # An error here counts only as much as these states do.
         error = min(1e-13 * self.visits.sum() / (self.visits[states].sum() + 1e-300), 1e-6)
         for first in range(0, inflows.shape[0], width):
@@ -83,7 +90,7 @@ class Column(NamedTuple):
     flows: np.ndarray | None = None  # (pair,)
 
 
-class Improvement(NamedTuple):
+class ImprovedChoice(NamedTuple):
     choice: np.ndarray
     shortfall: float  # about how much the best policy gains; 0 if it is this one
     loop: Column | None = None  # that gains for ever
@@ -94,31 +101,38 @@ class Program(Iteration, abc.ABC):
 
     signals: np.ndarray  # (pair, signal)
     initial: np.ndarray
-    origin: np.ndarray  # (pair,) its place in the user's flattened table, or −1 if it has none
+    flat_indices: np.ndarray  # (pair,) in the user's flattened table, or −1 if it has none
     improves_to_best = False  # whether `improve` always gives the very best policy
 
     @abc.abstractmethod
-    def evaluate(self, choice: np.ndarray, guess: Any = None, error: float = 0) -> Policy:
+    def evaluate(
+        self, choice: np.ndarray, guess: np.ndarray | None = None, error: float = 0
+    ) -> Policy:
         """`error` is the share by which its totals may be off."""
 
     @abc.abstractmethod
-    def improve(self, weights: np.ndarray, policy: Any, floor: Any = None) -> Improvement: ...
+    def improve(
+        self, weights: np.ndarray, policy: Any, floor: np.ndarray | None = None
+    ) -> ImprovedChoice: ...
 
     @abc.abstractmethod
-    def best_response(self, weights: np.ndarray, near: Any, enough: float) -> BestResponse:
+    def best_response(self, weights: np.ndarray, near: Policy, enough: float) -> BestResponse:
         """An upper bound that is tight to `enough`, from a policy that is nearly best."""
 
     @abc.abstractmethod
-    def places_of(self, choice: np.ndarray) -> np.ndarray:
-        """For each of the user's states, the place of its action in the flattened table."""
+    def flat_indices_of(self, choice: np.ndarray) -> np.ndarray:
+        """For each of the user's states, the index of its action in the flattened table."""
 
     def first_choice(self) -> np.ndarray:
-        reward, values = self.signals[:, 0], np.zeros(self.ahead.shape[1])
+        reward = self.signals[:, 0]
+        values = np.zeros(self.transitions.shape[1])
         for _ in range(3 if self.backward_pass else 0):
             values = self.backward_pass(values, reward)  # type: ignore[misc]
         return self.repaired(self.best(self.backup(values, reward)))
 
-    def repaired(self, choice: np.ndarray, spare: Any = (), mass: Any = 0.0) -> np.ndarray:
+    def repaired(
+        self, choice: np.ndarray, spare: ArrayLike = (), mass: float | np.ndarray = 0.0
+    ) -> np.ndarray:
         """A choice that can be evaluated, by `spare` pairs if they suffice.
 
         In the long run the state with the most `mass` recurs. A mass under 1e-30 only says which
@@ -130,7 +144,7 @@ class Program(Iteration, abc.ABC):
         """Whether it lingers for too long to be factorised."""
         return False
 
-    def available(self) -> tuple[np.ndarray, Any]:
+    def available(self) -> tuple[np.ndarray, np.ndarray | slice]:
         """The pairs, and the states whose equations are independent."""
         return np.arange(len(self.owner)), slice(None)
 
@@ -141,12 +155,14 @@ class Program(Iteration, abc.ABC):
         return self.signals.take(pairs, axis=0)
 
     def steps_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Their places in the user's table, and how many of the user's steps these flows are."""
-        return self.origin[pairs], flows
+        """Their indices in the flattened table, and these flows counted in the user's steps."""
+        return self.flat_indices[pairs], flows
 
     def inflows(self, pairs: np.ndarray) -> scipy.sparse.csr_array:
         """(pair, state): what a unit of flow through each brings, less what it takes."""
-        return self.ahead[pairs] - one_in_each_row(self.owner[pairs], self.ahead.shape[1])
+        return self.transitions[pairs] - one_in_each_row(
+            self.owner[pairs], self.transitions.shape[1]
+        )
 
     def gains(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Each pair's advantage over these values of a mix."""

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rescrl_jax.aliases import AnyArray
+
 # The share of a constraint's size that float64 data does not pin down.
 RESOLUTION = 256 * float(np.finfo(np.float64).eps)
 
@@ -17,7 +19,7 @@ class Totals(NamedTuple):
     unsolved: Any  # how much further an inexact solve may have
 
     @classmethod
-    def of(cls, values: Any, sizes: Any, held: Any, residual: Any) -> "Totals":
+    def of(cls, values: AnyArray, sizes: AnyArray, held: AnyArray, residual: AnyArray) -> "Totals":
         """`held` and `residual` are |V| and |Bellman residual| by state, summed over the visits."""
         noise = float(np.finfo(values.dtype).eps) * (sizes + held)
         within = residual.clip(None, 4 * noise)

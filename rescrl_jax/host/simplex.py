@@ -4,6 +4,8 @@ A round factorises one choice, and picks some *candidates*: pairs that are bette
 Sending flow through one changes each total by its advantage, and the choice's own flows linearly.
 So the best use of them all is a small dense program. Its answer is a vertex, which randomises in at
 most as many states as there are limits.
+
+`pricing.py` picks the candidates and builds their tableau, and `active_set.py` makes the pivots.
 """
 
 import dataclasses
@@ -23,50 +25,64 @@ class Simplex:
     """It keeps its tableau, so a nearby goal takes only a few more pivots."""
 
     def __init__(self, pool: Pool, start: Vertex, prices: np.ndarray, relaxation: np.ndarray):
-        self._pool, self._vertex, self._prices, self._relaxation = pool, start, prices, relaxation
+        self._pool = pool
+        self._vertex = start
+        self._prices = prices
+        self._relaxation = relaxation
         self._master: Master | None = None
         self._pricing: Pricing | None = None
         self.is_too_slow = False  # whether it has met a choice that cannot be factorised
 
     def solve(self, goal: Goal, watch: Watcher, rounds: float = np.inf) -> Optimum | None:
         """The optimum, or None if the search stalls or needs more than so many rounds."""
-        best, stalls = (False, -np.inf), 0
-        while stalls <= _MOST_STALLS and (rounds := rounds - 1) >= 0:
-            master, self._master = self._master or self._new_master(goal), None
+        # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
+        to_beat = (False, -np.inf)
+        stalls = 0
+        while stalls <= _MOST_STALLS and rounds >= 1:
+            rounds -= 1
+            master = self._master or self._new_master(goal)
+            self._master = None  # it is kept only if it reaches the optimum
             if master is None or not master.aimed_at(goal).solve():
                 return None
             self._move_to(master)
-            # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
-            stalls += (stalled := (not master.is_phase_one, master.objective) <= best)
-            best = max(best, (not master.is_phase_one, master.objective + master.allowed_gap))
-            if found := (stalled and self._by_bound(master)) or self._inspect(master, watch):
+            is_feasible = not master.is_phase_one
+            stalled = (is_feasible, master.objective) <= to_beat
+            stalls += stalled
+            to_beat = max(to_beat, (is_feasible, master.objective + master.allowed_gap))
+            found = self._optimum_by_bound(master) if stalled else None
+            found = found or self._optimum_by_pricing(master, watch)
+            if found:
                 self._master = master
                 # A limit that is missed within the tolerance is left to column generation.
                 return None if master.is_phase_one and master.tolerate_misses() else found
         return None
 
     def _basis(self) -> Policy | None:
+        """The vertex's choice, evaluated, or None if it cannot be factorised."""
         self.is_too_slow = self._pool.program.is_slow(self._vertex.choice)
         return None if self.is_too_slow else self._pool.evaluate(self._vertex.choice)
 
     def _new_master(self, goal: Goal) -> Master | None:
         if not (policy := self._basis()):
             return None
-        self._base, visits = policy, self._pricing.visits if self._pricing else policy.visits
+        self._tableau_basis = policy
+        visits = self._pricing.visits if self._pricing else policy.visits
         tableau = Pricing(self._vertex, policy, self._prices, visits).tableau()
         return Master(tableau, goal, self._relaxation)
 
     def _move_to(self, master: Master) -> None:
         """A state with no flow takes its basic pair, which is the best there at these prices."""
-        tableau, used = master.tableau, master.tableau.point > 0
-        pairs = np.concatenate([tableau.basic_names, tableau.names[used]])
+        tableau = master.tableau
+        used = tableau.point > 0
+        pairs = np.concatenate([tableau.basic_ids, tableau.ids[used]])
         flows = np.concatenate([tableau.values()[0], tableau.point[used]])
         vertex = Vertex.of(self._pool.program, self._vertex.choice, pairs, flows)
-        base = dataclasses.replace(vertex, choice=self._base.choice)
-        self._vertex = vertex.as_basis(pairs, lambda: base.visits(self._base))
-        self._prices, self._relaxation = master.prices, master.relaxation
+        on_old_basis = dataclasses.replace(vertex, choice=self._tableau_basis.choice)
+        self._vertex = vertex.as_basis(pairs, lambda: on_old_basis.visits(self._tableau_basis))
+        self._prices = master.prices
+        self._relaxation = master.relaxation
 
-    def _by_bound(self, master: Master) -> Optimum | None:
+    def _optimum_by_bound(self, master: Master) -> Optimum | None:
         """Among ties, states that are not visited may never settle, though the vertex is best."""
         pool, vertex = self._pool, self._vertex
         if not (policy := self._basis()):
@@ -76,8 +92,8 @@ class Simplex:
             return None
         return Optimum.of(vertex, pool.evaluate(best.actions), master, vertex.peeled)
 
-    def _inspect(self, master: Master, watch: Watcher) -> Optimum | None:
-        """If the vertex is not the best, improve it where the candidates did not reach."""
+    def _optimum_by_pricing(self, master: Master, watch: Watcher) -> Optimum | None:
+        """The vertex, if no pair improves on it. Otherwise improve it outside the candidates."""
         vertex = self._vertex
         for _ in range(20):
             if not (policy := self._basis()):
@@ -87,6 +103,6 @@ class Simplex:
                 return Optimum.of(vertex, policy, master, vertex.peeled)
             watch(np.inf if master.is_phase_one else shortfall)
             self._pricing = Pricing(vertex, policy, self._prices, vertex.visits(policy))
-            if not self._pricing.take_small(better, master.tableau.names):
+            if not self._pricing.take_small(better, master.tableau.ids):
                 break
         return None

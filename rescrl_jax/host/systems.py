@@ -5,14 +5,15 @@ P is its chain, times any discount.
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import scipy.sparse  # SciPy imports its slow submodules when they are first used
+from scipy.sparse import csr_array
 
 from rescrl_jax.host.graphs import scaled
 from rescrl_jax.host.ordering import OrderedFactors, component_order, sparse_order
-from rescrl_jax.host.product import Product
+from rescrl_jax.host.product import ThreadedProduct
 
 EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states
@@ -22,13 +23,17 @@ _KRYLOV_PASSES = 8
 _ERROR = 1e-12  # as a share of each state's own values
 
 
-class System(Protocol):
+class PolicySystem(Protocol):
     iterates: bool  # whether a solve is cheaper for a larger error
     work: float  # about how many nanoseconds it takes to make and to solve once
     solve_work: float  # likewise for each further right-hand side
 
     def solve(
-        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+        self,
+        rhs: np.ndarray,
+        guess: np.ndarray | None = None,
+        transpose: bool = False,
+        error: float = 0,
     ) -> np.ndarray:
         """For `rhs` of shape (state, k).
 
@@ -36,14 +41,18 @@ class System(Protocol):
         """
 
 
+_Factorise = Callable[[csr_array], PolicySystem | None]  # None if the factors would fill in
+
+
 class Systems:
     """Chooses how to solve the chains of one model. `graph()` is the sum of all its moves."""
 
-    def __init__(self, graph: Callable[[], Any], discount: float = 1) -> None:
-        self._graph, self._discount = functools.cache(graph), discount
+    def __init__(self, graph: Callable[[], csr_array], discount: float = 1) -> None:
+        self._graph = functools.cache(graph)
+        self._discount = discount
         self._iterates: bool | None = None
 
-    def __call__(self, chain: scipy.sparse.csr_array) -> System:
+    def __call__(self, chain: csr_array) -> PolicySystem:
         if chain.shape[0] <= _ALWAYS_DENSE * (4 if _is_full(chain) else 1):
             return DenseFactors(chain)
         if self._iterates is None:
@@ -56,36 +65,39 @@ class Systems:
         if not self._iterates and (factors := self._factors(chain)):
             return factors
         if self._discount < 1:
-            return _Backups(chain, self._discount, self._own_factors)
-        return _Krylov(chain, self._own_factors)
+            return _Backups(chain, self._discount, self._factors_in_fresh_order)
+        return _Krylov(chain, self._factors_in_fresh_order)
 
     @functools.cached_property
     def _order(self) -> np.ndarray | None:
         return sparse_order(self._graph())
 
-    def _factors(self, chain: Any) -> System | None:
+    def _factors(self, chain: csr_array) -> PolicySystem | None:
         if _is_full(chain):
             return DenseFactors(chain)
         # With a discount, one order for all policies is quicker than a search for each.
-        own = component_order(chain, search=self._discount == 1)
-        order = self._order if own is None else own
-        order = component_order(chain) if order is None and self._discount < 1 else order
+        order = component_order(chain, search=self._discount == 1)
+        if order is None:
+            order = self._order
+        if order is None and self._discount < 1:
+            order = component_order(chain)
         return None if order is None else SparseFactors(order, chain)
 
-    def _own_factors(self, chain: Any) -> System | None:
+    def _factors_in_fresh_order(self, chain: csr_array) -> PolicySystem | None:
         """One policy's may stay sparse, even if those of all its actions together would not."""
         if _is_full(chain):
             return DenseFactors(chain)
         return None if (order := sparse_order(chain)) is None else SparseFactors(order, chain)
 
 
-def _is_full(chain: Any) -> bool:
+def _is_full(chain: csr_array) -> bool:
     return bool(chain.nnz > _DENSE_SHARE * chain.shape[0] ** 2)
 
 
-def _mixes_quickly(chain: scipy.sparse.csr_array) -> bool:
+def _mixes_quickly(chain: csr_array) -> bool:
     """Whether a few moves flatten an arbitrary vector."""
-    values, ranges = np.random.default_rng(0).standard_normal(chain.shape[0]), []
+    values = np.random.default_rng(0).standard_normal(chain.shape[0])
+    ranges = []
     for _ in range(2):
         for _ in range(_TRIAL_BACKUPS):
             values = chain @ values
@@ -98,14 +110,20 @@ class DenseFactors:
 
     iterates = False
 
-    def __init__(self, chain: scipy.sparse.csr_array) -> None:
-        matrix, states = -chain.toarray(), chain.shape[0]
+    def __init__(self, chain: csr_array) -> None:
+        states = chain.shape[0]
+        matrix = -chain.toarray()
         matrix.flat[:: states + 1] += 1
         self._factors = scipy.linalg.lapack.dgetrf(matrix.T, overwrite_a=True)[:2]
-        self.work, self.solve_work = 1e5 + 4 * states**2 + states**3 / 50, states**2 / 10
+        self.work = 1e5 + 4 * states**2 + states**3 / 50
+        self.solve_work = states**2 / 10
 
     def solve(
-        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+        self,
+        rhs: np.ndarray,
+        guess: np.ndarray | None = None,
+        transpose: bool = False,
+        error: float = 0,
     ) -> np.ndarray:
         return scipy.linalg.lapack.dgetrs(*self._factors, rhs, trans=int(not transpose))[0]
 
@@ -115,18 +133,24 @@ class Inverse:
 
     iterates = False
 
-    def __init__(self, chain: scipy.sparse.csr_array) -> None:
+    def __init__(self, chain: csr_array) -> None:
         self._matrix = np.eye(chain.shape[0]) - chain.toarray()
         try:
             self._inverse = np.linalg.inv(self._matrix.T).T  # pivoting as `DenseFactors` does
         except np.linalg.LinAlgError:  # the table is no policy
             self._inverse = np.full_like(self._matrix, np.nan)
-        self.work, self.solve_work = len(self._matrix) ** 3 / 10, len(self._matrix) ** 2 / 3
+        self.work = len(self._matrix) ** 3 / 10
+        self.solve_work = len(self._matrix) ** 2 / 3
 
     def solve(
-        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+        self,
+        rhs: np.ndarray,
+        guess: np.ndarray | None = None,
+        transpose: bool = False,
+        error: float = 0,
     ) -> np.ndarray:
-        matrix, inverse = (x.T if transpose else x for x in (self._matrix, self._inverse))
+        matrix = self._matrix.T if transpose else self._matrix
+        inverse = self._inverse.T if transpose else self._inverse
         rough = inverse @ rhs
         return rough + inverse @ (rhs - matrix @ rough)
 
@@ -134,19 +158,23 @@ class Inverse:
 class SparseFactors:
     iterates = False
 
-    def __init__(self, order: np.ndarray, chain: scipy.sparse.csr_array) -> None:
+    def __init__(self, order: np.ndarray, chain: csr_array) -> None:
         self._factors = OrderedFactors(_identity(chain.shape[0]) - chain, order)
         self.solve_work = self._factors.nnz / 2 + 6 * chain.shape[0]
         self.work = 3e5 + 40 * self.solve_work
 
     def solve(
-        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+        self,
+        rhs: np.ndarray,
+        guess: np.ndarray | None = None,
+        transpose: bool = False,
+        error: float = 0,
     ) -> np.ndarray:
         return self._factors.solve(rhs, transpose)
 
 
 @functools.lru_cache(maxsize=2)
-def _identity(states: int) -> scipy.sparse.csr_array:
+def _identity(states: int) -> csr_array:
     return scipy.sparse.eye_array(states, format="csr")
 
 
@@ -155,15 +183,21 @@ class _Krylov:
 
     iterates = True
 
-    def __init__(self, chain: Any, factorise: Callable[[Any], System | None]) -> None:
-        self._chain, self._factorise = chain, functools.cache(lambda: factorise(chain))
-        self._factors: System | None = None
+    def __init__(self, chain: csr_array, factorise: _Factorise) -> None:
+        self._chain = chain
+        self._factorise = functools.cache(lambda: factorise(chain))
+        self._factors: PolicySystem | None = None
         self.solve_work = self.work = 60.0 * chain.nnz
 
     def solve(
-        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+        self,
+        rhs: np.ndarray,
+        guess: np.ndarray | None = None,
+        transpose: bool = False,
+        error: float = 0,
     ) -> np.ndarray:
-        operator, solution = _operator(self._chain, transpose), np.zeros(rhs.shape)
+        operator = _operator(self._chain, transpose)
+        solution = np.zeros(rhs.shape)
         for k, size in enumerate(abs(rhs).max(axis=0)):
             if not self._factors and 0 < size < np.inf:
                 column, failed = scipy.sparse.linalg.bicgstab(
@@ -175,10 +209,10 @@ class _Krylov:
                         operator, rhs[:, k] / size, rtol=1e-8, maxiter=100
                     )[0]
                 solution[:, k] = size * column
-        return self._factors.solve(rhs, None, transpose) if self._factors else solution
+        return self._factors.solve(rhs, transpose=transpose) if self._factors else solution
 
 
-def _operator(chain: Any, transpose: bool) -> "scipy.sparse.linalg.LinearOperator":
+def _operator(chain: csr_array, transpose: bool) -> "scipy.sparse.linalg.LinearOperator":
     chain = chain.T if transpose else chain
     return scipy.sparse.linalg.LinearOperator(chain.shape, lambda x: x - chain @ x, dtype=float)
 
@@ -186,7 +220,7 @@ def _operator(chain: Any, transpose: bool) -> "scipy.sparse.linalg.LinearOperato
 class _Backups(_Krylov):
     """Bellman backups under a discount, to a residual that is small beside each state's values."""
 
-    def __init__(self, chain: Any, discount: float, factorise: Any) -> None:
+    def __init__(self, chain: csr_array, discount: float, factorise: _Factorise) -> None:
         super().__init__(chain, factorise)
         # No solution is more than this many times the size of its right-hand side.
         self._growth = 1 / (1 - discount)
@@ -194,37 +228,49 @@ class _Backups(_Krylov):
         self.work = self.solve_work / 2  # as most policies are evaluated only roughly
 
     def solve(
-        self, rhs: np.ndarray, guess: Any = None, transpose: bool = False, error: float = 0
+        self,
+        rhs: np.ndarray,
+        guess: np.ndarray | None = None,
+        transpose: bool = False,
+        error: float = 0,
     ) -> np.ndarray:
         error = max(error, _ERROR)
         if self._factors is None:
             chain = self._chain.T if transpose else self._chain
-            point = rhs * self._growth if transpose else rhs if guess is None else guess
-            point, settled = self._backups(chain, rhs, point, not transpose, error)
+            point = rhs if guess is None else guess
+            if transpose:
+                point = rhs * self._growth
+            point, settled = self._backups(chain, rhs, point, centre=not transpose, error=error)
             if settled:
                 return point
             if (factors := self._factorise()) is None:
                 columns = zip(rhs.T, point.T, strict=True)
                 return np.column_stack([self._krylov(chain, *column, error) for column in columns])
             self._factors = factors
-        return self._factors.solve(rhs, None, transpose)
+        return self._factors.solve(rhs, transpose=transpose)
 
-    def _unsettled(self, rhs: Any, point: Any, residual: Any, error: float) -> np.ndarray:
+    def _unsettled(
+        self, rhs: np.ndarray, point: np.ndarray, residual: np.ndarray, error: float
+    ) -> np.ndarray:
+        """The residual, with 0 wherever it is small enough."""
         allowed = (error / self._growth + 4 * EPSILON) * abs(point) + error * abs(rhs)
         return np.where(abs(residual) > allowed, residual, 0)
 
     def _backups(
-        self, chain: Any, rhs: np.ndarray, point: np.ndarray, centre: bool, error: float
+        self, chain: csr_array, rhs: np.ndarray, point: np.ndarray, centre: bool, error: float
     ) -> tuple[np.ndarray, bool]:
         """Go on for as long as the residual keeps falling fast."""
-        sizes, backup = [np.inf] * 4, Product(chain)
+        sizes = [np.inf] * 4  # of the residual, after each five backups
+        backup = ThreadedProduct(chain)
         while True:
             for _ in range(5):
                 before, point = point, backup(point, rhs)
             # NumPy is slow along a short axis, so each column is laid out in a row here.
             columns = np.ascontiguousarray(point.T)
-            change, magnitudes = columns - before.T, abs(columns)
-            low, high, level = change.min(axis=1), change.max(axis=1), np.zeros(len(columns))
+            change = columns - before.T
+            magnitudes = abs(columns)
+            low, high = change.min(axis=1), change.max(axis=1)
+            level = np.zeros(len(columns))
             least, most = magnitudes.min(axis=1), magnitudes.max(axis=1)
             even = least > 1e-3 * most
             if centre:
@@ -245,21 +291,20 @@ class _Backups(_Krylov):
             if not sizes[-1] < sizes[-5] / 10:
                 return point, False
 
-    def _krylov(self, chain: Any, rhs: np.ndarray, point: np.ndarray, error: float) -> np.ndarray:
+    def _krylov(
+        self, chain: csr_array, rhs: np.ndarray, point: np.ndarray, error: float
+    ) -> np.ndarray:
         """The best that a bounded number of steps finds. The certificate counts what is left."""
-        operator = _operator(chain, False)
+        operator = _operator(chain, transpose=False)
         residual = self._unsettled(rhs, point, rhs - operator @ point, error)
         for _ in range(_KRYLOV_PASSES):
             if not (size := abs(residual).max()) > 0:
                 break
             wanted = np.clip(error * abs(rhs).max() / size / 10, 1e-9, 1e-2)
-            tried = (
-                point
-                + size
-                * scipy.sparse.linalg.bicgstab(
-                    operator, residual / size, rtol=wanted, maxiter=1000
-                )[0]
+            step, _ = scipy.sparse.linalg.bicgstab(
+                operator, residual / size, rtol=wanted, maxiter=1000
             )
+            tried = point + size * step
             left = self._unsettled(rhs, tried, rhs - operator @ tried, error)
             if not abs(left).max() < size:
                 break
