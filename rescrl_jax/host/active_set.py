@@ -64,7 +64,8 @@ class ActiveSet:
             self._restart()
             return
         # The point stays feasible if each limit is loosened as much as it was.
-        old, new = last.terms.inverse_curvature.diagonal(), terms.inverse_curvature.diagonal()
+        old = last.terms.inverse_curvature.diagonal()
+        new = terms.inverse_curvature.diagonal()
         self.free = last.free
         self.states = last.states
         self.multiplier = last.multiplier * np.divide(

@@ -14,11 +14,13 @@ from rescrl_jax.host.master import Goal, Master
 from rescrl_jax.host.program import Column, ImprovedChoice, Policy, Program
 from rescrl_jax.host.tableau import MixtureTableau
 
-_MOST_STALLS, _MOST_IDLE_ROUNDS = 10, 30
+_MOST_STALLS = 10
+_MOST_IDLE_ROUNDS = 30
 _SMOOTHED_LIMITS = 4  # from which prices are smoothed
 _SMOOTHING = 0.8  # the share that the best prices so far then have
 _ROUGH_SHARE = 2e-3  # of the last policy's lead: the error that iteration may leave
-_REMEMBERED_VALUES, _REMEMBERED_COLUMNS = 6, 200
+_REMEMBERED_VALUES = 6
+_REMEMBERED_COLUMNS = 200
 Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while there is none
 
 

@@ -33,7 +33,7 @@ class Discounted(Model, Program):
         if not initial.all():
             parts = matrix.data, matrix.indices, matrix.indptr[:: self.shape[1]]
             live = reached(scipy.sparse.csr_array(parts, (len(initial),) * 2), initial > 0)
-            # The states that are dropped need a search of their policy at the end.
+            # The states that are dropped need a search of their own at the end.
             self._live = live if live.mean() < 0.5 else self._live
         flat_indices = available_flat_indices(self.shape, mask)
         if not self._live.all():

@@ -49,7 +49,7 @@ def near_prices(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndar
 def _by_signs(
     dual: Callable[[np.ndarray], tuple[float, np.ndarray]], point: np.ndarray, most: np.ndarray
 ) -> np.ndarray:
-    """Close in on each price's upper kink, by Rprop (Riedmiller and Braun 1993).
+    """Close in on each price's own kink, by Rprop (Riedmiller and Braun 1993).
 
     It goes on while that gains, as it does where limits cover different steps.
     """

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from rescrl_jax.batching.hints import as_one_function
 from rescrl_jax.batching.placement import devices_of
 
-_STEPS_TO_COMPILE = 15_000  # Python's step_flows time for so many is about that of compiling
+_STEPS_TO_COMPILE = 15_000  # Python's own time for so many is about that of compiling
 _MOST_COMPILED = 20_000  # entries of a step's matrix, past which that time hardly counts
 
 
@@ -38,7 +38,8 @@ class Passes:
     @cached_property
     def _tables(self) -> Any:
         """On the CPU, if they are small."""
-        tables, devices = _padded(self.matrices), devices_of("cpu")
+        tables = _padded(self.matrices)
+        devices = devices_of("cpu")
         return tables and devices and jax.device_put(tables, devices[0])
 
     def _is_compiled(self) -> bool:

@@ -26,7 +26,9 @@ class Stay:
     """A choice, and what it earns of some signals."""
 
     def __init__(self, choice: np.ndarray, chain: Recurrence, earned: np.ndarray) -> None:
-        self.choice, self.chain, self.earned = choice, chain, earned
+        self.choice = choice
+        self.chain = chain
+        self.earned = earned
 
     @cached_property
     def gains(self) -> np.ndarray:
@@ -189,7 +191,7 @@ class Staying(Iteration):
         shaped_noise = EPSILON * (abs(shaped) + 2 * self.rows.leaving * abs(biases)[self.owner])
         leads = shaped - further[self.row_component] + self.rows.drift(biases) - 4 * shaped_noise
         # Where rounding blurs a lead by more than this share of a gain, it is no longer excused.
-        # The policy's of_sizes pairs have none: its stationary law has already weighed them.
+        # The policy's own pairs have none: its stationary law has already weighed them.
         blur = 4 * (noise + 2 * shaped_noise)
         blur[stay.choice] = 0
         leads += blur * (blur > 1e-11 * (sizes + abs(gains[self.row_component])))

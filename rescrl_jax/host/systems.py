@@ -18,7 +18,8 @@ from rescrl_jax.host.product import ThreadedProduct
 EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states
 _DENSE_SHARE = 0.15  # of non-zero entries, from which LAPACK beats SuperLU
-_TRIAL_BACKUPS, _TRIAL_GAIN = 16, 1e-2
+_TRIAL_BACKUPS = 16
+_TRIAL_GAIN = 1e-2  # the share of a vector's range that they may leave, if a chain mixes quickly
 _KRYLOV_PASSES = 8
 _ERROR = 1e-12  # as a share of each state's own values
 
