@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rescrl_jax.aliases import Label
 from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.text import clean_label, column_key
 from rescrl_jax.model import checks
@@ -70,9 +71,13 @@ class Asked(NamedTuple):
 
     def over(self, stored: dict[str, Any]) -> dict[str, Any]:
         """A file's arguments with these. What it holds is kept, unless it clashes with them."""
-        clashing = ["long_run"] * (self.discount is not None or self.horizon is not None)
-        clashing += ["discount", "horizon"] * self.long_run
-        clashing += ["must_reach"] * (self.discount not in (None, 1) or any(self[1:3]))
+        clashing = set()
+        if self.discount is not None or self.horizon is not None:
+            clashing.add("long_run")
+        if self.long_run:
+            clashing |= {"discount", "horizon"}
+        if self.discount not in (None, 1) or self.horizon or self.long_run:
+            clashing.add("must_reach")
         arguments = {name: value for name, value in stored.items() if name not in clashing}
         given = self._asdict() | {"long_run": self.long_run or None, "must_reach": None}
         arguments |= {name: value for name, value in given.items() if value is not None}
@@ -88,13 +93,13 @@ def build_problem(
     model: ModelFile,
     asked: Asked,
     constraints: Mapping[str, Constraint] | Sequence[str] | None,
-    start: Any,
+    start: object,
     minimize: str | None,
     maximize: str | None,
     action_first: bool = False,
 ) -> CMDP:
     if model.goal and (
-        any(own not in (None, False) for own in asked) or start or minimize or maximize
+        any(option not in (None, False) for option in asked) or start or minimize or maximize
     ):
         raise ValueError("the query sets the criterion, the goal and the start, so leave those out")
     arguments = asked.over(model.arguments)
@@ -104,6 +109,7 @@ def build_problem(
             "of this file is known, so leave it out."
         )
     is_by_label = isinstance(asked.final_reward, Mapping) or callable(asked.final_reward)
+    # Labels can be looked up only once the problem is built.
     final = arguments.pop("final_reward") if is_by_label else None
     if minimize and maximize:
         raise ValueError("give a column to minimize or one to maximize, not both")
@@ -118,9 +124,10 @@ def build_problem(
         reward = negated(reward, notes.goal) if notes.sign < 0 else reward
         if model.saved and asked.final_reward is None and notes.goal in model.saved.finals:
             arguments["final_reward"] = notes.sign * model.saved.finals[notes.goal]
+    resolved = {name: _resolved(model, limit) for name, limit in limits.items()}
     problem = CMDP.from_arrays(
         reward=reward,
-        constraints={**model.constraints, **{n: _resolved(model, x) for n, x in limits.items()}},
+        constraints={**model.constraints, **resolved},
         action_first=action_first,
         **arguments,
     )
@@ -128,9 +135,9 @@ def build_problem(
     problem = with_notes(problem, **vars(notes) | labels)
     if final is not None:
         problem = problem.replace(final_reward=_by_state(problem, final))
-    if (goals := _flags(problem, asked.must_reach, "goal state")) is not None:
+    if (goals := _state_mask(problem, asked.must_reach, "goal state")) is not None:
         problem = problem.replace(must_reach=goals)
-    return _started(problem, model, start)
+    return _with_start(problem, model, start)
 
 
 def _criterion(arguments: Mapping[str, Any]) -> Chosen:
@@ -173,9 +180,10 @@ def _resolved(model: ModelFile, limit: Constraint) -> Constraint:
     return dataclasses.replace(limit, signal=model.signal(column), final=final)
 
 
-def _started(problem: CMDP, model: ModelFile, start: Any) -> CMDP:
-    if (starts := _flags(problem, start, "start state")) is not None:
-        if absent := set(model.absent) and set(label_texts(start)) & set(model.absent):
+def _with_start(problem: CMDP, model: ModelFile, start: object) -> CMDP:
+    """With the user's start, or else the file's, or else the default one."""
+    if (starts := _state_mask(problem, start, "start state")) is not None:
+        if model.absent and (absent := set(label_texts(start)) & set(model.absent)):
             raise ValueError(f"the start state {min(absent)!r} has no rows for step 0")
         return with_notes(problem.replace(initial=starts / starts.sum()), may_start=None)
     if model.needs_start and not problem.long_run:
@@ -191,7 +199,7 @@ def _started(problem: CMDP, model: ModelFile, start: Any) -> CMDP:
     return with_default_start(problem, may_start)
 
 
-def read_constraints(given: Any) -> Mapping[str, Constraint]:
+def read_constraints(given: object) -> Mapping[str, Constraint]:
     """From texts such as "damage<=3", unless they are named constraints already."""
     if isinstance(given, Mapping):
         return given
@@ -204,42 +212,39 @@ def read_constraints(given: Any) -> Mapping[str, Constraint]:
 
 def label_texts(given: Any) -> list[str]:
     """One text or several, as a sheet's cells are read."""
-    return [
-        clean_label(own)
-        for own in (
-            [] if given is None else [given] if np.ndim(np.array(given, object)) == 0 else given
-        )
-    ]
+    if given is None:
+        return []
+    is_single = np.ndim(np.array(given, object)) == 0
+    return [clean_label(label) for label in ([given] if is_single else given)]
 
 
-def _numbers(problem: CMDP, given: Any, what: str) -> list[int]:
+def _state_indices(problem: CMDP, given: object, what: str) -> list[int]:
     names = problem.state_names or range(problem.num_states)
     return numbers_of(names, several(given) if are_values(names) else label_texts(given), what)
 
 
-def _flags(problem: CMDP, given: Any, what: str) -> np.ndarray | None:
+def _state_mask(problem: CMDP, given: object, what: str) -> np.ndarray | None:
     """By state, from labels or from a test of one. None if none is given."""
     if callable(given):
         return _by_state(problem, lambda state: bool(given(state))) > 0
-    chosen = _numbers(problem, given, what)
+    chosen = _state_indices(problem, given, what)
     return np.isin(np.arange(problem.num_states), chosen) if chosen else None
 
 
-def _by_state(problem: CMDP, given: Any) -> np.ndarray:
+def _by_state(problem: CMDP, given: Callable[[Label], float] | Mapping[Label, float]) -> np.ndarray:
     """From a function of the label, or a dict in which a state that is left out has 0."""
     if callable(given):
-        return checks.finite(
-            list(map(given, problem.state_names or range(problem.num_states))), "final_reward"
-        )
+        labels = problem.state_names or range(problem.num_states)
+        return checks.finite(list(map(given, labels)), "final_reward")
     values = np.zeros(problem.num_states)
-    places = _numbers(problem, list(given), "state in final_reward:")
-    values[places] = checks.finite(list(given.values()), "final_reward")
+    indices = _state_indices(problem, list(given), "state in final_reward:")
+    values[indices] = checks.finite(list(given.values()), "final_reward")
     return values
 
 
-def negated(signal: Any, what: str) -> Any:
+def negated(signal: object, what: str) -> Any:
     if isinstance(signal, ByStep):
-        return ByStep([negated(own, what) for own in signal.values])
+        return ByStep([negated(table, what) for table in signal.values])
     if isinstance(signal, Listed):
         return Listed(negated(signal.expected, what), signal.outcomes and signal.outcomes.times(-1))
     return 0.0 - checks.as_floats(signal, what)

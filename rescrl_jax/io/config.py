@@ -18,6 +18,7 @@ import numpy as np
 
 from rescrl_jax import problems
 from rescrl_jax.algorithms import registry
+from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.schedule import SHAPES, Schedule
 from rescrl_jax.files import require_known_format
 from rescrl_jax.io import config_schema as schema
@@ -28,7 +29,8 @@ from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.problems import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
-from rescrl_jax.model.costs import CustomCost, LinearCost, NoRelaxation, QuadraticCost
+from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.costs import Cost, CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.memory import require_memory
 
 _PROBLEMS = {name: getattr(problems, name) for name in problems.__all__}
@@ -63,7 +65,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
             "cost": _axis(config.cost, functools.partial(_cost, swept)),
             "algorithm": _axis(config.algorithm, functools.partial(_algorithm, swept)),
             "over": over,
-            "metrics": {n: _imported(own, f"metrics.{n}") for n, own in config.metrics.items()},
+            "metrics": {
+                name: _imported(source, f"metrics.{name}")
+                for name, source in config.metrics.items()
+            },
             "devices": _devices(config.devices),
         }
     if config.plot.best and config.keep:  # a run that misses a limit has not settled
@@ -82,27 +87,33 @@ def _check_plot(config: schema.Config, over: dict[str, Any], swept: dict[str, An
             raise checks.unknown(f"axis for plot.{key}:", axis, known)
     if plot.variable == "loss" and not config.record_loss:
         raise ValueError('plot.variable = "loss" needs record_loss = true')
-    needs = {"best": plot.best and plot.variable, "variable": plot.variable == "loss" and "loss"}
-    for key, own in (needs | {"against": plot.against != "step" and plot.against}).items():
-        name = f"history_{own}"
-        if own and (config.record_every is None or name not in (config.keep or [name])):
+    histories = {}  # by key of the plot, the recorded variable that it needs
+    if plot.best:
+        histories["best"] = f"history_{plot.variable}"
+    if plot.variable == "loss":
+        histories["variable"] = "history_loss"
+    if plot.against != "step":
+        histories["against"] = f"history_{plot.against}"
+    for key, name in histories.items():
+        if config.record_every is None or (config.keep and name not in config.keep):
             raise ValueError(f"plot.{key} needs record_every, and {name} among what is kept")
     if plot.tuning_seeds is not None and not {*plot.tuning_seeds} < {*swept.get("seed", ())}:
         raise ValueError("plot.tuning_seeds must be some, and not all, of over.seed")
-    for key in () if plot.best else {"bound", "tuning_seeds"} & plot.model_fields_set:
-        warnings.warn(f"plot.{key} has no effect without plot.best", stacklevel=2)
+    if not plot.best:
+        for key in {"bound", "tuning_seeds"} & plot.model_fields_set:
+            warnings.warn(f"plot.{key} has no effect without plot.best", stacklevel=2)
 
 
-def _axis(tables: Any, build: Callable[[dict[str, Any]], Any]) -> Any:
+def _axis(tables: schema.Tables | None, build: Callable[[dict[str, Any]], object]) -> object:
     """One item from a table. From an array of tables, a list, or a dict if any has a `label`."""
     if tables is None:
         return None
     if isinstance(tables, dict):
-        return build({key: value for key, value in tables.items() if key != "label"})
+        return build(_without(tables, "label"))
     items = [_axis(table, build) for table in tables]
     if not any("label" in table for table in tables):
         return items
-    labels = [str(t.get("label", t.get("name", t.get("file")))) for t in tables]
+    labels = [str(table.get("label", table.get("name", table.get("file")))) for table in tables]
     if len(set(labels)) < len(labels):
         raise ValueError(f"the labels {labels} repeat")
     return dict(zip(labels, items, strict=True))
@@ -118,8 +129,9 @@ def _settings_of(over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _values(given: Any, place: str) -> Any:
+    """An entry of [over], with each spacing in it replaced by its values."""
     if is_table(given):
-        return {name: _values(own, f"{place}.{name}") for name, own in given.items()}
+        return {name: _values(column, f"{place}.{name}") for name, column in given.items()}
     if not isinstance(given, dict):
         return given
     spacing = schema.validated(schema.Spacing, given, f"{place}.")
@@ -135,17 +147,14 @@ def _values(given: Any, place: str) -> Any:
     if spacing.seed is not None:
         # Each column has a stream of its own, so one seed serves them all.
         entropy = checks.whole(spacing.seed, f"{place}.seed"), zlib.crc32(place.encode())
-        start, stop, share = (
-            spacing.start,
-            spacing.stop,
-            np.random.default_rng(entropy).random(count),
-        )
+        start, stop = spacing.start, spacing.stop
+        share = np.random.default_rng(entropy).random(count)
         values = start * (stop / start) ** share if spacing.log else start + (stop - start) * share
     # So that 0.1 is the 0.1 that a user types in `.sel`.
     return np.array([float(f"{value:.14g}") for value in values])
 
 
-def _devices(numbers: list[int] | None) -> list[Any] | None:
+def _devices(numbers: list[int] | None) -> list[jax.Device] | None:
     if numbers is None:
         return None
     local = jax.local_devices()
@@ -163,63 +172,89 @@ def _problem(folder: Path, table: dict[str, Any]) -> Any:
     return _file_problem(folder, schema.validated(schema.FileProblem, table, "problem."))
 
 
-def _named_problem(table: dict[str, Any]) -> Any:
+def _named_problem(table: dict[str, Any]) -> CMDP:
     """A built-in problem is discounted. Another criterion is put on it afterwards."""
     is_built_in = ":" not in str(table.get("name"))
-    asked = {
-        k: table[k] for k in ("horizon", "long_run", "final_reward") if k in table and is_built_in
-    }
-    problem = _call(_PROBLEMS, {k: v for k, v in table.items() if k not in asked}, "problem", {})
+    criterion_keys = ("horizon", "long_run", "final_reward") if is_built_in else ()
+    asked = {key: table[key] for key in criterion_keys if key in table}
+    problem = _call(_PROBLEMS, _without(table, *asked), "problem", over={})
     if asked.get("horizon") is None and not asked.get("long_run") and "final_reward" not in asked:
         return problem
     return problem.replace(discount=table.get("discount", 1), **asked)
 
 
-def _file_problem(folder: Path, given: schema.FileProblem) -> Any:
-    words = given.terminal, given.decimal, given.horizon, given.query, given.constants, given.soft
-    with naming(path := folder / given.file):
-        reading = Reading(*words, given.log, given.long_run, given.columns, given.drop_unlogged)
+def _file_problem(folder: Path, given: schema.FileProblem) -> CMDP:
+    path = folder / given.file
+    reading = Reading(
+        terminal=given.terminal,
+        decimal=given.decimal,
+        horizon=given.horizon,
+        query=given.query,
+        constants=given.constants,
+        soft=given.soft,
+        is_log=given.log,
+        long_run=given.long_run,
+        columns=given.columns,
+        drop_unlogged=given.drop_unlogged,
+    )
+    with naming(path):
         model = read_model(path, reading)
-        return _built(model, given, given.start, given.action_first)
+        return _built(model, given, start=given.start, action_first=given.action_first)
 
 
-def _function_problem(given: schema.FunctionProblem) -> Any:
-    def value(own: Any) -> Any:
-        if isinstance(own, str) and re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", own):
-            return _imported(own, "problem")
-        return tuple(map(value, own)) if isinstance(own, list) else own
-
-    def values(own: Any) -> Any:
-        return list(map(value, own)) if isinstance(own, list) else value(own)
-
-    parts = _imported(given.function, "problem.function"), value(given.start), values(given.actions)
-    ends = values(given.terminal), _asked(given), given.max_states
-    return _built(explore(*parts, value(given.rates), *ends), given, None, False)
-
-
-def _asked(given: schema.Problem) -> Asked:
-    criterion = given.discount, given.horizon, given.long_run
-    return Asked(*criterion, given.final_reward, given.must_reach or None)
+def _function_problem(given: schema.FunctionProblem) -> CMDP:
+    model = explore(
+        outcomes=_imported(given.function, "problem.function"),
+        start=_from_toml(given.start),
+        actions=_each_from_toml(given.actions),
+        terminal=_each_from_toml(given.terminal),
+        rates=_from_toml(given.rates),
+        asked=_asked(given),
+        max_states=given.max_states,
+    )
+    return _built(model, given, start=None, action_first=False)
 
 
-def _built(model: ModelFile, given: schema.Problem, start: Any, action_first: bool) -> Any:
+def _from_toml(value: object) -> Any:
+    """An array becomes a tuple, which can be a label, and "module:name" is imported."""
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", value):
+        return _imported(value, "problem")
+    return tuple(map(_from_toml, value)) if isinstance(value, list) else value
+
+
+def _each_from_toml(value: object) -> Any:
+    """Like `_from_toml`, but the outermost array stays a list of labels."""
+    return list(map(_from_toml, value)) if isinstance(value, list) else _from_toml(value)
+
+
+def _asked(given: schema.ProblemTable) -> Asked:
+    return Asked(
+        given.discount, given.horizon, given.long_run, given.final_reward, given.must_reach or None
+    )
+
+
+def _built(
+    model: ModelFile, given: schema.ProblemTable, *, start: list[str] | None, action_first: bool
+) -> CMDP:
     limits = parse_limits(
         given.constraints, given.hard, given.per_step, given.scale, given.relative
     )
     if limits.thresholds:
         name = next(iter(limits.thresholds))
         raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
-    constraints, goals = limits.joined(model.constraints), (given.minimize, given.maximize)
-    return build_problem(model, _asked(given), constraints, start, *goals, action_first)
+    constraints = limits.joined(model.constraints)
+    return build_problem(
+        model, _asked(given), constraints, start, given.minimize, given.maximize, action_first
+    )
 
 
-def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
+def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Cost:
     if "fn" in table:
         table = table | {"fn": _imported(table["fn"], "cost.fn")}
     return _call(_COSTS, {"name": "quadratic"} | table, "cost", over)
 
 
-def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
+def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Algorithm:
     table = dict(table)
     for key in ("proximal", "published"):
         if not isinstance(table.get(key, False), bool):
@@ -231,30 +266,31 @@ def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
     for key in ("optimizer", "multiplier_optimizer", "policy"):
         if isinstance(name := table.get(key), str):
             table[key] = _imported(name if ":" in name else f"optax:{name}", f"algorithm.{key}")
-    entry = registry.find(table.get("name"))
+    named = registry.find(table.get("name"))
     # Only the one that is named need be imported, unless the others are to be listed.
-    known = {each.label: each.load() for each in ([entry] if entry else registry.ALGORITHMS)}
+    known = {entry.label: entry.load() for entry in ([named] if named else registry.ALGORITHMS)}
     return _call(known, table, "algorithm", over)
 
 
 def _schedule(over: Mapping[str, Any], table: dict[str, Any]) -> Any:
     if str(table.get("name")) in SHAPES:
-        swept = (name.partition(".") for name in over)
-        numbers = {
-            own: np.ravel(over[f"{kind}.{own}"])[0] for kind, _, own in swept if kind == "schedule"
-        }
-        return Schedule(table["name"], **numbers | {k: v for k, v in table.items() if k != "name"})
+        # A swept parameter may be left out of the table, so its first value stands in.
+        parts = (name.partition(".") for name in over)
+        swept = [parameter for kind, _, parameter in parts if kind == "schedule"]
+        stand_ins = {name: np.ravel(over[f"schedule.{name}"])[0] for name in swept}
+        return Schedule(table["name"], **stand_ins | _without(table, "name"))
     from optax import schedules
 
     known = {name: getattr(schedules, name) for name in dir(schedules) if name[0] != "_"}
-    return _call(known, table, "algorithm.schedule", {})
+    return _call(known, table, "algorithm.schedule", over={})
 
 
 def _call(
     known: Mapping[str, Any], table: dict[str, Any], place: str, over: Mapping[str, Any]
 ) -> Any:
     """Call what `name` names with the table's other keys. A swept argument may be left out."""
-    name, arguments = str(table.get("name")), {k: v for k, v in table.items() if k != "name"}
+    name = str(table.get("name"))
+    arguments = _without(table, "name")
     if "name" not in table:
         raise ValueError(f"{place} needs a name, one of: {', '.join(known)}")
     spellings = {**{make.__name__: make for make in known.values() if callable(make)}, **known}
@@ -276,7 +312,11 @@ def _call(
         raise ValueError(f"{place} {name!r} has a value of the wrong type: {error}") from None
 
 
-def _imported(name: Any, place: str) -> Any:
+def _without(table: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if key not in keys}
+
+
+def _imported(name: object, place: str) -> Any:
     try:
         return pkgutil.resolve_name(str(name))
     except (AttributeError, ImportError, ValueError) as error:

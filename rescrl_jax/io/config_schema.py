@@ -1,23 +1,32 @@
 """The keys of a config, and their types."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from rescrl_jax.model import checks
 
 FORMAT_VERSION = 1
-Labels = Annotated[
-    list[str], BeforeValidator(lambda x: [str(v) for v in (x if isinstance(x, list) else [x])])
-]
 
 
-class _Table(BaseModel):
+def _as_texts(given: object) -> list[str]:
+    return [str(label) for label in (given if isinstance(given, list) else [given])]
+
+
+Labels = Annotated[list[str], BeforeValidator(_as_texts)]
+
+
+class _StrictTable(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Problem(_Table):
+_Schema = TypeVar("_Schema", bound=_StrictTable)
+
+
+class ProblemTable(_StrictTable):
+    """The keys that a problem from a file and one from a function share."""
+
     discount: float | None = None
     horizon: int | None = None
     long_run: bool = False
@@ -32,7 +41,7 @@ class Problem(_Table):
     maximize: str | None = None
 
 
-class FileProblem(Problem):
+class FileProblem(ProblemTable):
     file: str
     start: Labels = []
     terminal: Labels | bool = []
@@ -46,7 +55,7 @@ class FileProblem(Problem):
     drop_unlogged: bool = False
 
 
-class FunctionProblem(Problem):
+class FunctionProblem(ProblemTable):
     """An array that stands for a state or an action is a tuple, and "module:name" is imported."""
 
     function: str
@@ -57,7 +66,7 @@ class FunctionProblem(Problem):
     max_states: int = 1_000_000
 
 
-class Spacing(_Table):
+class Spacing(_StrictTable):
     """Evenly spaced values, or with a seed random ones. With only a count they are 0, 1, 2, …"""
 
     count: int
@@ -67,7 +76,7 @@ class Spacing(_Table):
     seed: int | None = None
 
 
-class Plot(_Table):
+class Plot(_StrictTable):
     title: str = ""
     x: str | None = None
     log: bool | None = None
@@ -83,7 +92,7 @@ class Plot(_Table):
 Tables = dict[str, Any] | list[dict[str, Any]]
 
 
-class Config(_Table):
+class Config(_StrictTable):
     format_version: int = FORMAT_VERSION
     problem: Tables
     cost: Tables | None = None
@@ -102,7 +111,7 @@ class Config(_Table):
     plot: Plot = Plot()
 
 
-def validated(kind: type[_Table], table: dict[str, Any], place: str) -> Any:
+def validated(kind: type[_Schema], table: dict[str, Any], place: str) -> _Schema:
     """`place` is the table's dotted name with its last dot, or empty for the top level."""
     try:
         return kind.model_validate(table)
@@ -112,11 +121,13 @@ def validated(kind: type[_Table], table: dict[str, Any], place: str) -> Any:
         raise _explained(kind, place, first["loc"], first) from None
 
 
-def _explained(kind: type[_Table], place: str, keys: Sequence[Any], error: Any) -> ValueError:
+def _explained(
+    kind: type[_StrictTable], place: str, keys: Sequence[Any], error: Mapping[str, Any]
+) -> ValueError:
     key, *inner = keys
     if error["type"] == "extra_forbidden" and not inner:
         return checks.unknown("key", place + key, [place + name for name in kind.model_fields])
-    if inner and isinstance(table := kind.model_fields[key].default, _Table):
+    if inner and isinstance(table := kind.model_fields[key].default, _StrictTable):
         return _explained(type(table), f"{place}{key}.", inner, error)
     given = "" if error["type"] == "missing" else f" is {error['input']!r}"
     return ValueError(f"{place}{key}{given}: {error['msg'].lower()}")

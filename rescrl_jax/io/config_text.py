@@ -25,7 +25,7 @@ def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not (key and equals):
             raise ValueError(f"--set {override!r} must look like key=value, as in over.alpha=[1]")
-        value: Any = text
+        value: object = text
         # A bare word is text, so that a shell user need not quote it twice.
         with contextlib.suppress(tomllib.TOMLDecodeError):
             value = tomllib.loads(f"value = {text}")["value"]
@@ -44,7 +44,7 @@ _DOTTED = (
 )
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
     """Whether it holds settings by name, and is no spacing."""
     return isinstance(value, dict) and bool(value) and not _SPACING & set(value)
 
@@ -57,8 +57,8 @@ def _flat(over: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     axes: dict[str, Any] = {}
     for name, value in over.items():
         if not is_table(value):
-            rows = isinstance(value, list) and all(isinstance(row, dict) for row in value)
-            axes[prefix + name] = [_flat(row) for row in value] if rows else value
+            is_rows = isinstance(value, list) and all(isinstance(row, dict) for row in value)
+            axes[prefix + name] = [_flat(row) for row in value] if is_rows else value
         elif prefix or name.partition(".")[0] in _DOTTED:
             axes |= _flat(value, f"{prefix}{name}.")
         else:
@@ -84,32 +84,44 @@ def _belongs_inside(table: dict[str, Any], key: str) -> bool:
     return is_wrapper and key not in ("name", "label", *(field.name for field in fields))
 
 
-def _set(table: Any, path: list[str], value: Any, key: str) -> None:
+def _set(table: object, path: list[str], value: object, key: str) -> None:
+    """`path` is what remains, below this table, of the override's dotted `key`."""
     first, *rest = path
-    if isinstance(table, list) and all(isinstance(item, dict) for item in table):
-        names = [(str(i), item.get("label"), item.get("name")) for i, item in enumerate(table)]
-        chosen = [item for item, own in zip(table, names, strict=True) if first in own]
-        if rest and not chosen and first not in ("schedule", "scale", "optimizer", "seed"):
-            raise checks.unknown(
-                f"entry in --set {key}:", first, [n[1] or n[2] or n[0] for n in names]
-            )
-        if chosen and not rest:
-            raise ValueError(f"--set {key} needs a key after it, as in {key}.steps")
-        everyone = [item for item in table if _takes(item, first)]
-        for item in chosen or everyone:
-            _set(item, rest if chosen else path, value, key)
+    if isinstance(table, list) and all(isinstance(entry, dict) for entry in table):
+        _set_in_array(table, path, value, key)
     elif not isinstance(table, dict):
         raise ValueError(f"--set {key}: {first!r} is not in a table")
     elif first == "over" and rest:
-        over = table.setdefault("over", {})
-        if len(rest) > 1 and is_table(over.get(rest[0])):
-            over, rest = over[rest[0]], rest[1:]
-        is_seed = rest[-1] == "seed" and isinstance(over.get(".".join(rest[:-1])), dict)
-        spaced = len(rest) > 1 and (rest[-1] in _SPACING or is_seed)
-        _set(over, [".".join(rest[:-1]), rest[-1]] if spaced else [".".join(rest)], value, key)
+        _set_axis(table.setdefault("over", {}), rest, value, key)
     elif _belongs_inside(table, first):
         _set(table.setdefault("algorithm", {}), path, value, key)
     elif rest:
         _set(table.setdefault(first, {}), rest, value, key)
     else:
         table[first] = value
+
+
+def _set_in_array(tables: list[dict[str, Any]], path: list[str], value: object, key: str) -> None:
+    """In the tables that the path names by index, label or name, or else in all that take it."""
+    first, *rest = path
+    aliases = [(str(i), table.get("label"), table.get("name")) for i, table in enumerate(tables)]
+    chosen = [table for table, names in zip(tables, aliases, strict=True) if first in names]
+    if rest and not chosen and first not in ("schedule", "scale", "optimizer", "seed"):
+        known = [label or name or index for index, label, name in aliases]
+        raise checks.unknown(f"entry in --set {key}:", first, known)
+    if chosen and not rest:
+        raise ValueError(f"--set {key} needs a key after it, as in {key}.steps")
+    takers = [table for table in tables if _takes(table, first)]
+    for table in chosen or takers:
+        _set(table, rest if chosen else path, value, key)
+
+
+def _set_axis(over: dict[str, Any], path: list[str], value: object, key: str) -> None:
+    """An axis's name may hold dots, so only a last key that belongs to a spacing is split off."""
+    if len(path) > 1 and is_table(over.get(path[0])):
+        over = over[path[0]]
+        path = path[1:]
+    axis, last = ".".join(path[:-1]), path[-1]
+    is_seed = last == "seed" and isinstance(over.get(axis), dict)
+    is_spacing = len(path) > 1 and (last in _SPACING or is_seed)
+    _set(over, [axis, last] if is_spacing else [".".join(path)], value, key)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from rescrl_jax.io.building import ModelFile, Reading
 from rescrl_jax.io.csv_steps import STEP_IS_TIME, Layers, is_signal, read_steps
-from rescrl_jax.io.look_alikes import likeness, plainly_whole
+from rescrl_jax.io.look_alikes import likeness, plainly_intended
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.io.sheet import Sheet, sheet_of
 from rescrl_jax.io.text import column_key
@@ -35,24 +35,26 @@ _TERMINAL_WITH_A_ROW = (
 
 def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
     """States and actions are numbered in the order of their first rows, terminal states last."""
-    sheet, horizon = sheet_of(source, _NAMES, reading.decimal), reading.horizon
+    sheet = sheet_of(source, _NAMES, reading.decimal)
+    horizon = reading.horizon
     terminal = _terminal(sheet, reading.terminal)
-    state, states = sheet.numbered("state", functools.partial(_whole_states, sheet, horizon))
-    action, actions = sheet.numbered("action", functools.partial(_whole_actions, sheet, horizon))
-    live = len(states)
+    state, states = sheet.numbered("state", functools.partial(_intended_states, sheet, horizon))
+    action, actions = sheet.numbered("action", functools.partial(_intended_actions, sheet, horizon))
+    num_live = len(states)  # those that have rows
     successor, states = _numbered_successors(sheet, pd.Index(states), state, terminal)
     _require_rows(sheet, states, state, successor)
-    cell = state * len(actions) + action
+    flat_pair = state * len(actions) + action
 
     chance = checks.without_negative_dust(sheet.numbers("probability"))
     if (chance < 0).any():
         row = int((chance < 0).argmax())
         raise sheet.error(row, "probability", f"{chance[row]:g} is negative")
     require_horizon_fits(horizon, len(states))
-    pair, distinct = pd.factorize(cell)
+    pair, distinct = pd.factorize(flat_pair)
     sums = np.bincount(pair, chance)[pair]
-    is_whole = bool((abs(sums - 1) <= checks.ROUNDING).all())
-    has_steps = bool(horizon) and sheet.has("step") and not (is_whole and is_signal(sheet))
+    # If each pair sums to 1 over all its rows, `step` may be a signal and not the time.
+    sums_to_one = bool((abs(sums - 1) <= checks.ROUNDING).all())
+    has_steps = bool(horizon) and sheet.has("step") and not (sums_to_one and is_signal(sheet))
     steps = read_steps(sheet, horizon) if horizon and has_steps else None
     group = pair if steps is None else pd.factorize(steps * len(distinct) + pair)[0]
     sums = np.bincount(group, chance)[group]
@@ -60,24 +62,26 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
         row = int(wrong.argmax())
         place = f"state {states[state[row]]!r}, action {actions[action[row]]!r}"
         raise _bad_sum(sheet, np.flatnonzero(group == group[row]), place, sums[row])
-    chance, layers = chance / checks.renormaliser(sums), Layers(steps, pair, horizon)
+    chance = chance / checks.renormaliser(sums)
+    layers = Layers(steps, pair, horizon)
     if steps is not None:
-        _require_rows_ahead(
-            sheet, layers, state, np.where(chance > 0, successor, live), states[:live]
-        )
+        entered = np.where(chance > 0, successor, num_live)
+        _require_rows_at_next_step(sheet, layers, state, entered, states[:num_live])
 
-    labels = sheet.values(states, "state", "next_state"), sheet.values(actions, "action")
-    rows = Rows(cell, successor, chance, *labels, layers.table).compacted()
+    state_labels = sheet.values(states, "state", "next_state")
+    action_labels = sheet.values(actions, "action")
+    rows = Rows(flat_pair, successor, chance, state_labels, action_labels, layers.table).compacted()
     require_horizon_fits(horizon, rows.shape[0] * rows.shape[1])
     starts = np.bincount(state[layers.rows(0)], minlength=len(states)) > 0
-    names = sheet.other_headers(*COLUMNS, *["step"] * (steps is not None))
+    reserved = [*COLUMNS] if steps is None else [*COLUMNS, "step"]
+    names = sheet.other_headers(*reserved)
 
     def signal(name: str) -> object:
-        if is_whole and has_steps and column_key(name) == "step":
+        if sums_to_one and has_steps and column_key(name) == "step":
             raise ValueError(f"the column 'step' cannot be a signal. {STEP_IS_TIME}")
         return rows.signal(sheet.numbers(name))
 
-    absent = states[:live][~starts[:live]].tolist()
+    absent = states[:num_live][~starts[:num_live]].tolist()
     return ModelFile(rows.arguments(starts), names, signal, absent=absent)
 
 
@@ -91,19 +95,19 @@ def _terminal(sheet: Sheet, given: object) -> list[str]:
     return list(itertools.compress(entered, map(given, sheet.values(entered, "next_state"))))
 
 
-def _whole_states(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
+def _intended_states(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
     """A state is vouched for by a row that leads to it, unless that row only stays put."""
     state, successor = sheet.labels("state"), sheet.labels("next_state")
     entered = successor[(successor != state) | (sheet.numbers("probability") < 1)]
     rows = _with_places(sheet, horizon, rows, "action")
-    return plainly_whole(rows.assign(is_vouched_for=pd.Series(state).isin(entered)))
+    return plainly_intended(rows.assign(is_vouched_for=pd.Series(state).isin(entered)))
 
 
-def _whole_actions(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
+def _intended_actions(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
     """An action is vouched for by being available in several states."""
     states = pd.Series(sheet.labels("state")).groupby(sheet.labels("action")).transform("nunique")
     rows = _with_places(sheet, horizon, rows, "state")
-    return plainly_whole(rows.assign(is_vouched_for=states > 1))
+    return plainly_intended(rows.assign(is_vouched_for=states > 1))
 
 
 def _with_places(sheet: Sheet, horizon: int | None, rows: pd.DataFrame, other: str) -> pd.DataFrame:
@@ -116,19 +120,21 @@ def _with_places(sheet: Sheet, horizon: int | None, rows: pd.DataFrame, other: s
 
 def _bad_sum(sheet: Sheet, rows: np.ndarray, place: str, total: float) -> ValueError:
     _refuse_several_models(sheet, rows, total)
-    lines = ", ".join(str(sheet.line(row)) for row in rows[:8]) + ", …" * (len(rows) > 8)
-    hint = ". If 'step' is the time, give the number of steps with --finite-horizon or horizon="
-    return sheet.error(
-        rows[0],
-        "probability",
+    lines = ", ".join(str(sheet.line(row)) for row in rows[:8])
+    if len(rows) > 8:
+        lines += ", …"
+    problem = (
         f"{place} sums to {total:.9g} ({sheet.unit}s {lines}), but must sum to 1 "
         f"(within {checks.ROUNDING:.0e})"
-        + hint
-        * (sheet.has("step") and len(set(sheet.texts("step")[rows])) > 1),
     )
+    if sheet.has("step") and len(set(sheet.texts("step")[rows])) > 1:
+        problem += (
+            ". If 'step' is the time, give the number of steps with --finite-horizon or horizon="
+        )
+    return sheet.error(rows[0], "probability", problem)
 
 
-def _require_rows_ahead(
+def _require_rows_at_next_step(
     sheet: Sheet, layers: Layers, state: np.ndarray, successor: np.ndarray, live: pd.Index
 ) -> None:
     """A state that is entered needs rows for the next step, or it would be a free exit."""
@@ -137,7 +143,8 @@ def _require_rows_ahead(
     for step in range(1, len(layers)):
         before = layers.rows(step - 1)
         before = before[successor[before] < len(live)]
-        if len(lost := before[~np.isin(successor[before], state[layers.rows(step)])]):
+        lost = before[~np.isin(successor[before], state[layers.rows(step)])]
+        if len(lost):
             problem = f"the state {live[successor[lost[0]]]!r} has no rows for step {step}"
             problem += f", but this row leads there. {STEP_IS_TIME}"
             raise sheet.error(lost[0], "next_state", problem)
@@ -164,7 +171,8 @@ def _numbered_successors(
     sheet: Sheet, states: pd.Index, state: np.ndarray, terminal: list[str]
 ) -> tuple[np.ndarray, pd.Index]:
     """−1 for one with no rows that is not terminal. The states gain the terminal ones."""
-    targets, terminal = sheet.labels("next_state"), list(dict.fromkeys(terminal))
+    targets = sheet.labels("next_state")
+    terminal = list(dict.fromkeys(terminal))
     entered = set(pd.unique(targets))
     for name in terminal:
         if name in states:

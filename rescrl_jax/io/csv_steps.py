@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.io.sheet import Sheet
+from rescrl_jax.model.outcomes import Listed
 from rescrl_jax.model.steps import ByStep
 
 EVERY_STEP = -1
@@ -52,16 +53,22 @@ class Layers:
     """The rows that apply at each step. A pair's rows for one step replace its rows for all."""
 
     def __init__(self, steps: np.ndarray | None, pair: np.ndarray, horizon: int | None) -> None:
-        self._distinct, self._which = [np.arange(len(pair))], np.zeros(1, int)
+        self._distinct = [np.arange(len(pair))]  # the different sets of rows
+        self._which = np.zeros(1, int)  # by step, an index of those
         if steps is None:
             return
-        order, common = np.argsort(steps, kind="stable"), np.flatnonzero(steps == EVERY_STEP)
+        common = np.flatnonzero(steps == EVERY_STEP)
+        order = np.argsort(steps, kind="stable")
         starts = np.searchsorted(steps[order], np.arange((horizon or 0) + 1))
-        named = np.diff(starts) > 0
-        by_step = (order[starts[step] : starts[step + 1]] for step in np.flatnonzero(named))
-        self._distinct = [np.append(x, common[~np.isin(pair[common], pair[x])]) for x in by_step]
-        self._which = np.where(named, np.cumsum(named) - 1, len(self._distinct))
-        self._distinct += [common] * (not named.all())
+        has_rows = np.diff(starts) > 0
+        self._distinct = []
+        for step in np.flatnonzero(has_rows):
+            specific = order[starts[step] : starts[step + 1]]
+            inherited = common[~np.isin(pair[common], pair[specific])]
+            self._distinct.append(np.append(specific, inherited))
+        self._which = np.where(has_rows, np.cumsum(has_rows) - 1, len(self._distinct))
+        if not has_rows.all():
+            self._distinct.append(common)
 
     def __len__(self) -> int:
         return len(self._which)
@@ -78,7 +85,7 @@ class Layers:
         return ByStep([tables[i] for i in self._which]) if len(seen) > 1 else tables[0]
 
 
-def _contents(table: Any) -> bytes:
+def _contents(table: scipy.sparse.csr_array | np.ndarray | Listed) -> bytes:
     is_sparse = scipy.sparse.issparse(table)
     parts = [table.data, table.indices, table.indptr] if is_sparse else jax.tree.leaves(table)
     return b"".join(part.tobytes() for part in parts)

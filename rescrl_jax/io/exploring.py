@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from rescrl_jax.aliases import Label
 from rescrl_jax.model.checks import BELOW_ZERO
 from rescrl_jax.model.labels import parts_of
 from rescrl_jax.model.memory import require_problem_fits
@@ -16,14 +17,17 @@ from rescrl_jax.model.memory import require_problem_fits
 _BATCH = 1024  # outcomes, which become arrays while they are still in the cache
 _OUTCOME = "each outcome must be (chance, next state, dict of signals), with a hashable state"
 
+# From a state and an action, each (chance, next state, signals).
+OutcomeFunction = Callable[[Any, Any], Iterable[tuple[float, Label, Mapping[str, float]]] | None]
+
 
 class Numbering(dict):
     """It gives the next number to each label that it lacks."""
 
     def __init__(self) -> None:
-        self.labels: list[Any] = []
+        self.labels: list[Label] = []
 
-    def __missing__(self, label: Any) -> int:
+    def __missing__(self, label: Label) -> int:
         number = self[label] = len(self)
         self.labels.append(label)
         return number
@@ -32,8 +36,10 @@ class Numbering(dict):
 class Exploration:
     """Breadth first. The *pairs* are the (state, action) that have outcomes, in the order met."""
 
-    def __init__(self, starts: Iterable[Any], most: int, tick: Callable[..., None]) -> None:
-        self.states, self.actions, self._most, self._tick = Numbering(), Numbering(), most, tick
+    def __init__(self, starts: Iterable[Label], max_states: int, tick: Callable[..., None]) -> None:
+        self.states, self.actions = Numbering(), Numbering()
+        self._max_states = max_states
+        self._tick = tick
         self.starts = [self.states[start] for start in starts]
         self.owner: list[int] = []  # by pair, its state
         self.action: list[int] = []
@@ -43,20 +49,22 @@ class Exploration:
         self._moves: list[tuple[np.ndarray, np.ndarray]] = []
         self.rows = 0
 
-    def run(self, outcomes: Any, actions_of: Callable[[Any], Any]) -> None:
+    def run(
+        self, outcomes: OutcomeFunction, actions_of: Callable[[Label], Iterable[Label]]
+    ) -> None:
         states, actions = self.states, self.actions
-        chances: list[Any] = []
+        chances: list[float] = []
         successors: list[int] = []
-        signals: list[dict[Any, Any]] = []
+        signals: list[dict[str, float]] = []
         for number, state in enumerate(states.labels):  # which grows meanwhile
             for action in actions_of(state):
                 is_available = False
                 try:
-                    for chance, after, earned in outcomes(state, action) or ():
+                    for chance, successor, earned in outcomes(state, action) or ():
                         is_available = True
                         if chance:  # or else the state it names may not exist
                             chances.append(chance)
-                            successors.append(states[after])
+                            successors.append(states[successor])
                             signals.append({**earned})  # the user may go on to change it
                     if is_available:
                         self.owner.append(number)
@@ -68,11 +76,12 @@ class Exploration:
                 self._store(chances, successors, signals)
         self._store(chances, successors, signals)
 
-    def place(self, pair: Any) -> str:
-        state, action = self.states.labels[self.owner[pair]], self.actions.labels[self.action[pair]]
+    def place(self, pair: int | np.integer) -> str:
+        state = self.states.labels[self.owner[pair]]
+        action = self.actions.labels[self.action[pair]]
         return f"state {state!r}, action {action!r}"
 
-    def place_of_row(self, row: Any) -> str:
+    def place_of_row(self, row: int | np.integer) -> str:
         return self.place(np.searchsorted(self.ends, row, side="right"))
 
     def moves(self) -> tuple[np.ndarray, ...]:
@@ -81,42 +90,48 @@ class Exploration:
 
     def column(self, name: str) -> np.ndarray:
         values = np.zeros(self.rows)
-        for first, own in self._columns.get(name, ()):
-            values[first : first + len(own)] = own
+        for first, batch in self._columns.get(name, ()):
+            values[first : first + len(batch)] = batch
         return values
 
-    def _store(self, chances: list[Any], successors: list[int], signals: list[Any]) -> None:
+    def _store(
+        self, chances: list[float], successors: list[int], signals: list[dict[str, float]]
+    ) -> None:
+        """Check a batch of outcomes, move it into arrays, and empty the lists."""
         first = self.rows
         numbers = finite(chances, "a chance or rate", lambda row: self.place_of_row(first + row))
         if (numbers < -BELOW_ZERO).any():
             where = self.place_of_row(first + numbers.argmin())
             raise ValueError(f"{where}: a chance or rate is {numbers.min():g}, which is negative")
-        self._moves.append(
-            (numbers.clip(0), np.frombuffer(struct.pack(f"{len(numbers)}q", *successors), np.int64))
-        )
-        for name in (names := set().union(*signals)):
+        targets = np.frombuffer(struct.pack(f"{len(numbers)}q", *successors), np.int64)
+        self._moves.append((numbers.clip(0), targets))
+        names = set().union(*signals)
+        for name in names:
             given = list(map(dict.get, signals, itertools.repeat(name), itertools.repeat(0.0)))
-            own = finite(given, f"the signal {name!r}", lambda row: self.place_of_row(first + row))
-            self._columns[name].append((first, own))
+            batch = finite(
+                given, f"the signal {name!r}", lambda row: self.place_of_row(first + row)
+            )
+            self._columns[name].append((first, batch))
         if frozenset(names) not in self.names:
             for row, given_together in enumerate(map(frozenset, signals), first):
                 self.names.setdefault(given_together, row)
         self.rows += len(chances)
         for stored in (chances, successors, signals):
             stored.clear()
-        if len(self.states) > self._most:
+        if len(self.states) > self._max_states:
             raise ValueError(
-                f"the model has more than {self._most:,} states, and is still growing. "
+                f"the model has more than {self._max_states:,} states, and is still growing. "
                 f"{_growth(self.states.labels)} Cap it in your function, or raise max_states."
             )
         if len(self._moves) % 32 == 0:
-            actions_each = len(self.owner) // len(self.states)
-            require_problem_fits(len(self.states), actions_each, self.rows, 0)
+            actions_per_state = len(self.owner) // len(self.states)
+            require_problem_fits(len(self.states), actions_per_state, self.rows, 0)
         self._tick(lambda: f"{len(self.states):,} states and {self.rows:,} transitions")
 
 
 def mistake(error: Exception, place: str, rule: str) -> ValueError:
     """For an error in the user's code, or else in what it gave, which `rule` describes."""
+    # A traceback of one frame means that the error arose in our loop, and not in their function.
     is_theirs = error.__traceback__ and error.__traceback__.tb_next
     cause = f"your function raised {type(error).__name__}" if is_theirs else rule
     return ValueError(f"{place}: {cause}: {error}")
@@ -145,10 +160,10 @@ def finite(given: list[Any], what: str, place: Callable[[int], str]) -> np.ndarr
     return numbers
 
 
-def _growth(labels: list[Any]) -> str:
+def _growth(labels: list[Label]) -> str:
     """Which part of the state has taken the most new values of late."""
 
-    def values(labels: list[Any]) -> dict[str, set[Any]]:
+    def values(labels: list[Label]) -> dict[str, set[Any]]:
         found = defaultdict(set)
         for label in labels:
             for name, value in (parts_of(label, "state") or {"the state": label}).items():
@@ -156,12 +171,10 @@ def _growth(labels: list[Any]) -> str:
                     found[name].add(value)
         return found
 
-    early, late = (
-        values(labels[: len(labels) // 2 : 1 + len(labels) // 10**5]),
-        values(labels[-5000:]),
-    )
+    stride = 1 + len(labels) // 10**5
+    early = values(labels[: len(labels) // 2 : stride])
+    late = values(labels[-5000:])
     name = max(late, key=lambda name: len(late[name] - early[name]) / len(late[name]))
-    newest = next(
-        filter(None, (parts_of(own, "state").get(name) for own in labels[::-1])), labels[-1]
-    )
+    newest_first = (parts_of(label, "state").get(name) for label in labels[::-1])
+    newest = next(filter(None, newest_first), labels[-1])
     return f"What grows is {name}, which has reached {newest!r:.80}."

@@ -25,12 +25,12 @@ class Naming(NamedTuple):
             wanted = {column_key(first)}
             if not wanted & set(found):
                 wanted = set(map(column_key, others)) - taken
-            places = [place for place, key in enumerate(found) if key in wanted]
-            if len({found[place] for place in places}) > 1:
-                both = " and ".join(repr(headers[place]) for place in places)
+            positions = [position for position, key in enumerate(found) if key in wanted]
+            if len({found[position] for position in positions}) > 1:
+                both = " and ".join(repr(headers[position]) for position in positions)
                 raise ValueError(f"the columns {both} could each be {name!r}.{self.advice}")
-            for place in places:
-                keys[place] = column_key(name)
+            for position in positions:
+                keys[position] = column_key(name)
         return keys
 
     def missing(self, headers: Sequence[str]) -> list[str]:

@@ -71,22 +71,24 @@ def parse_limits(
 
     A constraint is named after its column. Two on one column are NAME.min and NAME.max.
     """
-    whole = [text for text in (*hard, *per_step) if _LIMIT.fullmatch(text)]
-    found: dict[tuple[str, bool], list[float]] = {}
-    spelling: dict[str, str] = {}
-    for text in (*texts, *whole):
-        column, most, values = _parse(text)
-        known = found.setdefault((spelling.setdefault(column_key(column), column), most), [])
+    stated_in_options = [text for text in (*hard, *per_step) if _LIMIT.fullmatch(text)]
+    found: dict[tuple[str, bool], list[float]] = {}  # the thresholds, by (column, is_upper)
+    spellings: dict[str, str] = {}  # a column keeps the first of its spellings
+    for text in (*texts, *stated_in_options):
+        column, is_upper, values = _parse(text)
+        column = spellings.setdefault(column_key(column), column)
+        known = found.setdefault((column, is_upper), [])
         known += [value for value in dict.fromkeys(values) if value not in known]
 
-    def name_of(column: str, most: bool) -> str:
-        return f"{column}.{'max' if most else 'min'}" if (column, not most) in found else column
+    def name_of(column: str, is_upper: bool) -> str:
+        is_two_sided = (column, not is_upper) in found
+        return f"{column}.{'max' if is_upper else 'min'}" if is_two_sided else column
 
     constraints = {
-        name_of(column, most): (at_most if most else at_least)(column, values[0])
-        for (column, most), values in found.items()
+        name_of(column, is_upper): (at_most if is_upper else at_least)(column, values[0])
+        for (column, is_upper), values in found.items()
     }
-    several = {name_of(*at): values for at, values in found.items() if len(values) > 1}
+    several = {name_of(*key): values for key, values in found.items() if len(values) > 1}
     return Limits(constraints, several, hard, per_step, scales or {}, relative)
 
 
@@ -96,8 +98,8 @@ def _meant(text: str, known: Mapping[str, Constraint], option: str) -> list[str]
         return [text]
     column, signs = text, {1, -1}
     if _LIMIT.fullmatch(text):
-        column, most, _ = _parse(text)
-        signs = {-1 if most else 1}
+        column, is_upper, _ = _parse(text)
+        signs = {-1 if is_upper else 1}
     matches = [
         name
         for name, constraint in known.items()
@@ -110,6 +112,7 @@ def _meant(text: str, known: Mapping[str, Constraint], option: str) -> list[str]
 
 
 def _parse(text: str) -> tuple[str, bool, list[float]]:
+    """The column, whether the bound is an upper one, and the thresholds."""
     parts = _LIMIT.fullmatch(text)
     if not parts:
         raise ValueError(

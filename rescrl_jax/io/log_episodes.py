@@ -12,7 +12,7 @@ UNSEEN = -1  # as a next state
 _IN_ORDER = 0.8
 
 
-class Episodes(NamedTuple):
+class LoggedEpisodes(NamedTuple):
     """Each array is by row of the sheet."""
 
     next_state: np.ndarray  # from its column, or else from the episode's next row
@@ -22,21 +22,24 @@ class Episodes(NamedTuple):
     step: np.ndarray | None  # from 0 at its episode's start, if the log shows that
     closes: np.ndarray  # it only closes its episode, as it has no action or a terminal state
 
-    def without_closing_rows(self) -> "Episodes":
+    def without_closing_rows(self) -> "LoggedEpisodes":
         kept = (column if column is None else column[~self.closes] for column in self)
-        return Episodes(*kept)  # type: ignore[arg-type]
+        return LoggedEpisodes(*kept)  # type: ignore[arg-type]
 
 
 def read_episodes(
     sheet: Sheet, state: np.ndarray, next_state: np.ndarray | None, is_terminal: np.ndarray
-) -> Episodes:
+) -> LoggedEpisodes:
     """States are numbers, and `is_terminal` is by state."""
     is_end, is_cut = _flags(sheet)
     has_episodes = sheet.has("episode")
     episode = pd.factorize(sheet.labels("episode"))[0] if has_episodes else np.zeros_like(state)
     time = _times(sheet)
     is_sortable = time is not None and not pd.DataFrame({0: episode, 1: time}).duplicated().any()
-    order = np.lexsort((time, episode)) if is_sortable else np.argsort(episode, kind="stable")  # type: ignore[arg-type]
+    if time is not None and is_sortable:
+        order = np.lexsort((time, episode))
+    else:
+        order = np.argsort(episode, kind="stable")
 
     # For each row in that order but the last: whether the row after it is of the same episode.
     row, after = order[:-1], order[1:]
@@ -69,11 +72,14 @@ def read_episodes(
     if sheet.has("terminated") or sheet.has("done"):
         is_cut |= is_last & ~is_end & is_in_order
     steps = _steps(order, goes_on, time, is_in_order)
-    return Episodes(next_state, is_end, is_cut, is_last, steps, closes)
+    return LoggedEpisodes(next_state, is_end, is_cut, is_last, steps, closes)
 
 
 def _flags(sheet: Sheet) -> tuple[np.ndarray, np.ndarray]:
-    terminated, truncated, done = (_flag(sheet, n) for n in ("terminated", "truncated", "done"))
+    """By row, whether its episode terminates there, and whether it is truncated there."""
+    terminated, truncated, done = (
+        _flag(sheet, name) for name in ("terminated", "truncated", "done")
+    )
     # Gymnasium sets both where an episode truly ends at its time limit. But a `terminated` that
     # is set at every truncation is only `done` by another name.
     is_independent = (truncated & ~terminated).any()
@@ -98,8 +104,8 @@ def _times(sheet: Sheet) -> np.ndarray | None:
     if not sheet.has("step"):
         return None
     times = sheet.numbers("step")
-    if (is_part := times != np.round(times)).any():
-        row = int(is_part.argmax())
+    if (is_fraction := times != np.round(times)).any():
+        row = int(is_fraction.argmax())
         raise sheet.error(row, "step", f"{times[row]:g} is no step's number. Rename the column.")
     return times
 
@@ -124,14 +130,14 @@ def _steps(
 ) -> np.ndarray | None:
     if not is_in_order:
         return None if time is None else np.unique(time, return_inverse=True)[1]
-    place = np.arange(len(order))
-    first_place = np.maximum.accumulate(np.where(np.append(False, goes_on), 0, place))
-    steps = np.empty_like(place)
-    steps[order] = place - first_place
+    position = np.arange(len(order))
+    episode_start = np.maximum.accumulate(np.where(np.append(False, goes_on), 0, position))
+    steps = np.empty_like(position)
+    steps[order] = position - episode_start
     return steps
 
 
-def only_cut_off(episodes: Episodes, is_unlogged: np.ndarray) -> np.ndarray:
+def only_cut_off(episodes: LoggedEpisodes, is_unlogged: np.ndarray) -> np.ndarray:
     """Of the rows that lead to a state with no rows, those where the log merely stopped.
 
     With no flags, that takes most episodes to stop in ordinary states, and this one to stop as
@@ -139,7 +145,8 @@ def only_cut_off(episodes: Episodes, is_unlogged: np.ndarray) -> np.ndarray:
     """
     if episodes.step is None or not is_unlogged.any():
         return is_unlogged & episodes.is_cut
-    is_final, step = episodes.is_last & ~episodes.is_end, episodes.step
+    step = episodes.step
+    is_final = episodes.is_last & ~episodes.is_end
     ordinary = step[is_final & ~is_unlogged]
     successor = np.where(is_unlogged, episodes.next_state, 0)
     entries = np.bincount(successor, weights=is_unlogged)[successor]

@@ -14,7 +14,7 @@ import scipy.sparse
 
 from rescrl_jax.host.graphs import reaching, strong_components
 from rescrl_jax.io.building import ModelFile, Reading
-from rescrl_jax.io.log_episodes import UNSEEN, Episodes, only_cut_off, read_episodes
+from rescrl_jax.io.log_episodes import UNSEEN, LoggedEpisodes, only_cut_off, read_episodes
 from rescrl_jax.io.log_pooling import step_that_differs
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.io.sheet import Sheet, sheet_of
@@ -62,11 +62,9 @@ class Log:
         episodes = read_episodes(whole, state, next_state, is_terminal)
         if (closes := episodes.closes).all():
             raise ValueError("every row is from a terminal state, or has no action")
-        sheet, state, episodes = (
-            whole.only(~closes),
-            state[~closes],
-            episodes.without_closing_rows(),
-        )
+        sheet = whole.only(~closes)
+        state = state[~closes]
+        episodes = episodes.without_closing_rows()
         action, actions = sheet.numbered("action")
         successor, is_end = _successors(sheet, reading, state, episodes, is_terminal)
 
@@ -85,10 +83,11 @@ class Log:
             pair=number[state[row]] * len(actions) + action[row],
             successor=number[successor[row]],
             chance=np.ones(len(row)),
-            states=(Values if isinstance(labels, Values) else list)(names[at] for at in kept),
+            states=(Values if isinstance(labels, Values) else list)(names[index] for index in kept),
             actions=sheet.values(actions, "action"),
         )
-        time, starts = episodes.step, None
+        time = episodes.step
+        starts = None
         if time is not None and len(first := state[(time == 0) & is_live[state]]):
             starts = np.bincount(number[first], minlength=len(kept))
         resting = whole.only(closes) if closes.any() else None
@@ -117,8 +116,10 @@ class Log:
             problem = "this row is from a terminal state or has no action, so it can earn nothing"
             remedy = "Put what it earns on the row that leads there"
             raise self._resting.error(int((earned != 0).argmax()), name, f"{problem}. {remedy}.")
-        counted, dropped = values[self._row], values[self._unfollowed]
-        if ((dropped < counted.min()) | (dropped > counted.max())).sum() > 1 + len(dropped) // 50:
+        counted = values[self._row]
+        dropped = values[self._unfollowed]
+        is_outlier = (dropped < counted.min()) | (dropped > counted.max())
+        if is_outlier.sum() > 1 + len(dropped) // 50:
             raise ValueError(
                 f"the last rows of its episodes have a {name!r} that no other row has, and no next "
                 "state. If they end their episodes, add a column `terminated`, or say "
@@ -140,7 +141,8 @@ class Log:
 
     def model(self, chosen: np.ndarray | bool = True) -> ModelFile:
         """Of these steps, among which each state that is no end must have one."""
-        counted, counts = self.is_known & chosen, self.counts(chosen)
+        counted = self.is_known & chosen
+        counts = self.counts(chosen)
         pair = self.steps.pair[counted]
         rows = dataclasses.replace(
             self.steps,
@@ -161,7 +163,8 @@ class Log:
         if self.time is None or self._reading.long_run or (self.time == 0).sum() < 2:
             return None
         known = self.is_known
-        pair, time, features = self.steps.pair[known], self.time[known], [values[known]]
+        pair, time = self.steps.pair[known], self.time[known]
+        features = [values[known]]
         if self._reading.horizon:
             visits = np.bincount(self.state, minlength=self.steps.shape[0])
             means = np.bincount(self.state, values, len(visits)) / np.maximum(visits, 1)
@@ -216,7 +219,7 @@ def _states(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     number = pd.factorize(np.array([_WHOLE_NUMBER.sub(r"\1", text) for text in every], object))[0]
     next_state = np.append(number[len(texts) :], UNSEEN)[next_state]
     distinct = every[np.unique(number, return_index=True)[1]]
-    return number[state], next_state if sheet.has("next_state") else None, distinct
+    return number[state], (next_state if sheet.has("next_state") else None), distinct
 
 
 def _terminal(sheet: Sheet, given: object, texts: np.ndarray, labels: Values) -> np.ndarray:
@@ -228,11 +231,16 @@ def _terminal(sheet: Sheet, given: object, texts: np.ndarray, labels: Values) ->
 
 
 def _successors(
-    sheet: Sheet, reading: Reading, state: np.ndarray, episodes: Episodes, is_terminal: np.ndarray
+    sheet: Sheet,
+    reading: Reading,
+    state: np.ndarray,
+    episodes: LoggedEpisodes,
+    is_terminal: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's next state, and by state whether it is an end. One more state is `ENDED`."""
     ended = len(is_terminal)
-    successor, is_flagged = episodes.next_state, episodes.is_end
+    successor = episodes.next_state
+    is_flagged = episodes.is_end
     has_rows = np.bincount(state, minlength=ended + 1) > 0
     is_end = np.append(is_terminal, False)
     is_seen = successor != UNSEEN
@@ -240,7 +248,8 @@ def _successors(
         is_flagged = is_flagged | (~is_seen & episodes.is_last & ~episodes.is_cut)
         is_end[successor[is_seen & ~has_rows[successor] & ~episodes.is_cut]] = True
     # Episodes that end only at the horizon or after it have run out of time.
-    horizon, step = reading.horizon, episodes.step
+    horizon = reading.horizon
+    step = episodes.step
     if horizon and step is not None and (step[is_flagged] >= horizon - 1).all():
         is_flagged = is_flagged & ~(is_seen & has_rows[successor])
 

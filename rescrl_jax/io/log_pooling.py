@@ -16,7 +16,8 @@ def step_that_differs(pair: np.ndarray, step: np.ndarray, values: np.ndarray) ->
     group = np.unique(pair, return_inverse=True)[1]
     counts = np.bincount(group)
     residual = values - (np.bincount(group, values) / counts)[group]
-    if not (largest := abs(residual).max()) > 1e-9 * abs(values).max():
+    largest = abs(residual).max()
+    if not largest > 1e-9 * abs(values).max():
         return None
     residual = residual / largest
     variance = (np.bincount(group, residual**2) / np.maximum(counts - 1, 1))[group]
@@ -27,6 +28,7 @@ def step_that_differs(pair: np.ndarray, step: np.ndarray, values: np.ndarray) ->
     before = np.bincount(step, variance).cumsum()[cuts - 1]
     # The steps after a cut have the same sum, and may give the tighter bound.
     variances = np.minimum(before, variance.sum() - before).clip(1e-12)
-    surprise = (variances + sums) * np.log1p(sums / variances) - sums
-    is_clear = surprise.max() > np.log(2 * len(cuts) / _FALSE_ALARMS)
-    return int(cuts[surprise.argmax()]) if is_clear else None
+    # Bennett's bound is 2·exp(−exponent) at each cut, and a union bound covers all the cuts.
+    exponent = (variances + sums) * np.log1p(sums / variances) - sums
+    is_clear = exponent.max() > np.log(2 * len(cuts) / _FALSE_ALARMS)
+    return int(cuts[exponent.argmax()]) if is_clear else None

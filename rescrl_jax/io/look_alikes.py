@@ -25,7 +25,7 @@ def likeness(label: str) -> str:
     return _LAST_FULL_STOP.sub("", text).replace("_", " ").strip() or label
 
 
-def plainly_whole(rows: pd.DataFrame) -> pd.Series:
+def plainly_intended(rows: pd.DataFrame) -> pd.Series:
     """By label, whether a model's rows show that it is no misspelling of its look-alikes.
 
     A slip takes rows from the label that was meant. So either it splits one set of chances, or it
@@ -35,7 +35,8 @@ def plainly_whole(rows: pd.DataFrame) -> pd.Series:
         rows: with a `label`, its `family` of look-alikes, the `place` at which it is used, the
             `chance`, and whether the label `is_vouched_for`.
     """
-    alone, together = rows.groupby(["label", "place"]), rows.groupby(["family", "place"])
+    alone = rows.groupby(["label", "place"])
+    together = rows.groupby(["family", "place"])
     is_shared = together["label"].transform("nunique") > 1
     sums_to_one = abs(together["chance"].transform("sum") - 1) <= checks.ROUNDING
     is_partial = abs(alone["chance"].transform("sum") - 1) > checks.ROUNDING

@@ -6,12 +6,16 @@ is repeated in an attribute.
 """
 
 import io
+from collections.abc import MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import h5py
 import numpy as np
 import xarray
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _COPY = "checked_value"
 
@@ -61,7 +65,7 @@ def _is_text(variable: xarray.Variable) -> bool:
     return all(isinstance(item, str) for item in variable.values.flat)
 
 
-def _fix_lengths(attributes: Any) -> None:
+def _fix_lengths(attributes: MutableMapping[str, object]) -> None:
     for name, value in list(attributes.items()):
         if isinstance(value, str):
             text = value.encode()
@@ -88,7 +92,7 @@ class _QuietFile(io.FileIO):
 
     _failure: OSError | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         rest = memoryview(data).cast("B")
         size = len(rest)
         try:

@@ -46,7 +46,7 @@ _DEFAULTS: dict[str, Any] = {"hard": False, "scale": 1.0, "per_step": False}
 
 
 def write_npz_problem(problem: CMDP, path: Path) -> None:
-    matrices, which = matrices_of(problem)
+    matrices, matrix_of_step = matrices_of(problem)
     matrix = scipy.sparse.vstack(matrices, "csr") if len(matrices) > 1 else matrices[0]
     parts = matrix.data, matrix.indices, matrix.indptr, matrix.shape
     arrays: dict[str, Any] = {
@@ -69,9 +69,12 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
         names = "reward", "action_mask", "counted"
         timed = [name for name in names if np.ndim(arrays.get(name, 0)) == 3]
         final = final_values(problem).T
-        arrays |= {"horizon": problem.horizon, "by_step": np.array([*timed, *changing], str)}
-        arrays |= {"final_reward": final[0], "final_utilities": final[1:]}
-        arrays |= {"transitions_of_step": which} if len(matrices) > 1 else {}
+        arrays["horizon"] = problem.horizon
+        arrays["by_step"] = np.array([*timed, *changing], str)
+        arrays["final_reward"] = final[0]
+        arrays["final_utilities"] = final[1:]
+        if len(matrices) > 1:
+            arrays["transitions_of_step"] = matrix_of_step
     for index, outcomes in outcomes_of(problem).items():
         arrays |= _outcome_arrays(outcomes, index)
     with atomically(path) as scratch:
@@ -109,7 +112,8 @@ def _note_arrays(notes: Notes) -> dict[str, Any]:
     for name in _LABELS:
         labels = getattr(notes, name)
         if isinstance(labels, Slots):
-            arrays["slots"], entry[name] = labels.table, encode_labels(labels.names)
+            arrays["slots"] = labels.table
+            entry[name] = encode_labels(labels.names)
         elif are_values(labels):
             entry[name] = encode_labels(labels)
     for name, limit in notes.at_risk.items():  # there is at most one
@@ -124,7 +128,7 @@ def _note_arrays(notes: Notes) -> dict[str, Any]:
 def _read_notes(arrays: dict[str, Any], shape: tuple[int, ...]) -> Notes:
     """Take out what version 4 adds, for a problem of so many (states, actions)."""
     entry = json.loads(arrays.pop("notes").item())
-    labels: dict[str, Any] = {n: decode_labels(entry[n]) for n in _LABELS if n in entry}
+    labels: dict[str, Any] = {name: decode_labels(entry[name]) for name in _LABELS if name in entry}
     tables = {name: arrays.pop(name, None) for name in ("logged", "may_start", "slots")}
     for name, table in tables.items():
         wanted, kinds = (shape[:1], "b") if name == "may_start" else (shape, "iu")
@@ -160,17 +164,21 @@ def _read_notes(arrays: dict[str, Any], shape: tuple[int, ...]) -> Notes:
     )
 
 
-def _with_outcomes(signal: Any, index: int | str, arrays: dict[str, Any]) -> Any:
+def _with_outcomes(
+    signal: np.ndarray | ByStep, index: int | str, arrays: dict[str, Any]
+) -> np.ndarray | ByStep | Listed:
     """The reward (0) or a constraint's signal, with what version 3 adds to it."""
     parts = [arrays.pop(f"outcomes_{index}_{part}", None) for part in _OUTCOMES]
     if parts[0] is None:
         return signal
-    own, shape = Outcomes(*parts), np.shape(getattr(signal, "values", signal))[-2:]
-    layout = own.values, own.successors, own.starts
-    scipy.sparse.csr_array(layout, (own.elsewhere.size, 2**31)).check_format(full_check=True)
-    if own.elsewhere.shape[1:] != shape or own.shares.shape != own.values.shape:
+    outcomes = Outcomes(*parts)
+    shape = np.shape(signal.values if isinstance(signal, ByStep) else signal)[-2:]
+    # The outcomes are laid out as a CSR matrix, so SciPy can check their indices.
+    layout = outcomes.values, outcomes.successors, outcomes.starts
+    scipy.sparse.csr_array(layout, (outcomes.elsewhere.size, 2**31)).check_format(full_check=True)
+    if outcomes.elsewhere.shape[1:] != shape or outcomes.shares.shape != outcomes.values.shape:
         raise ValueError("a signal's outcomes do not fit it")
-    return Listed(signal, own)
+    return Listed(signal, outcomes)
 
 
 def _utility(index: int) -> str:
@@ -186,10 +194,11 @@ def _criterion(arrays: dict[str, Any]) -> dict[str, Any]:
             name: arrays.pop(name).item() for name in ("horizon", "long_run") if name in arrays
         }
         if "transitions_of_step" in arrays:
-            which, stacked = arrays.pop("transitions_of_step"), arrays["transitions"]
-            pairs = stacked.shape[0] // (which.max() + 1)
-            each = {i: stacked[i * pairs : (i + 1) * pairs] for i in set(which)}
-            arrays["transitions"] = ByStep([each[i] for i in which])
+            matrix_of_step = arrays.pop("transitions_of_step")
+            stacked = arrays["transitions"]
+            pairs = stacked.shape[0] // (matrix_of_step.max() + 1)
+            matrices = {i: stacked[i * pairs : (i + 1) * pairs] for i in set(matrix_of_step)}
+            arrays["transitions"] = ByStep([matrices[i] for i in matrix_of_step])
     except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ValueError(f"its horizon, long_run or steps are malformed: {error}") from None
     return given | {"final_reward": arrays.pop("final_reward", None)}
@@ -211,7 +220,8 @@ def read_npz_model(path: Path, reading: Reading) -> ModelFile:
         raise ValueError(f"it has no array 'transitions', only {sorted(arrays)}")
     # In version 1 these names are free for signals.
     arguments = _criterion(arrays) if version > 1 else {}
-    arguments |= {"must_reach": arrays.pop("must_reach", None)} if version > 2 else {}
+    if version > 2:
+        arguments["must_reach"] = arrays.pop("must_reach", None)
     arguments |= {name: arrays.pop(name) for name in ("transitions", *_OPTIONAL) if name in arrays}
 
     if "constraints" in arrays:
@@ -254,13 +264,15 @@ def _saved_model(arguments: dict[str, Any], arrays: dict[str, Any], version: int
 
 
 def _read_constraints(arrays: dict[str, Any], version: int) -> dict[str, Constraint]:
-    stored, constraints = json.loads(str(arrays.pop("constraints"))), {}
+    stored = json.loads(str(arrays.pop("constraints")))
+    constraints = {}
     finals = arrays.pop("final_utilities", None) if version > 1 else None
     for i, (entry, signal) in enumerate(zip(stored, arrays.pop("utilities"), strict=True)):
         signal = arrays.pop(_utility(i), signal) if version > 1 else signal
         signal = _with_outcomes(signal, 1 + i, arrays) if version > 2 else signal
         entry["final"] = None if finals is None else finals[i]
-        name, sign = entry.pop("name"), _KINDS[entry.pop("kind")]
+        name = entry.pop("name")
+        sign = _KINDS[entry.pop("kind")]
         constraints[name] = Constraint(signal, sign=sign, **_DEFAULTS | entry)
     return constraints
 
@@ -294,6 +306,6 @@ def _holds_objects(archive: zipfile.ZipFile, name: str) -> bool:
     if not name.endswith(".npy"):
         return False
     with archive.open(name) as member:
-        is_first = npy.read_magic(member) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        is_version_1 = npy.read_magic(member) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
         return read_header(member)[2].hasobject

@@ -36,9 +36,9 @@ def decimal_mark(texts: Iterable[str]) -> tuple[str | None, str | None]:
 def parse_number(text: str, mark: str) -> float:
     """Read 1,234.5, $12, 5% or 1/3. Anything else is NaN."""
     if "/" in text:
-        above, _, below = (part.strip() for part in text.partition("/"))
-        is_fraction = above.isdecimal() and below.isdecimal() and float(below) > 0
-        return float(above) / float(below) if is_fraction else float("nan")
+        numerator, _, denominator = (part.strip() for part in text.partition("/"))
+        is_fraction = numerator.isdecimal() and denominator.isdecimal() and float(denominator) > 0
+        return float(numerator) / float(denominator) if is_fraction else float("nan")
     text = _bare(text)
     whole, point, rest = text.removesuffix("%").rstrip().partition(mark)
     if _GROUPED[_OTHER[mark]].fullmatch(whole):

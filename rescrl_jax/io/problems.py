@@ -1,11 +1,12 @@
 """Loading and saving problems."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from rescrl_jax.io.building import Asked, ModelFile, Reading, build_problem
 from rescrl_jax.io.csv_model import read_csv_model
@@ -27,16 +28,16 @@ def load_problem(
     *,
     discount: float | None = None,
     constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
-    start: Any = None,
-    terminal: Any = None,
+    start: object = None,
+    terminal: object = None,
     minimize: str | None = None,
     maximize: str | None = None,
     decimal: str | None = None,
     action_first: bool = False,
     horizon: int | None = None,
-    final_reward: Any = None,
+    final_reward: ArrayLike | Mapping[Any, float] | Callable[[Any], float] | None = None,
     long_run: bool = False,
-    must_reach: Any = None,
+    must_reach: object = None,
     query: str | None = None,
     constants: Mapping[str, Any] | str | None = None,
     soft: bool = False,
@@ -79,7 +80,7 @@ def save_problem(problem: CMDP, path: str | os.PathLike[str]) -> None:
     write_npz_problem(problem, Path(path))
 
 
-def read_model(source: Any, reading: Reading) -> ModelFile:
+def read_model(source: str | os.PathLike[str] | pd.DataFrame, reading: Reading) -> ModelFile:
     if reading.horizon is not None:
         reading = reading._replace(horizon=checks.whole(reading.horizon, "the horizon", least=1))
     source, reader = checked_source(source)
@@ -94,16 +95,20 @@ def read_model(source: Any, reading: Reading) -> ModelFile:
     return Log.read(source, reading).model() if reading.is_log else reader(source, reading)
 
 
-def checked_source(source: Any) -> tuple[Any, Any]:
+def checked_source(source: object) -> tuple[Path | pd.DataFrame, Callable[..., ModelFile]]:
     """A DataFrame or the Path of a file that is not too large, and its reader."""
     if isinstance(source, pd.DataFrame):
         return source, read_csv_model
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"give a file's path or a DataFrame, not a {type(source).__name__}")
-    suffix, size = (source := Path(source)).suffix.lower(), source.stat().st_size / 1e9
+    path = Path(source)
+    suffix = path.suffix.lower()
+    size = path.stat().st_size / 1e9
     if suffix in (".xlsx", ".xls", ".ods"):
         raise ValueError("save the sheet as a UTF-8 CSV first")
-    reader, most = _READERS[suffix := suffix if suffix in _READERS else ".csv"]
-    if size > most:
-        raise ValueError(f"it is {size:.2f} GB, and the limit for a {suffix} is {most:g} GB")
-    return source, reader
+    if suffix not in _READERS:
+        suffix = ".csv"
+    reader, max_size = _READERS[suffix]
+    if size > max_size:
+        raise ValueError(f"it is {size:.2f} GB, and the limit for a {suffix} is {max_size:g} GB")
+    return path, reader

@@ -5,7 +5,7 @@ Where such a state can be left again, each state gets one bit of memory for that
 """
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from rescrl_jax.model.memory import require_horizon_fits
 from rescrl_jax.model.steps import ByStep
 
 
-class Choices(NamedTuple):
+class CheckerModel(NamedTuple):
     """A model as a model checker holds it."""
 
     moves: scipy.sparse.csr_array  # (choice, state)
@@ -50,7 +50,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class _Product:
+class _MemoryProduct:
     """The model's states, each with what it remembers."""
 
     moves: scipy.sparse.csr_array
@@ -63,35 +63,38 @@ class _Product:
     def graph(self) -> scipy.sparse.csr_array:
         return Pairs(self.moves, self.owner).graph()
 
-    def remembering(self, name: str, entered: np.ndarray, at_start: bool) -> "_Product":
+    def remembering(self, name: str, entered: np.ndarray, at_start: bool) -> "_MemoryProduct":
         """With a bit that is set for good by moving to one of these states."""
-        count, moves = len(self.state), self.moves
+        count = len(self.state)
         before, after = (
-            graphs.with_columns(moves, np.arange(count) + count * is_set, 2 * count)
+            graphs.with_columns(self.moves, np.arange(count) + count * is_set, 2 * count)
             for is_set in (entered, 1)
         )
         bits = {key: np.tile(bit, 2) for key, bit in self.bits.items()}
-        return _Product(
-            scipy.sparse.vstack([before, after], "csr"),
-            np.append(self.owner, self.owner + count),
-            self.start + count * at_start,
-            np.tile(self.state, 2),
-            np.tile(self.choice, 2),
-            bits | {name: np.repeat([False, True], count)},
+        return _MemoryProduct(
+            moves=scipy.sparse.vstack([before, after], "csr"),
+            owner=np.append(self.owner, self.owner + count),
+            start=self.start + count * at_start,
+            state=np.tile(self.state, 2),
+            choice=np.tile(self.choice, 2),
+            bits=bits | {name: np.repeat([False, True], count)},
         ).within_reach()
 
-    def within_reach(self) -> "_Product":
+    def within_reach(self) -> "_MemoryProduct":
         live = graphs.reached(self.graph(), np.arange(len(self.state)) == self.start)
         kept = np.flatnonzero(live[self.owner])
         pairs = Pairs(self.moves, self.owner).within(live, kept)
         bits = {name: bit[live] for name, bit in self.bits.items()}
         start = int(live[: self.start].sum())
-        return _Product(pairs.moves, pairs.owner, start, self.state[live], self.choice[kept], bits)
+        return _MemoryProduct(
+            pairs.moves, pairs.owner, start, self.state[live], self.choice[kept], bits
+        )
 
 
-def model_for(model: Choices, objectives: list[Objective], soft: bool) -> ModelFile:
+def model_for(model: CheckerModel, objectives: list[Objective], soft: bool) -> ModelFile:
     """The first objective is optimised, and the others are bounded."""
-    goal, criterion = objectives[0], objectives[0].criterion
+    goal = objectives[0]
+    criterion = goal.criterion
     for other in objectives:
         if other.criterion != criterion:
             raise ValueError(
@@ -111,21 +114,20 @@ def model_for(model: Choices, objectives: list[Objective], soft: bool) -> ModelF
         arguments |= {"long_run": True} if criterion == "long_run" else {"horizon": steps}
         require_horizon_fits(steps, len(rows.states) * len(rows.actions))
 
-    def table(by_choice: Any) -> np.ndarray:
+    def table(by_choice: np.ndarray) -> np.ndarray:
         return np.bincount(pair, by_choice, np.prod(rows.shape)).reshape(rows.shape)
 
     signals: dict[str, Any] = {}
     earned: Any
     for objective, is_decided in zip(objectives, decided, strict=True):
         earned = table(_earned(product, objective) * ~is_decided[product.owner])
-        at_once = _at_once(model, objective)
-        if criterion == "horizon" and (at_once or objective.steps != steps):
-            later = [earned] * (objective.steps or 0) + [0 * earned] * (
-                steps - (objective.steps or 0)
-            )
-            earned = ByStep([later[0] + at_once, *later[1:]])
-        elif at_once:
-            earned[product.start] += at_once
+        initial_value = _initial_value(model, objective)
+        if criterion == "horizon" and (initial_value or objective.steps != steps):
+            earning_steps = objective.steps or 0
+            by_step = [earned] * earning_steps + [0 * earned] * (steps - earning_steps)
+            earned = ByStep([by_step[0] + initial_value, *by_step[1:]])
+        elif initial_value:
+            earned[product.start] += initial_value
         signals[objective.text if objective.name in signals else objective.name] = earned
 
     def signal(name: str) -> Any:
@@ -134,56 +136,76 @@ def model_for(model: Choices, objectives: list[Objective], soft: bool) -> ModelF
         return signals[name]
 
     limits = {
-        name: Constraint(signals[name], objective.threshold, objective.sign, not soft, 1.0, False)
+        name: Constraint(
+            signals[name],
+            objective.threshold,
+            objective.sign,
+            hard=not soft,
+            scale=1.0,
+            per_step=False,
+        )
         for name, objective in list(zip(signals, objectives, strict=True))[1:]
     }
     return ModelFile(arguments, list(signals), signal, limits, goal=(goal.name, goal.sign))
 
 
-def _at_once(model: Choices, objective: Objective) -> float:
+def _initial_value(model: CheckerModel, objective: Objective) -> float:
     """What a probability is before any move."""
-    return (
-        0.0
-        if objective.target is None
-        else float(objective.target[model.start] != objective.is_always)
-    )
+    if objective.target is None:
+        return 0.0
+    return float(objective.target[model.start] != objective.is_always)
 
 
-def _earned(product: _Product, objective: Objective) -> np.ndarray:
+def _earned(product: _MemoryProduct, objective: Objective) -> np.ndarray:
     """By choice, while the formula is not decided."""
     if objective.target is None:
         return objective.earned[product.choice]
     return product.moves @ objective.target[product.state] * (-1 if objective.is_always else 1)
 
 
-def _product(model: Choices, objectives: list[Objective]) -> tuple[_Product, list[np.ndarray]]:
-    """And for each formula, the states in which it has been decided."""
+def _product(
+    model: CheckerModel, objectives: list[Objective]
+) -> tuple[_MemoryProduct, list[np.ndarray]]:
+    """The model with the memory that it needs, and by formula the states where it is decided."""
     count = model.moves.shape[1]
-    sets = [
+    decided_sets = [
         np.zeros(count, bool) if objective.decided is None else objective.decided
         for objective in objectives
     ]
     # Nothing more matters once all are decided.
-    over = np.all(sets, axis=0)[model.owner]
-    moves = graphs.scaled(model.moves, ~over) + graphs.one_in_each_row(model.owner, count, over)
+    is_over = np.all(decided_sets, axis=0)[model.owner]
+    self_loops = graphs.one_in_each_row(model.owner, count, is_over)
+    moves = graphs.scaled(model.moves, ~is_over) + self_loops
     moves.eliminate_zeros()
-    numbers = np.arange(count), np.arange(len(model.owner))
-    product = _Product(moves, model.owner, model.start, *numbers, {}).within_reach()
-    for number, states in enumerate(sets):
+    product = _MemoryProduct(
+        moves,
+        model.owner,
+        model.start,
+        state=np.arange(count),
+        choice=np.arange(len(model.owner)),
+        bits={},
+    ).within_reach()
+    for number, states in enumerate(decided_sets):
         inside = states[product.state]
-        if (product.moves @ ~inside)[inside[product.owner]].any():
-            product = product.remembering(f"decided_{number}", inside, inside[product.start])
+        can_be_left = (product.moves @ ~inside)[inside[product.owner]].any()
+        if can_be_left:
+            product = product.remembering(
+                f"decided_{number}", inside, at_start=inside[product.start]
+            )
     # An episode earns a constant in its first step, so that must not come round again.
     if objectives[0].criterion == "episodic" and any(
-        _at_once(model, objective) for objective in objectives
+        _initial_value(model, objective) for objective in objectives
     ):
-        product = product.remembering("begun", np.ones(len(product.state), bool), False)
+        product = product.remembering("begun", np.ones(len(product.state), bool), at_start=False)
     return product, [
-        product.bits.get(f"decided_{k}", states[product.state]) for k, states in enumerate(sets)
+        product.bits.get(f"decided_{k}", states[product.state])
+        for k, states in enumerate(decided_sets)
     ]
 
 
-def _ends(product: _Product, objectives: list[Objective], decided: list[np.ndarray]) -> np.ndarray:
+def _ends(
+    product: _MemoryProduct, objectives: list[Objective], decided: list[np.ndarray]
+) -> np.ndarray:
     """Where a policy may stay for ever. A reward until a target is infinite on a miss."""
     ends = np.ones(len(product.state), bool)
     for objective, is_decided in zip(objectives, decided, strict=True):
@@ -198,10 +220,10 @@ def _ends(product: _Product, objectives: list[Objective], decided: list[np.ndarr
     return ends
 
 
-def _labels(model: Choices, product: _Product) -> LazyValues:
+def _labels(model: CheckerModel, product: _MemoryProduct) -> LazyValues:
     variables, state, bits = model.variables, product.state, product.bits
 
-    def make() -> Any:
+    def make() -> Iterator[tuple]:
         parts = {
             name.lstrip("_"): np.array(column)[state] for name, column in variables().items()
         } | bits

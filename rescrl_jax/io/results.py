@@ -30,7 +30,7 @@ def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> Non
     for name in {"state", "action"} & stored.coords.keys():
         labels = stored[name].values.ravel().tolist()
         if stored[name].dtype == object:  # whole numbers stay so, and other values become text
-            plain = labels if all(type(own) is int for own in labels) else as_texts(labels)
+            plain = labels if all(type(label) is int for label in labels) else as_texts(labels)
             stored = stored.assign_coords(
                 {name: (stored[name].dims, np.reshape(plain, stored[name].shape))}
             )
@@ -59,23 +59,24 @@ def run_axes(results: "xarray.Dataset") -> list[str]:
 
 
 def run_columns(results: "xarray.Dataset") -> list[str]:
-    """Those, each followed by the settings of its table if it is one."""
+    """The `run_axes`, each followed by the settings of its table if it is one."""
 
     def settings(axis: str) -> list[str]:
-        along = (str(name) for name, own in results.coords.items() if own.dims == (axis,))
+        along = (str(name) for name, coord in results.coords.items() if coord.dims == (axis,))
         return [name for name in along if name not in (axis, "method")]
 
     return [name for axis in run_axes(results) for name in (axis, *settings(axis))]
 
 
 def _inner(results: "xarray.Dataset") -> set[str]:
-    """In a discounted sweep, the last two can be fields of a user's algorithm."""
+    """The dimensions within a run. In a discounted sweep, `time` and `draw` may be a user's."""
     return _INNER | ({"time", "draw"} if "criterion" in results.attrs else set())
 
 
 def summary(results: "xarray.Dataset") -> pd.DataFrame:
     """A row for each run. A variable by constraint gives columns such as `multiplier.NAME`."""
-    axes, columns = run_axes(results), {}
+    axes = run_axes(results)
+    columns = {}
     for name, variable in results.data_vars.items():
         if _inner(results) & set(variable.dims):
             continue
@@ -88,8 +89,8 @@ def summary(results: "xarray.Dataset") -> pd.DataFrame:
         return pd.DataFrame(columns)
     index = pd.MultiIndex.from_product([results[axis].values for axis in axes], names=axes)
     rows = pd.DataFrame(columns, index).reset_index()
-    for place, name in enumerate(run_columns(results)):
+    for position, name in enumerate(run_columns(results)):
         if name not in axes:
             along = index.get_level_values(results[name].dims[0])
-            rows.insert(place, name, results[name].to_series()[along].to_numpy())
+            rows.insert(position, name, results[name].to_series()[along].to_numpy())
     return rows

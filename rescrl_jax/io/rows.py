@@ -12,12 +12,13 @@ from rescrl_jax.model.labels import Slots
 from rescrl_jax.model.memory import require_problem_fits
 from rescrl_jax.model.outcomes import listed
 
-Table = Callable[[Callable[[Any], Any]], Any]
+_Selection = np.ndarray | slice  # of rows
+Table = Callable[[Callable[[_Selection], Any]], Any]
 # A table by (state, action) gives way to slots if it is this large, and they are this much smaller.
 _LARGE, _SAVING = 250_000, 4
 
 
-def _for_all_steps(make: Callable[[Any], Any]) -> Any:
+def _for_all_steps(make: Callable[[_Selection], Any]) -> Any:
     return make(slice(None))
 
 
@@ -44,7 +45,8 @@ class Rows:
         pairs, pair_of_row = np.unique(self.pair, return_inverse=True)
         state, action = np.divmod(pairs, actions)
         slot = np.arange(len(pairs)) - np.searchsorted(state, state)
-        if actions < _SAVING * (width := int(slot.max()) + 1):
+        width = int(slot.max()) + 1
+        if actions < _SAVING * width:
             return self
         table = np.full((states, width), -1, np.int32)
         table[:, 0] = 0  # a state with no rows rests by the first action, as it does without slots
@@ -61,20 +63,31 @@ class Rows:
 
     def signal(self, values: np.ndarray) -> Any:
         """From what each row earns."""
-        columns = self.pair, self.successor, self.chance, values
-        return self.table(lambda rows: listed(*(own[rows] for own in columns), self.shape))  # type: ignore[call-arg]
 
-    def _resting(self, rows: Any) -> np.ndarray:
+        def of_rows(rows: _Selection) -> Any:
+            return listed(
+                self.pair[rows], self.successor[rows], self.chance[rows], values[rows], self.shape
+            )
+
+        return self.table(of_rows)
+
+    def _resting(self, rows: _Selection) -> np.ndarray:
+        """The states that have none of these rows."""
         states, actions = self.shape
         return np.flatnonzero(np.bincount(self.pair[rows] // actions, minlength=states) == 0)
 
-    def _moves(self, rows: Any) -> scipy.sparse.csr_array:
-        rest, (states, actions) = self._resting(rows), self.shape
-        where = np.append(self.pair[rows], rest * actions), np.append(self.successor[rows], rest)
-        weights = np.append(self.chance[rows], np.ones(len(rest)))
-        return scipy.sparse.csr_array((weights, where), shape=(states * actions, states))
+    def _moves(self, rows: _Selection) -> scipy.sparse.csr_array:
+        states, actions = self.shape
+        resting = self._resting(rows)
+        pair = np.append(self.pair[rows], resting * actions)
+        successor = np.append(self.successor[rows], resting)
+        weights = np.append(self.chance[rows], np.ones(len(resting)))
+        return scipy.sparse.csr_array(
+            (weights, (pair, successor)), shape=(states * actions, states)
+        )
 
-    def _mask(self, rows: Any) -> np.ndarray:
+    def _mask(self, rows: _Selection) -> np.ndarray:
         mask = np.zeros(self.shape, bool)
-        mask.ravel()[self.pair[rows]] = mask[self._resting(rows), 0] = True
+        mask.ravel()[self.pair[rows]] = True
+        mask[self._resting(rows), 0] = True
         return mask

@@ -7,7 +7,7 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ _MEMORY_PER_BYTE = 25
 _FLAGS = {"true": 1.0, "false": 0.0}
 
 # From rows with a `label` and its `family` of look-alikes, whether each label is meant as typed.
-Judge = Callable[[pd.DataFrame], pd.Series]
+SpellingTest = Callable[[pd.DataFrame], pd.Series]
 
 
 def _is_on_several_rows(rows: pd.DataFrame) -> pd.Series:
@@ -76,7 +76,9 @@ class Sheet:
             found = re.search(r"fields in line (\d+)", str(error))
             cause = f"line {found[1]} has more cells than the header" if found else str(error)
             raise ValueError(f"{cause.strip()}. Check its quotes and delimiters.") from None
-        self._first_line, self._raw, self._header = above + 1, cells, f"line {above + 1}"
+        self._raw = cells
+        self._first_line = above + 1
+        self._header = f"line {above + 1}"
         columns = [_factorize(cells[number]) for number in cells]
         filled = [(labels != "")[codes] for codes, labels in columns]
         self._rows = np.flatnonzero(np.any(filled, axis=0))
@@ -97,7 +99,8 @@ class Sheet:
         part._columns = [(codes[is_kept], labels) for codes, labels in self._columns]
         return part
 
-    def line(self, row: int) -> Any:
+    def line(self, row: int) -> object:
+        """Where the user finds this row. A quoted cell above it may span several lines."""
         before = self._raw.iloc[: self._rows[row]]
         breaks = sum("".join(before[number]).count("\n") for number in before)
         return int(self._first_line + self._rows[row] + breaks)
@@ -112,11 +115,11 @@ class Sheet:
             raise self.error(int(empty.argmax()), name, "the cell is empty")
         return labels[codes]
 
-    def texts_of(self, given: Any) -> list[str]:
+    def texts_of(self, given: object) -> list[str]:
         """The user's labels, as `labels` gives them."""
         return label_texts(given)
 
-    def values(self, labels: Any, *names: str) -> Any:
+    def values(self, labels: Iterable[str], *names: str) -> Any:
         """What these labels of these columns stand for."""
         return list(labels)
 
@@ -129,12 +132,12 @@ class Sheet:
         return [header for header, key in named if header and key not in known]
 
     def numbered(
-        self, name: str, is_whole: Judge = _is_on_several_rows
+        self, name: str, is_intended: SpellingTest = _is_on_several_rows
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's number, and the labels in the order of their first rows.
 
         A slip in typing a label makes a new one, which takes that row from the one meant. So a
-        label that looks like another is refused, unless it `is_whole`.
+        label that looks like another is refused, unless it `is_intended`.
         """
         codes, labels = pd.factorize(self.labels(name))
         families = families_of(labels)
@@ -142,12 +145,13 @@ class Sheet:
         if not has_look_alike.any():
             return codes, labels
         rows = pd.DataFrame({"label": codes, "family": families[codes]})[has_look_alike[codes]]
-        verdicts = is_whole(rows)
+        verdicts = is_intended(rows)
         if verdicts.all():
             return codes, labels
         slip = rows["label"].value_counts()[verdicts.index[~verdicts]].idxmin()
         others = rows[(rows["family"] == families[slip]) & (rows["label"] != slip)]
-        row, other = int((codes == slip).argmax()), int(others.index[0])
+        row = int((codes == slip).argmax())
+        other = int(others.index[0])
         raise self.error(
             row,
             name,
@@ -180,7 +184,9 @@ class Sheet:
         if not np.isfinite(values).all():
             row = int(np.isfinite(values).argmin())
             text = texts[codes[row]]
-            hint = f" (the file's decimal mark is {mark!r})" * bool(re.search(r"\d[.,]\d", text))
+            hint = ""
+            if re.search(r"\d[.,]\d", text):
+                hint = f" (the file's decimal mark is {mark!r})"
             if name != "probability" and re.fullmatch(r"[-+−]?(inf|infinity|∞)", text.lower()):
                 hint = ". To rule an action out in a state, leave out its rows."
             problem = (
@@ -225,11 +231,14 @@ class _Frame(Sheet):
     unit = "row"
 
     def __init__(self, frame: pd.DataFrame, naming: Naming, decimal: str | None) -> None:
-        self._index, levels = frame.index, [name for name in frame.index.names if name is not None]
+        self._index = frame.index
+        levels = [name for name in frame.index.names if name is not None]
         self._frame = frame.reset_index([name for name in levels if name not in frame.columns])
         self.headers = list(map(clean_label, self._frame.columns))
         self._keys = naming.keys_of(self.headers)
-        self._decimal, self._delimiter, self._header = decimal, ",", "the frame"
+        self._decimal = decimal
+        self._delimiter = ","
+        self._header = "the frame"
         if missing := naming.missing(self.headers):
             raise ValueError(
                 f"{checks.unknown('column', missing[0], self.headers)}.{naming.advice}"
@@ -249,15 +258,17 @@ class _Frame(Sheet):
         part._columns = _Columns(part._frame)  # type: ignore[assignment]
         return part
 
-    def line(self, row: int) -> Any:
+    def line(self, row: int) -> object:
         return self._index[row]
 
-    def texts_of(self, given: Any) -> list[str]:
+    def texts_of(self, given: object) -> list[str]:
         return [_text(label) for label in several(given)]
 
-    def values(self, labels: Any, *names: str) -> Any:
+    def values(self, labels: Iterable[str], *names: str) -> Any:
         columns = (self._frame.iloc[:, self._position(name)] for name in reversed(names))
-        known = {_text(x): x for column in columns for x in column.drop_duplicates().tolist()}
+        known = {
+            _text(value): value for column in columns for value in column.drop_duplicates().tolist()
+        }
         return Values(known[text] if not isinstance(known[text], str) else text for text in labels)
 
     def numbers(self, name: str, empty: float = np.nan) -> np.ndarray:
@@ -280,12 +291,15 @@ class _Columns(dict):
     def __missing__(self, position: int) -> tuple[np.ndarray, np.ndarray]:
         column = self._frame.iloc[:, position]
         # The values come from pandas, since NumPy would turn dates and durations into integers.
-        codes, values = pd.factorize(column.to_numpy())[0], column.dropna().drop_duplicates()
-        texts = [*map(_text, values.tolist()), *[""] * bool((codes < 0).any())]
+        values = column.dropna().drop_duplicates()
+        codes = pd.factorize(column.to_numpy())[0]
+        texts = list(map(_text, values.tolist()))
+        if (codes < 0).any():  # a missing value has the code −1, which indexes the last text
+            texts.append("")
         return self.setdefault(position, (codes, np.array(texts, object)))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """A column of whole numbers becomes floats as soon as it has a gap, so 3.0 is 3."""
     if isinstance(value, np.datetime64):
         return str(pd.Timestamp(value))

@@ -48,7 +48,7 @@ def decode_labels(encoded: list[Json]) -> Values:
     return Values(map(_decode, encoded))
 
 
-def _encode(label: Any) -> Json:
+def _encode(label: object) -> Json:
     """JSON's own values stand for themselves. Any other is a list that begins with its kind."""
     if label is None or isinstance(label, bool | np.bool_):
         return None if label is None else bool(label)

@@ -47,7 +47,8 @@ def _require_finite_bounds(operator: "Formula") -> None:
 
     if not isinstance(operator, logic.OperatorFormula):
         raise _unsupported(operator)
-    path, bounds = operator.subformula, [operator.threshold_expr] if operator.has_bound else []
+    path = operator.subformula
+    bounds = [operator.threshold_expr] if operator.has_bound else []
     if path.is_bounded_until_formula and not (path.is_multi_dimensional or path.has_lower_bound):
         bounds.append(path.upper_bound_expression)
     for bound in bounds:
@@ -84,7 +85,8 @@ class _Reader:
             sign = 1 if operator.comparison_type.name == "GEQ" else -1
             return sign, operator.threshold_expr.evaluate_as_double()
         if operator.has_optimality_type:
-            return 1 if operator.optimality_type.name == "MAXIMIZE" else -1, None
+            sign = 1 if operator.optimality_type.name == "MAXIMIZE" else -1
+            return sign, None
         if len(self._owner) > self._model.nr_states:
             raise ValueError(f"{text} must say min or max, since the model has choices")
         return 1, None
@@ -92,8 +94,10 @@ class _Reader:
     def _probability(self, operator: "OperatorFormula", tree: Tree) -> Objective:
         from stormpy import logic
 
-        path, tree = operator.subformula, tree["exp"]
-        steps, is_always = None, False
+        path = operator.subformula
+        tree = tree["exp"]
+        steps = None
+        is_always = False
         if path.is_bounded_until_formula:
             if path.is_multi_dimensional or "step-bounds" not in tree:
                 raise _unsupported(operator)
@@ -129,7 +133,8 @@ class _Reader:
         if not tree["accumulate"]:
             raise ValueError(f'{as_typed(operator)} must accumulate "steps", "exit" or both')
         structure = self._structure(operator.reward_name)
-        name, earned = structure or "reward", self._earned(structure, tree["accumulate"])
+        name = structure or "reward"
+        earned = self._earned(structure, tree["accumulate"])
         limits = tree.keys() - {"op", "exp", "accumulate"}
         if isinstance(path, logic.LongRunAverageRewardFormula):
             return Objective(name, "long_run", earned=earned)
@@ -169,7 +174,8 @@ class _Reader:
 
     def _earned(self, structure: str, accumulate: list[str]) -> np.ndarray:
         """By choice. A state's reward is earned on its "exit", and an action's by "steps"."""
-        rewards, earned = self._model.reward_models[structure], np.zeros(len(self._owner))
+        rewards = self._model.reward_models[structure]
+        earned = np.zeros(len(self._owner))
         if "exit" in accumulate and rewards.has_state_rewards:
             earned += np.array(rewards.state_rewards)[self._owner]
         if "steps" in accumulate and rewards.has_state_action_rewards:

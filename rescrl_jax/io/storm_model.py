@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.io.building import ModelFile, Reading
-from rescrl_jax.io.queries import Choices, model_for
+from rescrl_jax.io.queries import CheckerModel, model_for
 from rescrl_jax.io.storm_formulas import read_objectives
 from rescrl_jax.io.storm_parsing import BOUNDED_ALWAYS, Parsed, parse
 from rescrl_jax.io.text import read_text
@@ -27,19 +27,21 @@ _STRAY = "out_of_bounds"
 def read_storm_model(path: Path, reading: Reading) -> ModelFile:
     with _storm(), tempfile.TemporaryDirectory() as folder:
         # Storm reads a copy, since its parsers refuse a byte order mark.
-        text, scratch = read_text(path), Path(folder, f"model{path.suffix.lower()}")
+        text = read_text(path)
+        scratch = Path(folder, f"model{path.suffix.lower()}")
         parsed = parse(text, scratch, reading.query, reading.constants)
         is_explicit = scratch.suffix == ".drn"
         model = _read_drn(text, scratch) if is_explicit else _build(parsed)
         if model.model_type.name not in ("MDP", "DTMC"):
             raise ValueError(f"it is a {model.model_type.name}, but only MDPs and DTMCs are read")
-        if len(starts := list(model.initial_states)) != 1:
+        starts = list(model.initial_states)
+        if len(starts) != 1:
             raise ValueError(f"it has {len(starts):,} initial states, but must have one")
         if model.labeling.contains_label(_STRAY) and not model.labeling.get_states(_STRAY).empty():
             raise ValueError("an update takes a variable out of its range")
         moves, owner = _moves(model, Path(folder, "arrays"))
         variables = functools.partial(_variables, None if is_explicit else parsed, model.nr_states)
-        choices = Choices(moves, owner, starts[0], variables, *_actions(model, owner))
+        choices = CheckerModel(moves, owner, starts[0], variables, *_actions(model, owner))
         objectives = read_objectives(model, parsed, owner)
     return model_for(choices, objectives, reading.soft)
 
@@ -87,7 +89,7 @@ def _build(parsed: Parsed, with_variables: bool = False) -> "SparseModel":
 
 
 def _variables(parsed: Parsed | None, num_states: int) -> dict[str, Sequence[object]]:
-    """They can double the time of building, so it is done again if they are wanted."""
+    """Their values by state. These can double the time of building, so it is redone on demand."""
     numbered: dict[str, Sequence[object]] = {"number": range(num_states)}
     if parsed is None:
         return numbered
@@ -127,9 +129,15 @@ def _actions(model: "SparseModel", owner: np.ndarray) -> tuple[np.ndarray, list[
     label = np.zeros(len(owner), int)
     for number, name in enumerate(labels, 1):
         label[np.fromiter(model.choice_labeling.get_choices(name), int)] = number
-    order = np.argsort(key := owner * (1 + len(labels)) + label, kind="stable")
-    repeat = np.zeros(len(owner), int)
+    key = owner * (1 + len(labels)) + label
+    order = np.argsort(key, kind="stable")
+    repeat = np.zeros(len(owner), int)  # how many earlier choices of its state have its label
     repeat[order] = np.arange(len(owner)) - np.searchsorted(key[order], key[order])
-    kinds, action = np.unique(label * (width := repeat.max() + 1) + repeat, return_inverse=True)
-    names = [["[]", *labels][k // width] + f" {k % width + 1}" * bool(k % width) for k in kinds]
+    width = repeat.max() + 1
+    kinds, action = np.unique(label * width + repeat, return_inverse=True)
+    texts = ["[]", *labels]
+    names = []
+    for kind in kinds:
+        index, earlier = divmod(kind, width)
+        names.append(f"{texts[index]} {earlier + 1}" if earlier else texts[index])
     return action, names

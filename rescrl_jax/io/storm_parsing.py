@@ -71,7 +71,11 @@ def parse(
         raise ValueError(f"give a query, such as --query 'Pmax=? [F \"goal\"]' (or query=).{hint}")
     values = _constant_texts(constants)
     if scratch.suffix == ".jani" and _is_stored(query, text, named):
-        return Parsed(*_instantiated(program, named[query], values), False, False)
+        return Parsed(
+            *_instantiated(program, named[query], values),
+            has_bounded_always=False,
+            has_default_reward=False,
+        )
     return Parsed(
         *_instantiated(program, _parse_query(query, program, values), values),
         has_bounded_always=bool(_BOUNDED_G.search(query)),

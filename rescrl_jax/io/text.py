@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rescrl_jax.files import atomically
 
@@ -19,7 +19,7 @@ _STEERING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066
 
 
 @contextlib.contextmanager
-def naming(source: Any) -> Iterator[None]:
+def naming(source: object) -> Iterator[None]:
     """Put the file's name before any complaint."""
     try:
         yield

@@ -17,13 +17,16 @@ from rescrl_jax.promises.posterior import Judge
 from rescrl_jax.solving import solve
 
 MARGINS = 2  # by which the limits are tightened
-_ENOUGH, _AMPLE = 1.75, 3  # margins
-_ROUNDS, _HALVINGS = 2, 3  # of tightening, and of one that goes too far
-_PRUNINGS, _FEWER = 3, 4
-_BEYOND_A_MARGIN = 8  # draws
+_ENOUGH_ROOM = 1.75  # in margins
+_AMPLE_ROOM = 3  # more than this gives up reward for nothing
+_ROUNDS = 2  # of tightening
+_HALVINGS = 3  # of a tightening that goes too far
+_PRUNINGS = 3
+_ABOUT_AS_THIN = 4  # pairs with up to this many times the fewest steps are pruned together
+_BEYOND_A_MARGIN = 8  # draws in the tail, past the quantile that gives a margin
 
 
-class _Candidate(NamedTuple):
+class _JudgedPolicy(NamedTuple):
     problem: CMDP
     solution: Solution
     margins: np.ndarray  # (constraint,) by which its bounds are worse than its totals
@@ -38,14 +41,15 @@ def chosen_policy(
     A pair with few steps may look harmless, so that no tightening keeps a policy from it, and yet
     spoil its bound. So while there is too little room, the thinnest pairs are ruled out.
     """
-    asked, candidates = constraints_of(problem).bounds, []
+    asked = constraints_of(problem).bounds
+    candidates = []
 
-    def judged(problem: CMDP, solution: Solution) -> _Candidate:
+    def judged(problem: CMDP, solution: Solution) -> _JudgedPolicy:
         totals = constraints_of(problem).signs * solution.constraint_values
         bounds = judge.bounds(tables_of(solution), half, _BEYOND_A_MARGIN)
         margins = (totals - bounds).clip(1e-9 * abs(asked) + 1e-300, 1e300)
         room = (totals - asked + 2e-9 * abs(asked) + 2e-300) / margins
-        return _Candidate(problem, solution, margins, float(room.min()))
+        return _JudgedPolicy(problem, solution, margins, float(room.min()))
 
     solution = precisely(solve, problem)
     if solution.status == Status.INFEASIBLE:
@@ -53,28 +57,32 @@ def chosen_policy(
     for _ in range(1 + _PRUNINGS):
         tried = [judged(problem, solution)]
         for _ in range(_ROUNDS):  # a tighter aim gives another policy, with margins of its own
-            if (last := max(tried, key=_merit)).room >= _ENOUGH:
+            last = max(tried, key=_merit)
+            if last.room >= _ENOUGH_ROOM:
                 break
             tried += _tightenings(last, asked, judged)
             if max(tried, key=_merit) is last:
                 break
-        candidates.append(last := max(tried, key=_merit))
-        if last.room >= _ENOUGH or not (pruned := _pruned(problem, last.solution, counts)):
+        last = max(tried, key=_merit)
+        candidates.append(last)
+        if last.room >= _ENOUGH_ROOM or not (pruned := _pruned(problem, last.solution, counts)):
             break
         problem, solution = pruned
     best = max(candidates, key=_merit)
     return best.problem, best.solution
 
 
-def _merit(candidate: _Candidate) -> tuple[float, float]:
-    return min(candidate.room, _ENOUGH), float(candidate.solution.reward_value)
+def _merit(candidate: _JudgedPolicy) -> tuple[float, float]:
+    """Room counts first, until there is enough, and then the reward."""
+    return min(candidate.room, _ENOUGH_ROOM), float(candidate.solution.reward_value)
 
 
 def _tightenings(
-    last: _Candidate, asked: np.ndarray, judged: Callable[[CMDP, Solution], _Candidate]
-) -> Iterator[_Candidate]:
+    last: _JudgedPolicy, asked: np.ndarray, judged: Callable[[CMDP, Solution], _JudgedPolicy]
+) -> Iterator[_JudgedPolicy]:
     """Move the limits in by their margins. Bisect if that cannot be met, or is more than enough."""
-    problem, limits = last.problem, constraints_of(last.problem)
+    problem = last.problem
+    limits = constraints_of(problem)
     wanted = np.minimum(asked + MARGINS * last.margins, limits.signs * most_of(problem))
     change = (wanted - limits.bounds).clip(0)
     if (change <= last.margins / 100).all():
@@ -82,11 +90,13 @@ def _tightenings(
     share = 1.0
     for halving in range(1, _HALVINGS + 2):
         tighter = problem.replace(thresholds=as_given(problem, limits.bounds + share * change))
-        is_too_far = not (solution := precisely(solve, tighter)).is_optimal
+        solution = precisely(solve, tighter)
+        is_too_far = not solution.is_optimal
         if not is_too_far:
-            yield (candidate := judged(tighter, solution))
-            is_too_far = candidate.room > _AMPLE
-            if not is_too_far and (share == 1 or candidate.room >= _ENOUGH):
+            candidate = judged(tighter, solution)
+            yield candidate
+            is_too_far = candidate.room > _AMPLE_ROOM
+            if not is_too_far and (share == 1 or candidate.room >= _ENOUGH_ROOM):
                 return
         share += 0.5**halving * (-1 if is_too_far else 1)
 
@@ -100,9 +110,9 @@ def _pruned(problem: CMDP, last: Solution, counts: np.ndarray) -> tuple[CMDP, So
     is_thin = (counts > 0) & (2 * counts <= counts.max(axis=1, keepdims=True))
     if not (is_taken & is_thin).any():
         return None
-    fewest = _FEWER * counts[is_taken & is_thin].min()
+    cutoff = _ABOUT_AS_THIN * counts[is_taken & is_thin].min()
     available = True if problem.action_mask is None else problem.action_mask
-    pruned = with_mask(problem, available & ~(is_thin & (counts <= fewest)))
+    pruned = with_mask(problem, available & ~(is_thin & (counts <= cutoff)))
     try:
         solution = precisely(solve, pruned)
     except EndlessError:

@@ -24,9 +24,11 @@ def totals_in_models(
     `pair`, `successor` and `earned` are by step, `weights` by (model, step) and `initial` by
     (model, state). The models are set side by side as one chain, so one solve serves them all.
     """
-    (models, states), actions = initial.shape, problem.num_actions
+    models, states = initial.shape
+    actions = problem.num_actions
     offsets = np.arange(models)[:, None] * states
-    source, target = (offsets + pair // actions).ravel(), (offsets + successor).ravel()
+    source = (offsets + pair // actions).ravel()
+    target = (offsets + successor).ravel()
     group = (offsets * actions + pair).ravel()
     chance = weights.ravel() / np.bincount(group, weights.ravel())[group]
 
@@ -36,11 +38,12 @@ def totals_in_models(
     totals = np.zeros(models)
     for weight, table in tables:
         if problem.horizon:
-            here, flows = initial.ravel(), np.zeros(len(chance))
+            distribution = initial.ravel()
+            flows = np.zeros(len(chance))
             for step, rule in enumerate(table):
-                moving = here[source] * step_chances(rule)
+                moving = distribution[source] * step_chances(rule)
                 flows += float(problem.discount) ** step * moving
-                here = np.bincount(target, moving, len(here))
+                distribution = np.bincount(target, moving, len(distribution))
             totals += weight * (flows.reshape(models, -1) @ earned)
             continue
         chances = step_chances(table)
@@ -56,12 +59,15 @@ def _visits(
     problem: CMDP, source: np.ndarray, target: np.ndarray, chances: np.ndarray, initial: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """By state: as the criterion counts them, and the share of all time that an episode stays."""
-    size, models = len(initial), initial.sum()
+    size = len(initial)
+    models = initial.sum()  # as each model's start sums to 1
     ends = np.flatnonzero(np.bincount(source, chances, size) == 0)
     where = np.append(source, ends), np.append(target, ends)
     chain = scipy.sparse.csr_array((np.append(chances, np.ones(len(ends))), where), (size, size))
     chain.eliminate_zeros()
-    model, table = (chain, np.zeros((size, 1, 1)), initial / models, None), np.ones((size, 1))
+    # The chain as an MDP with one action, no reward and no mask.
+    model = chain, np.zeros((size, 1, 1)), initial / models, None
+    table = np.ones((size, 1))
     if problem.criterion == "discounted":
         return models * Discounted(*model, float(problem.discount)).visits_of(table), np.zeros(size)
     followed = LongRun(*model).follow(table)

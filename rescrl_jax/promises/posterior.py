@@ -2,7 +2,7 @@
 
 Each distinct step has a Gamma weight, as in the Bayesian bootstrap (Rubin 1981). That makes each
 pair's successors Dirichlet, and carries the noise of its signals too. For the bound on a limit,
-each pair gains half a step that counts against that limit, and never for it.
+each pair gains half a step (a prior pseudo-count) that counts against that limit, and never for it.
 """
 
 import math
@@ -23,7 +23,7 @@ from rescrl_jax.promises.flows import Tables, totals_in_models
 
 _PRIOR = 0.5  # steps
 _CONFIRMING = 5  # repeated steps, from which a signal that never varies is taken as known
-_AT_ONCE = 2**20  # numbers in the models that are evaluated together
+_BATCH_ENTRIES = 2**20  # numbers in the models that are evaluated together
 _LONG_SIGHTED = 1 - 1e-4  # a discount that ranks states as no discount does
 
 
@@ -51,9 +51,12 @@ class Posterior:
     def __init__(
         self, log: Log, problem: CMDP, earned: np.ndarray, worst: float, start_varies: bool
     ) -> None:
-        self._log, self._problem, self._worst = log, problem, worst
+        self._log = log
+        self._problem = problem
+        self._worst = worst
         self._starts = log.starts if start_varies else None
         columns = log.steps.pair, log.steps.successor, earned
+        # By step of the log, the number of the distinct step that it is.
         self._kind = pd.DataFrame(dict(enumerate(columns))).groupby([0, 1, 2]).ngroup().to_numpy()
         _, first, counts = np.unique(self._kind, return_index=True, return_counts=True)
         pair, successor, earned = (column[first] for column in columns)
@@ -64,28 +67,46 @@ class Posterior:
         steps = self._taken(tables, chosen)
         steps = steps.where(steps.successor != UNKNOWN)
         initial = np.asarray(self._problem.initial)[None]
-        return float(
-            totals_in_models(self._problem, tables, *steps[:3], steps.times[None], initial)[0]
+        totals = totals_in_models(
+            self._problem,
+            tables,
+            steps.pair,
+            steps.successor,
+            steps.earned,
+            steps.times[None],
+            initial,
         )
+        return float(totals[0])
 
     def draws(
         self, tables: Tables, chosen: np.ndarray, count: int, random: np.random.Generator
     ) -> np.ndarray:
         """The total in so many models that these steps, and the half steps, make plausible."""
-        worth = self._worth(tables)
-        has_steps = np.bincount(self._log.state, minlength=len(worth)) > 0
-        worst_state = int(np.where(has_steps, worth, np.inf).argmin())
+        values = self._state_values(tables)
+        has_steps = np.bincount(self._log.state, minlength=len(values)) > 0
+        worst_state = int(np.where(has_steps, values, np.inf).argmin())
         logged = self._taken(tables, chosen)
         successor = np.where(logged.successor == UNKNOWN, worst_state, logged.successor)
-        against = self._half_steps(np.flatnonzero(_taken_pairs(tables)), worth, worst_state)
+        against = self._half_steps(np.flatnonzero(_taken_pairs(tables)), values, worst_state)
         steps = Steps(*map(np.append, logged._replace(successor=successor), against))
 
-        totals, at_once = [], max(1, _AT_ONCE // (len(steps.pair) + tables[0][1].size))
-        for first in range(0, count, at_once):
-            models = min(at_once, count - first)
+        totals = []
+        batch_size = max(1, _BATCH_ENTRIES // (len(steps.pair) + tables[0][1].size))
+        for first in range(0, count, batch_size):
+            models = min(batch_size, count - first)
             weights = random.gamma(steps.times, size=(models, len(steps.times))).clip(1e-100)
-            initial = self._initial(worth, models, random)
-            totals.append(totals_in_models(self._problem, tables, *steps[:3], weights, initial))
+            initial = self._initial(values, models, random)
+            totals.append(
+                totals_in_models(
+                    self._problem,
+                    tables,
+                    steps.pair,
+                    steps.successor,
+                    steps.earned,
+                    weights,
+                    initial,
+                )
+            )
         return np.concatenate(totals)
 
     def _taken(self, tables: Tables, chosen: np.ndarray | bool) -> Steps:
@@ -93,19 +114,22 @@ class Posterior:
         steps = self._steps._replace(times=counts)
         return steps.where((counts > 0) & _taken_pairs(tables)[steps.pair])
 
-    def _initial(self, worth: np.ndarray, models: int, random: np.random.Generator) -> np.ndarray:
+    def _initial(self, values: np.ndarray, models: int, random: np.random.Generator) -> np.ndarray:
         if self._starts is None:
             return np.tile(self._problem.initial, (models, 1))
         counts = self._starts.astype(float)
-        counts[np.where(counts > 0, worth, np.inf).argmin()] += _PRIOR
+        counts[np.where(counts > 0, values, np.inf).argmin()] += _PRIOR
         weights = random.gamma(counts, size=(models, len(counts))).clip(1e-100 * (counts > 0))
         return weights / weights.sum(axis=1, keepdims=True)
 
-    def _worth(self, tables: Tables) -> np.ndarray:
+    def _state_values(self, tables: Tables) -> np.ndarray:
         """(state,) values in the whole log's counts, which serve only to rank the states."""
-        problem, steps = self._problem, self._steps.where(self._steps.successor != UNKNOWN)
+        problem = self._problem
+        steps = self._steps.where(self._steps.successor != UNKNOWN)
         states, actions = self._log.steps.shape
-        shares = [w * table.reshape(-1, states * actions).mean(axis=0) for w, table in tables]
+        shares = [
+            weight * table.reshape(-1, states * actions).mean(axis=0) for weight, table in tables
+        ]
         chance = np.sum(shares, axis=0)[steps.pair] * steps.times
         chance /= np.bincount(steps.pair, steps.times)[steps.pair]
         discount = min(float(problem.discount), 1 - 1 / (problem.horizon or np.inf), _LONG_SIGHTED)
@@ -116,23 +140,24 @@ class Posterior:
             system, np.bincount(state, chance * steps.earned, states)
         )
 
-    def _half_steps(self, pairs: np.ndarray, worth: np.ndarray, worst_state: int) -> Steps:
+    def _half_steps(self, pairs: np.ndarray, values: np.ndarray, worst_state: int) -> Steps:
         """Each goes to the worst successor that is seen from its state under any action.
 
         But a share goes to the worst of all states: that of the state's steps which went where no
         other did, which estimates the chance of a successor not yet seen (Good 1953).
         """
-        steps, (states, actions) = self._steps, self._log.steps.shape
+        steps = self._steps
+        states, actions = self._log.steps.shape
         pairs = pairs[np.isin(pairs, steps.pair)]  # an end has none
         successor = np.where(steps.successor == UNKNOWN, worst_state, steps.successor)
         where = steps.pair // actions, successor
         links = scipy.sparse.csr_array((steps.times, where), (states, states)).tocoo()
-        by_worth = np.argsort(-worth[links.col], kind="stable")
+        best_first = np.argsort(-values[links.col], kind="stable")
         worst_seen = np.zeros(states, int)
-        worst_seen[links.row[by_worth]] = links.col[by_worth]
+        worst_seen[links.row[best_first]] = links.col[best_first]  # the last write to a state wins
         state = pairs // actions
         novelty = np.bincount(links.row, links.data == 1)[state] / links.sum(axis=1)[state]
-        anywhere = np.where(worth[worst_seen] < worth[worst_state], worst_seen, worst_state)
+        anywhere = np.where(values[worst_seen] < values[worst_state], worst_seen, worst_state)
         halves = Steps(
             pair=np.tile(pairs, 2),
             successor=np.append(worst_seen[state], anywhere[state]),
@@ -146,7 +171,8 @@ class Posterior:
 
         That takes repeated steps with more than one value, or one rare event would pass for a rule.
         """
-        steps, size = self._steps, math.prod(self._log.steps.shape)
+        steps = self._steps
+        size = math.prod(self._log.steps.shape)
         highest = largest_by(steps.pair, steps.earned, size)
         repeats = pd.Series(np.bincount(steps.pair, steps.times, size) - 1).clip(lower=0)
         by_value = repeats.groupby(highest).sum()
@@ -167,9 +193,12 @@ class Judge:
         risk: float,
         random: np.random.Generator,
     ) -> None:
-        notes, self._risk, self._random = notes_of(problem), risk, random
+        self._risk = risk
+        self._random = random
         self._posteriors = []
-        signals = [(notes.goal, notes.sign), *((x.signal, x.sign) for x in limits.values())]
+        notes = notes_of(problem)
+        signals = [(notes.goal, notes.sign)]
+        signals += [(limit.signal, limit.sign) for limit in limits.values()]
         for name, sign in signals:
             earned = sign * log.signal(name)
             # An event that never occurs counts as 1, so that n tries bound its chance near 1/n.
@@ -180,8 +209,12 @@ class Judge:
         return np.array([posterior.estimate(tables, chosen) for posterior in self._posteriors])
 
     def bounds(self, tables: Tables, chosen: np.ndarray, draws_beyond: int) -> np.ndarray:
+        """Each limit's lower quantile, from enough draws that so many fall beyond it."""
         count = math.ceil(draws_beyond / self._risk)
-        draws = [x.draws(tables, chosen, count, self._random) for x in self._posteriors[1:]]
+        draws = [
+            posterior.draws(tables, chosen, count, self._random)
+            for posterior in self._posteriors[1:]
+        ]
         return np.quantile(draws, self._risk, axis=1, method="lower")
 
 

@@ -36,7 +36,7 @@ from rescrl_jax.solving import solve
 
 # The posterior's quantiles are exact only for long logs, so this share of the risk is spent.
 _RISK_SPENT = 2 / 3
-_BEYOND_A_BOUND = 40  # draws
+_BEYOND_A_BOUND = 40  # draws in the tail, past the quantile that gives a bound
 _MOST_DRAWS = 120_000
 
 
@@ -51,7 +51,8 @@ class Promise:
     logged_reward_value: float  # of the policy that made the log
 
     def __repr__(self) -> str:
-        limits, level = self.limits, f"at a confidence of {self.confidence:g}"
+        limits = self.limits
+        level = f"at a confidence of {self.confidence:g}"
         columns = ["asked", "logged", "aimed_at", "estimate", "bound"]
         steps = limits["per_step"].map({True: " a step", False: ""})
         names = limits.index + " " + limits["limit"] + steps
@@ -107,10 +108,11 @@ def promise(
     """
     limits = _hard_limits(constraints)
     risk = _risk_of_each(confidence, len(limits))
-    asked = Asked(discount, horizon, long_run, None, must_reach)
+    asked = Asked(discount, horizon, long_run, must_reach=must_reach)
     choose(discount, horizon, long_run)  # which checks them before the log is read
-    reading = Reading(terminal, decimal, horizon, long_run=long_run)
-    reading = reading._replace(columns=columns, drop_unlogged=drop_unlogged)
+    reading = Reading(
+        terminal, decimal, horizon, long_run=long_run, columns=columns, drop_unlogged=drop_unlogged
+    )
     generator = np.random.default_rng(checks.whole(seed, "seed"))
     with naming(log):
         steps = Log.read(checked_source(log)[0], reading)
@@ -120,16 +122,15 @@ def promise(
             for chosen in (True, first)
         )
         _require_ends(whole, problem)
-        judge = Judge(steps, whole, limits, start is None, risk, generator)
+        judge = Judge(steps, whole, limits, start_varies=start is None, risk=risk, random=generator)
 
     problem, solution = chosen_policy(problem, judge, first, steps.counts(first))
     if algorithm is not None:
         solution = precisely(functools.partial(solve, algorithm=algorithm), problem)
-    tables, logged = tables_of(solution), judge.estimates(_logged_policy(steps, whole))
-    estimates, bounds = (
-        judge.estimates(tables, second),
-        judge.bounds(tables, second, _BEYOND_A_BOUND),
-    )
+    tables = tables_of(solution)
+    logged = judge.estimates(_logged_policy(steps, whole))
+    estimates = judge.estimates(tables, second)
+    bounds = judge.bounds(tables, second, _BEYOND_A_BOUND)
     frame = _limits_table(whole, problem, logged[1:], estimates[1:], bounds)
     holds = bool(frame["holds"].all())
     return Promise(problem, solution, frame, holds, float(confidence), estimates[0], logged[0])
@@ -137,9 +138,11 @@ def promise(
 
 def _hard_limits(constraints: object) -> dict[str, Constraint]:
     given = read_constraints(constraints)
-    if not given or not all(isinstance(getattr(x, "signal", 0), str) for x in given.values()):
+    if not given or not all(
+        isinstance(getattr(limit, "signal", 0), str) for limit in given.values()
+    ):
         raise ValueError("a promise needs limits on columns of the log, such as 'damage<=3'")
-    return {name: dataclasses.replace(x, hard=True, scale=1.0) for name, x in given.items()}
+    return {name: dataclasses.replace(limit, hard=True, scale=1.0) for name, limit in given.items()}
 
 
 def _risk_of_each(confidence: float, limits: int) -> float:
@@ -163,7 +166,8 @@ def _halves(log: Log, random: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     turn[order] = np.arange(len(pair)) - np.searchsorted(pair[order], pair[order])
     first = turn % 2 == 1
     first &= log.counts(~first).ravel()[pair] > 0
-    second, is_lacking = ~first, log.counts(first).sum(axis=1)[log.state] == 0
+    second = ~first
+    is_lacking = log.counts(first).sum(axis=1)[log.state] == 0
     spare = order[(is_lacking & is_known)[order]]
     first[spare[np.unique(log.state[spare], return_index=True)[1]]] = True
     return first, second
