@@ -82,7 +82,8 @@ def read_entry(key: str) -> bytes | None:
         with (folder / key).open("rb") as file:
             if not _is_private(os.fstat(file.fileno())):
                 return None
-            preamble, content = file.read(len(_preamble("", b""))), file.read()
+            preamble = file.read(len(_preamble("", b"")))
+            content = file.read()
     except OSError:
         return None
     with contextlib.suppress(OSError):
@@ -106,7 +107,8 @@ def write_entry(key: str, content: bytes) -> None:
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     if (content := read_entry(key)) is None:
-        write_entry(key, content := make())
+        content = make()
+        write_entry(key, content)
     return content
 
 
@@ -121,13 +123,14 @@ def _evict(folder: Path) -> None:
 
 
 def _source_files() -> dict[str, tuple[int, int]]:
-    """The size and the time of each of the package's files."""
+    """The size and modification time of each of the package's files."""
     files = {}
     for folder, subfolders, names in os.walk(_PACKAGE):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(names):
             if name.endswith((".py", ".h")) and not name.startswith("."):
-                status = os.stat(path := os.path.join(folder, name))
+                path = os.path.join(folder, name)
+                status = os.stat(path)
                 files[path] = status.st_size, status.st_mtime_ns
     return files
 
@@ -136,7 +139,7 @@ _SOURCE_AT_IMPORT = _source_files()
 
 
 def source_digest() -> str | None:
-    """Of the package's code. None once that has changed on disk, as this process may run either."""
+    """A hash of the package's code. None once that changes on disk, as either may be loaded."""
     contents = hashlib.sha256()
     try:
         for path in _SOURCE_AT_IMPORT:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.switch import instead_of, is_tuned, kernel_setting
 
 # XLA cannot put into one function what needs its runtime: sort, scatter, LAPACK or a callback.
@@ -36,9 +37,10 @@ _LARGEST_REDUCTION = 1024
 
 def _fits_one_function(jaxpr: Jaxpr) -> bool:
     for equation in jaxpr.eqns:
-        name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
+        name = equation.primitive.name
+        sizes = (getattr(atom.aval, "size", 0) for atom in (*equation.invars, *equation.outvars))
         limit = _LARGEST_REDUCTION if name.startswith("reduce_") else _LARGEST_ARRAY
-        if name not in _SELF_CONTAINED or any(getattr(x.aval, "size", 0) > limit for x in atoms):
+        if name not in _SELF_CONTAINED or any(size > limit for size in sizes):
             return False
         if not all(map(_fits_one_function, jaxprs_in_params(equation.params))):
             return False
@@ -46,7 +48,7 @@ def _fits_one_function(jaxpr: Jaxpr) -> bool:
 
 
 @instead_of(lambda function, *args: function(*args))
-def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
+def as_one_function(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`function(*args)`, compiled into one piece of machine code if it can be. For the CPU only."""
     compiled = jax.jit(function)
     is_emulated = kernel_setting() == "generated"
@@ -57,7 +59,7 @@ def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
     # returns its arguments. The barriers stop XLA from seeing that those copies go unused, or that
     # an argument is a constant.
     @jax.jit
-    def one_function(*args: Any) -> Any:
+    def one_function(*args: PyTree) -> PyTree:
         return compiled(*args), lax.optimization_barrier(args)
 
     outputs = one_function(*lax.optimization_barrier(args))
@@ -69,7 +71,7 @@ def as_one_function(function: Callable[..., Any], *args: Any) -> Any:
 def computed_once(array: Array) -> Array:
     """`array`, computed once.
 
-    XLA copies cheap arithmetic into whatever reads its result, to save storing it. A policy's
+    XLA fuses cheap arithmetic into each consumer of its result, to save storing it. A policy's
     projection is then done again for every entry of Pπ, and a barrier alone does not stop that.
     XLA does store the result of a division, so this divides by ones that it cannot see are ones.
     """

@@ -2,21 +2,21 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.switch import instead_of, kernel_setting
 
 # Longer sums are not written out term by term, which would take too long to compile.
 UNROLL_LIMIT = 32
 
 
-def count_lanes(tree: Any) -> int:
+def count_lanes(tree: PyTree) -> int:
     return max(int(leaf.shape[-1]) for leaf in jax.tree.leaves(tree))
 
 
@@ -25,7 +25,7 @@ def widen(array: Array, lanes: int) -> Array:
     return jnp.broadcast_to(array, (*array.shape[:-1], lanes))
 
 
-def lanewise(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def lanewise(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Turn a kernel over lanes into a function of one run, which `vmap` maps onto the lanes.
 
     Every array that the kernel takes or gives has a last axis of lanes. A plain call has one lane.
@@ -34,12 +34,12 @@ def lanewise(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @custom_vmap
-    def over_lanes(*args: Any) -> Any:
+    def over_lanes(*args: PyTree) -> PyTree:
         lanes = count_lanes(args)
         return jax.tree.map(lambda out: widen(out, lanes), kernel(*args))
 
     @over_lanes.def_vmap
-    def add_lanes(size: int, batched: Any, *args: Any) -> Any:
+    def add_lanes(size: int, batched: Sequence[PyTree], *args: PyTree) -> PyTree:
         lanes = count_lanes(args)
 
         def merge(array: Array, is_batched: bool) -> Array:
@@ -58,18 +58,18 @@ def lanewise(kernel: Callable[..., Any]) -> Callable[..., Any]:
     compiled = jax.jit(over_lanes)
 
     @functools.wraps(kernel)
-    def one_run(*args: Any) -> Any:
+    def one_run(*args: PyTree) -> PyTree:
         out = compiled(*jax.tree.map(lambda leaf: jnp.expand_dims(leaf, -1), args))
         return jax.tree.map(lambda leaf: jnp.squeeze(leaf, -1), out)
 
     return one_run
 
 
-def vmap_lanes(function: Callable[..., Any], lanes: int, *arrays: Array) -> Any:
+def vmap_lanes(function: Callable[..., PyTree], lanes: int, *arrays: Array) -> PyTree:
     """`jax.vmap` of a function of one run. What the lanes share is not batched."""
     axes = tuple(-1 if array.shape[-1] > 1 else None for array in arrays)
-    own = (array if array.shape[-1] > 1 else array[..., 0] for array in arrays)
-    return jax.vmap(function, axes, -1, axis_size=lanes)(*own)
+    operands = (array if array.shape[-1] > 1 else array[..., 0] for array in arrays)
+    return jax.vmap(function, axes, -1, axis_size=lanes)(*operands)
 
 
 def total(terms: Array) -> Array:
@@ -114,29 +114,29 @@ def product(spec: str, left: Array, right: Array) -> Array:
     Exactly one index is summed, and the others must keep their order in the result.
     """
     inputs, kept = spec.split("->")
-    names = inputs.split(",")
+    subscripts = inputs.split(",")
     (summed,) = set(inputs) - set(kept) - {","}
 
     def stacked_terms(array: Array, indices: str) -> Array:
         """With the summed index first, and the rest shaped to broadcast with the result."""
-        new = [1 + i for i, name in enumerate(kept) if name not in indices]
-        return jnp.expand_dims(jnp.moveaxis(array, indices.index(summed), 0), new)
+        new_axes = [1 + i for i, name in enumerate(kept) if name not in indices]
+        return jnp.expand_dims(jnp.moveaxis(array, indices.index(summed), 0), new_axes)
 
     def listed_terms(array: Array, indices: str) -> list[Array]:
         """One split and a reshape each is the quickest form to trace and to compile."""
         sizes = dict(zip(indices, array.shape, strict=False))
         shape = *(sizes.get(name, 1) for name in kept), array.shape[-1]
-        parts = lax.split(array, [1] * sizes[summed], indices.index(summed))
-        return [lax.reshape(part, shape) for part in parts]
+        slices = lax.split(array, [1] * sizes[summed], indices.index(summed))
+        return [lax.reshape(term, shape) for term in slices]
 
-    if not 0 < left.shape[names[0].index(summed)] <= UNROLL_LIMIT:
-        return total(stacked_terms(left, names[0]) * stacked_terms(right, names[1]))
-    terms = map(operator.mul, listed_terms(left, names[0]), listed_terms(right, names[1]))
+    if not 0 < left.shape[subscripts[0].index(summed)] <= UNROLL_LIMIT:
+        return total(stacked_terms(left, subscripts[0]) * stacked_terms(right, subscripts[1]))
+    terms = map(operator.mul, listed_terms(left, subscripts[0]), listed_terms(right, subscripts[1]))
     return functools.reduce(operator.add, terms)
 
 
 @functools.cache
-def _contraction(spec: str) -> Callable[..., Any]:
+def _contraction(spec: str) -> Callable[..., PyTree]:
     return lanewise(functools.partial(product, spec))
 
 
@@ -158,5 +158,5 @@ def any_run(flag: Array) -> Array:
 
 
 @any_run.def_vmap
-def _any_run_batched(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+def _any_run_batched(size: int, batched: Sequence[bool], flag: Array) -> tuple[Array, bool]:
     return any_run(jnp.any(flag)), False

@@ -23,13 +23,15 @@ def memory() -> float:
 
 @functools.cache
 def _limits(root: Path) -> tuple[float, float]:
-    """Linux's control groups have two versions, with other names for the same limits."""
-    shares, sizes = [math.inf], [math.inf]
+    """Cores and bytes. Linux's cgroups v1 and v2 have different names for the same limits."""
+    core_limits = [math.inf]
+    memory_limits = [math.inf]
     for folder in _groups(root):
         quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        shares += [quota[0] / quota[1]] if len(quota) == 2 else []
-        sizes += _numbers(folder, "memory.max", "memory.limit_in_bytes")
-    return min(shares), min(sizes)
+        if len(quota) == 2:
+            core_limits.append(quota[0] / quota[1])
+        memory_limits += _numbers(folder, "memory.max", "memory.limit_in_bytes")
+    return min(core_limits), min(memory_limits)
 
 
 def _groups(root: Path) -> Iterator[Path]:
@@ -37,8 +39,9 @@ def _groups(root: Path) -> Iterator[Path]:
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+        innermost = Path(path.lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            yield root / "sys/fs/cgroup" / controllers / group
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:

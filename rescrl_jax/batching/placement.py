@@ -5,8 +5,6 @@ from its machine code for an H100, and may be off by a factor of two. Any other 
 as long as its launches, however few its runs are.
 """
 
-from typing import Any
-
 import jax
 
 from rescrl_jax.batching.widths import Footprint
@@ -14,7 +12,8 @@ from rescrl_jax.batching.widths import Footprint
 _BREAK_EVEN = {"tiny": 700, "dense": 100, "banded": 130}  # runs, against 16 cores
 _LAUNCH_SECONDS = 5e-6
 _CORE_SECONDS = {False: 0.6e-9, True: 3e-9}  # for each number of a workspace, by `iterates`
-_STEP_LAUNCHES, _ITERATING_LAUNCHES = 20, 300
+_STEP_LAUNCHES = 20
+_ITERATING_LAUNCHES = 300
 _LAUNCHES_FOR_A_STATE = {"tiny": 0, "dense": 7, "banded": 12}  # in XLA's elimination
 
 
@@ -30,18 +29,16 @@ def runs_for_a_gpu(
     elif footprint.layers > 1:
         launches = _STEP_LAUNCHES + 6 * footprint.layers
     else:
-        launches = (
-            _STEP_LAUNCHES
-            + (not has_kernels) * _LAUNCHES_FOR_A_STATE.get(footprint.kind, 7) * states
-        )
-    on_a_core = _CORE_SECONDS[footprint.iterates] * footprint.workspace
+        per_state = 0 if has_kernels else _LAUNCHES_FOR_A_STATE.get(footprint.kind, 7)
+        launches = _STEP_LAUNCHES + per_state * states
+    seconds_on_a_core = _CORE_SECONDS[footprint.iterates] * footprint.workspace
     # One run cannot be shared between cores.
-    needed = launches * _LAUNCH_SECONDS / on_a_core
+    needed = launches * _LAUNCH_SECONDS / seconds_on_a_core
     return 1 if needed <= 1 else int(cores * needed)
 
 
-def devices_of(platform: str) -> tuple[Any, ...]:
-    """This process's. There is not even a CPU if JAX has been told to use a GPU alone."""
+def devices_of(platform: str) -> tuple[jax.Device, ...]:
+    """The local devices. There is not even a CPU if JAX has been told to use a GPU alone."""
     try:
         return tuple(jax.local_devices(backend=platform))
     except RuntimeError:

@@ -6,11 +6,16 @@ handed the other's program.
 """
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
 
+from rescrl_jax.aliases import PyTree
+
 T = TypeVar("T")
+# The class, the names of its traced fields, and then a (name, value) pair for each static field.
+_AuxData = tuple[Any, ...]
 
 
 class Traced:
@@ -21,20 +26,22 @@ def pytree(kind: type[T]) -> type[T]:
     """Like `register_dataclass`, but the class itself is part of the tree structure."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     names = [field.name for field in fields]
-    marked = {field.name for field in fields if field.metadata.get("static")}
+    static = {field.name for field in fields if field.metadata.get("static")}
 
-    def flatten(node: T) -> tuple[list[Any], Any]:
+    def flatten(node: T) -> tuple[list[PyTree], _AuxData]:
         values = {name: getattr(node, name) for name in names}
-        traced = tuple(n for n in names if n not in marked or isinstance(values[n], Traced))
+        traced = tuple(n for n in names if n not in static or isinstance(values[n], Traced))
         children = [values.pop(name) for name in traced]
         return children, (kind, traced, *values.items())
 
-    def with_keys(node: T) -> tuple[list[Any], Any]:
-        children, held = flatten(node)
-        return list(zip(map(jax.tree_util.GetAttrKey, held[1]), children, strict=True)), held
+    def with_keys(node: T) -> tuple[list[Any], _AuxData]:
+        children, aux_data = flatten(node)
+        keys = map(jax.tree_util.GetAttrKey, aux_data[1])
+        return list(zip(keys, children, strict=True)), aux_data
 
-    def unflatten(held: Any, children: Any) -> T:
-        return kind(**dict(held[2:]), **dict(zip(held[1], children, strict=True)))
+    def unflatten(aux_data: _AuxData, children: Iterable[PyTree]) -> T:
+        _, traced, *static_items = aux_data
+        return kind(**dict(static_items), **dict(zip(traced, children, strict=True)))
 
     jax.tree_util.register_pytree_with_keys(kind, with_keys, unflatten, flatten)
     return kind

@@ -22,7 +22,9 @@ import jax
 import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.stages import Compiled, Lowered
+from jax.tree_util import PyTreeDef
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching import cache
 from rescrl_jax.batching.collector import collector_paused
 from rescrl_jax.batching.machine import cores
@@ -35,7 +37,7 @@ _PORTABLE_CALLS = ("lapack_", "blas_", "cu_", "cusolver", "cublas", "Sharding", 
 _CUSTOM_CALL = re.compile(r'custom_call @"?([\w.$]+)')
 
 
-class _Entry(NamedTuple):
+class _SerialisedProgram(NamedTuple):
     executable: bytes
     outputs: Any  # their tree structure, which holds no class of the user's
     platform: str
@@ -80,7 +82,7 @@ def _settings() -> tuple[Hashable, ...]:
     return kernel_setting(), os.environ.get("XLA_FLAGS"), options
 
 
-def load_program(key: str | None, *inputs: Any) -> Compiled | None:
+def load_program(key: str | None, *inputs: PyTree) -> Compiled | None:
     """The stored program, which takes arguments with the structure of `inputs`."""
     if key is None or (content := cache.read_entry(key)) is None:
         return None
@@ -104,7 +106,7 @@ def storable(function: Callable[..., Any]) -> Callable[..., Any]:
     An executable that came from that cache is stored without its machine code.
     """
 
-    def renamed(*arguments: Any) -> Any:
+    def renamed(*arguments: PyTree) -> PyTree:
         return function(*arguments)
 
     renamed.__name__ = f"{getattr(function, '__name__', 'program')}_{uuid.uuid4().hex}"
@@ -122,7 +124,9 @@ def tracing_once() -> Iterator[None]:
         yield
 
 
-def compile_program(key: str | None, lowered: Lowered, options: Any = None) -> Compiled:
+def compile_program(
+    key: str | None, lowered: Lowered, options: dict[str, Any] | None = None
+) -> Compiled:
     """Compile a `storable` function, and store it."""
     compiled = lowered.compile(options)
     if key is None or cache.source_digest() is None:
@@ -134,7 +138,7 @@ def compile_program(key: str | None, lowered: Lowered, options: Any = None) -> C
             devices = compiled.runtime_executable().local_devices()  # type: ignore[union-attr]
             calls_lapack = any(name.startswith(("lapack_", "blas_")) for name in calls)
             ids = [device.id for device in devices]
-            entry = _Entry(executable, outputs, devices[0].platform, ids, calls_lapack)
+            entry = _SerialisedProgram(executable, outputs, devices[0].platform, ids, calls_lapack)
             cache.write_entry(key, pickle.dumps(entry))
     return compiled
 
@@ -148,14 +152,18 @@ def stored_jit(function: Callable[..., Any], *fixed: Hashable) -> Callable[..., 
     jitted = jax.jit(bound)
 
     @functools.lru_cache(maxsize=256)
-    def program_for(structure: Any, kinds: tuple[Any, ...], settings: Hashable) -> Any:
+    def program_for(
+        structure: PyTreeDef, leaf_types: tuple[Any, ...], settings: Hashable
+    ) -> Callable[..., PyTree]:
         inputs = structure.unflatten(
-            jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=place)
-            for aval, place in kinds
+            jax.ShapeDtypeStruct(
+                aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding
+            )
+            for aval, sharding in leaf_types
         )
-        is_spread = any(place and len(place.device_set) > 1 for _, place in kinds)
+        is_sharded = any(sharding and len(sharding.device_set) > 1 for _, sharding in leaf_types)
         names = list(map(_name, (function, *fixed)))
-        if is_spread or (key := program_key(names, structure, kinds)) is None:
+        if is_sharded or (key := program_key(names, structure, leaf_types)) is None:
             return jitted
         if stored := load_program(key, *inputs):
             return stored
@@ -163,19 +171,19 @@ def stored_jit(function: Callable[..., Any], *fixed: Hashable) -> Callable[..., 
             lowered = jax.jit(storable(bound)).lower(*inputs)
         return compile_program(key, lowered)
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
         is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
         if is_traced or jax.config.values["jax_disable_jit"]:
             return jitted(*arguments)
-        kinds = tuple(
+        leaf_types = tuple(
             (jax.typeof(leaf), leaf.sharding if getattr(leaf, "committed", False) else None)
             for leaf in leaves
         )
-        return program_for(structure, kinds, _settings())(*arguments)
+        return program_for(structure, leaf_types, _settings())(*arguments)
 
     return call
 
 
-def _name(value: Any) -> object:
+def _name(value: object) -> object:
     return f"{value.__module__}.{value.__name__}" if callable(value) else value

@@ -41,7 +41,7 @@ def instead_of(reference: Callable[..., Any]) -> Callable[[F], F]:
 
     def decorate(tuned: F) -> F:
         @functools.wraps(tuned)
-        def either(*args: Any) -> Any:
+        def either(*args: object) -> Any:
             return tuned(*args) if is_tuned() else reference(*args)
 
         return cast(F, either)

@@ -9,26 +9,30 @@ import contextlib
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.cache import digest
 from rescrl_jax.batching.stored import stored_jit
 from rescrl_jax.batching.switch import is_tuned, kernels_as
+
+if TYPE_CHECKING:
+    from jax.extend.core import ClosedJaxpr
 
 
 class Trace:
     """What a function computes, as a key. Only the inputs' shapes are read."""
 
-    def __init__(self, function: Callable[..., Any], *inputs: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *inputs: PyTree) -> None:
         program = jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)
         self._description = _described(program)
-        is_known = not any(isinstance(x, jax.core.Tracer | jax.Ref) for x in program.consts)
+        is_known = not any(isinstance(const, jax.core.Tracer | jax.Ref) for const in program.consts)
         self._program = program if is_known else None
 
     def __eq__(self, other: object) -> bool:
@@ -41,7 +45,9 @@ class Trace:
         """A digest of its StableHLO, which is equal in every process, or else its address."""
         if self._program is not None:
             platforms = sorted({"cpu", jax.export.default_export_platform()})
-            inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._program.in_avals]
+            inputs = [
+                jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self._program.in_avals
+            ]
             # A callback cannot be lowered for two platforms, and is never stored anyway.
             with kernels_as("xla"), contextlib.suppress(NotImplementedError, ValueError):
                 traced = jax.jit(jaxpr_as_fun(self._program), keep_unused=True).trace(*inputs)
@@ -49,31 +55,32 @@ class Trace:
         return super().__repr__()
 
 
-def lowered_text(function: Callable[..., Any], *inputs: Any, keep_unused: bool = False) -> str:
-    """The same as StableHLO, which is slower to make but is equal in every process."""
+def lowered_text(function: Callable[..., Any], *inputs: PyTree, keep_unused: bool = False) -> str:
+    """The function's StableHLO. It is slower to make than a `Trace`, but equal in every process."""
     # Never with an emulated kernel.
     with kernels_as("tuned" if is_tuned() else "reference"):
         traced = jax.jit(lambda *inputs: function(*inputs), keep_unused=keep_unused).trace(*inputs)
         return traced.lower(lowering_platforms=("cpu",)).as_text()
 
 
-def _described(program: Any) -> Hashable:
+def _described(program: "ClosedJaxpr | Jaxpr") -> Hashable:
     """A jaxpr with numbers for its variables. Its printed form would leave constants out."""
-    jaxpr, numbers = getattr(program, "jaxpr", program), {}  # type: ignore[var-annotated]
+    jaxpr: Any = getattr(program, "jaxpr", program)
+    numbers: dict[Var, int] = {}
 
-    def named(atom: Any) -> Hashable:
+    def named(atom: Var | Literal) -> Hashable:
         if isinstance(atom, Literal):
             return _contents(atom.val), atom.aval
         return numbers.setdefault(atom, len(numbers)), atom.aval
 
-    def operation(equation: Any) -> Hashable:
-        settings, structure = jax.tree.flatten(equation.params)
-        # The rest of these are rules to differentiate or batch by, which are new at every trace.
+    def operation(equation: JaxprEqn) -> Hashable:
+        params, structure = jax.tree.flatten(equation.params)
+        # Besides jaxprs, these hold rules for differentiation or batching, new at every trace.
         if equation.primitive.name.startswith("custom_"):
-            settings, structure = [own for own in settings if hasattr(own, "eqns")], None
-        settings = [_described(own) if hasattr(own, "eqns") else own for own in settings]
+            params, structure = [param for param in params if hasattr(param, "eqns")], None
+        params = [_described(param) if hasattr(param, "eqns") else param for param in params]
         atoms = map(named, (*equation.invars, *equation.outvars))
-        return equation.primitive, structure, tuple(settings), tuple(atoms)
+        return equation.primitive, structure, tuple(params), tuple(atoms)
 
     return (
         tuple(map(_contents, getattr(program, "consts", ()))),
@@ -83,7 +90,7 @@ def _described(program: Any) -> Hashable:
     )
 
 
-def _contents(constant: Any) -> Hashable:
+def _contents(constant: object) -> Hashable:
     if isinstance(constant, jax.core.Tracer | jax.Ref):
         return object()  # its value is unknown, so it equals nothing
     if isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
@@ -114,31 +121,33 @@ _KNOWN: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionar
 class Recognised:
     """A pytree that JAX knows by a key, in place of its classes and static fields."""
 
-    def __init__(self, code: Code, leaves: Any) -> None:
-        self.code, self._leaves = code, tuple(leaves)
+    def __init__(self, code: Code, leaves: Iterable[object]) -> None:
+        self.code = code
+        self._leaves = tuple(leaves)
 
     @property
-    def tree(self) -> Any:
+    def tree(self) -> PyTree:
         return jax.tree.unflatten(self.code.structure, self._leaves)
 
     @classmethod
-    def of(cls, tree: Any, key: Any) -> "Recognised":
+    def of(cls, tree: PyTree, key: object) -> "Recognised":
         leaves, structure = jax.tree.flatten_with_path(tree)
-        key = key, *(path for path, _ in leaves)
-        code = _KNOWN.setdefault(key, Code())
-        code.structure, code.key = structure, key
+        full_key = key, *(path for path, _ in leaves)
+        code = _KNOWN.setdefault(full_key, Code())
+        code.structure = structure
+        code.key = full_key
         return cls(code, (leaf for _, leaf in leaves))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Code]:
         return self._leaves, self.code
 
     @classmethod
-    def tree_unflatten(cls, code: Code, leaves: Any) -> "Recognised":
+    def tree_unflatten(cls, code: Code, leaves: Iterable[object]) -> "Recognised":
         return cls(code, leaves)
 
 
 @functools.lru_cache(maxsize=256)
-def compiled_for(code: Code, function: Callable[..., Any], *fixed: Hashable) -> Any:
+def compiled_for(code: Code, function: Callable[..., Any], *fixed: Hashable) -> Callable[..., Any]:
     """`function` under `stored_jit`, with its first arguments fixed.
 
     Each piece of code has its own, so that the programs of old edits are freed.

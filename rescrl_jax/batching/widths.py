@@ -33,8 +33,8 @@ class Footprint(NamedTuple):
     def cpu_width(self, runs: int, cores: int, takes_steps: bool) -> int:
         """How many runs a CPU batch holds. A batch that is short of runs is padded.
 
-        A fixed width lets sweeps of any size share one compiled program. But padding is dear in a
-        kernel that iterates, so there a few runs go one at a time. And a job that gives each core
+        A fixed width lets sweeps of any size share one compiled program. But padding is costly in
+        an iterative kernel, so there a few runs go one at a time. And a job that gives each core
         only a few runs takes narrow batches, which end in half the time or less.
         """
         if self.iterates:

@@ -7,6 +7,6 @@
 | solve together | `group.h`: a few threads of one warp own a run, and each owns some states |
 | launch | `launch.py` packs the arrays, for `card.py` or, on a CPU, `emulator.py` |
 
-`trial.py` holds a kernel against XLA before it is trusted. `evaluation.py` gives a step that cannot
-be translated a kernel for its solves alone.
+`trial.py` checks a kernel against XLA before it is trusted. `evaluation.py` gives a step that
+cannot be translated a kernel for its solves alone.
 """

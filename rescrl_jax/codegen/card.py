@@ -57,7 +57,8 @@ def launch(
 ) -> None:
     """Queue the kernel behind XLA's earlier work. XLA calls this once for each card."""
     kernel = _kernel_on(source, out.__dlpack_device__()[1])
-    stream, shape = core.Stream.from_handle(context.stream), core.LaunchConfig(blocks, block=WARP)
+    stream = core.Stream.from_handle(context.stream)
+    config = core.LaunchConfig(blocks, block=WARP)
     # A Python integer is passed as an address, and a NumPy one at its own width.
     addresses = [buffer.__cuda_array_interface__["data"][0] for buffer in (*inputs, out)]
-    core.launch(stream, shape, kernel, np.int32(out.shape[0]), *addresses)
+    core.launch(stream, config, kernel, np.int32(out.shape[0]), *addresses)

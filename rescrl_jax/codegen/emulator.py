@@ -14,7 +14,6 @@ import subprocess
 import tempfile
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jax.experimental.buffer_callback import Buffer, ExecutionContext
@@ -24,8 +23,9 @@ from rescrl_jax.codegen.neighbours import WARP
 
 
 def toolchain() -> list[str]:
-    compiler, more = os.environ.get("CXX") or "c++", os.environ.get("CXXFLAGS", "")
-    return shlex.split(f"{compiler} -std=c++17 -O1 -w {more}")
+    compiler = os.environ.get("CXX") or "c++"
+    flags = os.environ.get("CXXFLAGS", "")
+    return shlex.split(f"{compiler} -std=c++17 -O1 -w {flags}")
 
 
 def load(source: str) -> Path:
@@ -54,14 +54,14 @@ def _program(source: str, command: tuple[str, ...]) -> Path:
 def launch(
     source: str, blocks: int, context: ExecutionContext, out: Buffer, *inputs: Buffer
 ) -> None:
-    count, shared, own = map(np.asarray, inputs)
+    count, shared, per_run = map(np.asarray, inputs)
     numbers = map(str, (blocks * WARP, out.shape[0], count[0]))
-    words = _output([load(source), *numbers], own.tobytes() + shared.tobytes())
+    words = _output([load(source), *numbers], per_run.tobytes() + shared.tobytes())
     np.asarray(out)[...] = np.frombuffer(words, np.uint32).reshape(out.shape)
 
 
-def _output(command: list[Any], given: bytes = b"") -> bytes:
-    done = subprocess.run(command, input=given, capture_output=True)
+def _output(command: list[str | Path], stdin: bytes = b"") -> bytes:
+    done = subprocess.run(command, input=stdin, capture_output=True)
     if done.returncode:
         ending = f"{Path(command[0]).name} ended with status {done.returncode}"
         raise RuntimeError(f"{ending}:\n{done.stderr.decode(errors='replace')}")

@@ -6,13 +6,14 @@ batch known. So it reaches every solve alike: in a sweep, under a user's `jit`, 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -50,62 +51,77 @@ def solve_anywhere(
 
 def _arguments(structure: Structure, *arrays: Array) -> tuple[Any, ...]:
     *stored, policy, discount, rhs = arrays
-    moves = map_lanes(structure.neighbours, *stored)
-    return moves.order, (moves, policy, discount), rhs
+    neighbours = map_lanes(structure.neighbours, *stored)
+    return neighbours.order, (neighbours, policy, discount), rhs
 
 
 @functools.cache
-def _translation(structure: Structure, transpose: bool, *shapes: Any) -> Translation:
-    def step(constants: Any, rhs: Array) -> Array:
-        moves, policy, discount = constants
-        return moves.solve(policy, discount, rhs, None, transpose)
+def _translation(
+    structure: Structure, transpose: bool, *shapes: jax.ShapeDtypeStruct
+) -> Translation:
+    def step(constants: tuple[Neighbours, Array, Array], rhs: Array) -> Array:
+        neighbours, policy, discount = constants
+        return neighbours.solve(policy, discount, rhs, guess=None, transpose=transpose)
 
-    *stored, policy, discount, rhs = (jax.ShapeDtypeStruct(x.shape[:-1], x.dtype) for x in shapes)
-    moves = jax.eval_shape(structure.neighbours, *stored)
-    return translated(step, moves.layout, moves.order, (moves, policy, discount), rhs)
+    *stored, policy, discount, rhs = (
+        jax.ShapeDtypeStruct(array.shape[:-1], array.dtype) for array in shapes
+    )
+    neighbours = jax.eval_shape(structure.neighbours, *stored)
+    return translated(
+        step, neighbours.layout, neighbours.order, (neighbours, policy, discount), rhs
+    )
 
 
 def _by_kernel(structure: Structure, translation: Translation, *arrays: Array) -> Array:
     inputs = inputs_of(translation, _arguments(structure, *arrays))
-    return launch(translation, False, jnp.ones(1, jnp.int32), *inputs)[0]
+    count = jnp.ones(1, jnp.int32)
+    return launch(translation, count, *inputs, is_whole_step=False)[0]
 
 
 def _lower(
-    platform: str | None, context: Any, *arrays: Any, structure: Structure, transpose: bool
+    platform: str | None,
+    context: mlir.LoweringRuleContext,
+    *arrays: "mlir.ir.Value",
+    structure: Structure,
+    transpose: bool,
 ) -> Any:
     solve = functools.partial(structure.solve, transpose)
     # There is no device to try it on if the program is being compiled for elsewhere.
     if platform and trial.is_available(platform) and (devices := devices_of(platform)):
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in context.avals_in]
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in context.avals_in]
         with jax.core.eval_context(), jax.default_device(devices[0]), noting_kernels():
             solve = _chosen(structure, transpose, shapes, devices[0])
     return mlir.lower_fun(solve, multiple_results=False)(context, *arrays)
 
 
-def _chosen(structure: Structure, transpose: bool, shapes: Any, device: Any) -> Any:
-    theirs = functools.partial(structure.solve, transpose)
+def _chosen(
+    structure: Structure,
+    transpose: bool,
+    shapes: Sequence[jax.ShapeDtypeStruct],
+    device: jax.Device,
+) -> Callable[..., Array]:
+    """The generated kernel if it passes its trial, or else XLA's solve."""
+    xla = functools.partial(structure.solve, transpose)
     try:
         translation = _translation(structure, transpose, *shapes)
     except Untranslatable:
-        return theirs
-    ours = functools.partial(_by_kernel, structure, translation)
+        return xla
+    generated = functools.partial(_by_kernel, structure, translation)
 
-    def contenders() -> Any:
-        return jax.jit(_looped(ours)), jax.jit(_looped(theirs)), _example(structure, shapes)
+    def contenders() -> tuple[trial.Contender, trial.Contender, list[Array]]:
+        return jax.jit(_looped(generated)), jax.jit(_looped(xla)), _example(structure, shapes)
 
     arguments = jax.eval_shape(functools.partial(_arguments, structure), *shapes)
-    source, (states, sides, _) = (
-        source_of(translation, inputs_of(translation, arguments)),
-        shapes[-1].shape,
-    )
+    source = source_of(translation, inputs_of(translation, arguments))
+    states, sides, _ = shapes[-1].shape
     name = f"a {'transposed ' * transpose}solve of {states} states by {sides} ({shapes[-1].dtype})"
-    return ours if trial.passes(name, source, shapes, device, contenders) else theirs
+    return generated if trial.passes(name, source, shapes, device, contenders) else xla
 
 
 def _looped(solve: Callable[..., Array]) -> Callable[..., Array]:
     """As a sweep runs it. Each solution is the next right-hand side."""
 
-    def loop(arrays: list[Array], times: Any) -> Array:
+    def loop(arrays: list[Array], times: int | Array) -> Array:
         def again(_: Array, last: Array) -> Array:
             return solve(*arrays[:-1], last[..., : arrays[-1].shape[-1]])
 
@@ -115,24 +131,25 @@ def _looped(solve: Callable[..., Array]) -> Callable[..., Array]:
     return loop
 
 
-def _example(structure: Structure, shapes: Any) -> list[Array]:
+def _example(structure: Structure, shapes: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
     """Random arguments, which differ between runs wherever the real ones do."""
     random = np.random.default_rng(0)
-    *stored, (states, actions), _, rhs = (x.shape[:-1] for x in shapes)
+    *stored, (states, actions), _, rhs = (array.shape[:-1] for array in shapes)
 
     def one_run() -> list[Any]:
-        policy, discount = random.dirichlet(np.ones(actions), states), random.uniform(0.5, 0.95)
+        policy = random.dirichlet(np.ones(actions), states)
+        discount = random.uniform(0.5, 0.95)
         return [*structure.example(random, *stored), policy, discount, random.normal(size=rhs)]
 
     runs = [one_run() for _ in range(min(_DISTINCT_RUNS, count_lanes(shapes)))]
     return [
-        jnp.asarray(np.stack(each, -1), x.dtype)[..., np.arange(x.shape[-1]) % len(runs)]
-        for x, each in zip(shapes, zip(*runs, strict=True), strict=True)
+        jnp.asarray(np.stack(by_run, -1), array.dtype)[..., np.arange(array.shape[-1]) % len(runs)]
+        for array, by_run in zip(shapes, zip(*runs, strict=True), strict=True)
     ]
 
 
-def _result(*arrays: Any, **_: Any) -> Any:
-    return jax.core.ShapedArray((*arrays[-1].shape[:-1], count_lanes(arrays)), arrays[-1].dtype)
+def _result(*arrays: ShapedArray, **_: object) -> ShapedArray:
+    return ShapedArray((*arrays[-1].shape[:-1], count_lanes(arrays)), arrays[-1].dtype)
 
 
 _solve.def_abstract_eval(_result)

@@ -10,9 +10,11 @@ States meet in a `reduce`, in a `solve`, or by reading what another has put in s
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 Codes = Any  # a NumPy array of int64
 Kind = Literal["read", "constant", "compute", "reduce", "share", "solve"]
@@ -41,7 +43,7 @@ class TooLong(Untranslatable):
         super().__init__(f"{cause}over {_MOST_NODES:,} scalar operations")
 
 
-def c_type(dtype: Any) -> str:
+def c_type(dtype: DTypeLike) -> str:
     if str(dtype) not in _C_TYPES:
         raise Untranslatable(f"numbers of type {dtype}")
     return _C_TYPES[str(dtype)]
@@ -53,6 +55,18 @@ class Node(NamedTuple):
     type: str
     arguments: tuple[int, ...] = ()
     by_state: bool = False
+
+
+class ResultType(NamedTuple):
+    """What a translation rule is told of its operation's first result."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    type: str  # in C++
+
+    @property
+    def is_real(self) -> bool:
+        return self.type in ("float", "double")
 
 
 class Input(NamedTuple):
@@ -68,7 +82,7 @@ class Input(NamedTuple):
         """For each state, if it is by state."""
         return math.prod(self.shape[self.by_state :])
 
-    def place(self, entry: int) -> str:
+    def subscript(self, entry: int) -> str:
         return f"[{entry} * STATES + state]" if self.by_state else f"[{entry}]"
 
 
@@ -84,24 +98,34 @@ class Graph:
         self._literals: dict[int, np.generic] = {}
         self._tables: dict[tuple[str, bytes], int] = {}
 
-    def node(self, *fields: Any) -> int:
-        if (node := Node(*fields)) not in self._numbers:
+    def node(
+        self,
+        kind: Kind,
+        text: str,
+        type: str,
+        arguments: tuple[int, ...] = (),
+        *,
+        by_state: bool = False,
+    ) -> int:
+        """The node's number. Equal nodes get the same one (value numbering)."""
+        node = Node(kind, text, type, arguments, by_state)
+        if node not in self._numbers:
             if len(self.nodes) == _MOST_NODES:
                 raise TooLong
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
         return self._numbers[node]
 
-    def literal(self, values: Any) -> Codes:
+    def literal(self, values: ArrayLike) -> Codes:
         values = np.asarray(values)
-        kind = c_type(values.dtype)
+        type = c_type(values.dtype)
         bits, where = np.unique(values.ravel().view(f"u{values.itemsize}"), return_inverse=True)
         nodes = []
         for pattern, value in zip(bits, bits.view(values.dtype), strict=True):
-            text = f"{kind}({value + 0 if kind == 'bool' else value.item()})"
-            if values.itemsize == 8 and kind != "double" or not np.isfinite(value):
-                text = f"bit_cast<{kind}>({pattern}{'ull' if values.itemsize == 8 else 'u'})"
-            nodes.append(self.node("read", text, kind))
+            text = f"{type}({value + 0 if type == 'bool' else value.item()})"
+            if values.itemsize == 8 and type != "double" or not np.isfinite(value):
+                text = f"bit_cast<{type}>({pattern}{'ull' if values.itemsize == 8 else 'u'})"
+            nodes.append(self.node("read", text, type))
             self._literals[nodes[-1]] = value
         return np.array(nodes, np.int64)[where].reshape(values.shape) * self._base
 
@@ -116,20 +140,22 @@ class Graph:
     def type_of(self, x: Codes) -> str:
         return self.nodes[np.ravel(x)[0] // self._base].type if np.size(x) else ""
 
-    def argument(self, shape: tuple[int, ...], dtype: Any, is_carried: bool = False) -> Codes:
+    def argument(self, shape: tuple[int, ...], dtype: DTypeLike, is_carried: bool = False) -> Codes:
         """The next input. One that is carried from step to step is read from variables."""
         by_state = self.states > 0 and shape[:1] == (self.states,)
         nodes = self._read(Input(shape, dtype, by_state), is_carried).reshape(shape[by_state:])
         return self.spread(nodes) if by_state else nodes * self._base
 
     def _read(self, given: Input, is_carried: bool = False) -> np.ndarray:
-        number, nodes = len(self.inputs), []
+        number = len(self.inputs)
         self.inputs.append(given)
-        kind = "read" if given.by_state or is_carried else "constant"
+        nodes = []
+        kind: Kind = "read" if given.by_state or is_carried else "constant"
         for entry in range(given.entries):
-            type, held = c_type(given.dtype), f"c{number}_{entry}" + "[row]" * given.by_state
-            text = held if is_carried else f"{type}(in{number}{given.place(entry)})"
-            nodes.append(self.node(kind, text, type, (), given.by_state))
+            type = c_type(given.dtype)
+            variable = f"c{number}_{entry}" + "[row]" * given.by_state
+            text = variable if is_carried else f"{type}(in{number}{given.subscript(entry)})"
+            nodes.append(self.node(kind, text, type, by_state=given.by_state))
             self.input_of[nodes[-1]] = number
         return np.array(nodes, np.int64)
 
@@ -142,7 +168,8 @@ class Graph:
     def aligned(self, x: Codes) -> np.ndarray:
         """The inverse of `spread`: nodes that give each state its own part of the first axis."""
         columns = x.reshape(self.states, -1)
-        nodes, foreign = columns // self._base, self._is_foreign(columns).any(axis=0)
+        nodes = columns // self._base
+        foreign = self._is_foreign(columns).any(axis=0)
         if foreign.any():
             nodes[:, foreign] = self.uniform(columns[:, foreign])
         merged = nodes[0].copy()
@@ -159,15 +186,18 @@ class Graph:
         if (values := self.known(nodes * self._base)) is not None:
             return self._table(values)
         distinct, choices = np.unique(nodes, return_inverse=True)
-        choice, (merged, *others) = self._table(choices.astype(np.int32)), distinct.tolist()
+        choice = self._table(choices.astype(np.int32))
+        merged, *others = distinct.tolist()
         for number, other in enumerate(others, 1):
-            text, kind = f"{{0}} == {number} ? {{1}} : {{2}}", self.nodes[other].type
-            merged = self.node("compute", text, kind, (choice, other, merged), True)
+            text = f"{{0}} == {number} ? {{1}} : {{2}}"
+            type = self.nodes[other].type
+            merged = self.node("compute", text, type, (choice, other, merged), by_state=True)
         return merged
 
     def _table(self, values: np.ndarray) -> int:
         if (key := (values.dtype.name, values.tobytes())) not in self._tables:
-            self._tables[key] = self._read(Input(values.shape, values.dtype, True, values)).item()
+            table = Input(values.shape, values.dtype, by_state=True, table=values)
+            self._tables[key] = self._read(table).item()
         return self._tables[key]
 
     def uniform(self, x: Codes) -> np.ndarray:
@@ -175,8 +205,13 @@ class Graph:
         codes, where = np.unique(np.ravel(x), return_inverse=True)
         nodes = []
         for node, owner in (divmod(code, self._base) for code in codes.tolist()):
-            text, kind = f"{{0}}[{owner - 1}]", self.nodes[node].type
-            nodes.append(self.node("compute", text, kind, (self._share(node),)) if owner else node)
+            if owner:
+                text = f"{{0}}[{owner - 1}]"
+                nodes.append(
+                    self.node("compute", text, self.nodes[node].type, (self._share(node),))
+                )
+            else:
+                nodes.append(node)
         return np.array(nodes, np.int64)[where].reshape(np.shape(x))
 
     def _share(self, node: int) -> int:
@@ -205,35 +240,39 @@ class Graph:
             nodes, owner = self.uniform(np.stack(arrays)), 0
         return np.asarray(self._computed(text, type, nodes) * self._base + owner)
 
-    def _working_axis(self, arrays: Any) -> int | None:
-        """The state axis of the operand that would be dearest to share. The others follow it."""
+    def _working_axis(self, arrays: Sequence[Codes]) -> int | None:
+        """The state axis of the operand that would cost most to share. The others follow it."""
         axes = [(x, axis) for x in arrays if (axis := self.state_axis(x)) is not None]
         if axes:
-            return max(axes, key=lambda own: len(np.unique(own[0].take(0, own[1]) // self._base)))[
-                1
-            ]
+            distinct_nodes = [len(np.unique(x.take(0, axis) // self._base)) for x, axis in axes]
+            _, costliest_axis = axes[np.argmax(distinct_nodes)]
+            return costliest_axis
         if not self.states or arrays[0].shape[:1] != (self.states,):
             return None
         return 0 if any((x != x[:1]).any() and self.known(x) is not None for x in arrays) else None
 
-    def _computed(self, text: str, type: str, operands: Any) -> np.ndarray:
-        made = [
-            self.node("compute", text, type, own, any(self.nodes[n].by_state for n in own))
-            for own in zip(*(np.ravel(nodes).tolist() for nodes in operands), strict=True)
-        ]
-        return np.array(made, np.int64).reshape(np.shape(operands[0]))
+    def _computed(
+        self, text: str, type: str, operands: Sequence[np.ndarray] | np.ndarray
+    ) -> np.ndarray:
+        results = []
+        for arguments in zip(*(np.ravel(nodes).tolist() for nodes in operands), strict=True):
+            by_state = any(self.nodes[n].by_state for n in arguments)
+            results.append(self.node("compute", text, type, arguments, by_state=by_state))
+        return np.array(results, np.int64).reshape(np.shape(operands[0]))
 
-    def reduce(self, text: str, identity: np.ndarray, x: Codes, axes: Any) -> Codes:
+    def reduce(self, text: str, identity: np.ndarray, x: Codes, axes: Sequence[int]) -> Codes:
         """Combine along the axes. Each thread does its own part first."""
-        type, start, state = c_type(identity.dtype), self.literal(identity), self.state_axis(x)
-        x = np.moveaxis(x, sorted(axes, key=lambda axis: axis == state), range(len(axes)))
+        type = c_type(identity.dtype)
+        start = self.literal(identity)
+        state_axis = self.state_axis(x)
+        x = np.moveaxis(x, sorted(axes, key=lambda axis: axis == state_axis), range(len(axes)))
         for _ in axes:
             if self.state_axis(x) == 0:
-                each = np.vectorize(
+                across_states = np.vectorize(
                     lambda n: self.node("reduce", text, type, (int(n), int(start) // self._base)),
                     [np.int64],
                 )
-                x = np.asarray(each(self.aligned(x)) * self._base)
+                x = np.asarray(across_states(self.aligned(x)) * self._base)
             elif len(x):
                 x = np.asarray(functools.reduce(functools.partial(self.compute, text, type), x))
             else:
@@ -242,9 +281,13 @@ class Graph:
 
     def solve(self, chain: Codes, columns: Codes, rhs: Codes, transpose: bool) -> Codes:
         """See `solve` in `group.h`. Its node's text holds that function's template arguments."""
-        parts = [self.aligned(x).tolist() for x in (chain, columns, rhs)]
-        type, count = self.type_of(rhs), rhs.shape[1]
-        text = f"{int(transpose)}, {chain.shape[1]}, {count}"
-        own = self.node("solve", text, type, tuple(node for part in parts for node in part))
-        reads = [self.node("read", f"x{own}[{k}][row]", type, (own,), True) for k in range(count)]
+        arguments = tuple(node for x in (chain, columns, rhs) for node in self.aligned(x).tolist())
+        type = self.type_of(rhs)
+        sides = rhs.shape[1]
+        text = f"{int(transpose)}, {chain.shape[1]}, {sides}"
+        solve = self.node("solve", text, type, arguments)
+        reads = [
+            self.node("read", f"x{solve}[{k}][row]", type, (solve,), by_state=True)
+            for k in range(sides)
+        ]
         return self.spread(np.array(reads, np.int64))

@@ -10,16 +10,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from importlib import import_module, resources
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.lanes import count_lanes, lanewise, widen
 from rescrl_jax.codegen.emit import Translation, translated
 from rescrl_jax.codegen.graph import Input, c_type
@@ -46,34 +50,36 @@ class Kernel(NamedTuple):
 
 
 def repeat(
-    step: Callable[[Any, Any], Any],
+    step: Callable[[PyTree, PyTree], PyTree],
     layout: Layout,
     order: Array | None,
-    constants: Any,
-    carry: Any,
+    constants: PyTree,
+    carry: PyTree,
     count: Array,
-) -> Any:
+) -> PyTree:
     """Apply `carry = step(constants, carry)` `count` times, or raise `Untranslatable`.
 
     It is written for one run. Under `vmap` it is one launch, whose runs must share `count`.
     """
     translation = translated(step, layout, order, constants, carry)
-    launched = lanewise(functools.partial(launch, translation, True))
+    launched = lanewise(functools.partial(launch, translation, is_whole_step=True))
     leaves = inputs_of(translation, (order, constants, carry))
     return jax.tree.unflatten(jax.tree.structure(carry), launched(count, *leaves))
 
 
-def inputs_of(translation: Translation, arguments: Any) -> list[Array]:
+def inputs_of(translation: Translation, arguments: PyTree) -> list[Array]:
     leaves = jax.tree.leaves(arguments)
     return [leaves[i] for i, given in translation.inputs.items() if given.table is None]
 
 
-def launch(translation: Translation, is_whole_step: bool, count: Array, *arrays: Array) -> Any:
+def launch(
+    translation: Translation, count: Array, *arrays: Array, is_whole_step: bool
+) -> list[Array]:
     """On arrays that have lanes."""
     return _launch.bind(count, *arrays, translation=translation, is_whole_step=is_whole_step)
 
 
-def launcher(platform: str) -> Any:
+def launcher(platform: str) -> ModuleType:
     """The module with `load` and `launch`. What a card needs is optional, and slow to import."""
     return import_module(f"{__package__}.{'emulator' if platform == 'cpu' else 'card'}")
 
@@ -89,11 +95,11 @@ def noting_kernels() -> Iterator[list[Kernel]]:
 
 
 def _buffers(translation: Translation, arrays: Sequence[Any]) -> dict[str, list[int]]:
-    """The numbers of the inputs in each argument of the kernel."""
-    lanes = dict(zip(translation.inputs, (x.shape[-1] for x in arrays), strict=False))
-    own = [i for i in lanes if lanes[i] > 1 or i in translation.carried]
-    shared = [i for i in translation.inputs if i not in own]
-    return {"shared": shared, "own": own, "out": list(translation.carried)}
+    """The numbers of the inputs in each argument of the kernel, by its name in the C++."""
+    lanes = dict(zip(translation.inputs, (array.shape[-1] for array in arrays), strict=False))
+    per_run = [i for i in lanes if lanes[i] > 1 or i in translation.carried]
+    shared = [i for i in translation.inputs if i not in per_run]
+    return {"shared": shared, "own": per_run, "out": list(translation.carried)}
 
 
 def _words_in(given: Input) -> int:
@@ -104,11 +110,13 @@ def _words_in(given: Input) -> int:
 
 def source_of(translation: Translation, arrays: Sequence[Any]) -> str:
     """The kernel for arrays of these shapes. It depends only on which of them the runs share."""
-    layout, pointers = translation.layout, []
+    layout = translation.layout
     sizes = {name: getattr(layout, name) for name in ("threads", "rows", "reach", "unroll")}
     sizes["states"] = max(1, layout.states)
+    pointers = []
     for buffer, numbers in _buffers(translation, arrays).items():
-        start, (qualifier, name) = 0, ("", "out") if buffer == "out" else ("const ", "in")
+        start = 0
+        qualifier, name = ("", "out") if buffer == "out" else ("const ", "in")
         for i in numbers:
             type = qualifier + c_type(translation.inputs[i].dtype).replace("bool", "unsigned")
             pointers.append(f"{type}* {name}{i} = ({type}*)({buffer} + {start});")
@@ -116,18 +124,19 @@ def source_of(translation: Translation, arrays: Sequence[Any]) -> str:
         sizes[f"{buffer}_words"] = start
     constants = ", ".join(f"{name.upper()} = {size}" for name, size in sizes.items())
     headers = (
-        resources.files(__package__).joinpath(n).read_text() for n in ("arithmetic.h", "group.h")
+        resources.files(__package__).joinpath(file).read_text()
+        for file in ("arithmetic.h", "group.h")
     )
     parts = [f"constexpr int {constants};", *headers, _ENTRY, *pointers, translation.body, "}"]
     return "\n".join(["namespace rescrl {", *parts, "}\n"])
 
 
-def _is_key(dtype: Any) -> bool:
+def _is_key(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _packed(given: Input, array: Array) -> Array:
-    """(lane, word)"""
+    """The array as 32-bit words, of shape (lane, word)."""
     array = jnp.moveaxis(array, -1, 0)
     array = jnp.moveaxis(array, 1, -1) if given.by_state else array
     if _is_key(given.dtype):
@@ -156,33 +165,43 @@ def _table_words(table: np.ndarray) -> np.ndarray:
     return np.pad(words, (0, len(words) % 2))[None]
 
 
-def _run(platform: str, translation: Translation, source: str, count: Array, *arrays: Array) -> Any:
-    inputs, buffers, lanes = translation.inputs, _buffers(translation, arrays), count_lanes(arrays)
+def _run(
+    platform: str, translation: Translation, source: str, count: Array, *arrays: Array
+) -> list[Array]:
+    inputs = translation.inputs
+    buffers = _buffers(translation, arrays)
+    lanes = count_lanes(arrays)
     values = dict(zip(inputs, arrays, strict=False))
     shared = [
         _packed(inputs[i], values[i]) if (table := inputs[i].table) is None else _table_words(table)
         for i in buffers["shared"]
     ]
-    own = [_packed(inputs[i], widen(values[i], lanes)) for i in buffers["own"]]
+    per_run = [_packed(inputs[i], widen(values[i], lanes)) for i in buffers["own"]]
     ends = np.cumsum([_words_in(inputs[i]) for i in translation.carried])
     blocks = math.ceil(lanes / (WARP // translation.layout.threads))
     callback = functools.partial(launcher(platform).launch, source, blocks)
     out = buffer_callback(callback, jax.ShapeDtypeStruct((lanes, int(ends[-1])), np.uint32))(
         count[:1].astype(jnp.int32),
         jnp.concatenate(shared or [np.zeros((1, 2), np.uint32)], axis=1)[0],
-        jnp.concatenate(own, axis=1),
+        jnp.concatenate(per_run, axis=1),
     )
     parts = zip(translation.carried, jnp.split(out, ends[:-1], axis=1), strict=True)
     return [_unpacked(inputs[i], words) for i, words in parts]
 
 
-def _results(count: Any, *arrays: Any, translation: Translation, **_: Any) -> list[Any]:
+def _results(
+    count: ShapedArray, *arrays: ShapedArray, translation: Translation, **_: object
+) -> list[ShapedArray]:
     carried = (translation.inputs[i] for i in translation.carried)
-    return [jax.core.ShapedArray((*x.shape, count_lanes(arrays)), x.dtype) for x in carried]
+    return [ShapedArray((*given.shape, count_lanes(arrays)), given.dtype) for given in carried]
 
 
 def _lower(
-    platform: str, context: Any, *arrays: Any, translation: Translation, is_whole_step: bool
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *arrays: "mlir.ir.Value",
+    translation: Translation,
+    is_whole_step: bool,
 ) -> Any:
     """Only now is it known which arrays the runs share, and where they will run."""
     source = source_of(translation, context.avals_in[1:])

@@ -11,7 +11,8 @@ from jax.extend.core import Primitive
 from rescrl_jax.batching.pytrees import pytree
 
 WARP = 32  # threads
-_MOST_ROWS, _MOST_UNROLLED_ROWS = 16, 3
+_MOST_ROWS = 16
+_MOST_UNROLLED_ROWS = 3
 
 # It is only ever traced. `translate.py` makes it a call of `solve` in `group.h`.
 _solve = Primitive("solve_together")
@@ -28,8 +29,8 @@ class Layout(NamedTuple):
     def threads(self) -> int:
         """For a run: the fewest that make its matrix block tridiagonal, so that a warp holds many.
 
-        Any matrix is with two rows for each thread. More threads than that keep a long chain from
-        filling their memory, and those that would be left over in the warp are free.
+        With two rows for each thread, any matrix is block tridiagonal. A long chain takes more
+        threads, so as not to fill their memory. Those left over in the warp cost nothing.
         """
         fewest = max(1, min(self.reach, -(-self.states // 2)), -(-self.states // _MOST_ROWS))
         return WARP // max(1, WARP // fewest)
@@ -66,15 +67,16 @@ class Neighbours:
     def expect(self, values: Array, differentiable: bool = False) -> Array:
         if self.successors is None:
             return jnp.einsum("sat,tk->sak", self.weights, values)
-        ahead = values.at[self.successors].get(mode="clip", wrap_negative_indices=False)
-        return jnp.einsum("san,snk->sak", self.weights, ahead)
+        next_values = values.at[self.successors].get(mode="clip", wrap_negative_indices=False)
+        return jnp.einsum("san,snk->sak", self.weights, next_values)
 
     def solve(
         self, policy: Array, discount: Array, rhs: Array, guess: Array | None, transpose: bool
     ) -> Array:
         if policy.ndim == 1:
             policy = jax.nn.one_hot(policy, self.weights.shape[1], dtype=rhs.dtype)
-        chain, columns = jnp.einsum("sa,san->sn", discount * policy, self.weights), self.columns
+        chain = jnp.einsum("sa,san->sn", discount * policy, self.weights)
+        columns = self.columns
         if columns is None:
             columns = lax.broadcasted_iota(jnp.int32, chain.shape, 1)
         return _solve.bind(chain, columns, rhs, transpose=transpose)

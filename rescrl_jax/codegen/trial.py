@@ -1,4 +1,4 @@
-"""Holding a kernel against XLA, on the device itself, before it is trusted.
+"""Checking a kernel against XLA, on the device itself, before it is trusted.
 
 A kernel that is right and faster is not tried again, in this process or a later one. Its verdict is
 an entry of the cache, whose key is a digest of all that it depends on. A slower one is tried by
@@ -12,11 +12,12 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from rescrl_jax.aliases import AnyArray, PyTree
 from rescrl_jax.batching.cache import digest, read_entry, write_entry
 from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.codegen.launch import launcher
@@ -24,10 +25,11 @@ from rescrl_jax.codegen.launch import launcher
 _ROUNDING = {"float32": 1e-4, "float64": 1e-11}
 _LARGEST_ERROR = 0.05
 _CHECKED_STEPS = 3
-_TIMED_SECONDS, _MOST_TIMED_STEPS = 0.05, 4**8
+_TIMED_SECONDS = 0.05
+_MOST_TIMED_STEPS = 4**8
 _LOCK = threading.RLock()
 
-Contender = Callable[[Any, int], Any]  # from inputs and a count of steps to results by run
+Contender = Callable[[PyTree, int], PyTree]  # from inputs and a count of steps to results by run
 
 
 class Outcome(NamedTuple):
@@ -59,8 +61,8 @@ def passes(
     name: str,
     source: str,
     sizes: object,
-    device: Any,
-    contenders: Callable[[], tuple[Contender, Contender, Any]],
+    device: jax.Device,
+    contenders: Callable[[], tuple[Contender, Contender, PyTree]],
 ) -> bool:
     """Whether to use the kernel, which is then loaded.
 
@@ -75,7 +77,9 @@ def passes(
         software = tools.toolchain(), jax.__version__, device.client.platform_version
         key = digest(device.device_kind, software, source, sizes) + "-verdict"
         if (name, key) not in OUTCOMES:
-            OUTCOMES[name, key] = _recalled(key) or _kept(key, _tried(*contenders(), device))
+            OUTCOMES[name, key] = _cached_outcome(key) or _cache_unless_slower(
+                key, _run_trial(*contenders(), device)
+            )
         return OUTCOMES[name, key].is_used
     return False
 
@@ -86,9 +90,11 @@ def guarded(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        OUTCOMES[name, None] = Outcome(whole := str(error).strip() or type(error).__name__)
-        lines = whole.splitlines()
-        cause = " ".join([lines[0], *[line for line in lines[1:] if "error" in line.lower()][:1]])
+        message = str(error).strip() or type(error).__name__
+        OUTCOMES[name, None] = Outcome(message)
+        headline, *details = message.splitlines()
+        error_lines = [line for line in details if "error" in line.lower()]
+        cause = " ".join([headline, *error_lines[:1]])
         warnings.warn(
             f"the generated kernel for {name} failed its check, so XLA runs instead: {cause}. The "
             "results are not affected. `rescrl doctor` shows the whole error.",
@@ -96,57 +102,58 @@ def guarded(name: str) -> Iterator[None]:
         )
 
 
-def _recalled(key: str) -> Outcome | None:
+def _cached_outcome(key: str) -> Outcome | None:
     return None if (entry := read_entry(key)) is None else Outcome(None, float(entry))
 
 
-def _kept(key: str, outcome: Outcome) -> Outcome:
+def _cache_unless_slower(key: str, outcome: Outcome) -> Outcome:
     if not outcome.speed_up <= 1:
         write_entry(key, str(outcome.speed_up).encode())
     return outcome
 
 
-def _tried(ours: Contender, theirs: Contender, inputs: Any, device: Any) -> Outcome:
-    """A discount near 1 magnifies rounding. So XLA shows how much, on inputs that are nudged."""
+def _run_trial(generated: Contender, xla: Contender, inputs: PyTree, device: jax.Device) -> Outcome:
+    """A discount near 1 magnifies rounding. So XLA shows how much, on inputs that are perturbed."""
     random = np.random.default_rng(0)
 
-    def nudged(x: Any) -> Any:
-        if x.dtype.name not in _ROUNDING:
-            return x
-        return (np.asarray(x) * (1 - np.finfo(x.dtype).eps * random.uniform(1, 8, x.shape))).astype(
-            x.dtype
-        )
+    def perturbed(leaf: AnyArray) -> AnyArray:
+        if leaf.dtype.name not in _ROUNDING:
+            return leaf
+        factors = 1 - np.finfo(leaf.dtype).eps * random.uniform(1, 8, leaf.shape)
+        return (np.asarray(leaf) * factors).astype(leaf.dtype)
 
-    runs = (ours, inputs), (theirs, inputs), (theirs, jax.tree.map(nudged, inputs))
-    results = (jax.tree.leaves(contender(own, _CHECKED_STEPS)) for contender, own in runs)
-    for found, wanted, nearby in zip(*results, strict=True):
-        allowed = _ROUNDING.get(wanted.dtype.name, 0) + 16 * _distance(nearby, wanted)
-        if (error := _distance(found, wanted)) > min(allowed, _LARGEST_ERROR):
+    runs = (generated, inputs), (xla, inputs), (xla, jax.tree.map(perturbed, inputs))
+    results = (
+        jax.tree.leaves(contender(arguments, _CHECKED_STEPS)) for contender, arguments in runs
+    )
+    for actual, expected, nearby in zip(*results, strict=True):
+        allowed = _ROUNDING.get(expected.dtype.name, 0) + 16 * _distance(nearby, expected)
+        if (error := _distance(actual, expected)) > min(allowed, _LARGEST_ERROR):
             raise ArithmeticError(f"its answer is off by {error:.1e}")
-    return Outcome(None, speed_up(ours, theirs, inputs, device.platform))
+    return Outcome(None, speed_up(generated, xla, inputs, device.platform))
 
 
-def _distance(found: Any, wanted: Any) -> float:
-    """The largest, as a share of each run's own size. A NaN is far from any number."""
-    if jax.numpy.issubdtype(wanted.dtype, jax.dtypes.prng_key):
-        found, wanted = map(jax.random.key_data, (found, wanted))
-    found, wanted = (np.asarray(x, float).reshape(len(x), -1) for x in (found, wanted))
-    is_finite = np.isfinite(wanted)
-    if (is_finite != np.isfinite(found)).any():
+def _distance(actual: AnyArray, expected: AnyArray) -> float:
+    """The largest difference, relative to each run's magnitude. A NaN is far from any number."""
+    if jax.numpy.issubdtype(expected.dtype, jax.dtypes.prng_key):
+        actual, expected = map(jax.random.key_data, (actual, expected))
+    actual, expected = (np.asarray(x, float).reshape(len(x), -1) for x in (actual, expected))
+    is_finite = np.isfinite(expected)
+    if (is_finite != np.isfinite(actual)).any():
         return math.inf
-    found, wanted = (np.where(is_finite, x, 0) for x in (found, wanted))
-    sizes = np.abs(wanted).max(axis=1, keepdims=True, initial=1)
-    return float((np.abs(found - wanted) / sizes).max(initial=0))
+    actual, expected = (np.where(is_finite, x, 0) for x in (actual, expected))
+    sizes = np.abs(expected).max(axis=1, keepdims=True, initial=1)
+    return float((np.abs(actual - expected) / sizes).max(initial=0))
 
 
-def speed_up(ours: Contender, theirs: Contender, inputs: Any, platform: str) -> float:
+def speed_up(generated: Contender, xla: Contender, inputs: PyTree, platform: str) -> float:
     if platform == "cpu":
         return math.nan
 
-    return _seconds_for_a_step(theirs, inputs) / _seconds_for_a_step(ours, inputs)
+    return _seconds_for_a_step(xla, inputs) / _seconds_for_a_step(generated, inputs)
 
 
-def _seconds_for_a_step(contender: Contender, inputs: Any) -> float:
+def _seconds_for_a_step(contender: Contender, inputs: PyTree) -> float:
     """What further steps add, over enough of them to outweigh the noise in a call's fixed cost."""
 
     def seconds_of(steps: int) -> float:
@@ -154,7 +161,8 @@ def _seconds_for_a_step(contender: Contender, inputs: Any) -> float:
         jax.block_until_ready(contender(inputs, steps))
         return time.perf_counter() - began
 
-    fixed, steps = min(seconds_of(1) for _ in range(3)), 16
+    fixed = min(seconds_of(1) for _ in range(3))
+    steps = 16
     while (seconds := seconds_of(steps)) < 2 * fixed + _TIMED_SECONDS and steps < _MOST_TIMED_STEPS:
         steps *= 4
     return max(min(seconds, seconds_of(steps)) - fixed, 1e-9) / (steps - 1)

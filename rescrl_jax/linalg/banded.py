@@ -54,15 +54,12 @@ class Band:
         weights[state, action, neighbour[link_of_entry]] = entries.data
 
         position = np.argsort(order).astype(np.int32)
-        row, column, flat = (
-            position[source],
-            position[target],
-            source * (neighbours + 1) + neighbour,
-        )
+        row, column = position[source], position[target]
+        flat_indices = source * (neighbours + 1) + neighbour
         upper, lower = np.full((2, states, width + 1), neighbours, np.int32)
         for table, near, far in ((upper, row, column), (lower, column, row)):
-            ahead = far >= near
-            table[near[ahead], far[ahead] % (width + 1)] = flat[ahead]
+            in_triangle = far >= near
+            table[near[in_triangle], far[in_triangle] % (width + 1)] = flat_indices[in_triangle]
         arrays: list = [weights, order.astype(np.int32), position, upper, lower]
         return cls(*arrays)
 
@@ -74,15 +71,15 @@ class Band:
         )
 
     def neighbours(self) -> Neighbours:
-        (states, _, count), width = self.weights.shape, self.upper.shape[1] - 1
-        row, shifts = self.position[:, None], np.arange(-width, width + 1, dtype=np.int32)
+        states, _, count = self.weights.shape
+        width = self.upper.shape[1] - 1
+        row = self.position[:, None]
+        shifts = np.arange(-width, width + 1, dtype=np.int32)
         near = jnp.clip(row + shifts[None], 0, states - 1)
         entries = np.arange(states * count, dtype=np.int32).reshape(states, 1, count)[..., :-1]
         is_there = self.entry_at(row, near)[..., None] == entries
-        columns = row + jnp.where(
-            is_there.any(1), jnp.argmax(is_there, 1).astype(np.int32) - width, 0
-        )
-        columns = jnp.clip(columns, 0, states - 1)
+        offsets = jnp.where(is_there.any(1), jnp.argmax(is_there, 1).astype(np.int32) - width, 0)
+        columns = jnp.clip(row + offsets, 0, states - 1)
         weights = self.weights[..., :-1]
         return Neighbours(weights, self.order, columns, self.order[columns], max(1, width))
 
@@ -115,12 +112,13 @@ class Banded:
         return self.rows.entries()
 
     def with_chances(self, chances: Array) -> "Banded":
-        band, (pair, successor, _) = jax.tree.map(jnp.asarray, self.band), self.entries()
+        band = jax.tree.map(jnp.asarray, self.band)
+        pair, successor, _ = self.entries()
         state, action = jnp.divmod(pair, self.shape[1])
-        flat = band.entry_at(band.position[state], band.position[successor])
+        flat_indices = band.entry_at(band.position[state], band.position[successor])
         weights = (
             jnp.zeros_like(band.weights)
-            .at[state, action, flat % band.weights.shape[2]]
+            .at[state, action, flat_indices % band.weights.shape[2]]
             .add(chances)
         )
         return Banded(self.rows.with_chances(chances), dataclasses.replace(band, weights=weights))
@@ -150,7 +148,8 @@ class Banded:
 
 def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs: Array) -> Array:
     lanes = count_lanes((band, policy, discount, rhs))
-    (states, size, _), columns = band.upper.shape, rhs.shape[1]
+    states, size, _ = band.upper.shape
+    columns = rhs.shape[1]
     entries = -discount[None, None] * product("sa,san->sn", policy, band.weights)
     entries = entries.reshape(-1, entries.shape[-1])
     at = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
@@ -158,19 +157,21 @@ def _eliminate(transpose: bool, band: Band, policy: Array, discount: Array, rhs:
     def others(slot: Array) -> Array:
         return (jnp.arange(size + columns, dtype=slot.dtype) != slot)[:, None]
 
-    # Each turn eliminates the previous state and clears its slot. It then builds this state's row
-    # and column, scaled to a pivot of 1, for the next turn. In the other order XLA would copy the
-    # front at every turn, instead of updating it in place.
+    # Each step eliminates the previous state and clears its slot. It then builds this state's row
+    # and column, scaled to a pivot of 1, for the next step. In the other order XLA would copy the
+    # front at every step, instead of updating it in place.
     def forward(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
         front, row, column = carry
-        previous, slot, across, down, own_rhs = inputs
+        previous, slot, row_indices, column_indices, rhs_row = inputs
         kept = others(previous).astype(front.dtype)
         column *= kept[:size]
         front = front * (kept[:size, None] * kept[None]) - column[:, None] * row[None]
 
-        row = jnp.concatenate([widen(take(entries, across), lanes), own_rhs]) + at(front, slot, 0)
+        row = jnp.concatenate([widen(take(entries, row_indices), lanes), rhs_row]) + at(
+            front, slot, 0
+        )
         row = computed_once(jnp.where(others(slot), row * (1 / (1 + at(row, slot, 0)[None])), 0))
-        column = take(entries, down) + at(front, slot, 1)
+        column = take(entries, column_indices) + at(front, slot, 1)
         return (front, row, column), row
 
     def backward(known: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -198,17 +199,18 @@ def _neighbours(*arrays: Array) -> Neighbours:
 
 def _example(random: np.random.Generator, *shapes: tuple[int, ...]) -> list[np.ndarray]:
     """A band of the same sizes, among states in a random order."""
-    (states, actions, neighbours), width = shapes[0], shapes[-1][1] - 1
+    states, actions, neighbours = shapes[0]
+    width = shapes[-1][1] - 1
     count = min(neighbours - 1, 2 * width + 1)
     shifts = np.append([width, -width], random.permutation(np.arange(1 - width, width)))[:count]
-    order, reached = (
-        random.permutation(states),
-        np.clip(np.arange(states)[:, None] + shifts, 0, states - 1),
-    )
+    order = random.permutation(states)
+    reached = np.clip(np.arange(states)[:, None] + shifts, 0, states - 1)
     successors = np.repeat(order[reached][np.argsort(order)], actions, axis=0)
     chances = random.dirichlet(np.ones(count), len(successors))
-    parts = chances.ravel(), successors.ravel(), count * np.arange(len(successors) + 1)
-    matrix = scipy.sparse.csr_array(parts, (len(successors), states))
+    indptr = count * np.arange(len(successors) + 1)
+    matrix = scipy.sparse.csr_array(
+        (chances.ravel(), successors.ravel(), indptr), (len(successors), states)
+    )
     matrix.sum_duplicates()
     return jax.tree.leaves(Band.from_scipy(matrix, order, width, neighbours - 1))
 
@@ -227,4 +229,6 @@ def _solve(transpose: bool, band: Band, policy: Array, discount: Array, rhs: Arr
     )
 
 
-_SOLVERS = {flag: lanewise(functools.partial(_solve, flag)) for flag in (False, True)}
+_SOLVERS = {
+    transpose: lanewise(functools.partial(_solve, transpose)) for transpose in (False, True)
+}

@@ -18,7 +18,8 @@ def line_search(slope: Callable[[Array], Array], length: Array) -> Array:
     `slope(t)` is the derivative along the step. By convexity the change is at most
     t/2·(slope(t/2) + slope(t)), which stays accurate where differences of values round to 0.
     """
-    zero, width = jnp.zeros_like(length), jnp.finfo(length.dtype).eps ** 0.75
+    zero = jnp.zeros_like(length)
+    tolerance = jnp.finfo(length.dtype).eps ** 0.75
     too_long = (slope(zero) < 0) & jnp.isfinite(length) & ~(slope(length / 2) + slope(length) <= 0)
 
     def halve(bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -29,9 +30,10 @@ def line_search(slope: Callable[[Array], Array], length: Array) -> Array:
 
     def wide(bracket: tuple[Array, Array, Array]) -> Array:
         low, high, count = bracket
-        return (high - low > width * high) & (count < _MOST_HALVINGS)
+        return (high - low > tolerance * high) & (count < _MOST_HALVINGS)
 
-    return lax.while_loop(wide, halve, (jnp.where(too_long, zero, length), length, jnp.int32(0)))[0]
+    first = jnp.where(too_long, zero, length), length, jnp.int32(0)
+    return lax.while_loop(wide, halve, first)[0]
 
 
 def room(point: Array, direction: Array, lower: Array, upper: Array) -> Array:
@@ -56,21 +58,27 @@ def minimize_in_box(
             return ((point <= -bound) & (direction <= 0)) | ((point >= top) & (direction >= 0))
 
         free = ~blocked(-slopes)
-        curvature = jnp.where(free[:, None] & free[None], jax.hessian(function)(point), 0)
+        hessian = jnp.where(free[:, None] & free[None], jax.hessian(function)(point), 0)
         # Where the function is flat, the ridge makes the step as long as the box is wide.
-        ridge = jnp.abs(slopes) / (2 * bound) + 16 * limits.eps * jnp.diag(curvature) + limits.tiny
-        matrix = curvature + jnp.diag(jnp.where(free, ridge, 1))
+        ridge = jnp.abs(slopes) / (2 * bound) + 16 * limits.eps * jnp.diag(hessian) + limits.tiny
+        matrix = hessian + jnp.diag(jnp.where(free, ridge, 1))
         direction = solve_pivoted(matrix, jnp.where(free, -slopes, 0))
         direction = jnp.where(blocked(direction), 0, direction)
-        space = room(point, direction, -bound, top)
+        max_lengths = room(point, direction, -bound, top)
         length = line_search(
             lambda t: jnp.sum(gradient(point + t * direction) * direction),
-            jnp.min(space, initial=1),
+            jnp.min(max_lengths, initial=1),
         )
-        moved = jnp.where(space <= length, jnp.sign(direction) * bound, point + length * direction)
+        moved = jnp.where(
+            max_lengths <= length, jnp.sign(direction) * bound, point + length * direction
+        )
         moved = moved if upper is None else jnp.minimum(moved, upper)
         moving = jnp.any(jnp.abs(moved - point) > 4 * limits.eps * jnp.abs(point))
         return moved, moving, steps + 1
 
+    def unfinished(search: tuple[Array, Array, Array]) -> Array:
+        _, moving, steps = search
+        return moving & (steps < _MOST_STEPS)
+
     first = (jnp.clip(start, -bound, top), jnp.bool_(True), jnp.int32(0))
-    return lax.while_loop(lambda s: s[1] & (s[2] < _MOST_STEPS), newton, first)[0]
+    return lax.while_loop(unfinished, newton, first)[0]

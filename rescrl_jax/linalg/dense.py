@@ -92,7 +92,9 @@ def _solve(
 
 
 def neighbours_of(probabilities: Array) -> Neighbours:
-    return Neighbours(probabilities, None, None, None, len(probabilities) - 1)
+    return Neighbours(
+        probabilities, order=None, columns=None, successors=None, reach=len(probabilities) - 1
+    )
 
 
 def _example(random: np.random.Generator, shape: tuple[int, ...]) -> list[np.ndarray]:
@@ -106,7 +108,10 @@ def _solve_anywhere(transpose: bool, *arrays: Array) -> Array:
     return solve_anywhere(lambda: _solve(transpose, *arrays), structure, transpose, *arrays)
 
 
-_SOLVERS = {flag: lanewise(functools.partial(_solve_anywhere, flag)) for flag in (False, True)}
+_SOLVERS = {
+    transpose: lanewise(functools.partial(_solve_anywhere, transpose))
+    for transpose in (False, True)
+}
 
 
 def _eliminate_scalars(matrix: Array, rhs: Array) -> Array:
@@ -130,8 +135,8 @@ def _eliminate_panels(matrix: Array, rhs: Array) -> Array:
 def _reduce(system: Array) -> Array:
     """Solve [matrix | rhs] by block elimination.
 
-    The first few rows, the panel, are solved for their own unknowns, which are then taken out of
-    the other rows all at once. That rewrites those rows less often than one pivot at a time does.
+    The first few rows, the panel, are solved for their unknowns, which are then eliminated from the
+    other rows all at once. That rewrites those rows less often than one pivot at a time does.
     """
     size = len(system)
     height = min(_PANEL, size)
@@ -139,12 +144,13 @@ def _reduce(system: Array) -> Array:
     def clear_column(i: Array, panel: Array) -> Array:
         row = lax.dynamic_index_in_dim(panel, i, 0)
         row = row * (1 / lax.dynamic_index_in_dim(row, i, 1))
-        own = (jnp.arange(height) == i)[:, None, None].astype(panel.dtype)
-        return panel - (lax.dynamic_index_in_dim(panel, i, 1) - own) * row
+        unit_column = (jnp.arange(height) == i)[:, None, None].astype(panel.dtype)
+        return panel - (lax.dynamic_index_in_dim(panel, i, 1) - unit_column) * row
 
     panel = lax.fori_loop(0, height, clear_column, system[:height])[:, height:]
     if height == size:
         return panel
-    rest = _reduce(system[height:, height:] - product("ip,pj->ij", system[height:, :height], panel))
+    schur = system[height:, height:] - product("ip,pj->ij", system[height:, :height], panel)
+    rest = _reduce(schur)
     first = panel[:, len(rest) :] - product("ip,pj->ij", panel[:, : len(rest)], rest)
     return jnp.concatenate([first, rest])

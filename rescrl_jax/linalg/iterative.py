@@ -9,7 +9,7 @@ values, so a huge penalty in one state does not blur the rest.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,53 +19,58 @@ from rescrl_jax.batching.hints import computed_once
 
 _BACKUPS = 4  # in a round, besides the one that checks the residual
 _BICGSTAB_STEPS = 40
-_ERROR = 4e-12  # allowed, as a share of each state's own values
+_ERROR = 4e-12  # allowed, relative to each state's values
 _MOST_ROUNDS = 2000
 _ROUNDS_BEFORE_FALLBACK = 40
 
 Operator = Callable[[Array], Array]
+T = TypeVar("T")
 
 
-class _Search(NamedTuple):
+class _BackupIterate(NamedTuple):
     point: Array
     residual: Array
     size: Array  # (1, column, lane) the residual's norm over the unsettled states; 0 when solved
 
 
-def _where(condition: Array, chosen: Any, other: Any) -> Any:
+def _where(condition: Array, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-class System:
+class BellmanSystem:
     """The equations, scaled so that each column of `rhs` has size 1. `chain` multiplies by P."""
 
     def __init__(self, chain: Operator, discount: Array, rhs: Array, transpose: bool) -> None:
-        self._chain, self._discount, self._transpose = chain, discount[None, None], transpose
+        self._chain = chain
+        self._discount = discount[None, None]
+        self._transpose = transpose
         # No solution is more than this many times the size of its right-hand side.
-        self._growth = 1 / (1 - self._discount)
-        unit = self._norm(rhs)
-        self._unit = jnp.where(unit > 0, unit, 1)
-        self._rhs = rhs / self._unit
+        self._horizon = 1 / (1 - self._discount)
+        scale = self._norm(rhs)
+        self._scale = jnp.where(scale > 0, scale, 1)
+        self._rhs = rhs / self._scale
         self._epsilon = float(jnp.finfo(rhs.dtype).eps)
         # A value this far below the largest entry is taken for 0, which iteration only ever nears.
         self._negligible = 1e-28 if transpose or rhs.dtype == jnp.float32 else 1e-40
 
-    def solve(self, guess: Array | None, otherwise: Callable[[], Array] | None) -> Array:
-        """The solution. If the residual is slow to fall, it comes from `otherwise`, or is NaN.
+    def solve(self, guess: Array | None, fallback: Callable[[], Array] | None) -> Array:
+        """The solution. If the residual is slow to fall, it comes from `fallback`, or is NaN.
 
         Each backup is sure to shrink the residual by γ. When a round gains little, BiCGStab is
-        tried. It has no such promise, so it is kept only if it beats as many backups.
+        tried. It has no such guarantee, so it is kept only if it beats as many backups.
         """
         discount = self._discount
-        limit = _MOST_ROUNDS if otherwise is None else _ROUNDS_BEFORE_FALLBACK
+        limit = _MOST_ROUNDS if fallback is None else _ROUNDS_BEFORE_FALLBACK
 
-        def one_round(progress: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
+        def one_round(
+            progress: tuple[_BackupIterate, Array, Array],
+        ) -> tuple[_BackupIterate, Array, Array]:
             before, rounds, next_try = progress
             after = _where(before.size > 0, self._round(before, all_large), before)
             rounds += 1
             slow = (after.size > 0.8 * before.size) & (rounds >= next_try)
 
-            def try_bicgstab() -> tuple[_Search, Array]:
+            def try_bicgstab() -> tuple[_BackupIterate, Array]:
                 tried = self._corrected(after)
                 better = tried.size < after.size * discount ** (2 * _BICGSTAB_STEPS)
                 # After a failure, do backups for longer than the attempt took before trying again.
@@ -78,27 +83,30 @@ class System:
             after, next_try = lax.cond(jnp.any(slow), try_bicgstab, lambda: (after, next_try))
             return after, rounds, next_try
 
-        def unfinished(progress: tuple[_Search, Array, Array]) -> Array:
-            return jnp.any(progress[0].size > 0) & (progress[1] < limit)
+        def unfinished(progress: tuple[_BackupIterate, Array, Array]) -> Array:
+            iterate, rounds, _ = progress
+            return jnp.any(iterate.size > 0) & (rounds < limit)
 
         start = self._start(guess)
         all_large = self._all_large(start)
         first = start, jnp.zeros((), discount.dtype), jnp.full_like(start.size, 2)
-        search = lax.while_loop(unfinished, one_round, first)[0]
-        return self._answer(search, otherwise or (lambda: jnp.full_like(search.point, jnp.nan)))
+        iterate = lax.while_loop(unfinished, one_round, first)[0]
+        return self._answer(iterate, fallback or (lambda: jnp.full_like(iterate.point, jnp.nan)))
 
-    def solve_if_quick(self, guess: Array | None, otherwise: Callable[[], Array]) -> Array:
-        """Go on while each round cuts the residual 30-fold. `otherwise` solves what is left."""
+    def solve_if_quick(self, guess: Array | None, fallback: Callable[[], Array]) -> Array:
+        """Go on while each round cuts the residual 30-fold. `fallback` solves what is left."""
 
-        def one_round(progress: tuple[_Search, Array]) -> tuple[_Search, Array]:
-            before, going = progress
-            after = _where(going, self._round(before, all_large), before)
+        def one_round(progress: tuple[_BackupIterate, Array]) -> tuple[_BackupIterate, Array]:
+            before, active = progress
+            after = _where(active, self._round(before, all_large), before)
             return after, (after.size > 0) & (30 * after.size < before.size)
 
         start = self._start(guess)
         all_large = self._all_large(start)
-        search, _ = lax.while_loop(lambda now: jnp.any(now[1]), one_round, (start, start.size > 0))
-        return self._answer(search, otherwise)
+        iterate, _ = lax.while_loop(
+            lambda progress: jnp.any(progress[1]), one_round, (start, start.size > 0)
+        )
+        return self._answer(iterate, fallback)
 
     def _norm(self, array: Array) -> Array:
         """Pπ contracts in the largest entry, and its transpose in the sum."""
@@ -107,43 +115,46 @@ class System:
     def _backup(self, point: Array) -> Array:
         return self._rhs + self._discount * self._chain(point)
 
-    def _measure(self, point: Array) -> _Search:
+    def _measure(self, point: Array) -> _BackupIterate:
         residual = computed_once(self._backup(point) - point)
-        return _Search(point, residual, self._norm(self._unsettled(point, residual)))
+        return _BackupIterate(point, residual, self._norm(self._unsettled(point, residual)))
 
     def _unsettled(self, point: Array, residual: Array) -> Array:
         """The residual, with 0 in each state where it is small beside that state's values."""
-        share = _ERROR / self._growth + 4 * self._epsilon
-        allowed = share * jnp.abs(point) + max(_ERROR, 4 * self._epsilon) * jnp.abs(self._rhs)
-        allowed += self._negligible / self._growth
+        tolerance = _ERROR / self._horizon + 4 * self._epsilon
+        allowed = tolerance * jnp.abs(point) + max(_ERROR, 4 * self._epsilon) * jnp.abs(self._rhs)
+        allowed += self._negligible / self._horizon
         return jnp.where(jnp.abs(residual) <= allowed, 0, residual)
 
     def _rounding(self, point: Array) -> Array:
         return 4 * self._epsilon * self._norm(point)
 
-    def _start(self, guess: Array | None) -> _Search:
-        bound = self._growth
+    def _start(self, guess: Array | None) -> _BackupIterate:
+        bound = self._horizon
         if guess is not None:
-            return self._measure(jnp.clip(jnp.nan_to_num(guess / self._unit), -bound, bound))
+            return self._measure(jnp.clip(jnp.nan_to_num(guess / self._scale), -bound, bound))
         # This start has the right total mass, which transposed backups then keep.
         return self._measure(self._rhs * bound if self._transpose else self._rhs)
 
-    def _answer(self, search: _Search, otherwise: Callable[[], Array]) -> Array:
-        point, left = search.point + search.residual, search.size > 0
-        answer = jnp.where(jnp.abs(point) <= 2 * self._negligible, 0, point) * self._unit
-        return lax.cond(jnp.any(left), lambda: jnp.where(left, otherwise(), answer), lambda: answer)
+    def _answer(self, iterate: _BackupIterate, fallback: Callable[[], Array]) -> Array:
+        point = iterate.point + iterate.residual
+        unsolved = iterate.size > 0
+        answer = jnp.where(jnp.abs(point) <= 2 * self._negligible, 0, point) * self._scale
+        return lax.cond(
+            jnp.any(unsolved), lambda: jnp.where(unsolved, fallback(), answer), lambda: answer
+        )
 
-    def _all_large(self, search: _Search) -> Array:
+    def _all_large(self, iterate: _BackupIterate) -> Array:
         """Whether no state's value is far below the largest that there could be."""
-        smallest = jnp.min(jnp.abs(search.point) + jnp.abs(self._rhs), axis=0, keepdims=True)
-        return smallest > 1e-3 * self._growth
+        smallest = jnp.min(jnp.abs(iterate.point) + jnp.abs(self._rhs), axis=0, keepdims=True)
+        return smallest > 1e-3 * self._horizon
 
-    def _round(self, search: _Search, all_large: Array) -> _Search:
+    def _round(self, iterate: _BackupIterate, all_large: Array) -> _BackupIterate:
         def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             before = self._backup(pair[1])
             return before, self._backup(before)
 
-        first = search.point, search.point + search.residual
+        first = iterate.point, iterate.point + iterate.residual
         before, point = lax.fori_loop(0, _BACKUPS // 2, twice, first)
         if not self._transpose:
             point += self._common_error(point - before, all_large)
@@ -159,13 +170,13 @@ class System:
         """
         low, high = change.min(0, keepdims=True), change.max(0, keepdims=True)
         safe = (low > high / 8) | (high < low / 8) | all_large
-        return jnp.where(safe, self._discount * self._growth * (low + high) / 2, 0)
+        return jnp.where(safe, self._discount * self._horizon * (low + high) / 2, 0)
 
-    def _corrected(self, search: _Search) -> _Search:
-        """Solve for the error by BiCGStab, and take it away."""
-        unsettled = self._unsettled(search.point, search.residual) / search.size
+    def _corrected(self, iterate: _BackupIterate) -> _BackupIterate:
+        """One step of iterative refinement, whose correction comes from BiCGStab."""
+        unsettled = self._unsettled(iterate.point, iterate.residual) / iterate.size
         correction = _bicgstab(lambda x: x - self._discount * self._chain(x), unsettled)
-        return self._measure(search.point + search.size * correction)
+        return self._measure(iterate.point + iterate.size * correction)
 
 
 def _bicgstab(operator: Operator, rhs: Array) -> Array:
@@ -174,23 +185,29 @@ def _bicgstab(operator: Operator, rhs: Array) -> Array:
     def dot(left: Array, right: Array) -> Array:
         return jnp.sum(left * right, axis=0, keepdims=True)
 
-    def going(residual: Array) -> Array:
+    def unconverged(residual: Array) -> Array:
         return dot(residual, residual) > 1e-12 * dot(rhs, rhs)
 
     def step(progress: tuple[int, tuple[Array, ...]]) -> tuple[int, tuple[Array, ...]]:
+        """In the usual notation. The shadow residual is `rhs`, since the start is 0."""
         count, before = progress
         point, residual, direction = before
-        image, overlap = operator(direction), dot(rhs, residual)
-        length = overlap / dot(rhs, image)
-        half = residual - length * image
+        image = operator(direction)
+        rho = dot(rhs, residual)
+        alpha = rho / dot(rhs, image)
+        half = residual - alpha * image
         half_image = operator(half)
-        weight = jnp.nan_to_num(dot(half_image, half) / dot(half_image, half_image))
-        rest = half - weight * half_image
-        turn = dot(rhs, rest) / overlap * length / weight
-        point += length * direction + weight * half
-        after = point, rest, rest + turn * (direction - weight * image)
-        return count + 1, _where(going(residual), after, before)
+        omega = jnp.nan_to_num(dot(half_image, half) / dot(half_image, half_image))
+        next_residual = half - omega * half_image
+        beta = dot(rhs, next_residual) / rho * alpha / omega
+        point += alpha * direction + omega * half
+        after = point, next_residual, next_residual + beta * (direction - omega * image)
+        return count + 1, _where(unconverged(residual), after, before)
+
+    def unfinished(progress: tuple[int, tuple[Array, ...]]) -> Array:
+        count, (_, residual, _) = progress
+        return (count < _BICGSTAB_STEPS) & jnp.any(unconverged(residual))
 
     first: Any = 0, (jnp.zeros_like(rhs), rhs, rhs)
-    last = lax.while_loop(lambda s: (s[0] < _BICGSTAB_STEPS) & jnp.any(going(s[1][1])), step, first)
-    return last[1][0]
+    _, (solution, _, _) = lax.while_loop(unfinished, step, first)
+    return solution

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rescrl_jax.batching.lanes import count_lanes, lanewise, product, vmap_lanes, widen
-from rescrl_jax.linalg.iterative import System
+from rescrl_jax.linalg.iterative import BellmanSystem
 from rescrl_jax.linalg.reference import one_at_a_time, solve_directly
 
 _FEWEST_LANES = 4  # a smaller batch goes straight to LAPACK
@@ -49,7 +49,8 @@ def _on_cpu(
     guess: Array | None,
 ) -> Array:
     lanes = count_lanes((probabilities, policy, discount, rhs, guess))
-    rhs, (states, actions, _) = widen(rhs, lanes), policy.shape
+    rhs = widen(rhs, lanes)
+    states, actions, _ = policy.shape
 
     def directly() -> Array:
         in_turn = one_at_a_time(functools.partial(_by_library, transpose))
@@ -57,19 +58,21 @@ def _on_cpu(
 
     if lanes < _FEWEST_LANES or probabilities.shape[-1] > 1:
         return directly()
-    times = functools.partial(jnp.matmul, precision="highest")
+    matmul = functools.partial(jnp.matmul, precision="highest")
     matrix = probabilities.reshape(states * actions, states)
 
     def forward(values: Array) -> Array:
-        expected = times(matrix, values.reshape(states, -1))
+        expected = matmul(matrix, values.reshape(states, -1))
         return product("sa,sak->sk", policy, expected.reshape(states, actions, -1, lanes))
 
     def backward(mass: Array) -> Array:
         by_pair = policy[:, :, None] * mass[:, None]
-        return times(matrix.T, by_pair.reshape(states * actions, -1)).reshape(mass.shape)
+        return matmul(matrix.T, by_pair.reshape(states * actions, -1)).reshape(mass.shape)
 
-    system = System(backward if transpose else forward, discount, rhs, transpose)
+    system = BellmanSystem(backward if transpose else forward, discount, rhs, transpose)
     return system.solve_if_quick(guess, directly)
 
 
-_ON_CPU = {flag: lanewise(functools.partial(_on_cpu, flag)) for flag in (False, True)}
+_ON_CPU = {
+    transpose: lanewise(functools.partial(_on_cpu, transpose)) for transpose in (False, True)
+}

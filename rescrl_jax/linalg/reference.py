@@ -1,6 +1,7 @@
 """The plain kernels: what the tuned ones must agree with, written to be read."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,15 +40,18 @@ class Reference:
         return self.source.entries()
 
     def expect(self, values: Array, differentiable: bool = False) -> Array:
-        (pair, successor, chance), (states, actions) = self.entries(), self.shape
+        pair, successor, chance = self.entries()
+        states, actions = self.shape
         sums = jax.ops.segment_sum(chance[:, None] * values[successor], pair, states * actions)
         return sums.reshape(states, actions, -1)
 
     def solve(
         self, policy: Array, discount: Array, rhs: Array, guess: Array | None, transpose: bool
     ) -> Array:
-        (pair, successor, chance), (states, actions) = self.entries(), self.shape
-        state, weight = pair // actions, discount * as_table(policy, actions).ravel()[pair] * chance
+        pair, successor, chance = self.entries()
+        states, actions = self.shape
+        state = pair // actions
+        weight = discount * as_table(policy, actions).ravel()[pair] * chance
         if states > _DIRECT_STATES:
             row, column = (successor, state) if transpose else (state, successor)
             return _iterate(row, column, weight, rhs)
@@ -62,7 +66,7 @@ class Reference:
         return self.source.to_scipy()
 
 
-def one_at_a_time(function: Any) -> Any:
+def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that calls LAPACK, so that `vmap` takes the runs in turn.
 
     A batched LAPACK call runs on a thread of XLA's pool, and waits for others of that pool. When
@@ -84,13 +88,13 @@ def solve_directly(matrix: Array, rhs: Array, transpose: bool) -> Array:
 def _iterate(row: Array, column: Array, weight: Array, rhs: Array) -> Array:
     """Sum rhs + γPπ·rhs + (γPπ)²·rhs + … until a term changes nothing, or give NaN if too slow."""
 
-    def backup(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        total, term, count = search
+    def backup(series: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        total, term, count = series
         term = jax.ops.segment_sum(weight[:, None] * term[column], row, len(rhs))
         return total + term, term, count + 1
 
-    def changing(search: tuple[Array, Array, Array]) -> Array:
-        total, term, count = search
+    def changing(series: tuple[Array, Array, Array]) -> Array:
+        total, term, count = series
         return jnp.any((total + term != total) & jnp.isfinite(total)) & (count < _MOST_BACKUPS)
 
     total, _, count = lax.while_loop(changing, backup, (rhs, rhs, jnp.int32(0)))

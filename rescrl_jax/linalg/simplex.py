@@ -39,7 +39,8 @@ def _threshold(points: Array) -> Array:
 
 def _threshold_of(rows: list[Array]) -> Array:
     """The same, from a few actions' points."""
-    rows, count = list(rows), len(rows)
+    rows = list(rows)
+    count = len(rows)
     # Odd–even sort: each pass orders pairs of neighbours, so no lane needs a branch of its own.
     for pass_number in range(count):
         for a in range(pass_number % 2, count - 1, 2):
@@ -59,7 +60,7 @@ def _project(points: Array, mask: Array | None) -> Array:
 
 
 def _project_at_once(points: Array, mask: Array | None) -> Array:
-    """A GPU is held up by memory, not arithmetic. So this is one kernel that stores no part."""
+    """A GPU is memory-bound here. So this is one kernel, which stores no intermediate result."""
     rows = list(jnp.unstack(points if mask is None else jnp.where(mask, points, -jnp.inf), axis=-2))
     largest = functools.reduce(_larger, rows)
     rows = [row - largest for row in rows]

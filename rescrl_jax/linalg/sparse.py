@@ -21,7 +21,7 @@ from rescrl_jax.batching.lanes import (
     widen,
 )
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.linalg.iterative import System
+from rescrl_jax.linalg.iterative import BellmanSystem
 from rescrl_jax.linalg.reference import one_at_a_time, solve_directly
 from rescrl_jax.linalg.transitions import quantile
 
@@ -66,14 +66,14 @@ class Sparse:
             weights[rows, slot] = matrix.data[entries]
         long_rows = np.flatnonzero(lengths > slots)
         extra = lengths[long_rows] - slots
-        owners = np.repeat(long_rows, extra)
-        within = np.arange(len(owners)) - np.repeat(np.cumsum(extra) - extra, extra)
-        entries = matrix.indptr[owners] + slots + within
-        padding = (0, tail - len(owners))
+        tail_rows = np.repeat(long_rows, extra)
+        within = np.arange(len(tail_rows)) - np.repeat(np.cumsum(extra) - extra, extra)
+        entries = matrix.indptr[tail_rows] + slots + within
+        padding = (0, tail - len(tail_rows))
         arrays: list = [
             successors.reshape(states, -1, slots),
             weights.reshape(states, -1, slots),
-            np.pad(owners, padding, constant_values=pairs - 1).astype(np.int32),
+            np.pad(tail_rows, padding, constant_values=pairs - 1).astype(np.int32),
             np.pad(matrix.indices[entries], padding).astype(np.int32),
             np.pad(matrix.data[entries], padding),
         ]
@@ -81,8 +81,9 @@ class Sparse:
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         states, actions, slots = self.weights.shape
-        shape, index = (states * actions, states), np.int32 if self.weights.size < 2**31 else int
-        starts = np.arange(0, self.weights.size + 1, slots, dtype=index)
+        shape = states * actions, states
+        index_type = np.int32 if self.weights.size < 2**31 else int
+        starts = np.arange(0, self.weights.size + 1, slots, dtype=index_type)
         head = np.array(self.weights).ravel(), np.array(self.successors).ravel(), starts
         matrix = scipy.sparse.csr_array(head, shape=shape)
         matrix.eliminate_zeros()
@@ -123,13 +124,14 @@ class Sparse:
         weights = self.weights[state, action]
         if not self.tail_weights.size:
             return self.successors[state, action, quantile(weights, uniform)]
-        pair, head = state * self.weights.shape[1] + action, jnp.sum(weights)
+        pair = state * self.weights.shape[1] + action
+        head_mass = jnp.sum(weights)
         first, end = jnp.searchsorted(self.tail_pairs, jnp.stack([pair, pair + 1]))
         sums = jnp.cumsum(self.tail_weights)
-        level = sums[first] - self.tail_weights[first] + uniform - head
+        level = sums[first] - self.tail_weights[first] + uniform - head_mass
         entry = jnp.clip(jnp.searchsorted(sums, level, side="right"), first, end - 1)
-        slot = quantile(weights, jnp.minimum(uniform / head, 1))
-        in_tail = (uniform >= head) & (end > first)
+        slot = quantile(weights, jnp.minimum(uniform / head_mass, 1))
+        in_tail = (uniform >= head_mass) & (end > first)
         return jnp.where(in_tail, self.tail_successors[entry], self.successors[state, action, slot])
 
 
@@ -195,9 +197,11 @@ def _solve(
         tables = successors, weights, *ends, tail
         return vmap_lanes(one_at_a_time(one_directly), lanes, discount, rhs, *tables)
 
-    system = System(chain, discount, widen(rhs, lanes), transpose)
+    system = BellmanSystem(chain, discount, widen(rhs, lanes), transpose)
     return system.solve(guess, directly if states <= _DIRECT_STATES else None)
 
 
 _expect_run = lanewise(_expect)
-_SOLVERS = {flag: lanewise(functools.partial(_solve, flag)) for flag in (False, True)}
+_SOLVERS = {
+    transpose: lanewise(functools.partial(_solve, transpose)) for transpose in (False, True)
+}

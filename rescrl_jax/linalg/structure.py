@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from jax import Array
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT
 from rescrl_jax.codegen.graph import Untranslatable
@@ -26,7 +27,7 @@ def pack(matrices: Sequence[scipy.sparse.csr_array], banded: bool = True) -> lis
     """Store (S·A, S) matrices of one shape in one common structure, for the fastest kernel."""
     pairs, states = matrices[0].shape
     if banded and states > _ALWAYS_DENSE and (bands := _bands(matrices)):
-        return [Banded(*parts) for parts in zip(_rows(matrices), bands, strict=True)]
+        return [Banded(rows, band) for rows, band in zip(_rows(matrices), bands, strict=True)]
     filled = max(matrix.nnz for matrix in matrices) / (pairs * states)
     if states <= UNROLL_LIMIT or filled >= _DENSE_SHARE:
         arrays: list[Any] = [matrix.toarray().reshape(states, -1, states) for matrix in matrices]
@@ -34,7 +35,7 @@ def pack(matrices: Sequence[scipy.sparse.csr_array], banded: bool = True) -> lis
     return list(_rows(matrices))
 
 
-def for_one_kernel(transitions: Any) -> tuple[Any, Layout, Any]:
+def for_one_kernel(transitions: object) -> tuple[Any, Layout, Array | None]:
     """The transitions as a generated kernel holds them, its layout, and its order of states."""
     if not isinstance(transitions, Dense | Banded | Sparse):
         raise Untranslatable("a finite horizon")
@@ -62,21 +63,24 @@ def _rows(matrices: Sequence[scipy.sparse.csr_array]) -> list[Sparse]:
 def _bands(matrices: Sequence[scipy.sparse.csr_array]) -> list[Band] | None:
     pairs, states = matrices[0].shape
     widest = min(_WIDEST_BAND, states // 3, _LARGEST_BAND // states)
-    orders, width, neighbours = [], 0, 1
+    orders = []
+    width = 0
+    neighbours = 1
     for matrix in matrices:
         # A state's rows are adjacent, so every A-th row pointer merges them.
-        parts = (np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr[:: pairs // states])
-        graph = scipy.sparse.csr_array(parts, shape=(states, states), copy=True)
+        pattern = (np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr[:: pairs // states])
+        graph = scipy.sparse.csr_array(pattern, shape=(states, states), copy=True)
         if _spreads_too_fast(graph, widest):
             return None
         graph.sum_duplicates()
         if np.bincount(graph.indices).max() > 2 * widest + 1:  # as where many states can end
             return None
-        order, own_width = _narrowest_order(graph)
-        if own_width > widest:
+        order, bandwidth = _narrowest_order(graph)
+        if bandwidth > widest:
             return None
         orders.append(order)
-        width, neighbours = max(width, own_width), max(neighbours, np.diff(graph.indptr).max())
+        width = max(width, bandwidth)
+        neighbours = max(neighbours, np.diff(graph.indptr).max())
     return [
         Band.from_scipy(matrix, order, width, int(neighbours))
         for matrix, order in zip(matrices, orders, strict=True)

@@ -71,5 +71,6 @@ def quantile(probabilities: Array, uniform: Array) -> Array:
         sums = jnp.cumsum(probabilities)
         return jnp.sum(sums[:-1] <= uniform * sums[-1], dtype=jnp.int32)
     # Written out, the sums and the count are one loop over the draws, and store nothing.
-    *partial, total = itertools.accumulate(jnp.unstack(probabilities))
-    return sum(((own <= uniform * total).astype(jnp.int32) for own in partial), jnp.int32(0))
+    *partial_sums, total = itertools.accumulate(jnp.unstack(probabilities))
+    is_passed = (partial_sum <= uniform * total for partial_sum in partial_sums)
+    return sum((passed.astype(jnp.int32) for passed in is_passed), jnp.int32(0))
