@@ -185,5 +185,5 @@ def stored_jit(function: Callable[..., Any], *fixed: Hashable) -> Callable[..., 
     return call
 
 
-def _name(value: object) -> object:
+def _name(value: Any) -> object:
     return f"{value.__module__}.{value.__name__}" if callable(value) else value

@@ -85,10 +85,11 @@ def _lower(
     structure: Structure,
     transpose: bool,
 ) -> Any:
-    solve = functools.partial(structure.solve, transpose)
+    solve: Callable[..., Array] = functools.partial(structure.solve, transpose)
     # There is no device to try it on if the program is being compiled for elsewhere.
     if platform and trial.is_available(platform) and (devices := devices_of(platform)):
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in context.avals_in]
+        avals: Sequence[Any] = context.avals_in
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         with jax.core.eval_context(), jax.default_device(devices[0]), noting_kernels():
             solve = _chosen(structure, transpose, shapes, devices[0])
     return mlir.lower_fun(solve, multiple_results=False)(context, *arrays)
