@@ -1,16 +1,22 @@
 """Reading users' arrays into one checked form. Sparse transitions are never made dense."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.model import checks
 from rescrl_jax.model.labels import Names, action_labels, are_values, numbers_of, several
 from rescrl_jax.model.memory import require_problem_fits
 from rescrl_jax.model.outcomes import Listed, Outcomes
+
+# A table as a user may give it: dense, sparse, or one sparse matrix for each action.
+TableLike = ArrayLike | scipy.sparse.sparray | Sequence[scipy.sparse.sparray]
+Rows = AnyArray | scipy.sparse.sparray  # (S·A, S), with row s·A + a
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,10 @@ def read_rows(value: Any, what: str, action_first: bool) -> Any:
         shapes = sorted({np.shape(matrix) for matrix in value})
         if len(shapes) > 1 or len(shapes[0]) != 2 or shapes[0][0] != shapes[0][1]:
             raise ValueError(f"{what} needs one (S, S) matrix for each action, but has {shapes}")
-        require_problem_fits(shapes[0][0], len(value), sum(matrix.size for matrix in value), 0)
-        return read_rows(scipy.sparse.vstack(list(map(scipy.sparse.csr_array, value))), what, True)
+        entries = sum(matrix.size for matrix in value)
+        require_problem_fits(shapes[0][0], len(value), entries, constraints=0)
+        stacked = scipy.sparse.vstack(list(map(scipy.sparse.csr_array, value)))
+        return read_rows(stacked, what, action_first=True)
     array = checks.as_floats(value, what)
     shape = array.shape
     if array.ndim != 3 or 0 in shape or shape[int(action_first)] != shape[2]:
@@ -64,21 +72,23 @@ def read_rows(value: Any, what: str, action_first: bool) -> Any:
     return (array.swapaxes(0, 1) if action_first else array).reshape(-1, shape[2])
 
 
-def read_space(shape: tuple[int, int], mask: Any, state_names: Any, action_names: Any) -> Space:
+def read_space(
+    shape: tuple[int, int], mask: TableLike | None, state_names: Names, action_names: Names
+) -> Space:
     states, actions = shape[1], shape[0] // shape[1]
     names = _names(state_names, states, "state"), _names(action_names, actions, "action")
     if mask is None:
         return Space(states, actions, None, *names)
-    mask = checks.as_floats(checks.dense_if(mask, (states, actions)), "action_mask")
-    if mask.shape != (states, actions):
-        raise ValueError(f"action_mask has shape {mask.shape}, but must be {(states, actions)}")
-    checks.require((mask == 0) | (mask == 1), mask, "action_mask", "true or false")
-    space = Space(states, actions, mask == 1, *names)
-    if checks.is_traced(mask):
+    flags = checks.as_floats(checks.dense_if(mask, (states, actions)), "action_mask")
+    if flags.shape != (states, actions):
+        raise ValueError(f"action_mask has shape {flags.shape}, but must be {(states, actions)}")
+    checks.require((flags == 0) | (flags == 1), flags, "action_mask", "true or false")
+    space = Space(states, actions, flags == 1, *names)
+    if checks.is_traced(flags):
         return space
-    if not mask.any(axis=1).all():
-        raise ValueError(f"action_mask allows no action in {space.state(mask.any(1).argmin())}")
-    return Space(states, actions, None, *names) if mask.all() else space
+    if not flags.any(axis=1).all():
+        raise ValueError(f"action_mask allows no action in {space.state(flags.any(1).argmin())}")
+    return Space(states, actions, None, *names) if flags.all() else space
 
 
 def _names(names: Sequence[Any] | None, count: int, kind: str) -> Names:
@@ -93,7 +103,7 @@ def _names(names: Sequence[Any] | None, count: int, kind: str) -> Names:
     return labels
 
 
-def _available(rows: Any, space: Space) -> scipy.sparse.csr_array:
+def _available(rows: Rows, space: Space) -> scipy.sparse.csr_array:
     """A copy of `rows`, without whatever the unavailable actions hold."""
     matrix = scipy.sparse.csr_array(rows, dtype=np.float64, copy=True)
     if space.mask is not None and not checks.is_traced(space.mask):
@@ -105,7 +115,7 @@ def _available(rows: Any, space: Space) -> scipy.sparse.csr_array:
 def _finite_rule(signal: np.ndarray) -> str:
     """An infinite signal is usually meant to forbid an action."""
     hint = ". To rule an action out, make it false in the problem's action_mask."
-    return "finite" + hint * bool(np.isinf(signal).any())
+    return "finite" + (hint if np.isinf(signal).any() else "")
 
 
 def _require_entries(
@@ -120,7 +130,7 @@ def _require_entries(
         )
 
 
-def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
+def read_probabilities(rows: Rows, space: Space) -> scipy.sparse.csr_array:
     what = "transitions: the probability"
     matrix = _available(rows, space)
     _require_entries(np.isfinite(matrix.data), matrix, space, what, "finite")
@@ -134,9 +144,9 @@ def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
         wrong &= sums > 0 if checks.is_traced(space.mask) else space.mask.ravel()
     if wrong.any():
         row = wrong.argmax()
-        hint = (
-            " If the action is unavailable there, say so in action_mask." * (sums[row] == 0).item()
-        )
+        hint = ""
+        if sums[row] == 0:
+            hint = " If the action is unavailable there, say so in action_mask."
         raise ValueError(
             f"transitions: the probabilities from {space.pair(row)} sum to {sums[row]:.9g}, "
             f"but must sum to 1 (within {checks.ROUNDING:.0e}).{hint}"
@@ -145,7 +155,9 @@ def read_probabilities(rows: Any, space: Space) -> scipy.sparse.csr_array:
     return matrix
 
 
-def read_signal(value: Any, what: str, space: Space, rows: Any, action_first: bool = False) -> Any:
+def read_signal(
+    value: Any, what: str, space: Space, rows: Callable[[], Rows], action_first: bool = False
+) -> Any:
     """A signal's expectation by (state, action). `rows()` gives the (S·A, S) probabilities."""
     shape = (space.states, space.actions)
     value = value.expected if isinstance(value, Listed) else value
@@ -181,7 +193,7 @@ def read_signal(value: Any, what: str, space: Space, rows: Any, action_first: bo
     return value
 
 
-def read_outcomes(value: Any, space: Space, action_first: bool) -> Outcomes | None:
+def read_outcomes(value: TableLike | Listed, space: Space, action_first: bool) -> Outcomes | None:
     """Of a signal that `read_signal` has passed, if what it earns depends on the successor."""
     if isinstance(value, Listed):
         return value.outcomes
@@ -200,14 +212,16 @@ def _expected(table: Any, what: str, space: Space, probabilities: Any) -> Any:
             f"{space.states} and {space.actions}"
         )
     if checks.is_traced((table, probabilities)):
-        table, probabilities = (x.toarray() if is_sparse(x) else x for x in (table, probabilities))
+        table, probabilities = (
+            rows.toarray() if is_sparse(rows) else rows for rows in (table, probabilities)
+        )
     else:
         table = _available(table, space)
         _require_entries(np.isfinite(table.data), table, space, what, _finite_rule(table.data))
     return (table * probabilities).sum(axis=1).reshape(space.states, space.actions)
 
 
-def read_initial(initial: Any, space: Space) -> Any:
+def read_initial(initial: ArrayLike | None, space: Space) -> Any:
     if initial is None:
         return np.full(space.states, 1 / space.states)
     return checks.distribution(initial, "initial", (space.states,))
@@ -227,6 +241,6 @@ def read_states(given: Any, what: str, space: Space) -> np.ndarray:
     for state in [given] if np.ndim(given) == 0 else given:
         if isinstance(state, str) and state not in numbers:
             raise checks.unknown(f"state in {what}:", state, numbers)
-        own = numbers[state] if isinstance(state, str) else state
-        chosen[checks.whole(own, f"a state in {what}", most=space.states - 1)] = True
+        number = numbers[state] if isinstance(state, str) else state
+        chosen[checks.whole(number, f"a state in {what}", most=space.states - 1)] = True
     return chosen

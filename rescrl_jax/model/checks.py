@@ -9,6 +9,9 @@ import jax
 import numpy as np
 import scipy.sparse
 from jax.core import Tracer
+from numpy.typing import ArrayLike
+
+from rescrl_jax.aliases import AnyArray
 
 # How far from 1 a distribution may sum and still be taken as rounded: 0.3333 three times is.
 ROUNDING = 1.0001e-4
@@ -16,7 +19,7 @@ ROUNDING = 1.0001e-4
 BELOW_ZERO = 1e-6
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     # JAX would sort a dict's keys, and labels such as 1 and "best" have no order.
     return any(
         is_traced(list(leaf.values())) if isinstance(leaf, dict) else isinstance(leaf, Tracer)
@@ -24,7 +27,7 @@ def is_traced(value: Any) -> bool:
     )
 
 
-def is_unchanged(given: Any, present: Any) -> bool:
+def is_unchanged(given: object, present: ArrayLike) -> bool:
     """Whether these are known to be the same numbers, in the same shape."""
     if is_traced((given, present)) or scipy.sparse.issparse(given):
         return given is present
@@ -34,9 +37,10 @@ def is_unchanged(given: Any, present: Any) -> bool:
         return False
 
 
-def array_module(*values: Any) -> Any:
+def array_module(*values: object) -> Any:
     """NumPy where possible, because JAX would round float64 data to its current precision."""
-    return jax.numpy if any(isinstance(x, jax.Array) for x in jax.tree.leaves(values)) else np
+    has_jax_array = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+    return jax.numpy if has_jax_array else np
 
 
 def as_floats(value: Any, what: str) -> Any:
@@ -61,14 +65,14 @@ def dense_if(value: Any, *shapes: tuple[int, ...]) -> Any:
     return value
 
 
-def without_negative_dust(probabilities: Any) -> Any:
+def without_negative_dust(probabilities: AnyArray) -> Any:
     """The probabilities, with 0 for those that only rounding made negative."""
     if is_traced(probabilities):
         return probabilities
     return np.where((probabilities < 0) & (probabilities >= -BELOW_ZERO), 0.0, probabilities)
 
 
-def require(holds: Any, array: Any, what: str, rule: str) -> None:
+def require(holds: ArrayLike, array: ArrayLike, what: str, rule: str) -> None:
     """Refuse the first entry of `array` for which `holds` is false."""
     if is_traced(holds) or np.all(holds):
         return
@@ -79,31 +83,31 @@ def require(holds: Any, array: Any, what: str, rule: str) -> None:
     raise ValueError(f"{what}{place} is {np.asarray(array)[index]:g}, but must be {rule}")
 
 
-def finite(value: Any, what: str) -> Any:
+def finite(value: object, what: str) -> Any:
     array = as_floats(value, what)
     require(array_module(array).isfinite(array), array, what, "finite")
     return array
 
 
-def non_negative(value: Any, what: str) -> Any:
+def non_negative(value: object, what: str) -> Any:
     array = finite(value, what)
     require(array >= 0, array, what, "0 or more")
     return array
 
 
-def positive(value: Any, what: str) -> Any:
+def positive(value: object, what: str) -> Any:
     array = finite(value, what)
     require(array > 0, array, what, "more than 0")
     return array
 
 
-def single(array: Any, what: str) -> Any:
+def single(array: AnyArray, what: str) -> Any:
     if array.ndim:
         raise ValueError(f"{what} must be one number, but has shape {array.shape}")
     return array
 
 
-def discount(value: Any) -> Any:
+def discount(value: object) -> Any:
     array = single(as_floats(value, "discount"), "discount")
     require((array >= 0) & (array <= 1), array, "discount", "in [0, 1]")
     return array
@@ -116,9 +120,10 @@ def whole(value: Any, what: str, least: int = 0, most: int = 2**31 - 1) -> int:
     return int(value)
 
 
-def distribution(value: Any, what: str, shape: tuple[int, ...]) -> Any:
+def distribution(value: object, what: str, shape: tuple[int, ...]) -> Any:
     """Probabilities along the last axis, renormalised if they were rounded."""
-    array = non_negative(without_negative_dust(as_floats(dense_if(value, shape), what)), what)
+    array = as_floats(dense_if(value, shape), what)
+    array = non_negative(without_negative_dust(array), what)
     if array.shape != shape:
         raise ValueError(f"{what} has shape {array.shape}, but must have shape {shape}")
     if is_traced(array):
@@ -133,7 +138,7 @@ def renormaliser(sums: np.ndarray) -> np.ndarray:
     return np.where((abs(sums - 1) < 1e-14) | (sums == 0), 1.0, sums)
 
 
-def unknown(kind: str, name: Any, known: Iterable[Any]) -> ValueError:
+def unknown(kind: str, name: object, known: Iterable[object]) -> ValueError:
     """The error for a mistyped name."""
     choices = [str(choice) for choice in known]
     close = difflib.get_close_matches(str(name), choices[:10_000], n=1)
@@ -142,13 +147,13 @@ def unknown(kind: str, name: Any, known: Iterable[Any]) -> ValueError:
     return ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {listed or 'there are none'}")
 
 
-def require_key(key: Any) -> None:
+def require_key(key: object) -> None:
     if isinstance(key, numbers.Number):
         raise ValueError(f"key must be a JAX key: pass jax.random.key({key})")
 
 
-def for_each(value: Any, names: Sequence[str], what: str, kind: str = "value") -> Any:
-    """One number for all the constraints or one for each, in order or by name. None is negative."""
+def for_each(value: object, names: Sequence[str], what: str, kind: str = "value") -> Any:
+    """One number for all the constraints or one for each, in order or by name. All are ≥ 0."""
     if isinstance(value, Mapping):
         given = by_constraint(value, names, what)
         if missing := [name for name in names if name not in value]:

@@ -1,18 +1,23 @@
 """The constrained MDP."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
 from jax import Array
+from numpy.typing import ArrayLike
 
+from rescrl_jax.aliases import AnyArray, Label, Scalar
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.switch import is_tuned
 from rescrl_jax.linalg.reference import Reference
 from rescrl_jax.model import arrays, checks
+from rescrl_jax.model.arrays import TableLike
 from rescrl_jax.model.constraints import Constraint, Rule
 from rescrl_jax.model.criteria import choice
 from rescrl_jax.model.criteria.criterion import Criterion
@@ -25,7 +30,16 @@ from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.starts import default_start
-from rescrl_jax.model.steps import ByStep, Signal, SignalReader, Timed
+from rescrl_jax.model.steps import ByStep, Signal, SignalLike, SignalReader, Timed
+
+if TYPE_CHECKING:
+    import pandas
+
+States = Label | Collection[Label] | AnyArray  # one state, several, or a flag for each
+FinalReward = Callable[[Any], float] | Mapping[Any, float]  # by state
+# By the constraints' names, or one for each in order.
+Signals = Mapping[str, SignalLike] | Sequence[SignalLike] | AnyArray
+Thresholds = Mapping[str, ArrayLike] | ArrayLike
 
 
 @pytree
@@ -56,20 +70,20 @@ class CMDP:
     @classmethod
     def from_arrays(
         cls,
-        transitions: Any,
-        reward: Any,
+        transitions: TableLike | ByStep,
+        reward: SignalLike,
         discount: float | None = None,
         constraints: Mapping[str, Constraint] | None = None,
-        initial: Any = None,
-        action_mask: Any = None,
+        initial: ArrayLike | None = None,
+        action_mask: TableLike | ByStep | None = None,
         *,
         action_first: bool = False,
-        state_names: Sequence[Any] | None = None,
-        action_names: Sequence[Any] | None = None,
+        state_names: Names = None,
+        action_names: Names = None,
         horizon: int | None = None,
-        final_reward: Any = None,
+        final_reward: ArrayLike | None = None,
         long_run: bool = False,
-        must_reach: Any = None,
+        must_reach: States | None = None,
     ) -> "CMDP":
         """Check a model, and choose the kernel that suits its structure.
 
@@ -94,11 +108,21 @@ class CMDP:
                 (S,) booleans. Each must be able to stay among them and earn nothing.
         """
         name, discount, steps = choice.choose(discount, horizon, long_run)
-        constraints, names = _checked(constraints), (state_names, action_names)
-        moves = read_moves(transitions, steps, action_mask, names, action_first, len(constraints))
+        constraints = _checked(constraints)
+        moves = read_moves(
+            transitions,
+            steps,
+            action_mask,
+            (state_names, action_names),
+            action_first=action_first,
+            num_constraints=len(constraints),
+        )
         space = moves.space
-        read = SignalReader(space, steps, moves.at, moves.which is not None, action_first)
-        signals, finals = [read(reward, "reward")], [read.final(final_reward, "final_reward")]
+        read = SignalReader(
+            space, steps, moves.at, rows_change=moves.which is not None, action_first=action_first
+        )
+        signals = [read(reward, "reward")]
+        finals = [read.final(final_reward, "final_reward")]
         for label, given in constraints.items():
             signals.append(read(given.signal, f"the signal of {label!r}").times(given.sign))
             finals.append(given.sign * read.final(given.final, f"the final value of {label!r}"))
@@ -106,16 +130,16 @@ class CMDP:
         constant, changing, outcomes = zip(*signals, strict=True)
         may_start = np.ones(space.states, bool) if initial is None else None
         problem = cls(
-            transitions_from(kernels_for(moves.matrices, steps), moves.which, steps),
-            checks.array_module(constant).stack(constant, axis=-1),
-            scales,
-            thresholds,
-            discount,
-            arrays.read_initial(initial, space),
-            space.mask,
-            _allowed(rules, name),
-            name,
-            Timed(changing, checks.array_module(finals).stack(finals, axis=-1)) if steps else None,
+            _transitions=transitions_from(kernels_for(moves.matrices, steps), moves.which, steps),
+            _signals=_stack_columns(constant),
+            _scales=scales,
+            thresholds=thresholds,
+            discount=discount,
+            initial=arrays.read_initial(initial, space),
+            action_mask=space.mask,
+            _rules=_allowed(rules, name),
+            criterion=name,
+            _timed=Timed(changing, _stack_columns(finals)) if steps else None,
             _outcomes=outcomes if any(outcomes) else None,
             _notes=Notes(space.state_names, space.action_names, may_start=may_start),
         )
@@ -125,7 +149,7 @@ class CMDP:
     def from_function(
         cls,
         outcomes: Callable[[Any, Any], Iterable[tuple[float, Any, Mapping[str, float]]] | None],
-        start: Any,
+        start: Label | list[Label] | Mapping[Any, float],
         actions: Iterable[Any] | Callable[[Any], Iterable[Any]],
         *,
         discount: float | None = None,
@@ -135,9 +159,9 @@ class CMDP:
         minimize: str | None = None,
         maximize: str | None = None,
         rates: Callable[[Any, Any], Mapping[str, float]] | bool | None = None,
-        terminal: Any = None,
-        final_reward: Any = None,
-        must_reach: Any = None,
+        terminal: States | Callable[[Any], bool] | None = None,
+        final_reward: FinalReward | None = None,
+        must_reach: States | Callable[[Any], bool] | None = None,
         max_states: int = 1_000_000,
     ) -> "CMDP":
         """Explore a model from its start. States and actions are any hashable values.
@@ -174,19 +198,19 @@ class CMDP:
     @classmethod
     def from_log(
         cls,
-        log: Any,
+        log: "str | os.PathLike[str] | pandas.DataFrame",
         *,
         discount: float | None = None,
         horizon: int | None = None,
         long_run: bool = False,
         constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
-        start: Any = None,
-        terminal: Any = None,
+        start: Label | list[Label] | Mapping[Any, float] = None,
+        terminal: States | None = None,
         minimize: str | None = None,
         maximize: str | None = None,
         decimal: str | None = None,
-        final_reward: Any = None,
-        must_reach: Any = None,
+        final_reward: FinalReward | str | None = None,
+        must_reach: States | None = None,
         columns: Mapping[str, str] | None = None,
         drop_unlogged: bool = False,
     ) -> "CMDP":
@@ -214,12 +238,12 @@ class CMDP:
     @classmethod
     def from_gymnasium(
         cls,
-        env: Any,
+        env: object,
         discount: float | None = None,
         constraints: Mapping[str, Constraint] | None = None,
         *,
         horizon: int | None = None,
-        final_reward: Any = None,
+        final_reward: ArrayLike | None = None,
         long_run: bool = False,
     ) -> "CMDP":
         """Read a Gymnasium environment that has a `P` table, such as FrozenLake or Taxi.
@@ -241,16 +265,16 @@ class CMDP:
     def replace(
         self,
         *,
-        reward: Any = None,
-        utilities: Any = None,
-        thresholds: Any = None,
-        discount: Any = None,
-        initial: Any = None,
-        final_reward: Any = None,
-        horizon: Any = ...,
+        reward: SignalLike | None = None,
+        utilities: Signals | None = None,
+        thresholds: Thresholds | None = None,
+        discount: Scalar | None = None,
+        initial: ArrayLike | None = None,
+        final_reward: ArrayLike | None = None,
+        horizon: int | EllipsisType | None = ...,
         long_run: bool | None = None,
-        transitions: Any = None,
-        must_reach: Any = None,
+        transitions: TableLike | ByStep | None = None,
+        must_reach: States | None = None,
     ) -> "CMDP":
         """A copy with other numbers, in the user's signs. They may be traced.
 
@@ -274,8 +298,9 @@ class CMDP:
             problem = problem._with_thresholds(thresholds)
         if initial is not None and not checks.is_unchanged(initial, self.initial):
             return problem._with_start(initial)
-        model = "_transitions", "_signals", "_timed", "criterion"
-        is_kept = all(getattr(problem, part) is getattr(self, part) for part in model)
+        # The default start depends on these, so it is chosen again if any has changed.
+        model_fields = "_transitions", "_signals", "_timed", "criterion"
+        is_kept = all(getattr(problem, name) is getattr(self, name) for name in model_fields)
         return problem if is_kept or initial is not None else problem._started()
 
     @property
@@ -293,14 +318,14 @@ class CMDP:
         initial: Any = default_start(self, candidates)
         return dataclasses.replace(self, initial=initial)
 
-    def _with_start(self, given: Any) -> "CMDP":
+    def _with_start(self, given: ArrayLike) -> "CMDP":
         initial = arrays.read_initial(given, self._space)
         is_counted = self._notes.chances and not checks.is_traced((initial, self.initial))
         if is_counted and initial[self.initial == 0].any():
             raise self._notes.stale_counter("start")
         return dataclasses.replace(self._noting(may_start=None), initial=initial)
 
-    def _with_thresholds(self, thresholds: Any) -> "CMDP":
+    def _with_thresholds(self, thresholds: Thresholds) -> "CMDP":
         given = checks.by_constraint(thresholds, self.constraint_names, "thresholds")
         checked = {i: _threshold(value, self._rules[i]) for i, value in given.items()}
         for index, value in checked.items():
@@ -309,9 +334,10 @@ class CMDP:
                 checks.require(is_chance, value, f"the threshold of {name!r}", "a chance in [0, 1]")
         return dataclasses.replace(self, thresholds=_with_columns(self.thresholds, checked))
 
-    def _with_moves(self, transitions: Any) -> "CMDP":
+    def _with_moves(self, transitions: TableLike | ByStep) -> "CMDP":
         moves = replaced_moves(self._transitions, transitions, self._space, self.horizon)
-        problem, notes = dataclasses.replace(self, _transitions=moves), self._notes
+        problem = dataclasses.replace(self, _transitions=moves)
+        notes = self._notes
         if checks.is_traced(moves) or not (notes.chances or notes.logged is not None):
             return problem
         is_timed = self.horizon and (moves.which is not None or self._transitions.which is not None)
@@ -323,7 +349,9 @@ class CMDP:
                 problem = problem._noting(logged=None)
         return problem
 
-    def _changed_signals(self, reward: Any, utilities: Any) -> dict[int, Any]:
+    def _changed_signals(
+        self, reward: SignalLike | None, utilities: Signals | None
+    ) -> dict[int, Any]:
         """Those that differ from the present ones: the reward (0), and each constraint's."""
         given = {} if reward is None else {0: (reward, self.reward)}
         if utilities is not None:
@@ -331,18 +359,23 @@ class CMDP:
             tables = self.utilities
             given |= {1 + i: (signal, tables[i]) for i, signal in named.items()}
         return {
-            column: _like(signal, present)
+            column: _by_step_if_like(signal, present)
             for column, (signal, present) in given.items()
             if not checks.is_unchanged(signal, present)
         }
 
-    def _with_signals(self, given: dict[int, Any], final_reward: Any, moved: bool) -> "CMDP":
+    def _with_signals(
+        self, given: dict[int, SignalLike], final_reward: ArrayLike | None, moved: bool
+    ) -> "CMDP":
         """If the transitions have `moved`, signals by transition get new expectations."""
-        timed, outcomes = self._timed, self._outcomes or (None,) * (1 + len(self._rules))
+        timed = self._timed
+        outcomes = self._outcomes or (None,) * (1 + len(self._rules))
         steps = self.horizon if timed else None
         rows_change = steps is not None and self._transitions.which is not None
         read = SignalReader(self._space, steps, self._step_matrices(), rows_change)
-        signals = {k: self._under_its_transitions(x) for k, x in enumerate(outcomes) if x and moved}
+        signals = {
+            k: self._under_its_transitions(old) for k, old in enumerate(outcomes) if old and moved
+        }
         for column, signal in given.items():
             if column == 0:
                 signals[0] = read(signal, "reward")
@@ -353,10 +386,14 @@ class CMDP:
             signals[column] = read(signal, f"the signal of {rule.name!r}").times(rule.sign)
         finals = {} if final_reward is None else {0: read.final(final_reward, "final_reward")}
         if timed and (signals or finals):
-            changing = (signals[k][1] if k in signals else x for k, x in enumerate(timed.signals))
+            changing = (
+                signals[k].changing if k in signals else old for k, old in enumerate(timed.signals)
+            )
             timed = Timed(tuple(changing), _with_columns(timed.final, finals))
-        outcomes = tuple(signals[k].outcomes if k in signals else x for k, x in enumerate(outcomes))
-        constant = _with_columns(self._signals, {k: x.constant for k, x in signals.items()})
+        outcomes = tuple(
+            signals[k].outcomes if k in signals else old for k, old in enumerate(outcomes)
+        )
+        constant = _with_columns(self._signals, {k: new.constant for k, new in signals.items()})
         # Another reward is no longer the column that was named as the goal.
         is_renamed = 0 in given and not checks.is_traced(signals[0])
         return dataclasses.replace(
@@ -366,7 +403,7 @@ class CMDP:
             _outcomes=outcomes if any(outcomes) else None,
         )
 
-    def _reaching(self, states: Any) -> "CMDP":
+    def _reaching(self, states: States | None) -> "CMDP":
         if states is not None and self.criterion != "episodic":
             raise ValueError("must_reach is for whole episodes, which have discount=1")
         space = self._space
@@ -388,11 +425,13 @@ class CMDP:
         zeros = np.zeros((self.num_states, self.num_actions))
         return Signal(zeros, checks.array_module(tables).stack(tables), outcomes)
 
-    def _with_criterion(self, discount: Any, horizon: Any, long_run: Any) -> "CMDP":
+    def _with_criterion(
+        self, discount: Scalar | None, horizon: int | EllipsisType | None, long_run: bool | None
+    ) -> "CMDP":
         """What is not given is kept, unless it clashes with what is."""
         if discount is None and horizon is ... and long_run is None:
             return self
-        if horizon is ...:
+        if isinstance(horizon, EllipsisType):
             horizon = None if long_run else self.horizon
         if horizon is None and long_run is None and discount is None:
             long_run = self.long_run
@@ -401,15 +440,18 @@ class CMDP:
         chosen = choice.choose(discount, horizon, False if long_run is None else long_run)
         present = choice.Chosen(self.criterion, self.discount, self.horizon)
         self._notes.require_criterion_kept(present, chosen)
-        name, discount, steps = chosen
-        rules = _allowed(self._rules, name)
-        problem = dataclasses.replace(self, criterion=name, discount=discount, _rules=rules)
+        steps = chosen.steps
+        rules = _allowed(self._rules, chosen.name)
+        problem = dataclasses.replace(
+            self, criterion=chosen.name, discount=chosen.discount, _rules=rules
+        )
         if steps == self.horizon:
             return problem
-        kernel, timed = self._transitions, self._timed
+        kernel = self._transitions
+        timed = self._timed
         if timed:
             changing = (kernel.which, *timed.signals)
-            if any(own is not None for own in changing) or np.ndim(self.action_mask) == 3:
+            if any(table is not None for table in changing) or np.ndim(self.action_mask) == 3:
                 raise ValueError(f"the problem has data by_step, so its horizon is {self.horizon}")
             if steps is None and not checks.is_traced(timed) and timed.final.any():
                 raise ValueError("the problem has final values, which need a horizon")
@@ -471,16 +513,16 @@ class CMDP:
         If any of them changes, they are by (constraint, step, state, action).
         """
         xp = checks.array_module(self._signals, self._timed)
-        if self._timed is None or all(own is None for own in self._timed.signals[1:]):
+        if self._timed is None or all(table is None for table in self._timed.signals[1:]):
             return xp.moveaxis(self._signals[..., 1:], -1, -3) * self._signs[:, None, None]
         shape = (self.horizon, self.num_states, self.num_actions)
-        each = (rule.sign * self._column(k) for k, rule in enumerate(self._rules, 1))
-        return xp.stack([xp.broadcast_to(own, shape) for own in each])
+        columns = (rule.sign * self._column(k) for k, rule in enumerate(self._rules, 1))
+        return xp.stack([xp.broadcast_to(column, shape) for column in columns])
 
     def _column(self, index: int) -> Array:
         constant = self._signals[..., index]
-        own = self._timed.signals[index] if self._timed else None
-        return constant if own is None else constant[..., None, :, :] + own
+        changing = self._timed.signals[index] if self._timed else None
+        return constant if changing is None else constant[..., None, :, :] + changing
 
     def transition_matrix(self, step: int = 0) -> scipy.sparse.csr_array:
         """P as a SciPy (S·A, S) matrix with row s·A + a. `step` matters only if P changes."""
@@ -496,7 +538,8 @@ class CMDP:
         if not hasattr(self._signals, "shape"):
             return "CMDP(...)"
         criterion = "long_run=True" if self.long_run else f"discount={self.discount}"
-        criterion += f", horizon={self.horizon}" * (self.horizon is not None)
+        if self.horizon is not None:
+            criterion += f", horizon={self.horizon}"
         return (
             f"CMDP(states={self.num_states}, actions={self.num_actions}, "
             f"{criterion}, constraints={self.constraint_names})"
@@ -504,7 +547,8 @@ class CMDP:
 
     @property
     def _criterion(self) -> Criterion:
-        kernel, data = self._transitions, (self._signals, self.initial, self.action_mask)
+        kernel = self._transitions
+        data = self._signals, self.initial, self.action_mask
         if self.criterion == "discounted":
             kernel = kernel if is_tuned() else Reference(kernel)
             return Discounted(kernel, *data, self.discount, outcomes=self._outcomes)
@@ -568,8 +612,11 @@ def _read_limits(constraints: Mapping[str, Constraint]) -> tuple[tuple[Rule, ...
         thresholds.append(_threshold(given.threshold, rules[-1]))
         what = f"the scale of {label!r}"
         scales.append(checks.single(checks.positive(1 if relative else given.scale, what), what))
-    numbers = checks.as_floats(thresholds, "threshold"), checks.as_floats(scales, "scale")
-    return tuple(rules), *numbers
+    return (
+        tuple(rules),
+        checks.as_floats(thresholds, "threshold"),
+        checks.as_floats(scales, "scale"),
+    )
 
 
 def _allowed(rules: tuple[Rule, ...], criterion: str) -> tuple[Rule, ...]:
@@ -583,13 +630,13 @@ def _allowed(rules: tuple[Rule, ...], criterion: str) -> tuple[Rule, ...]:
     return rules
 
 
-def _like(given: Any, present: Any) -> Any:
+def _by_step_if_like(given: SignalLike, present: AnyArray) -> SignalLike:
     """A signal that has an axis of steps may be replaced by a bare array of its own shape."""
     is_same = present.ndim == 3 and getattr(given, "shape", None) == present.shape
     return ByStep(given) if is_same else given
 
 
-def _threshold(value: Any, rule: Rule) -> Any:
+def _threshold(value: object, rule: Rule) -> Any:
     what = f"the threshold of {rule.name!r}"
     threshold = checks.single(checks.finite(value, what), what)
     if rule.relative and not rule.hard:
@@ -599,8 +646,12 @@ def _threshold(value: Any, rule: Rule) -> Any:
     return threshold
 
 
-def _with_columns(array: Any, columns: dict[int, Any]) -> Any:
+def _with_columns(array: AnyArray, columns: Mapping[int, AnyArray]) -> Any:
     if not columns:
         return array
     merged = [columns.get(i, array[..., i]) for i in range(array.shape[-1])]
-    return checks.array_module(merged).stack(merged, axis=-1)
+    return _stack_columns(merged)
+
+
+def _stack_columns(columns: Sequence[AnyArray]) -> Any:
+    return checks.array_module(columns).stack(columns, axis=-1)

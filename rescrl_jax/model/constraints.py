@@ -1,8 +1,14 @@
 """Constraints as users state them."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from rescrl_jax.model.steps import SignalLike
 
 Scale = float | Literal["threshold"]
 
@@ -21,13 +27,13 @@ class Constraint:
 
 
 def at_least(
-    signal: Any,
+    signal: "SignalLike | Callable[..., float]",
     threshold: float,
     *,
     hard: bool = False,
     scale: Scale = 1.0,
     per_step: bool = False,
-    final: Any = None,
+    final: ArrayLike | None = None,
 ) -> Constraint:
     """Ask that the total of `signal` (uᵢ) be at least `threshold` (bᵢ).
 
@@ -45,13 +51,13 @@ def at_least(
 
 
 def at_most(
-    signal: Any,
+    signal: "SignalLike | Callable[..., float]",
     threshold: float,
     *,
     hard: bool = False,
     scale: Scale = 1.0,
     per_step: bool = False,
-    final: Any = None,
+    final: ArrayLike | None = None,
 ) -> Constraint:
     """Ask that the total of `signal` be at most `threshold`. See `at_least`."""
     return _checked(Constraint(signal, threshold, -1, bool(hard), scale, bool(per_step), final))

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import Recognised, Trace, compiled_for
 from rescrl_jax.linalg.convex import minimize_in_box
@@ -43,7 +44,7 @@ class QuadraticCost(_Traits):
     def value(self, relaxation: Array) -> Array:
         return (self.alpha * relaxation**2).sum()
 
-    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+    def prox(self, point: Array, step_size: Scalar, bound: Scalar = np.inf) -> Array:
         return jnp.clip(point / (1 + 2 * step_size * self.alpha), -bound, bound)
 
     def _curvature(self) -> Any:
@@ -51,8 +52,8 @@ class QuadraticCost(_Traits):
 
     def _dual(self, multiplier: Array, bound: Array, guess: Array) -> tuple[Array, Array]:
         xp = checks.array_module(multiplier, bound, self.alpha)
-        held = xp.minimum(multiplier, 2 * self.alpha * bound)
-        return held, (held * (held / xp.where(self.alpha > 0, 4 * self.alpha, 1))).sum()
+        capped = xp.minimum(multiplier, 2 * self.alpha * bound)
+        return capped, (capped * (capped / xp.where(self.alpha > 0, 4 * self.alpha, 1))).sum()
 
 
 @pytree
@@ -68,7 +69,7 @@ class LinearCost(_Traits):
         xp = checks.array_module(relaxation)
         return (self.alpha * xp.where(relaxation <= 0, -relaxation, 0)).sum()
 
-    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+    def prox(self, point: Array, step_size: Scalar, bound: Scalar = np.inf) -> Array:
         moved = jnp.maximum(point, jnp.minimum(point + step_size * self.alpha, 0))
         return jnp.clip(moved, -bound, bound)
 
@@ -92,7 +93,7 @@ class CustomCost(_Traits):
     def value(self, relaxation: Array) -> Array:
         return jnp.sum(self.alpha * self.fn(relaxation))
 
-    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+    def prox(self, point: Array, step_size: Scalar, bound: Scalar = np.inf) -> Array:
         def objective(relaxation: Array) -> Array:
             return self.value(relaxation) + jnp.sum((relaxation - point) ** 2 / (2 * step_size))
 
@@ -106,8 +107,8 @@ class CustomCost(_Traits):
         least, slopes = jax.value_and_grad(loss)(best)
         # The tangent plane covers whatever the search missed. One huge entry of a signal makes the
         # box huge, so a slope that is only rounding is left out.
-        bends = jnp.sum(jnp.abs(jax.hessian(loss)(best) * best[None]), axis=1)
-        noise = 16 * jnp.finfo(best.dtype).eps * (multiplier + bends)
+        gradient_sizes = jnp.sum(jnp.abs(jax.hessian(loss)(best) * best[None]), axis=1)
+        noise = 16 * jnp.finfo(best.dtype).eps * (multiplier + gradient_sizes)
         slopes = jnp.where(jnp.abs(slopes) > noise, slopes, 0)
         return multiplier, jnp.sum(jnp.abs(slopes) * bound + slopes * best) - least
 
@@ -120,7 +121,7 @@ class NoRelaxation(_Traits):
     def value(self, relaxation: Array) -> Array:
         return checks.array_module(relaxation).zeros((), relaxation.dtype)
 
-    def prox(self, point: Array, step_size: Any, bound: Any = np.inf) -> Array:
+    def prox(self, point: Array, step_size: Scalar, bound: Scalar = np.inf) -> Array:
         return jnp.zeros_like(point)
 
     def _dual(self, multiplier: Array, bound: Array, guess: Array) -> tuple[Array, Array]:
@@ -135,28 +136,28 @@ def recognised(cost: Cost, count: int) -> Recognised:
     if type(cost) in (QuadraticCost, LinearCost, NoRelaxation):
         return Recognised.of(cost, type(cost))
 
-    def uses(cost: Cost, at: Array) -> Any:
+    def uses(cost: Cost, probes: Array) -> Any:
         cost = on_device(cost)
         # The built-in `prox` reads nothing but `value`.
-        moved = None if type(cost) is CustomCost else cost.prox(*at)
-        return jax.jvp(jax.value_and_grad(cost.value), (at[0],), (at[1],)), moved
+        moved = None if type(cost) is CustomCost else cost.prox(*probes)
+        return jax.jvp(jax.value_and_grad(cost.value), (probes[0],), (probes[1],)), moved
 
     shape = jax.ShapeDtypeStruct((3, count), jnp.result_type(float))
     return Recognised.of(cost, (type(cost), Trace(uses, cost, shape)))
 
 
-def applied(function: Callable[..., Any], cost: Recognised, *arrays: Any) -> Any:
+def applied(function: Callable[..., Any], cost: Recognised, *arrays: AnyArray) -> Any:
     """`function(cost, *arrays)`. A loop in a `CustomCost` would be compiled at each plain call."""
-    if not isinstance(own := cost.tree, CustomCost) or checks.is_traced((cost, arrays)):
-        return function(own, *arrays)
+    if not isinstance(cost.tree, CustomCost) or checks.is_traced((cost, arrays)):
+        return function(cost.tree, *arrays)
     return compiled_for(cost.code, _unwrapped, function)(cost, *arrays)
 
 
-def _unwrapped(function: Callable[..., Any], cost: Recognised, *arrays: Any) -> Any:
+def _unwrapped(function: Callable[..., Any], cost: Recognised, *arrays: AnyArray) -> Any:
     return function(cost.tree, *arrays)
 
 
-def checked_cost(cost: Any, names: Sequence[str]) -> Cost:
+def checked_cost(cost: object, names: Sequence[str]) -> Cost:
     """The cost with `alpha` as a checked array, for constraints of these names."""
     cost = with_checked_alpha(cost, names)
     if isinstance(cost, CustomCost):
@@ -164,7 +165,7 @@ def checked_cost(cost: Any, names: Sequence[str]) -> Cost:
     return cost
 
 
-def with_checked_alpha(cost: Any, names: Sequence[str]) -> Cost:
+def with_checked_alpha(cost: object, names: Sequence[str]) -> Cost:
     cost = getattr(cost, "unscaled", cost)  # the one that an algorithm's step is given
     if not isinstance(cost, Cost):
         raise ValueError(
@@ -180,7 +181,8 @@ def with_checked_alpha(cost: Any, names: Sequence[str]) -> Cost:
 def _check_function(cost: CustomCost, count: int) -> None:
     if not callable(cost.fn):
         raise ValueError(f"CustomCost takes a function and then alpha, but got {cost.fn!r} first")
-    plain, zeros = CustomCost(cost.fn), np.zeros(count)
+    plain = CustomCost(cost.fn)
+    zeros = np.zeros(count)
     at_zero = applied(_terms, Recognised.of(plain, Trace(cost.fn, zeros)), zeros)
     if at_zero.shape not in (cost.alpha.shape, (count,)):
         raise ValueError(

@@ -39,7 +39,8 @@ class Counts(NamedTuple):
     def empty(cls, problem: CMDP) -> "Counts":
         rows, actions = shape = policy_shape(problem)
         moves = jnp.zeros((rows, actions, rows // (problem.horizon or 1)), jnp.int32)
-        visits, starts = jnp.zeros(shape, jnp.int32), jnp.zeros(rows, jnp.int32)
+        visits = jnp.zeros(shape, jnp.int32)
+        starts = jnp.zeros(rows, jnp.int32)
         return cls(moves, visits, jnp.zeros(problem._signals.shape), starts)
 
     def after(self, problem: CMDP, policy: Array, key: Array, count: int, horizon: int) -> "Counts":
@@ -48,17 +49,18 @@ class Counts(NamedTuple):
         path = from_the_start(model, policy, key, count, model.trajectory_length(horizon))
         successors = jnp.concatenate([path.states[1:], path.last[None]]) % self.moves.shape[-1]
         visits = self.visits.at[path.pairs].add(1)
-        surprise = earned_on(model, path, key) - self.earned[path.pairs]
+        deviation = earned_on(model, path, key) - self.earned[path.pairs]
         return Counts(
             self.moves.at[*path.pairs, successors].add(1),
             visits,
-            self.earned.at[path.pairs].add(surprise / visits[path.pairs][..., None].astype(float)),
+            self.earned.at[path.pairs].add(deviation / visits[path.pairs][..., None].astype(float)),
             self.starts.at[path.states[0]].add(1),
         )
 
     def model_of(self, problem: CMDP, bonus: Array) -> CMDP:
         """The problem with these counts in place of its own moves, signals and start."""
-        states, visits = self.moves.shape[-1], self.visits.astype(float)[..., None]
+        states = self.moves.shape[-1]
+        visits = self.visits.astype(float)[..., None]
         allowed = True if problem.action_mask is None else problem.action_mask[..., None]
         largest = jnp.where(allowed, problem._signals, -jnp.inf).max(axis=(0, 1), keepdims=True)
         sizes = jnp.where(allowed, abs(problem._signals), 0).max(axis=(0, 1), keepdims=True)
@@ -70,5 +72,10 @@ class Counts(NamedTuple):
             moves = Layered(by_step, jnp.arange(steps, dtype=jnp.int32), steps)
         anywhere = (jnp.arange(len(self.starts)) < states).astype(float)
         starts = jnp.where(jnp.any(self.starts), self.starts.astype(float), anywhere)
-        known = {"_transitions": moves, "_signals": signals, "initial": starts / jnp.sum(starts)}
-        return dataclasses.replace(problem, **known, _outcomes=None)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            problem,
+            _transitions=moves,
+            _signals=signals,
+            initial=starts / jnp.sum(starts),
+            _outcomes=None,
+        )

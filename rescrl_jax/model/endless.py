@@ -46,8 +46,8 @@ def explaining_endless(problem: CMDP) -> Iterator[None]:
 
 def require_an_end(problem: CMDP) -> None:
     """Refuse now a model that no cost and no threshold could solve, unless it is traced."""
-    none: Any = np.zeros(len(problem._rules))
-    bare = dataclasses.replace(problem, thresholds=none, _scales=none)
+    zeros: Any = np.zeros(len(problem._rules))
+    bare = dataclasses.replace(problem, thresholds=zeros, _scales=zeros)
     if problem.criterion == "episodic" and not is_traced(bare):
         with explaining_endless(problem):
             in_float64(bare)._criterion.on_host()

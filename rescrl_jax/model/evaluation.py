@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import checks
+from rescrl_jax.model.arrays import TableLike
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import (
     by_rows,
@@ -48,7 +49,7 @@ class Evaluation:
 
 
 @computed_in_float64
-def evaluate_policy(problem: CMDP, policy: Any, *, horizon: int | None = None) -> Evaluation:
+def evaluate_policy(problem: CMDP, policy: TableLike, *, horizon: int | None = None) -> Evaluation:
     """The values of a (state, action) table of probabilities, under the problem's criterion.
 
     A problem with a finite horizon also takes a table for each step.
@@ -69,7 +70,7 @@ def evaluate_policy(problem: CMDP, policy: Any, *, horizon: int | None = None) -
 
 
 @computed_in_float64
-def occupancy_measure(problem: CMDP, policy: Any) -> Array:
+def occupancy_measure(problem: CMDP, policy: TableLike) -> Array:
     """The visits to each (state, action), counted as the criterion counts steps.
 
     Times r they sum to Vr(ρ), less any final reward. In the long run they are shares of the time.
@@ -87,18 +88,17 @@ def evaluate_rows(problem: CMDP, policy: Array, guess: Array | None = None) -> E
     """As an algorithm's step needs it: by the fastest kernel, or from the problem's sampler."""
     if sampler := problem._sampler:
         criterion = criterion_of(problem)
-        totals, by_action = (
-            sampler.totals(criterion, policy),
-            sampler.action_values(criterion, policy),
-        )
-        return _labelled(problem, totals, jnp.sum(policy[..., None] * by_action, axis=1), by_action)
-    found = _evaluate_quickly(problem, policy, guess)
-    vars(found)["_mixed"] = functools.partial(_mix_quickly, problem, found.state_values)
-    return found
+        totals = sampler.totals(criterion, policy)
+        by_action = sampler.action_values(criterion, policy)
+        values = jnp.sum(policy[..., None] * by_action, axis=1)
+        return _labelled(problem, totals, values, by_action)
+    evaluation = _evaluate_quickly(problem, policy, guess)
+    vars(evaluation)["_mixed"] = functools.partial(_mix_quickly, problem, evaluation.state_values)
+    return evaluation
 
 
 def _labelled(
-    problem: CMDP, totals: Array, values: Array, by_action: Array, bounds: Any = None
+    problem: CMDP, totals: Array, values: Array, by_action: Array, bounds: Array | None = None
 ) -> Evaluation:
     slack = totals[1:] - (problem._bounds if bounds is None else bounds)
     return Evaluation(totals[0], problem._signs * totals[1:], slack, values, by_action)
@@ -129,9 +129,13 @@ def _evaluate_quickly(problem: CMDP, policy: Array, guess: Array | None) -> Eval
 
 
 def _mix(problem: CMDP, values: Array, multiplier: Array) -> Array:
-    problem, weights = within_precision(problem), with_reward(multiplier)
-    ahead = problem._criterion.transitions.expect(jnp.sum(values * weights[None], 1)[:, None], True)
-    return jnp.sum(problem._signals * weights[None, None], -1) + problem.discount * ahead[..., 0]
+    problem = within_precision(problem)
+    weights = with_reward(multiplier)
+    transitions = problem._criterion.transitions
+    mixed_values = jnp.sum(values * weights[None], 1)
+    expected = transitions.expect(mixed_values[:, None], differentiable=True)
+    mixed_signal = jnp.sum(problem._signals * weights[None, None], -1)
+    return mixed_signal + problem.discount * expected[..., 0]
 
 
 @_with_derivatives_of(_mix)
@@ -139,7 +143,7 @@ def _mix_quickly(problem: CMDP, values: Array, multiplier: Array) -> Array:
     return criterion_of(within_precision(problem)).action_values(values, with_reward(multiplier))
 
 
-def refuse_missing_table(policy: Any) -> None:
+def refuse_missing_table(policy: object) -> None:
     if not checks.is_traced(policy) and np.isnan(checks.as_floats(policy, "policy")).all():
         raise ValueError(
             "the policy is all NaN. Under the status NEEDS_MIXTURE no single table earns the "
@@ -147,7 +151,7 @@ def refuse_missing_table(policy: Any) -> None:
         )
 
 
-def checked_table(problem: CMDP, policy: Any) -> Any:
+def checked_table(problem: CMDP, policy: TableLike) -> Any:
     policy = checks.dense_if(policy, policy_shape(problem)[-2:])
     refuse_missing_table(policy)
     shape = policy_shape(problem)
@@ -155,32 +159,35 @@ def checked_table(problem: CMDP, policy: Any) -> Any:
     xp = checks.array_module(policy, problem.action_mask)
     policy = xp.broadcast_to(policy, shape)
     if problem.action_mask is not None:
-        rule, allowed = (
-            "0, as that action is unavailable",
-            xp.broadcast_to(problem.action_mask, shape),
-        )
+        allowed = xp.broadcast_to(problem.action_mask, shape)
+        rule = "0, as that action is unavailable"
         checks.require(allowed | (policy == 0), policy, "policy", rule)
     return policy
 
 
-def checked_policy(problem: CMDP, policy: Any) -> tuple[CMDP, Array]:
+def checked_policy(problem: CMDP, policy: TableLike) -> tuple[CMDP, Array]:
     policy = checked_table(problem, policy)
     return on_device((problem._unlabelled(), policy))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
-    shape, problem = policy.shape, by_rows(within_precision(problem))
-    criterion, policy = criterion_of(problem), policy.reshape(-1, shape[-1])
+    shape = policy.shape
+    problem = by_rows(within_precision(problem))
+    criterion = criterion_of(problem)
+    policy = policy.reshape(-1, shape[-1])
 
     def average(by_action: Array) -> Array:
         return jnp.sum(policy[..., None] * by_action, axis=1)
 
     def one_step_more(_: Array, by_action: Array) -> Array:
-        return problem._signals + criterion.transitions.expect(average(by_action), True)
+        return problem._signals + criterion.transitions.expect(
+            average(by_action), differentiable=True
+        )
 
     if horizon is None:
-        (values, by_action), bounds = criterion.differentiable_values(policy), problem._bounds
+        values, by_action = criterion.differentiable_values(policy)
+        bounds = problem._bounds
     else:
         by_action = lax.fori_loop(1, horizon, one_step_more, problem._signals)
         values = average(by_action)
@@ -189,8 +196,8 @@ def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
     # An infinite total from a state that is no start does not count.
     start = problem.initial[:, None]
     totals = jnp.sum(start * jnp.where((start != 0) | jnp.isfinite(values), values, 0), axis=0)
-    tables = values.reshape(*shape[:-1], -1), by_action.reshape(*shape, -1)
-    return _labelled(problem, totals, tables[0], tables[1], bounds)
+    values = values.reshape(*shape[:-1], -1)
+    return _labelled(problem, totals, values, by_action.reshape(*shape, -1), bounds)
 
 
 @jax.jit

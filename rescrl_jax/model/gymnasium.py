@@ -2,17 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from rescrl_jax.model import arrays, checks
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import Chosen
 from rescrl_jax.model.outcomes import listed
-from rescrl_jax.model.steps import ByStep, SignalReader, each_step
+from rescrl_jax.model.steps import ByStep, SignalLike, SignalReader, each_step
+
+# `P[state][action]` lists each (probability, next state, reward, terminated).
+_ByStateAndAction = Mapping[int, Mapping[int, Sequence[tuple[float, int, float, bool]]]]
 
 # Gymnasium's classes whose `step` and `reset` only check, record, convert or end an episode.
 _PASSIVE = {
@@ -38,10 +42,13 @@ _CHANGES = {
 
 
 def read_environment(
-    env: Any, constraints: Mapping[str, Constraint], criterion: Chosen, final_reward: Any
+    env: object,
+    constraints: Mapping[str, Constraint],
+    criterion: Chosen,
+    final_reward: ArrayLike | None,
 ) -> dict[str, Any]:
     """The arguments of `CMDP.from_arrays`, but for the criterion."""
-    core = getattr(env, "unwrapped", env)
+    core: Any = getattr(env, "unwrapped", env)
     for needed in ("P", "initial_state_distrib"):
         if not hasattr(core, needed):
             raise ValueError(
@@ -49,81 +56,100 @@ def read_environment(
                 "environment, such as FrozenLake, CliffWalking or Taxi, or CMDP.from_arrays."
             )
     _require_whole_model(env, core, criterion)
-    space = arrays.Space(len(core.P), len(core.P[0]))
-    moves = [
-        (float(chance), (state, action, int(successor), float(reward), bool(terminated)))
-        for state in range(space.states)
-        for action in range(space.actions)
-        for chance, successor, reward, terminated in core.P[state][action]
-        if not -checks.BELOW_ZERO <= chance <= 0
-    ]
-    chance = np.array([move[0] for move in moves])
-    state, action, successor, reward, ends = map(np.array, zip(*(m[1] for m in moves), strict=True))
-    initial = checks.distribution(core.initial_state_distrib, "the start", (space.states,))
-    terminal = np.zeros(space.states, bool)
-    terminal[successor[ends]] = True
-    passed = _reachable(initial, state[~ends], successor[~ends])
-    # Only moves that an episode can make count: Taxi's table also holds impossible ones.
-    terminal &= ~passed
-    live = ~terminal[state]
+    table = _GymnasiumTable(core.P, core.initial_state_distrib, criterion.steps)
+    return {
+        "transitions": table.transitions(),
+        "reward": table.signal_of(table.reward),
+        "constraints": {
+            name: dataclasses.replace(
+                given,
+                signal=table.read_signal(given.signal, f"the signal of {name!r}"),
+                final=table.read_final(given.final, f"the final value of {name!r}"),
+            )
+            for name, given in constraints.items()
+        },
+        "final_reward": table.read_final(final_reward, "final_reward"),
+        "initial": table.padded(table.initial),
+    }
 
-    # An episode that ends in a state that others pass through needs somewhere else to rest.
-    diverted = live & ends & ~terminal[successor]
-    states = space.states + int(diverted.any())
-    target = np.where(diverted, space.states, np.where(live, successor, state))
-    rows = state * space.actions + action
-    rest = np.arange(space.states * space.actions, states * space.actions)
-    transitions = scipy.sparse.coo_array(
-        (
-            np.append(chance, np.ones(len(rest))),
-            (np.append(rows, rest), np.append(target, np.full(len(rest), space.states))),
-        ),
-        shape=(states * space.actions, states),
-    )
 
-    def signal_of(earned: np.ndarray) -> Any:
-        return listed(rows[live], target[live], chance[live], earned[live], (states, space.actions))
+class _GymnasiumTable:
+    """The moves of `P`, with each end of an episode leading to an absorbing state."""
 
-    def final(value: Any, what: str) -> Any:
-        if value is None:
-            return None
-        value = SignalReader(space, criterion.steps, lambda step: None, False).final(value, what)
-        return np.pad(value, (0, states - space.states))
+    def __init__(self, table: _ByStateAndAction, initial: ArrayLike, steps: int | None) -> None:
+        self.space = space = arrays.Space(len(table), len(table[0]))
+        self.steps = steps
+        entries = [
+            (float(chance), (state, action, int(successor), float(reward), bool(terminated)))
+            for state in range(space.states)
+            for action in range(space.actions)
+            for chance, successor, reward, terminated in table[state][action]
+            if not -checks.BELOW_ZERO <= chance <= 0
+        ]
+        self.chance = np.array([chance for chance, _ in entries])
+        self.moves = [move for _, move in entries]  # as a user's function of a move takes them
+        state, action, successor, self.reward, ends = map(np.array, zip(*self.moves, strict=True))
+        self.indices = state, action, successor
+        self.initial = checks.distribution(initial, "the start", (space.states,))
 
-    def read(name: str, signal: Any) -> Any:
-        what = f"the signal of {name!r}"
+        terminal = np.zeros(space.states, bool)
+        terminal[successor[ends]] = True
+        # Only moves that an episode can make count: Taxi's table also holds impossible ones.
+        terminal &= ~_reachable(self.initial, state[~ends], successor[~ends])
+        self.live = ~terminal[state]
+
+        # An episode that ends in a state that others pass through needs somewhere else to rest.
+        diverted = self.live & ends & ~terminal[successor]
+        self.states = space.states + int(diverted.any())
+        self.rows = state * space.actions + action
+        self.targets = np.where(diverted, space.states, np.where(self.live, successor, state))
+
+    def transitions(self) -> scipy.sparse.coo_array:
+        """The (S·A, S) matrix, in which an added state leads to itself."""
+        actions = self.space.actions
+        added_rows = np.arange(self.space.states * actions, self.states * actions)
+        chances = np.append(self.chance, np.ones(len(added_rows)))
+        rows = np.append(self.rows, added_rows)
+        columns = np.append(self.targets, np.full(len(added_rows), self.space.states))
+        shape = (self.states * actions, self.states)
+        return scipy.sparse.coo_array((chances, (rows, columns)), shape=shape)
+
+    def signal_of(self, earned: np.ndarray) -> SignalLike:
+        """From what each move earns. Those from a terminal state earn nothing."""
+        live = self.live
+        shape = (self.states, self.space.actions)
+        return listed(self.rows[live], self.targets[live], self.chance[live], earned[live], shape)
+
+    def read_signal(self, signal: SignalLike | Callable[..., float], what: str) -> SignalLike:
         if isinstance(signal, ByStep):
-            return ByStep([read(name, layer) for layer in each_step(signal, what, criterion.steps)])
+            layers = each_step(signal, what, self.steps)
+            return ByStep([self.read_signal(layer, what) for layer in layers])
         if callable(signal):
-            earned = checks.as_floats([signal(*move) for _, move in moves], what)
+            earned = checks.as_floats([signal(*move) for move in self.moves], what)
         else:
-            shapes = [(space.states, space.actions, space.states)[:n] for n in (1, 2, 3)]
+            by_transition = (self.space.states, self.space.actions, self.space.states)
+            shapes = [by_transition[:axes] for axes in (1, 2, 3)]
             table = checks.finite(checks.dense_if(signal, shapes[1], shapes[0]), what)
             if table.shape not in shapes:
                 raise ValueError(f"{what} has shape {table.shape}, but must be one of {shapes}")
-            earned = table[(state, action, successor)[: table.ndim]]
-        if earned.any() and not earned[live].any():
+            earned = table[self.indices[: table.ndim]]
+        if earned.any() and not earned[self.live].any():
             raise ValueError(
                 f"{what} is non-zero only in terminal states, where nothing is earned. Put it on "
                 "the transition that enters them: lambda state, action, next_state, reward, "
                 "terminated: ..."
             )
-        return signal_of(earned)
+        return self.signal_of(earned)
 
-    return {
-        "transitions": transitions,
-        "reward": signal_of(reward),
-        "constraints": {
-            name: dataclasses.replace(
-                given,
-                signal=read(name, given.signal),
-                final=final(given.final, f"the final value of {name!r}"),
-            )
-            for name, given in constraints.items()
-        },
-        "final_reward": final(final_reward, "final_reward"),
-        "initial": np.pad(initial, (0, states - space.states)),
-    }
+    def read_final(self, value: ArrayLike | None, what: str) -> np.ndarray | None:
+        if value is None:
+            return None
+        reader = SignalReader(self.space, self.steps, rows=lambda step: None, rows_change=False)
+        return self.padded(reader.final(value, what))
+
+    def padded(self, by_state: np.ndarray) -> np.ndarray:
+        """With 0 for the added state, if there is one."""
+        return np.pad(by_state, (0, self.states - self.space.states))
 
 
 def _require_whole_model(env: object, core: object, criterion: Chosen) -> None:
@@ -174,7 +200,7 @@ def _added_to_table(core: object) -> Iterator[str]:
         yield "the passenger's change of destination (fickle_passenger=True)"
 
 
-def _acting(env: Any) -> list[type]:
+def _acting(env: object) -> list[type]:
     """Its class and base classes that have a `step` or `reset` of their own."""
     return [kind for kind in type(env).__mro__ if {"step", "reset"} & vars(kind).keys()]
 

@@ -7,11 +7,15 @@ from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.batching.placement import runs_for_a_gpu
 from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.batching.widths import Footprint
 from rescrl_jax.codegen import trial
+from rescrl_jax.linalg.layered import Layered
+from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Rule
@@ -42,8 +46,8 @@ def by_rows(problem: CMDP) -> CMDP:
     signals, initial, mask = criterion.rows()
     rows = dataclasses.replace(problem, _signals=signals, initial=initial, action_mask=mask)
     outcomes = problem._outcomes and tuple(
-        own and dataclasses.replace(own, final=problem.discount * criterion.timed.final[:, k])
-        for k, own in enumerate(problem._outcomes)
+        signal and dataclasses.replace(signal, final=problem.discount * criterion.timed.final[:, k])
+        for k, signal in enumerate(problem._outcomes)
     )
     notes = dataclasses.replace(problem._notes, state_names=None, may_start=None)
     return dataclasses.replace(rows, _timed=None, _notes=notes, _outcomes=outcomes)
@@ -68,7 +72,7 @@ def notes_of(problem: CMDP) -> Notes:
     return problem._notes
 
 
-def with_notes(problem: CMDP, **changes: Any) -> CMDP:
+def with_notes(problem: CMDP, **changes: object) -> CMDP:
     return problem._noting(**changes)
 
 
@@ -79,6 +83,7 @@ def with_default_start(problem: CMDP, candidates: np.ndarray) -> CMDP:
 
 def final_values(problem: CMDP) -> Any:
     """(state, 1 + constraint) in the user's signs, or None without a horizon."""
+    # Adding 0 turns −0 into 0.
     return problem._timed and problem._timed.final * np.append(1, problem._signs)[None] + 0.0
 
 
@@ -90,7 +95,8 @@ def signal_of(problem: CMDP, index: int) -> Any:
 def outcomes_of(problem: CMDP) -> dict[int, Outcomes]:
     """Of the signals that are by transition, numbered and signed as in `signal_of`."""
     signs = [1, *(rule.sign for rule in problem._rules)]
-    return {k: own.times(signs[k]) for k, own in enumerate(problem._outcomes or ()) if own}
+    by_signal = enumerate(problem._outcomes or ())
+    return {k: outcomes.times(signs[k]) for k, outcomes in by_signal if outcomes}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +164,7 @@ def transitions_of(problem: CMDP) -> Any:
     return problem._transitions
 
 
-def with_transitions(problem: CMDP, transitions: Any) -> CMDP:
+def with_transitions(problem: CMDP, transitions: Transitions | Layered) -> CMDP:
     return dataclasses.replace(problem, _transitions=transitions)
 
 
@@ -211,7 +217,7 @@ def with_sampler(problem: CMDP, sampler: Sampler | None) -> CMDP:
     return dataclasses.replace(problem, _sampler=sampler)
 
 
-def with_scale(problem: CMDP, name: str, scale: Any) -> CMDP:
+def with_scale(problem: CMDP, name: str, scale: ArrayLike) -> CMDP:
     """The problem with one constraint's loosening priced in another unit."""
     rules = tuple(
         dataclasses.replace(rule, relative=rule.relative and rule.name != name)
@@ -221,12 +227,11 @@ def with_scale(problem: CMDP, name: str, scale: Any) -> CMDP:
     return dataclasses.replace(problem, _scales=scales, _rules=rules)
 
 
-def replace_named(problem: CMDP, by_constraint: Any, name: str, value: Any) -> Any:
+def replace_named(problem: CMDP, by_constraint: ArrayLike, name: str, value: ArrayLike) -> Any:
     """One number for each constraint, or one for all, with the named constraint's replaced."""
     xp = array_module(by_constraint, value)
-    return xp.where(
-        np.array([own == name for own in problem.constraint_names], bool), value, by_constraint
-    )
+    is_named = np.array([other == name for other in problem.constraint_names], bool)
+    return xp.where(is_named, value, by_constraint)
 
 
 def with_totals(problem: CMDP, totals: Any) -> CMDP:
@@ -235,26 +240,30 @@ def with_totals(problem: CMDP, totals: Any) -> CMDP:
     return dataclasses.replace(problem, thresholds=totals, _rules=rules)
 
 
-def with_only(problem: CMDP, kept: np.ndarray, goal: Any = None) -> CMDP:
+def with_only(problem: CMDP, kept: np.ndarray, goal: AnyArray | None = None) -> CMDP:
     """The problem with the constraints for which `kept` is true.
 
     `goal` weighs the reward and each constraint's signal, where more is better, into a new reward.
     """
     goal = np.eye(1 + len(kept))[0] if goal is None else goal
-    xp, timed, criterion = array_module(goal, problem), problem._timed, problem._criterion
-    goal = xp.asarray(goal, problem._signals.dtype)
+    xp = array_module(goal, problem)
+    timed = problem._timed
+    criterion = problem._criterion
+    weights = xp.asarray(goal, problem._signals.dtype)
 
-    def chosen(signals: Any) -> Any:
-        mixed = (signals * goal.reshape((1,) * (signals.ndim - 1) + (-1,))).sum(-1, keepdims=True)
+    def kept_columns(signals: AnyArray) -> AnyArray:
+        on_last_axis = weights.reshape((1,) * (signals.ndim - 1) + (-1,))
+        mixed = (signals * on_last_axis).sum(-1, keepdims=True)
         return xp.concatenate([mixed, signals[..., 1:][..., kept]], axis=-1)
 
     if timed:
-        parts = [goal[k] * own for k, own in enumerate(timed.signals) if own is not None]
-        changing = sum(parts) if parts else None, *itertools.compress(timed.signals[1:], kept)
-        timed = Timed(changing, chosen(timed.final))
+        terms = [weights[k] * table for k, table in enumerate(timed.signals) if table is not None]
+        reward = sum(terms) if terms else None
+        changing = (reward, *itertools.compress(timed.signals[1:], kept))
+        timed = Timed(changing, kept_columns(timed.final))
     return dataclasses.replace(
         problem,
-        _signals=chosen(problem._signals),
+        _signals=kept_columns(problem._signals),
         _scales=problem._scales[kept],
         thresholds=problem.thresholds[kept],
         _rules=tuple(itertools.compress(problem._rules, kept)),

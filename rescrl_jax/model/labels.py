@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,13 @@ class LazyValues(Sequence):
     """The same, made when they are first read. That can take longer than solving."""
 
     def __init__(self, count: int, make: Callable[[], Iterable[Any]]) -> None:
-        self._count, self._made = count, functools.cache(lambda: tuple(make()))
+        self._count = count
+        self._made = functools.cache(lambda: tuple(make()))
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return self._made()[index]
 
     def __iter__(self) -> Iterator[Any]:
@@ -47,18 +48,19 @@ class Slots(Sequence):
     def __len__(self) -> int:
         return self.table.shape[1]
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return range(len(self))[index]
 
     def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, Slots) and tuple(self.names) == tuple(other.names)
-        return is_alike and np.array_equal(self.table, other.table)  # type: ignore[attr-defined]
+        if not isinstance(other, Slots):
+            return False
+        return tuple(self.names) == tuple(other.names) and np.array_equal(self.table, other.table)
 
     def __hash__(self) -> int:
         return hash(self.table.shape)
 
 
-def are_values(names: Any) -> bool:
+def are_values(names: object) -> bool:
     return isinstance(names, Values | LazyValues | Slots)
 
 
@@ -73,40 +75,41 @@ def action_labels(names: Names, states: ArrayLike, actions: ArrayLike) -> np.nda
     return labels_at(names, actions)
 
 
-def labels_at(names: Names, numbers: Any) -> np.ndarray:
+def labels_at(names: Names, numbers: ArrayLike) -> np.ndarray:
     """The labels of these states or actions, in one row. With no labels they keep their numbers."""
     numbers = np.ravel(numbers)
     return numbers if names is None else np.fromiter(names, object, len(names))[numbers]
 
 
-def as_texts(labels: Any) -> list[str]:
+def as_texts(labels: Collection[object]) -> list[str]:
     """For a file. They stay distinct."""
     texts = list(map(str, labels))
     return texts if len(set(texts)) == len(texts) else list(map(repr, labels))
 
 
-def several(given: Any) -> list[Any]:
+def several(given: object) -> list[Any]:
     """One label, or a collection of them. A tuple is one label."""
-    is_many = isinstance(given, list | set | range | np.ndarray)
-    return [] if given is None else list(given) if is_many else [given]
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | set | range | np.ndarray) else [given]
 
 
 def numbers_of(names: Any, labels: list[Any], what: str) -> list[int]:
     """Where these labels are among the names. Each may also be given as its text."""
-    places = {name: number for number, name in enumerate(names)} if labels else {}
-    if any(label not in places for label in labels):
-        places = {str(name): number for name, number in places.items()} | places
+    numbers = {name: number for number, name in enumerate(names)} if labels else {}
+    if any(label not in numbers for label in labels):
+        numbers = {str(name): number for name, number in numbers.items()} | numbers
     # A file keeps a value of the user's own class as something else, which prints alike.
     for label in labels:
-        if label not in places and str(label) not in places:
+        if label not in numbers and str(label) not in numbers:
             raise checks.unknown(what, label, names)
-    return [places[label if label in places else str(label)] for label in labels]
+    return [numbers[label if label in numbers else str(label)] for label in labels]
 
 
-def parts_of(label: Any, name: str) -> dict[str, Any]:
+def parts_of(label: object, name: str) -> dict[str, Any]:
     """The parts of a named tuple or a dataclass by their names, and of a tuple as NAME_0, …"""
     if dataclasses.is_dataclass(label):
-        named = {own.name: getattr(label, own.name) for own in dataclasses.fields(label)}
+        named = {field.name: getattr(label, field.name) for field in dataclasses.fields(label)}
     elif isinstance(label, tuple):
         numbered = (f"{name}_{i}" for i in range(len(label)))
         named = dict(zip(getattr(label, "_fields", numbered), label, strict=True))
@@ -114,6 +117,7 @@ def parts_of(label: Any, name: str) -> dict[str, Any]:
         return {}
     parts = dict(named)
     for key, value in named.items():
-        for inner, own in parts_of(value, key).items():
-            parts[inner if inner == key or inner not in parts else f"{key}_{inner}"] = own
+        for inner_key, inner_value in parts_of(value, key).items():
+            is_free = inner_key == key or inner_key not in parts
+            parts[inner_key if is_free else f"{key}_{inner_key}"] = inner_value
     return parts

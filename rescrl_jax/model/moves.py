@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.linalg.dense import Dense
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.linalg.structure import pack
 from rescrl_jax.model import arrays, checks
+from rescrl_jax.model.arrays import Rows, TableLike
+from rescrl_jax.model.labels import Names
 from rescrl_jax.model.memory import require_horizon_fits, require_problem_fits
-from rescrl_jax.model.steps import ByStep, at_step, during, each_step, read_masks
+from rescrl_jax.model.steps import ByStep, at_step, during, each_step, first_occurrences, read_masks
 
 
 class Moves(NamedTuple):
@@ -26,30 +30,35 @@ class Moves(NamedTuple):
 
 
 def read_moves(
-    given: Any, steps: int | None, mask: Any, names: tuple[Any, Any], first: bool, limits: int
+    given: TableLike | ByStep,
+    steps: int | None,
+    mask: TableLike | ByStep | None,
+    names: tuple[Names, Names],
+    *,
+    action_first: bool,
+    num_constraints: int,
 ) -> Moves:
-    """`first` is whether the action is the first axis, and `limits` counts the constraints."""
+    """Check the transitions. `names` are those of the states and of the actions."""
     changes = isinstance(given, ByStep)
-    listed = each_step(given, "transitions", steps) if changes else [given]
-    firsts: dict[int, int] = {}
-    which = np.array([firsts.setdefault(id(own), step) for step, own in enumerate(listed)])
+    tables = each_step(given, "transitions", steps) if isinstance(given, ByStep) else [given]
+    distinct, which = first_occurrences(tables)
     matrices = {}
-    for step in firsts.values():
+    for step in distinct:
         with at_step(step if changes else None):
-            matrices[step] = arrays.read_rows(listed[step], "transitions", first)
+            matrices[step] = arrays.read_rows(tables[step], "transitions", action_first)
             if matrices[step].shape != matrices[0].shape:
                 raise ValueError("transitions must have the states and actions of step 0")
     pairs, states = shape = matrices[0].shape
-    count = sum(_count(rows) for rows in matrices.values())
-    require_problem_fits(states, pairs // states, count, limits)
+    entries = sum(_count_entries(rows) for rows in matrices.values())
+    require_problem_fits(states, pairs // states, entries, num_constraints)
     require_horizon_fits(steps, pairs)
-    mask = read_masks(mask, steps, lambda own: arrays.read_space(shape, own, *names))
+    mask = read_masks(mask, steps, lambda step_mask: arrays.read_space(shape, step_mask, *names))
     space = dataclasses.replace(arrays.read_space(shape, None, *names), mask=mask)
     for step, rows in matrices.items():
         if not checks.is_traced(rows):
             with at_step(step if changes else None):
-                own = during(space, which == step if changes else slice(None))
-                matrices[step] = arrays.read_probabilities(rows, own)
+                available = during(space, which == step if changes else slice(None))
+                matrices[step] = arrays.read_probabilities(rows, available)
     numbers = np.searchsorted(list(matrices), which).astype(np.int32)
     return Moves(list(matrices.values()), numbers if len(matrices) > 1 else None, space)
 
@@ -68,14 +77,14 @@ def replaced_moves(old: Any, given: Any, space: arrays.Space, steps: int | None)
                 f"transitions has {len(given):,} numbers, but must have {matrix.nnz:,}"
             )
         if not checks.is_traced(given):
-            matrix.data, given = checks.as_floats(given, "transitions"), matrix
-    if is_constant and checks.is_traced(given if not is_vector else (given, kernel)):
-        return transitions_from(
-            [_refilled(kernel, checks.as_floats(given, "transitions"))], None, steps
-        )
-    moves = read_moves(
-        given, steps, _as_given(space.mask), (space.state_names, space.action_names), False, 0
-    )
+            matrix.data = checks.as_floats(given, "transitions")
+            given = matrix
+    if is_constant and checks.is_traced((given, kernel) if is_vector else given):
+        refilled = _refilled(kernel, checks.as_floats(given, "transitions"))
+        return transitions_from([refilled], None, steps)
+    names = space.state_names, space.action_names
+    mask = _as_given(space.mask)
+    moves = read_moves(given, steps, mask, names, action_first=False, num_constraints=0)
     if (moves.space.states, moves.space.actions) != (space.states, space.actions):
         raise ValueError(
             f"transitions must be for {space.states} states and {space.actions} actions"
@@ -83,13 +92,16 @@ def replaced_moves(old: Any, given: Any, space: arrays.Space, steps: int | None)
     return transitions_from(kernels_for(moves.matrices, steps), moves.which, steps)
 
 
-def _as_given(mask: Any) -> Any:
-    return ByStep(mask) if np.ndim(mask) == 3 else mask
+def _as_given(mask: AnyArray | None) -> Any:
+    return ByStep(mask) if mask is not None and np.ndim(mask) == 3 else mask
 
 
-def _refilled(kernel: Any, given: Any) -> Any:
-    (pair, successor, chance), (states, actions) = kernel.entries(), kernel.shape
+def _refilled(kernel: Any, given: Array) -> Any:
+    """The kernel with other probabilities for its present non-zeros."""
+    pair, successor, chance = kernel.entries()
+    states, actions = kernel.shape
     if given.ndim == 1:
+        # A vector is in CSR order, and leaves out the kernel's padding.
         rank = jnp.argsort(jnp.lexsort((successor, pair, chance == 0)))
         return kernel.with_chances(jnp.where(chance != 0, jnp.asarray(given)[rank], 0))
     if given.shape != (states, actions, states):
@@ -104,8 +116,10 @@ def _refilled(kernel: Any, given: Any) -> Any:
     return kernel.with_chances(jnp.where(fits, chances, jnp.nan))
 
 
-def _count(rows: Any) -> int:
-    return int(rows.size if checks.is_traced(rows) or arrays.is_sparse(rows) else (rows != 0).sum())
+def _count_entries(rows: Rows) -> int:
+    if checks.is_traced(rows) or arrays.is_sparse(rows):
+        return int(rows.size)
+    return int((rows != 0).sum())
 
 
 def kernels_for(matrices: Sequence[Any], steps: int | None) -> list[Any]:
@@ -122,5 +136,5 @@ def transitions_from(kernels: Sequence[Any], which: Any, steps: int | None) -> A
         return kernels[0]
     if which is None:
         return Layered(kernels[0], None, steps)
-    stacked = jax.tree.map(lambda *each: checks.array_module(each).stack(each), *kernels)
+    stacked = jax.tree.map(lambda *leaves: checks.array_module(leaves).stack(leaves), *kernels)
     return Layered(stacked, which, steps)

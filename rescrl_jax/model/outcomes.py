@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
+from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model.checks import array_module
+
+_Span = tuple[AnyArray, AnyArray]  # the first entry of each search, and the one past its last
 
 
 @pytree
@@ -35,7 +39,8 @@ class Outcomes:
         pairs, states = table.shape
         elsewhere = np.zeros((1, states, pairs // states))
         if isinstance(table, Array):
-            starts, successors = np.arange(pairs + 1) * states, np.tile(np.arange(states), pairs)
+            starts = np.arange(pairs + 1) * states
+            successors = np.tile(np.arange(states), pairs)
             values = table.ravel()
         else:
             table.sum_duplicates()
@@ -45,7 +50,7 @@ class Outcomes:
         return cls(_ints(starts), _ints(successors), values, np.ones(len(values)), elsewhere)
 
     @classmethod
-    def of_pairs(cls, table: Any) -> "Outcomes":
+    def of_pairs(cls, table: AnyArray) -> "Outcomes":
         """For a signal by (state, action) or (step, state, action), among those that have some."""
         layers = table.reshape(-1, *table.shape[-2:])
         which = _ints(np.arange(len(table))) if table.ndim == 3 else None
@@ -53,64 +58,83 @@ class Outcomes:
         return cls(starts, starts[:1], np.zeros(1), np.ones(1), layers, which)
 
     @classmethod
-    def in_layers(cls, layers: Sequence["Outcomes"], which: Any) -> "Outcomes":
-        xp, ends = array_module(layers), np.cumsum([0, *(len(own.values) for own in layers)])
-        starts = [own.starts[:-1] + first for own, first in zip(layers, ends, strict=False)]
+    def in_layers(cls, layers: Sequence["Outcomes"], which: np.ndarray) -> "Outcomes":
+        """One for a horizon, in which step t has the layer `which[t]`."""
+        xp = array_module(layers)
+        offsets = np.cumsum([0, *(len(layer.values) for layer in layers)])
+        starts = [
+            layer.starts[:-1] + offset for layer, offset in zip(layers, offsets, strict=False)
+        ]
         # A layer may end in entries that no row has. They go to its last row, past any successor.
         successors = [
-            np.where(np.arange(len(own.values)) < own.starts[-1], own.successors, 2**31 - 1)
-            for own in layers
+            np.where(np.arange(len(layer.values)) < layer.starts[-1], layer.successors, 2**31 - 1)
+            for layer in layers
         ]
-        names = ("values", "shares", "elsewhere")
-        joined = (xp.concatenate([getattr(own, name) for own in layers]) for name in names)
-        places = _ints(np.concatenate([*starts, ends[-1:]])), _ints(np.concatenate(successors))
-        return cls(*places, *joined, _ints(which))  # type: ignore[call-arg]
+        return cls(
+            starts=_ints(np.concatenate([*starts, offsets[-1:]])),
+            successors=_ints(np.concatenate(successors)),
+            values=xp.concatenate([layer.values for layer in layers]),
+            shares=xp.concatenate([layer.shares for layer in layers]),
+            elsewhere=xp.concatenate([layer.elsewhere for layer in layers]),
+            which=_ints(which),
+        )
 
     def times(self, sign: int) -> "Outcomes":
         return dataclasses.replace(self, values=sign * self.values, elsewhere=sign * self.elsewhere)
 
-    def earned(self, step: Any, pair: Any, successor: Any, uniform: Any) -> Any:
+    def earned(self, step: Array, pair: Array, successor: Array, uniform: Array) -> Array:
         """`pair` is state·A + action. `uniform` chooses among the entries of one transition."""
         return self._look_up(self.values, step, pair, successor, uniform)
 
-    def expected(self, step: int, pair: Any, successor: Any, chance: Any) -> Any:
+    def expected(self, step: int, pair: AnyArray, successor: AnyArray, chance: AnyArray) -> Any:
         """By (state, action), under these transitions."""
-        xp, count = array_module(self, chance), len(self.values)
+        xp = array_module(self, chance)
 
-        def sums(groups: Any, terms: Any, size: int) -> Any:
+        def sums(groups: AnyArray, terms: AnyArray, size: int) -> Any:
             return xp.bincount(groups, terms, **{"minlength" if xp is np else "length": size})
 
+        # A transition's last entry has the cumulative share 1, so the next entry begins another.
         is_first = xp.append(1.0, self.shares[:-1]) == 1
         weights = self.shares - xp.where(is_first, 0, xp.roll(self.shares, 1))
         transition = xp.cumsum(is_first.astype(np.int32)) - 1
-        means = sums(transition, weights * self.values, count)[transition]
+        means = sums(transition, weights * self.values, len(self.values))[transition]
         earned = self._look_up(means, step, pair, successor, 0.0)
         shape = self.elsewhere.shape[1:]
         terms = xp.where(chance != 0, chance * earned, 0)
         return sums(pair, terms, shape[0] * shape[1]).reshape(shape)
 
-    def _look_up(self, values: Any, step: Any, pair: Any, successor: Any, uniform: Any) -> Any:
+    def _look_up(
+        self,
+        values: AnyArray,
+        step: int | Array,
+        pair: AnyArray,
+        successor: AnyArray,
+        uniform: Scalar,
+    ) -> Any:
         """By bisection, for the row's first entry that is not before (successor, uniform)."""
         xp = array_module(self, values, pair)
-        parts = self.starts, self.successors, self.shares, values, self.elsewhere.ravel()
-        starts, successors, shares, values, elsewhere = map(xp.asarray, parts)
-        pair, successor = (xp.asarray(own).astype(np.int32) for own in (pair, successor))
+        tables = self.starts, self.successors, self.shares, values, self.elsewhere.ravel()
+        starts, successors, shares, values, elsewhere = map(xp.asarray, tables)
+        pair = xp.asarray(pair).astype(np.int32)
+        successor = xp.asarray(successor).astype(np.int32)
         if self.which is not None:
             pair = pair + xp.asarray(self.which)[step] * self.elsewhere[0].size
 
-        def halve(span: Any, _: Any = None) -> Any:
+        def halve(span: _Span, _: object = None) -> _Span:
             low, high = span
             middle = xp.minimum(low + (high - low) // 2, len(values) - 1)
-            own = successors[middle]
-            is_before = (own < successor) | ((own == successor) & (shares[middle] <= uniform))
+            probed = successors[middle]
+            is_before = (probed < successor) | ((probed == successor) & (shares[middle] <= uniform))
             is_before &= low < high
             return xp.where(is_before, middle + 1, low), xp.where(is_before, high, middle)
 
-        span = starts[pair], starts[pair + 1]
+        span: _Span = starts[pair], starts[pair + 1]
         if xp is np:
-            entry = functools.reduce(halve, range(int(np.diff(starts).max()).bit_length()), span)[0]
+            rounds = int(np.diff(starts).max()).bit_length()
+            entry = functools.reduce(halve, range(rounds), span)[0]
         else:
-            entry = lax.fori_loop(0, len(values).bit_length(), lambda _, at: halve(at), span)[0]
+            rounds = len(values).bit_length()
+            entry = lax.fori_loop(0, rounds, lambda _, span: halve(span), span)[0]
         within = xp.minimum(entry, len(values) - 1)
         is_listed = (entry < span[1]) & (successors[within] == successor)
         return xp.where(is_listed, values[within], elsewhere[pair])
@@ -119,14 +143,19 @@ class Outcomes:
         """With so many (layers, states, actions), and a layer named for each of so many steps."""
         grow = [(0, new - old) for new, old in zip(shape, self.elsewhere.shape, strict=True)]
         counts = np.pad(np.diff(self.starts).reshape(self.elsewhere.shape), grow)
-        listed = self.successors, self.values, self.shares
         which = _ints(np.zeros(steps)) if steps and self.which is None else self.which
+
+        def lengthened(by_entry: np.ndarray) -> np.ndarray:
+            return np.pad(by_entry, (0, entries - len(by_entry)), "edge")
+
         return Outcomes(
-            _ints(np.append(0, counts.cumsum())),
-            *(np.pad(own, (0, entries - len(own)), "edge") for own in listed),
-            np.pad(self.elsewhere, grow),
-            which,
-        )  # type: ignore[call-arg]
+            starts=_ints(np.append(0, counts.cumsum())),
+            successors=lengthened(self.successors),
+            values=lengthened(self.values),
+            shares=lengthened(self.shares),
+            elsewhere=np.pad(self.elsewhere, grow),
+            which=which,
+        )
 
 
 class Listed(NamedTuple):
@@ -136,11 +165,19 @@ class Listed(NamedTuple):
     outcomes: Outcomes | None
 
 
-def listed(pair: Any, successor: Any, chance: Any, values: Any, shape: tuple[int, int]) -> Any:
+def listed(
+    pair: np.ndarray,
+    successor: np.ndarray,
+    chance: np.ndarray,
+    values: np.ndarray,
+    shape: tuple[int, int],
+) -> Any:
     """The signal of these rows: `Listed`, or by (state, action) if that says it all."""
     size = shape[0] * shape[1]
     expected = np.bincount(pair, chance * values, size).reshape(shape)
-    pair, successor, chance, values = (own[chance > 0] for own in (pair, successor, chance, values))
+    pair, successor, chance, values = (
+        column[chance > 0] for column in (pair, successor, chance, values)
+    )
     common = np.zeros(size)
     common[pair] = values
     varies = np.bincount(pair[values != common[pair]], minlength=size) > 0
@@ -171,5 +208,5 @@ def _running_sums(terms: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return terms
 
 
-def _ints(values: Any) -> np.ndarray:
+def _ints(values: ArrayLike) -> np.ndarray:
     return np.asarray(values).astype(np.int32)

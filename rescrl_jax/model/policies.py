@@ -1,14 +1,13 @@
 """Small operations on policies and on the weights of a mix."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
+from rescrl_jax.aliases import Scalar
 from rescrl_jax.linalg.transitions import as_table
 
 
-def with_reward(multiplier: Array, weight: Any = 1) -> Array:
+def with_reward(multiplier: Array, weight: Scalar = 1) -> Array:
     """The weights of the columns in weight·r + λ·u."""
     return jnp.concatenate([jnp.full(1, weight, multiplier.dtype), multiplier])
 

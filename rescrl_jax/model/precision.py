@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike
+
+from rescrl_jax.aliases import PyTree
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,20 +21,20 @@ def epsilon() -> float:
     return float(jnp.finfo(jnp.result_type(float)).eps)
 
 
-def on_device(tree: Any) -> Any:
+def on_device(tree: PyTree) -> PyTree:
     """The pytree as JAX arrays, with floats in JAX's current precision."""
 
-    def convert(leaf: Any) -> Array:
+    def convert(leaf: ArrayLike) -> Array:
         is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
         return jnp.asarray(leaf, float if is_float else None)
 
     return jax.tree.map(convert, tree)
 
 
-def in_float64(tree: Any) -> Any:
+def in_float64(tree: PyTree) -> PyTree:
     """The pytree as NumPy arrays. Those that already are NumPy's float64 are not copied."""
 
-    def convert(leaf: Any) -> np.ndarray:
+    def convert(leaf: ArrayLike) -> np.ndarray:
         leaf = np.asarray(leaf)
         return leaf.astype(np.float64, copy=False) if leaf.dtype.kind == "f" else leaf
 
@@ -55,8 +58,8 @@ def computed_in_float64(function: Callable[P, T]) -> Callable[P, T]:
         if not would_lose_digits():
             return function(*arguments, **options)
         with jax.enable_x64(True):
-            found = jax.device_get(function(*arguments, **options))
-        return rounded(found)
+            result = jax.device_get(function(*arguments, **options))
+        return rounded(result)
 
     return precise
 

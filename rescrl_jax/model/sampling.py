@@ -12,7 +12,8 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.linalg.transitions import quantile
 from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 
-_SCOPE = "rollouts"
+_SCOPE = "rollouts"  # marks the scans that `moves_in` counts
+_Pairs = tuple[Array, Array]  # a state and an action for each rollout
 
 
 class Walk(NamedTuple):
@@ -38,11 +39,12 @@ def walk(
     def choose(states: Array, draws: Array) -> Array:
         return jax.vmap(quantile)(policy[states], draws)
 
-    def move(now: tuple[Array, Array], draws: Array) -> Any:
-        following = jax.vmap(model.transitions.sample)(*now, draws[0])
-        return (following, choose(following, draws[1])), now
+    def move(pair: _Pairs, draws: Array) -> tuple[_Pairs, _Pairs]:
+        successors = jax.vmap(model.transitions.sample)(*pair, draws[0])
+        return (successors, choose(successors, draws[1])), pair
 
-    first = states, choose(states, draws[0, 0]) if actions is None else actions
+    first = states, (choose(states, draws[0, 0]) if actions is None else actions)
+    # Each round of the scan makes one step's move, and then chooses the next step's action.
     later = jnp.stack([draws[:, 1], jnp.roll(draws[:, 0], -1, axis=0)], axis=1)
     with jax.named_scope(_SCOPE):
         last, (states, chosen) = lax.scan(move, first, later)
@@ -59,11 +61,13 @@ def earned_on(model: Criterion, path: Walk, key: Array) -> Array:
     successor = jnp.concatenate([path.states[1:], path.last[None]]) % states
     # One draw serves every signal, so that those of one row of a file stay together.
     draws = uniforms(jax.random.fold_in(key, 1), successor.shape)
-    for k, own in enumerate(model.outcomes):
-        if own:
-            value = own.earned(step, state * actions + path.actions, successor, draws)
-            if own.final is not None:
-                value += jnp.where(step == model.transitions.steps - 1, own.final[successor], 0)
+    for k, outcomes in enumerate(model.outcomes):
+        if outcomes:
+            value = outcomes.earned(step, state * actions + path.actions, successor, draws)
+            if outcomes.final is not None:
+                value += jnp.where(
+                    step == model.transitions.steps - 1, outcomes.final[successor], 0
+                )
             earned = earned.at[..., k].set(value)
     return earned
 
@@ -73,20 +77,21 @@ def moves_in(program: Any) -> float:
     moves = 0.0
     for equation in program.eqns:
         name = equation.primitive.name
-        inner = [moves_in(own) for own in jax.tree.leaves(equation.params) if hasattr(own, "eqns")]
+        params = jax.tree.leaves(equation.params)
+        inner = [moves_in(param) for param in params if hasattr(param, "eqns")]
         if name == "scan" and _SCOPE in str(equation.source_info.name_stack):
             moves += equation.outvars[-1].aval.size
         elif any(inner):
-            moves += max(inner) * (
-                math.nan if name == "while" else equation.params.get("length", 1)
-            )
+            repeats = math.nan if name == "while" else equation.params.get("length", 1)
+            moves += max(inner) * repeats
     return moves
 
 
 def from_the_start(
     model: Criterion, policy: Array, key: Array, trajectories: int, horizon: int
 ) -> Walk:
-    draws, sums = uniforms(key, (1 + 2 * horizon, trajectories)), jnp.cumsum(model.initial)
+    draws = uniforms(key, (1 + 2 * horizon, trajectories))
+    sums = jnp.cumsum(model.initial)
     first = jnp.searchsorted(sums[:-1], draws[0] * sums[-1], side="right").astype(jnp.int32)
     return walk(model, policy, first, draws[1:].reshape(horizon, 2, trajectories))
 
@@ -134,7 +139,8 @@ class Sampler:
         States are taken in a random order, over and over. With fewer rollouts than states the
         differences from the overall mean are scaled up, so that every advantage is unbiased.
         """
-        (states, actions), count = policy.shape, self.trajectories
+        states, actions = policy.shape
+        count = self.trajectories
         key, length = self._next(model)
         for_order, for_moves = jax.random.split(key)
         order = jnp.argsort(uniforms(for_order, (states,))).astype(jnp.int32)
@@ -147,9 +153,8 @@ class Sampler:
         returns = returns.reshape(count, actions, -1)
         mean = jnp.sum(policy[chosen][..., None] * returns, axis=(0, 1), keepdims=True) / count
         sums = jnp.zeros_like(model.signals).at[chosen].add(returns - mean)
-        times = (
-            jnp.full(states, count / states)
-            if count < states
-            else jnp.bincount(chosen, length=states)
-        )
+        if count < states:
+            times = jnp.full(states, count / states)
+        else:
+            times = jnp.bincount(chosen, length=states)
         return mean + sums / times.astype(float)[:, None, None]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.linalg.convex import minimize_in_box
@@ -30,9 +31,9 @@ class ScaledCost:
         hard = tuple(rule.hard or isinstance(cost, NoRelaxation) for rule in problem._rules)
         xp = checks.array_module(problem._signals, problem._timed, problem._bounds)
         bound = problem._criterion.widest_miss(problem._bounds)
-        held = np.array(hard, bool)
-        scale = xp.where(held, 1, problem._units)
-        return cls(recognised(cost, len(hard)), scale, xp.where(held, 0, bound), hard)
+        is_hard = np.array(hard, bool)
+        scale = xp.where(is_hard, 1, problem._units)
+        return cls(recognised(cost, len(hard)), scale, xp.where(is_hard, 0, bound), hard)
 
     @property
     def unscaled(self) -> Cost:
@@ -53,19 +54,20 @@ class ScaledCost:
         For a general cost this is only how it begins.
         """
         cost: Any = self.unscaled
-        soft, zeros = ~np.array(self.hard, bool), np.zeros(len(self.hard))
-        bends = cost._curvature() / self.scale**2
+        soft = ~np.array(self.hard, bool)
+        zeros = np.zeros(len(self.hard))
+        curvature = cost._curvature() / self.scale**2
         if self.is_general and soft.any():
-            bends = np.asarray(self.derivatives(zeros)[1]).diagonal()
+            curvature = np.asarray(self.derivatives(zeros)[1]).diagonal()
         slopes = cost.alpha / self.scale if self.has_kink else 0
-        compliance = np.divide(1, bends, out=zeros, where=soft & (bends > 0))
-        return compliance, np.where(soft & (bends <= 0), slopes, np.inf)
+        inverse_curvature = np.divide(1, curvature, out=zeros, where=soft & (curvature > 0))
+        return inverse_curvature, np.where(soft & (curvature <= 0), slopes, np.inf)
 
-    def value(self, relaxation: Any) -> Any:
+    def value(self, relaxation: AnyArray) -> Any:
         """h(ξ)."""
         return applied(_value, self.known, relaxation / self.scale)
 
-    def best_relaxation(self, slack: Any) -> Any:
+    def best_relaxation(self, slack: AnyArray) -> Any:
         """The cheapest ξ ≤ slack, with which a policy pays for the soft limits that it misses."""
         xp = checks.array_module(slack)
         if not self.is_general:
@@ -83,11 +85,11 @@ class ScaledCost:
             return self.unscaled._curvature() / self.scale**2
         return abs(jax.hessian(self.value)(relaxation)).sum(axis=1)
 
-    def derivatives(self, relaxation: Any) -> tuple[Any, Any]:
+    def derivatives(self, relaxation: AnyArray) -> tuple[Any, Any]:
         """∇h(ξ) and ∇²h(ξ)."""
         return applied(_derivatives, self.known, relaxation, self.scale)
 
-    def project(self, relaxation: Any) -> Any:
+    def project(self, relaxation: AnyArray) -> Any:
         """The nearest point of Ξ."""
         return checks.array_module(relaxation, self.bound).clip(relaxation, -self.bound, self.bound)
 
@@ -97,30 +99,31 @@ class ScaledCost:
         scaled = point / scale, step_size / scale**2, self.bound / scale
         return scale * applied(_prox, self.known, *scaled)
 
-    def dual(self, multiplier: Any, guess: Any) -> tuple[Any, Any]:
+    def dual(self, multiplier: AnyArray, guess: AnyArray) -> tuple[Any, Any]:
         """A λ for the dual bound, and an upper bound on the largest −h(ξ) − λ·ξ over Ξ.
 
         A multiplier above h's steepest slope only loosens the bound, so it is cut down to that.
         """
-        scale, xp = self.scale, checks.array_module(multiplier, self.scale)
+        scale = self.scale
+        xp = checks.array_module(multiplier, scale)
         scaled = multiplier * scale, self.bound / scale, guess / scale
-        held, most = applied(_dual, self.known, *scaled)
-        return xp.where(np.array(self.hard, bool), multiplier, held / scale), most
+        capped, conjugate = applied(_dual, self.known, *scaled)
+        return xp.where(np.array(self.hard, bool), multiplier, capped / scale), conjugate
 
 
-def _value(cost: Cost, *arrays: Any) -> Any:
+def _value(cost: Cost, *arrays: Array) -> Array:
     return cost.value(*arrays)
 
 
-def _least(cost: Cost, upper: Array, bound: Array) -> Any:
+def _least(cost: Cost, upper: Array, bound: Array) -> Array:
     return minimize_in_box(cost.value, 0 * upper, bound, upper)
 
 
-def _prox(cost: Cost, *arrays: Any) -> Any:
+def _prox(cost: Cost, *arrays: Array) -> Array:
     return cost.prox(*arrays)
 
 
-def _dual(cost: Cost, *arrays: Any) -> Any:
+def _dual(cost: Cost, *arrays: Array) -> tuple[Array, Array]:
     return cost._dual(*arrays)
 
 

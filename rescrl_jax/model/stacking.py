@@ -8,6 +8,8 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from rescrl_jax.linalg.layered import Layered
+from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import matrices_of
 from rescrl_jax.model.moves import kernels_for, transitions_from
@@ -47,23 +49,29 @@ def unify(problems: Sequence[CMDP], samples: bool = False) -> list[CMDP]:
     if not samples or not any(problem._outcomes for problem in problems):
         return alike
     by_signal = [_common_outcomes(problems, k) for k in range(1 + len(alike[0]._rules))]
-    each = zip(alike, zip(*by_signal, strict=True), strict=True)
-    return [dataclasses.replace(problem, _outcomes=own) for problem, own in each]
+    by_problem = zip(*by_signal, strict=True)
+    return [
+        dataclasses.replace(problem, _outcomes=outcomes)
+        for problem, outcomes in zip(alike, by_problem, strict=True)
+    ]
 
 
-def _common_outcomes(problems: Sequence[CMDP], signal: int) -> list[Any]:
+def _common_outcomes(problems: Sequence[CMDP], signal: int) -> Sequence[Outcomes | None]:
+    """One signal's outcomes in each problem, padded to one shape."""
     given = [problem._outcomes[signal] if problem._outcomes else None for problem in problems]
     if not any(given):
         return given
-    each = [o or Outcomes.of_pairs(p._column(signal)) for o, p in zip(given, problems, strict=True)]
-    shape = np.max([own.elsewhere.shape for own in each], axis=0)
-    steps = problems[0].horizon if any(own.which is not None for own in each) else None
-    return [own.padded(shape, max(len(own.values) for own in each), steps) for own in each]
+    filled = [
+        outcomes or Outcomes.of_pairs(problem._column(signal))
+        for outcomes, problem in zip(given, problems, strict=True)
+    ]
+    shape = np.max([outcomes.elsewhere.shape for outcomes in filled], axis=0)
+    entries = max(len(outcomes.values) for outcomes in filled)
+    steps = problems[0].horizon if any(outcomes.which is not None for outcomes in filled) else None
+    return [outcomes.padded(shape, entries, steps) for outcomes in filled]
 
 
-def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
-    require_problems(problems)
-    _require_same_constraints(problems)
+def _require_same_rules(problems: Sequence[CMDP]) -> None:
     for number, problem in enumerate(problems):
         if problem._rules != problems[0]._rules:
             raise ValueError(
@@ -72,6 +80,12 @@ def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
             )
         if (problem.criterion, problem.horizon) != (problems[0].criterion, problems[0].horizon):
             raise ValueError(f"problem {number} differs from problem 0 in its criterion or horizon")
+
+
+def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
+    require_problems(problems)
+    _require_same_constraints(problems)
+    _require_same_rules(problems)
     problems = [problem._unlabelled() for problem in problems]
     layouts = {(jax.tree.structure(p), *map(np.shape, jax.tree.leaves(p))) for p in problems}
     if len(layouts) == 1:
@@ -79,59 +93,76 @@ def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
     states = max(problem.num_states for problem in problems)
     actions = max(problem.num_actions for problem in problems)
     masked = any(p.action_mask is not None or p.num_actions < actions for p in problems)
-    steps, timed = problems[0].horizon, [p._timed for p in problems if p._timed]
+    steps = problems[0].horizon
     mask_steps = (steps,) if any(np.ndim(p.action_mask) == 3 for p in problems) else ()
-    changing = [
-        any(x is not None for x in each) for each in zip(*(t.signals for t in timed), strict=True)
-    ]
+    has_goals = any(p._goals is not None for p in problems)
+    by_signal = zip(*(p._timed.signals for p in problems if p._timed), strict=True)
+    changes = [any(table is not None for table in tables) for tables in by_signal]
 
     def pad(problem: CMDP) -> dict[str, Any]:
-        rows, columns = (0, states - problem.num_states), (0, actions - problem.num_actions)
-        own, lead = (problem.num_states, problem.num_actions), [(0, 0)] * len(mask_steps)
+        shape = (problem.num_states, problem.num_actions)
+        rows = (0, states - problem.num_states)
+        columns = (0, actions - problem.num_actions)
+        leading = [(0, 0)] * len(mask_steps)
         mask = True if problem.action_mask is None else problem.action_mask
-        allowed = np.pad(np.broadcast_to(mask, (*mask_steps, *own)), (*lead, (0, 0), columns))
-        allowed = np.pad(allowed, (*lead, rows, (0, 0)), constant_values=True)
+        # An added action is unavailable, except in an added state, which must have some.
+        allowed = np.pad(np.broadcast_to(mask, (*mask_steps, *shape)), (*leading, (0, 0), columns))
+        allowed = np.pad(allowed, (*leading, rows, (0, 0)), constant_values=True)
         padded = {
             "_signals": np.pad(problem._signals, (rows, columns, (0, 0))),
             "initial": np.pad(problem.initial, rows),
             "action_mask": allowed if masked else None,
         }
-        if any(other._goals is not None for other in problems):
-            goals = np.ones(own[0], bool) if problem._goals is None else problem._goals
+        if has_goals:
+            goals = np.ones(problem.num_states, bool) if problem._goals is None else problem._goals
             padded["_goals"] = np.pad(goals, rows)
         if not (steps and problem._timed):
             return padded
-        signals = (
-            np.pad(np.zeros((steps, *own)) if x is None else x, ((0, 0), rows, columns))
-            if needed
-            else None
-            for x, needed in zip(problem._timed.signals, changing, strict=True)
+        shape_by_step = (steps, *shape)
+
+        def padded_by_step(table: np.ndarray | None) -> np.ndarray:
+            table = np.zeros(shape_by_step) if table is None else table
+            return np.pad(table, ((0, 0), rows, columns))
+
+        signals = tuple(
+            padded_by_step(table) if is_needed else None
+            for table, is_needed in zip(problem._timed.signals, changes, strict=True)
         )
         final = np.pad(problem._timed.final, (rows, (0, 0)))
-        return padded | {"_timed": Timed(tuple(signals), final)}
+        return padded | {"_timed": Timed(signals, final)}
 
+    common = _common_transitions(problems, states, actions)
     return [
         dataclasses.replace(problem, _transitions=transitions, **pad(problem))
-        for problem, transitions in zip(problems, _common(problems, states, actions), strict=True)
+        for problem, transitions in zip(problems, common, strict=True)
     ]
 
 
-def _common(problems: Sequence[CMDP], states: int, actions: int) -> list[Any]:
+def _common_transitions(
+    problems: Sequence[CMDP], states: int, actions: int
+) -> list[Transitions | Layered]:
     """Each problem's transitions, in one structure and with as many matrices as any has."""
-    steps, each = problems[0].horizon, [matrices_of(problem) for problem in problems]
-    count = max(len(matrices) for matrices, _ in each)
-    filled = (own[min(i, len(own) - 1)] for own, _ in each for i in range(count))
+    steps = problems[0].horizon
+    by_problem = [matrices_of(problem) for problem in problems]
+    count = max(len(matrices) for matrices, _ in by_problem)
+    # A problem with fewer repeats its last.
+    filled = (
+        matrices[min(i, len(matrices) - 1)] for matrices, _ in by_problem for i in range(count)
+    )
     kernels = kernels_for([_padded(matrix, states, actions) for matrix in filled], steps)
     return [
         transitions_from(kernels[i * count : (i + 1) * count], which if count > 1 else None, steps)
-        for i, (_, which) in enumerate(each)
+        for i, (_, which) in enumerate(by_problem)
     ]
 
 
-def _padded(matrix: Any, states: int, actions: int) -> scipy.sparse.csr_array:
-    entries, (pairs, own_states) = matrix.tocoo(), matrix.shape
-    state, action = np.divmod(entries.row, pairs // own_states)
-    loops = np.arange(own_states * actions, states * actions)
-    where = np.append(state * actions + action, loops), np.append(entries.col, loops // actions)
+def _padded(matrix: scipy.sparse.csr_array, states: int, actions: int) -> scipy.sparse.csr_array:
+    """With so many states and actions. Each added state leads to itself."""
+    entries = matrix.tocoo()
+    old_pairs, old_states = matrix.shape
+    state, action = np.divmod(entries.row, old_pairs // old_states)
+    loops = np.arange(old_states * actions, states * actions)
+    rows = np.append(state * actions + action, loops)
+    columns = np.append(entries.col, loops // actions)
     weights = np.append(entries.data, np.ones(len(loops)))
-    return scipy.sparse.csr_array((weights, where), shape=(states * actions, states))
+    return scipy.sparse.csr_array((weights, (rows, columns)), shape=(states * actions, states))

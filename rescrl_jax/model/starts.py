@@ -4,17 +4,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
-from jax import Array
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.model import checks
 
 if TYPE_CHECKING:
     from rescrl_jax.model.cmdp import CMDP
 
-Vector = np.ndarray | Array
 
-
-def default_start(problem: "CMDP", candidates: np.ndarray) -> Vector:
+def default_start(problem: "CMDP", candidates: np.ndarray) -> AnyArray:
     """Uniform over the candidates. An episode or a horizon leaves out those that have ended.
 
     A start that has ended earns nothing, so it would water down every limit.
@@ -26,10 +24,11 @@ def default_start(problem: "CMDP", candidates: np.ndarray) -> Vector:
     return chosen / chosen.sum()
 
 
-def _has_ended(problem: "CMDP") -> Vector:
+def _has_ended(problem: "CMDP") -> AnyArray:
     """By state, whether it is in a closed class in which no action earns anything."""
     pair, successor, is_possible = _moves(problem)
-    state, count = pair // problem.num_actions, problem.num_states
+    state = pair // problem.num_actions
+    count = problem.num_states
     classes = np.arange(count)  # traced moves cannot be searched, so each state stands alone
     if not checks.is_traced(is_possible):
         from scipy.sparse.csgraph import connected_components  # a large import
@@ -38,7 +37,9 @@ def _has_ended(problem: "CMDP") -> Vector:
         graph = scipy.sparse.csr_array((np.ones(len(edges[0]), bool), edges), (count, count))
         classes = connected_components(graph, connection="strong")[1]
     xp = checks.array_module(is_possible, problem._signals, problem._timed)
-    classes, earns = xp.asarray(classes), (problem._signals != 0).any(axis=-1)
+    classes = xp.asarray(classes)
+    earns = (problem._signals != 0).any(axis=-1)
+    # A move matters if it leaves its class, or changes the final values.
     matters = classes[state] != classes[successor]
     if timed := problem._timed:
         final = xp.asarray(timed.final)
@@ -50,19 +51,21 @@ def _has_ended(problem: "CMDP") -> Vector:
     return xp.bincount(classes[state], xp.where(is_busy, 1.0, 0.0), **size)[classes] == 0
 
 
-def _moves(problem: "CMDP") -> tuple[Vector, Vector, Vector]:
+def _moves(problem: "CMDP") -> tuple[AnyArray, AnyArray, AnyArray]:
     """The pair and the successor of each entry of any step, and whether it can be taken."""
-    kernel, steps = problem._transitions, problem.horizon
+    kernel = problem._transitions
+    steps = problem.horizon
     if not checks.is_traced(kernel):
         entries = scipy.sparse.coo_array(sum(kernel.matrices()[0]) if steps else kernel.to_scipy())
-        parts = [(entries.row, entries.col, entries.data)]
+        triplets = [(entries.row, entries.col, entries.data)]
     elif steps:
         distinct = 1 if kernel.which is None else steps
-        parts = [kernel.kernel_at(step).entries() for step in range(distinct)]
+        triplets = [kernel.kernel_at(step).entries() for step in range(distinct)]
     else:
-        parts = [kernel.entries()]
-    xp, mask = checks.array_module(parts, problem.action_mask), problem.action_mask
-    pair, successor, chance = map(xp.concatenate, zip(*parts, strict=True))
+        triplets = [kernel.entries()]
+    mask = problem.action_mask
+    xp = checks.array_module(triplets, mask)
+    pair, successor, chance = map(xp.concatenate, zip(*triplets, strict=True))
     if mask is None:
         return pair, successor, chance > 0
     is_available = xp.reshape(mask, (-1, problem.num_states * problem.num_actions)).any(axis=0)

@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import arrays, checks
+from rescrl_jax.model.arrays import Rows
 from rescrl_jax.model.outcomes import Listed, Outcomes
 
 
@@ -20,7 +23,10 @@ class ByStep:
     values: Any
 
 
-def by_step(values: Any) -> ByStep:
+SignalLike = arrays.TableLike | ByStep | Listed  # every form in which a signal may be given
+
+
+def by_step(values: Sequence[object] | AnyArray) -> ByStep:
     """Mark transitions, a reward, a signal or an action mask as having one entry for each step.
 
     `values` is a list or an array whose length is the horizon. A matrix of transitions that a list
@@ -49,6 +55,16 @@ def each_step(given: ByStep, what: str, steps: int | None) -> list[Any]:
     return list(values)
 
 
+def first_occurrences(tables: Sequence[object]) -> tuple[list[int], np.ndarray]:
+    """The steps at which a table first occurs, and for each step the first that has its table.
+
+    Tables are compared by identity, so one that is listed many times is read and stored once.
+    """
+    firsts: dict[int, int] = {}
+    which = np.array([firsts.setdefault(id(table), step) for step, table in enumerate(tables)])
+    return list(firsts.values()), which
+
+
 @contextlib.contextmanager
 def at_step(step: int | None) -> Iterator[None]:
     try:
@@ -59,22 +75,28 @@ def at_step(step: int | None) -> Iterator[None]:
         raise ValueError(f"step {step}: {error}") from None
 
 
-def read_masks(given: Any, steps: int | None, space: Callable[[Any], arrays.Space]) -> Any:
+def read_masks(
+    given: arrays.TableLike | ByStep | None,
+    steps: int | None,
+    read_space: Callable[[Any], arrays.Space],
+) -> Any:
     """An action mask as (state, action), (step, state, action) or None."""
     if not isinstance(given, ByStep):
-        return space(given).mask
+        return read_space(given).mask
     masks = []
-    for step, own in enumerate(each_step(given, "action_mask", steps)):
+    for step, mask in enumerate(each_step(given, "action_mask", steps)):
         with at_step(step):
-            read = space(own)
-        masks.append(np.ones((read.states, read.actions), bool) if read.mask is None else read.mask)
+            space = read_space(mask)
+        masks.append(
+            np.ones((space.states, space.actions), bool) if space.mask is None else space.mask
+        )
     stacked = checks.array_module(masks).stack(masks)
     if checks.is_traced(stacked) or (stacked != stacked[0]).any():
         return stacked
-    return space(stacked[0]).mask
+    return read_space(stacked[0]).mask
 
 
-def during(space: arrays.Space, steps: Any) -> arrays.Space:
+def during(space: arrays.Space, steps: slice | np.ndarray) -> arrays.Space:
     """The space with the actions that are available at any of these steps."""
     if np.ndim(space.mask) < 3:
         return space
@@ -99,36 +121,40 @@ class SignalReader:
     rows_change: bool
     action_first: bool = False
 
-    def __call__(self, value: Any, what: str) -> Signal:
-        parts = self._expected(value.expected if isinstance(value, Listed) else value, what)
+    def __call__(self, value: SignalLike, what: str) -> Signal:
+        expected = value.expected if isinstance(value, Listed) else value
+        constant, changing = self._expected(expected, what)
         if isinstance(value, ByStep):
-            return Signal(*parts, self._outcomes_by_step(value.values, parts[1]))
+            return Signal(constant, changing, self._outcomes_by_step(value.values, changing))
         always = during(self.space, slice(None))
-        return Signal(*parts, arrays.read_outcomes(value, always, self.action_first))
+        return Signal(constant, changing, arrays.read_outcomes(value, always, self.action_first))
 
-    def _outcomes_by_step(self, values: Any, expected: Any) -> Outcomes | None:
+    def _outcomes_by_step(self, values: Any, expected: AnyArray) -> Outcomes | None:
         if getattr(values, "dtype", object) != np.dtype(object) and values.ndim < 4:
             return None
-        values, firsts = list(values), {}  # type: ignore[var-annotated]
-        which = np.array([firsts.setdefault(id(own), step) for step, own in enumerate(values)])
+        tables = list(values)
+        distinct, which = first_occurrences(tables)
         layers = [
-            arrays.read_outcomes(values[step], during(self.space, which == step), self.action_first)
-            for step in firsts.values()
+            arrays.read_outcomes(tables[step], during(self.space, which == step), self.action_first)
+            for step in distinct
         ]
         if not any(layers):
             return None
-        steps = zip(layers, firsts.values(), strict=True)
-        filled = [own or Outcomes.of_pairs(expected[step]) for own, step in steps]
-        return Outcomes.in_layers(filled, np.searchsorted(list(firsts.values()), which))
+        filled = [
+            layer or Outcomes.of_pairs(expected[step])
+            for layer, step in zip(layers, distinct, strict=True)
+        ]
+        return Outcomes.in_layers(filled, np.searchsorted(distinct, which))
 
-    def _expected(self, value: Any, what: str) -> tuple[Any, Any]:
+    def _expected(self, value: SignalLike, what: str) -> tuple[Any, Any]:
         zeros = np.zeros((self.space.states, self.space.actions))
         if isinstance(value, ByStep):
             return zeros, self._by_step(value, what)
-        asked = []
+        is_by_transition = False
 
-        def first_rows() -> Any:
-            asked.append(True)
+        def first_rows() -> Rows:
+            nonlocal is_by_transition
+            is_by_transition = True  # no other kind of signal needs the probabilities
             return self.rows(0)
 
         try:
@@ -141,17 +167,20 @@ class SignalReader:
                 f"{str(error).rstrip('.')}. If its first axis is the step, wrap it in by_step."
             ) from None
         # A signal by transition changes if the chances of its transitions do.
-        if asked and self.rows_change:
+        if is_by_transition and self.rows_change:
             return zeros, self._by_step(ByStep([value] * (self.steps or 0)), what)
         return constant, None
 
     def _by_step(self, given: ByStep, what: str) -> Any:
-        def read(step: int, value: Any) -> Any:
+        def read(step: int, value: SignalLike) -> Any:
             with at_step(step):
-                space, rows = during(self.space, slice(step, step + 1)), lambda: self.rows(step)
-                return arrays.read_signal(value, what, space, rows, self.action_first)
+                space = during(self.space, slice(step, step + 1))
+                return arrays.read_signal(
+                    value, what, space, lambda: self.rows(step), self.action_first
+                )
 
-        values, shape = given.values, (self.steps, self.space.states, self.space.actions)
+        values = given.values
+        shape = (self.steps, self.space.states, self.space.actions)
         is_uniform = np.ndim(self.space.mask) < 3 and not self.rows_change
         if isinstance(values, jax.core.Tracer) and is_uniform and values.shape[:1] == (self.steps,):
             return jax.vmap(lambda value: read(0, value))(values)
@@ -159,10 +188,11 @@ class SignalReader:
         if is_whole and values.dtype.kind in "fiub" and np.isfinite(values).all():
             mask = self.space.mask
             return values.astype(float) if mask is None else values * (1.0 * mask)
-        tables = [read(*each) for each in enumerate(each_step(given, what, self.steps))]
+        listed = each_step(given, what, self.steps)
+        tables = [read(step, value) for step, value in enumerate(listed)]
         return checks.array_module(tables).stack(tables)
 
-    def final(self, value: Any, what: str) -> Any:
+    def final(self, value: ArrayLike | None, what: str) -> Any:
         """(state,)"""
         if value is None:
             return np.zeros(self.space.states)

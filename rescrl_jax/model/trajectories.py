@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -10,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.model import checks
+from rescrl_jax.model.arrays import TableLike
 from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import checked_policy
 from rescrl_jax.model.interface import by_rows
-from rescrl_jax.model.labels import action_labels, labels_at
+from rescrl_jax.model.labels import Names, action_labels, labels_at
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.sampling import earned_on, from_the_start
@@ -47,7 +49,8 @@ class Trajectories(_Played):
         import pandas
 
         states, actions, constraints = self._names
-        count, steps = np.size(self.states) // self.states.shape[-1], self.states.shape[-1]
+        steps = self.states.shape[-1]
+        count = np.size(self.states) // steps
         episode, step = np.divmod(np.arange(count * steps), steps)
         columns = {"episode": episode, "step": step, "state": labels_at(states, self.states)}
         columns["action"] = action_labels(actions, self.states, self.actions)
@@ -58,21 +61,24 @@ class Trajectories(_Played):
         signals = np.reshape(self.signals, (count * steps, len(constraints)))
         return pandas.DataFrame(columns | dict(zip(constraints, signals.T, strict=True)))
 
-    def _replace(self, **changes: Any) -> "Trajectories":
+    def _replace(self, **changes: Array) -> "Trajectories":
         return self.tree_unflatten(self._names, (*_Played(*self)._replace(**changes), self._last))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
         return (*self, self._last), self._names
 
     @classmethod
-    def tree_unflatten(cls, names: Any, children: Any) -> "Trajectories":
+    def tree_unflatten(
+        cls, names: tuple[Names, Names, Sequence[str]], children: Sequence[Array]
+    ) -> "Trajectories":
         played = cls(*children[:-1])
-        played._last, played._names = children[-1], names
+        played._last = children[-1]
+        played._names = names
         return played
 
 
 def sample_trajectories(
-    problem: CMDP, policy: Any, key: Array, trajectories: int, horizon: int
+    problem: CMDP, policy: TableLike, key: Array, trajectories: int, horizon: int
 ) -> Trajectories:
     """Play a policy for `horizon` steps from the start distribution, so many times.
 
@@ -87,20 +93,24 @@ def sample_trajectories(
     """
     checks.require_key(key)
     trajectories = checks.whole(trajectories, "trajectories", least=1)
-    horizon = checks.whole(horizon, "horizon", 1, problem.horizon or 2**31 - 1)
+    horizon = checks.whole(horizon, "horizon", least=1, most=problem.horizon or 2**31 - 1)
     needed = 8 * trajectories * horizon * (8 + 2 * len(problem.constraint_names))
     require_memory(needed, "the trajectories", "Sample fewer at a time")
     names = problem.state_names, problem.action_names, problem.constraint_names
-    policy, problem = checked_policy(problem, policy)[1], on_device(problem._unlabelled(True))
+    _, policy = checked_policy(problem, policy)
+    problem = on_device(problem._unlabelled(samples=True))
     problem = dataclasses.replace(problem, _sampler=None)
     return Trajectories.tree_unflatten(names, _sample(problem, policy, key, trajectories, horizon))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _sample(problem: CMDP, policy: Array, key: Array, count: int, horizon: int) -> tuple[Any, ...]:
+def _sample(
+    problem: CMDP, policy: Array, key: Array, count: int, horizon: int
+) -> tuple[Array, ...]:
     if timed := problem._timed:  # or else the rows would hold the final values' expectation
         problem = dataclasses.replace(problem, _timed=Timed(timed.signals, 0 * timed.final))
-    model, policy = by_rows(problem)._criterion, policy.reshape(-1, problem.num_actions)
+    model = by_rows(problem)._criterion
+    policy = policy.reshape(-1, problem.num_actions)
     path = from_the_start(model, policy, key, count, horizon)
     states, actions = path.states.T, path.actions.T
     last = path.last % problem.num_states
@@ -111,5 +121,5 @@ def _sample(problem: CMDP, policy: Array, key: Array, count: int, horizon: int) 
     if timed and horizon == problem.horizon:
         final = timed.final[path.last % problem.num_states]
         earned = earned.at[:, -1].add(problem.discount * final)
-    signals = earned[..., 1:] * problem._signs[None, None] + 0.0
+    signals = earned[..., 1:] * problem._signs[None, None] + 0.0  # turns −0 into 0
     return states % problem.num_states, actions, earned[..., 0], signals, last

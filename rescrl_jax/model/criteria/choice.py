@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from rescrl_jax.aliases import Scalar
 from rescrl_jax.model import checks
 
 Name = Literal["discounted", "horizon", "episodic", "long_run"]
@@ -22,7 +23,7 @@ class Chosen(NamedTuple):
     steps: int | None
 
 
-def choose(discount: Any, horizon: Any, long_run: Any) -> Chosen:
+def choose(discount: Scalar | None, horizon: int | None, long_run: bool) -> Chosen:
     """A traced discount is taken to be below 1, unless there is a horizon."""
     if not isinstance(long_run, bool | np.bool_):
         raise ValueError(f"long_run is {long_run!r}, but must be True or False")
@@ -31,13 +32,13 @@ def choose(discount: Any, horizon: Any, long_run: Any) -> Chosen:
             "say how the steps add up: give a discount below 1, discount=1 for a whole episode, "
             "horizon= for so many steps, or long_run=True for means per step"
         )
-    discount = checks.discount(1 if discount is None else discount)
-    is_one = not checks.is_traced(discount) and discount == 1
+    checked = checks.discount(1 if discount is None else discount)
+    is_one = not checks.is_traced(checked) and checked == 1
     if long_run and (horizon is not None or not is_one):
         other = "discount" if horizon is None else "horizon"
         raise ValueError(f"a mean in the long run has no {other}: give one or the other")
     if horizon is not None:
-        return Chosen("horizon", discount, checks.whole(horizon, "horizon", least=1))
-    return Chosen(
-        "long_run" if long_run else "episodic" if is_one else "discounted", discount, None
-    )
+        return Chosen("horizon", checked, checks.whole(horizon, "horizon", least=1))
+    if long_run:
+        return Chosen("long_run", checked, None)
+    return Chosen("episodic" if is_one else "discounted", checked, None)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.batching.lanes import contract
 from rescrl_jax.host.records import BestResponse, Totals
 from rescrl_jax.model.checks import array_module
@@ -37,18 +38,18 @@ class Criterion(abc.ABC):
     outcomes: Any = field(default=None, kw_only=True)  # by signal, for samples: see `Outcomes`
 
     @abc.abstractmethod
-    def total(self, rate: Any) -> Any:
+    def total(self, rate: AnyArray | float) -> Any:
         """The total of earning `rate` at every step."""
 
     @abc.abstractmethod
-    def rate(self, total: Any) -> Any:
+    def rate(self, total: AnyArray | float) -> Any:
         """The inverse of `total`."""
 
     @abc.abstractmethod
     def on_host(self) -> "Model":
         """For the host engine, which this imports. The data must be NumPy's float64."""
 
-    def widest_miss(self, bounds: Any) -> Any:
+    def widest_miss(self, bounds: AnyArray) -> Any:
         """No policy's total is further than this from each constraint's bound."""
         xp = array_module(self.signals, bounds)
         surplus = abs(self.signals[..., 1:] - self.rate(bounds)[None, None])
@@ -75,7 +76,7 @@ class Compiled(Differentiable):
     """A criterion that is wholly in JAX, so that every algorithm can take it."""
 
     @abc.abstractmethod
-    def total_error(self) -> Any:
+    def total_error(self) -> Scalar:
         """The share by which `total` may be off, from rounding its data to this precision."""
 
     @abc.abstractmethod
@@ -103,14 +104,14 @@ class Compiled(Differentiable):
         """One step of policy improvement for a mix, from the `state_values` of `actions`."""
 
     @abc.abstractmethod
-    def best_response(self, weights: Array, guess: Array, enough: Any) -> BestResponse:
+    def best_response(self, weights: Array, guess: Array, enough: Scalar) -> BestResponse:
         """The best policy for a mix, from a guess at its V. The bound is tight to `enough`."""
 
     def trajectory_length(self, wanted: int) -> int:
         """How many steps to sample, when a user has asked for so many."""
         return wanted
 
-    def still_counting(self, states: Array) -> Any:
+    def still_counting(self, states: Array) -> Array:
         """1 at the (step, rollout) of sampled `states` that come before the end, and else 0."""
         return jnp.ones((1, 1))
 

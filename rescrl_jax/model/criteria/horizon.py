@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.host.records import BestResponse
 from rescrl_jax.linalg.layered import Layered
+from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.criteria.criterion import Criterion, Improvement
 from rescrl_jax.model.criteria.discounted import Discounted
@@ -26,19 +28,19 @@ class _OverSteps:
 
     @property
     def _length(self) -> Any:
-        xp, steps = array_module(self.discount), self.transitions.steps
-        powers = xp.arange(steps, dtype=self.discount.dtype)
-        return (self.discount[..., None] ** powers.reshape((1,) * self.discount.ndim + (-1,))).sum(
-            -1
-        )
+        """Σ γᵗ over the steps, for a discount of any shape."""
+        xp = array_module(self.discount)
+        powers = xp.arange(self.transitions.steps, dtype=self.discount.dtype)
+        on_last_axis = (1,) * self.discount.ndim + (-1,)
+        return (self.discount[..., None] ** powers.reshape(on_last_axis)).sum(-1)
 
-    def total(self, rate: Any) -> Any:
+    def total(self, rate: AnyArray | float) -> Any:
         return rate * self._length
 
-    def rate(self, total: Any) -> Any:
+    def rate(self, total: AnyArray | float) -> Any:
         return total / self._length
 
-    def total_error(self) -> Any:
+    def total_error(self) -> Scalar:
         return jnp.where(self.discount == 1, 0, self.total(epsilon() / 4))
 
 
@@ -49,10 +51,11 @@ class FiniteHorizon(_OverSteps, Criterion):
     discount: Array
     timed: Timed
 
-    def widest_miss(self, bounds: Any) -> Any:
+    def widest_miss(self, bounds: AnyArray) -> Any:
         xp = array_module(self.signals, self.timed, bounds)
         changing = [
-            0 if own is None else xp.maximum(own.max(), -own.min()) for own in self.timed.signals
+            0 if table is None else xp.maximum(table.max(), -table.min())
+            for table in self.timed.signals
         ]
         largest = abs(self.signals).max(axis=(0, 1)) + xp.asarray(changing, self.signals.dtype)
         return (self.total(largest) + abs(self.timed.final).max(axis=0))[1:] + abs(bounds) + 1
@@ -73,10 +76,12 @@ class FiniteHorizon(_OverSteps, Criterion):
         layered: Layered = self.transitions
         shape = (layered.steps, *self.signals.shape[:2])
         columns = [
-            jnp.broadcast_to(self.signals[..., k], shape) + (0 if own is None else own)
-            for k, own in enumerate(self.timed.signals)
+            jnp.broadcast_to(self.signals[..., k], shape) + (0 if changing is None else changing)
+            for k, changing in enumerate(self.timed.signals)
         ]
-        final = layered.at(layered.steps - 1).expect(jnp.asarray(self.timed.final), True)
+        final = layered.at(layered.steps - 1).expect(
+            jnp.asarray(self.timed.final), differentiable=True
+        )
         signals = jnp.stack(columns, axis=-1).at[-1].add(self.discount * final)
         initial = jnp.pad(self.initial, (0, layered.shape[0] - shape[1]))
         mask = None
@@ -101,16 +106,15 @@ class HorizonByRows(_OverSteps, Discounted):
         return (first + jnp.arange(len(states), dtype=first.dtype)[:, None] < steps).astype(float)
 
     def improve(self, by_state: Array, weights: Array, actions: Array) -> Improvement:
-        best = self._induct(weights, 0)
-        own = self.start_values(by_state) @ weights
+        best = self._induct(weights, margin=0)
+        current = self.start_values(by_state) @ weights
         noise = self.total(4 * epsilon()) * (self.start_values(jnp.abs(by_state)) @ weights)
-        shortfall = jnp.maximum(best.bound - own, 0)
-        return Improvement(
-            best.actions, (shortfall > noise / 16) & jnp.any(best.actions != actions), shortfall
-        )
+        shortfall = jnp.maximum(best.bound - current, 0)
+        changed = (shortfall > noise / 16) & jnp.any(best.actions != actions)
+        return Improvement(best.actions, changed, shortfall)
 
-    def best_response(self, weights: Array, guess: Array, enough: Any) -> BestResponse:
-        return self._induct(weights, epsilon())
+    def best_response(self, weights: Array, guess: Array, enough: Scalar) -> BestResponse:
+        return self._induct(weights, margin=epsilon())
 
     def _induct(self, weights: Array, margin: float) -> BestResponse:
         """Backward induction, in which each backup is raised by this share of its terms."""
@@ -119,16 +123,23 @@ class HorizonByRows(_OverSteps, Discounted):
             signal = jnp.where(self.mask, signal, -jnp.inf)
         sizes = jnp.sum(jnp.abs(self.signals * weights[None, None]), axis=-1)
 
-        def backup(kernel: Any, later: Array, now: Any) -> tuple[Array, Any]:
-            ahead = self.discount * kernel.expect(later)
-            margins = margin * (now[1] + ahead[..., 1])
-            q = now[0] + ahead[..., 0] + margins
+        # The columns are V, its magnitude, and the part of V that the margins make up.
+        def backup(
+            kernel: Transitions, later: Array, tables: tuple[Array, Array]
+        ) -> tuple[Array, tuple[Array, Array]]:
+            step_signal, step_sizes = tables
+            expected = self.discount * kernel.expect(later)
+            margins = margin * (step_sizes + expected[..., 1])
+            q = step_signal + expected[..., 0] + margins
             best = jnp.argmax(q, axis=1).astype(jnp.int32)
-            values, lifts = entries_of(q, best), entries_of(margins + ahead[..., 2], best)
-            found = jnp.stack([values, jnp.abs(values), lifts], axis=1)
-            return found, (found, best)
+            values = entries_of(q, best)
+            lifts = entries_of(margins + expected[..., 2], best)
+            columns = jnp.stack([values, jnp.abs(values), lifts], axis=1)
+            return columns, (columns, best)
 
-        none = jnp.zeros((len(signal) // self.transitions.steps, 3), signal.dtype)
-        found, actions = self.transitions.over_steps(backup, none, (signal, sizes), True)
-        bound, _, lift = self.start_values(found)
+        terminal = jnp.zeros((len(signal) // self.transitions.steps, 3), signal.dtype)
+        columns, actions = self.transitions.over_steps(
+            backup, terminal, (signal, sizes), reverse=True
+        )
+        bound, _, lift = self.start_values(columns)
         return BestResponse(bound, lift, actions)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.batching.callback import call_host
 from rescrl_jax.host.chain import Recurrence
 from rescrl_jax.host.episodes import Episodes as EpisodicOnHost
@@ -22,17 +23,26 @@ from rescrl_jax.host.graphs import reaching
 from rescrl_jax.host.long_run import LongRun as LongRunOnHost
 from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.host.undiscounted import chain_of
+from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.criteria.criterion import Differentiable
 
 _LONGEST = 1e12  # steps, over which a limit of an episode may be loosened
 
 
 @dataclass(frozen=True)
-class _Undiscounted(Differentiable):
-    def _ask(self, question: Callable[..., Any], shapes: Any, policy: Array, given: Any) -> Any:
+class _SolvedOnHost(Differentiable):
+    """A criterion whose linear systems are stated in JAX and solved by a callback."""
+
+    def _query_chain(
+        self,
+        question: Callable[..., Any],
+        shapes: jax.ShapeDtypeStruct | tuple[jax.ShapeDtypeStruct, ...],
+        policy: Array,
+        given: Array,
+    ) -> Any:
         """`question(the policy's Recurrence, given)`, on the host."""
 
-        def answer(transitions: Any, policy: np.ndarray, given: Any) -> Any:
+        def answer(transitions: Transitions, policy: np.ndarray, given: np.ndarray) -> Any:
             owner = np.arange(policy.size) // policy.shape[1]
             pairs = Pairs.of(transitions.to_scipy().astype(float), owner)
             with np.errstate(all="ignore"):
@@ -42,15 +52,21 @@ class _Undiscounted(Differentiable):
 
     def _step(self, policy: Array, values: Array) -> Array:
         """Pπ·values."""
-        return jnp.sum(policy[..., None] * self.transitions.expect(values, True), axis=1)
+        expected = self.transitions.expect(values, differentiable=True)
+        return jnp.sum(policy[..., None] * expected, axis=1)
 
     def _solve(
-        self, product: Any, inverse: Any, policy: Array, rhs: Array, transpose: bool
+        self,
+        product: Callable[[Array], Array],
+        inverse: Callable[[bool, Recurrence, np.ndarray], np.ndarray],
+        policy: Array,
+        rhs: Array,
+        transpose: bool,
     ) -> Array:
         """Solve product(x) = rhs, or its transpose, by `inverse(transpose, chain, rhs)`."""
 
-        def solver(transpose: bool) -> Any:
-            return lambda _, rhs: self._ask(partial(inverse, transpose), shape, policy, rhs)
+        def solver(transpose: bool) -> Callable[[object, Array], Array]:
+            return lambda _, rhs: self._query_chain(partial(inverse, transpose), shape, policy, rhs)
 
         def transposed(mass: Array) -> Array:
             return jax.linear_transpose(product, mass)(mass)[0]
@@ -64,17 +80,17 @@ class _Undiscounted(Differentiable):
 
 
 @dataclass(frozen=True)
-class Episodic(_Undiscounted):
+class Episodic(_SolvedOnHost):
     """The expected total of all the steps. One that a policy never stops adding to is infinite."""
 
     idle: Array | None  # (state, action) where it may rest, if not wherever nothing is earned
     goals: Array | None  # (state,) the only ones in which it may
 
-    def total(self, rate: Any) -> Any:
+    def total(self, rate: AnyArray | float) -> Any:
         """No number of steps is set, so this is for a very long episode."""
         return rate * _LONGEST
 
-    def rate(self, total: Any) -> Any:
+    def rate(self, total: AnyArray | float) -> Any:
         return total / _LONGEST
 
     def resting_pairs(self) -> Any:
@@ -88,7 +104,7 @@ class Episodic(_Undiscounted):
     def _until_closed(self, policy: Array, rhs: Array, transpose: bool) -> tuple[Array, Array]:
         """The solution of the chain that ends on entering a closed class, and those classes."""
         flags = jax.ShapeDtypeStruct((len(policy), 1), bool)
-        closed = self._ask(
+        closed = self._query_chain(
             lambda chain, _: chain.classes[:, None] >= 0, flags, policy, jnp.zeros(())
         )
 
@@ -103,70 +119,82 @@ class Episodic(_Undiscounted):
 
     def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
         earned = self._earned(policy)
-        values = self._until_closed(policy, earned, False)[0]
-        flags = (jax.ShapeDtypeStruct(earned.shape, earned.dtype),) * 2
-        trends = self._ask(_trends, flags, policy, lax.stop_gradient(earned))
+        values = self._until_closed(policy, earned, transpose=False)[0]
+        shapes = (jax.ShapeDtypeStruct(earned.shape, earned.dtype),) * 2
+        trends = self._query_chain(_trends, shapes, policy, lax.stop_gradient(earned))
 
         def endless(rises: Array, falls: Array) -> Array:
             return jnp.where(rises > 0, jnp.inf, 0) + jnp.where(falls > 0, -jnp.inf, 0)
 
-        ahead = [lax.stop_gradient(self.transitions.expect(trend, True)) for trend in trends]
-        by_action = self.signals + self.transitions.expect(values, True)
-        return values + endless(*trends), by_action + endless(*ahead)
+        next_trends = [
+            lax.stop_gradient(self.transitions.expect(trend, differentiable=True))
+            for trend in trends
+        ]
+        by_action = self.signals + self.transitions.expect(values, differentiable=True)
+        return values + endless(*trends), by_action + endless(*next_trends)
 
     def differentiable_occupancy(self, policy: Array) -> Array:
         """The steps after an episode has ended are not counted."""
-        visits, closed = self._until_closed(policy, self.initial[:, None], True)
+        visits, closed = self._until_closed(policy, self.initial[:, None], transpose=True)
         busy = jnp.any((policy > 0) & ~self.resting_pairs(), axis=1, keepdims=True)
         given = lax.stop_gradient(jnp.hstack([self.initial[:, None], busy.astype(policy.dtype)]))
-        never_ends = self._ask(_never_ends, jax.ShapeDtypeStruct(closed.shape, bool), policy, given)
+        never_ends = self._query_chain(
+            _never_ends, jax.ShapeDtypeStruct(closed.shape, bool), policy, given
+        )
         return jnp.where(never_ends & (policy > 0), jnp.inf, jnp.where(closed, 0, visits) * policy)
 
 
 def _trends(chain: Recurrence, earned: np.ndarray) -> tuple[np.ndarray, ...]:
     """Whether each total may rise for ever, and whether it may fall. One that swings does both."""
-    means, sizes = (chain.by_class(chain.stationary * own) for own in (earned, abs(earned)))
+    means = chain.by_class(chain.stationary * earned)
+    sizes = chain.by_class(chain.stationary * abs(earned))
     trends = ((sizes > 0) & (sign * means >= -1e-12 * sizes) for sign in (1, -1))
     at_states = (trend[chain.classes] & (chain.classes[:, None] >= 0) for trend in trends)
     return tuple(
-        np.column_stack([reaching(chain.steps.moves, own) for own in trend.T])
+        np.column_stack([reaching(chain.steps.moves, column) for column in trend.T])
         for trend in at_states
     )
 
 
 def _never_ends(chain: Recurrence, start_and_busy: np.ndarray) -> np.ndarray:
-    entered, busy = chain.absorbed(start_and_busy[:, :1]), chain.by_class(start_and_busy[:, 1:])
+    """The states of the closed classes that the start leads to and that do not rest."""
+    entered = chain.absorbed(start_and_busy[:, :1])
+    busy = chain.by_class(start_and_busy[:, 1:])
     return ((entered > 0) & (busy > 0))[chain.classes] & (chain.classes[:, None] >= 0)
 
 
 @dataclass(frozen=True)
-class LongRun(_Undiscounted):
+class LongRun(_SolvedOnHost):
     """The limit of the mean per step.
 
     The gain g and the bias h solve (I − P)g = 0, g + (I − P)h = c and h + (I − P)w = 0 (Puterman
     1994, section 8.2). An action's value is c + P·h − h, whose mean under the policy is g.
     """
 
-    def total(self, rate: Any) -> Any:
+    def total(self, rate: AnyArray | float) -> Any:
         return rate
 
-    def rate(self, total: Any) -> Any:
+    def rate(self, total: AnyArray | float) -> Any:
         return total
 
     def on_host(self) -> LongRunOnHost:
         return LongRunOnHost(self.transitions.to_scipy(), self.signals, self.initial, self.mask)
 
-    def _three_parts(self, policy: Array, rhs: list[Array], transpose: bool) -> Array:
-        def product(parts: Array) -> Array:
-            moved = jnp.stack([part - self._step(policy, part) for part in parts])
-            return moved + jnp.pad(parts[:-1], ((1, 0), (0, 0), (0, 0)))
+    def _gain_and_bias(self, policy: Array, rhs: list[Array], transpose: bool) -> Array:
+        """g, h and w on a leading axis, from the right-hand sides of their three equations."""
 
-        return self._solve(product, _solve_three_parts, policy, jnp.stack(rhs), transpose)
+        def product(unknowns: Array) -> Array:
+            moved = jnp.stack([unknown - self._step(policy, unknown) for unknown in unknowns])
+            return moved + jnp.pad(unknowns[:-1], ((1, 0), (0, 0), (0, 0)))
+
+        return self._solve(product, _solve_gain_and_bias, policy, jnp.stack(rhs), transpose)
 
     def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
         earned = self._earned(policy)
-        gains, biases, _ = self._three_parts(policy, [0 * earned, earned, 0 * earned], False)
-        by_action = self.signals + self.transitions.expect(biases, True) - biases[:, None]
+        rhs = [0 * earned, earned, 0 * earned]
+        gains, biases, _ = self._gain_and_bias(policy, rhs, transpose=False)
+        next_biases = self.transitions.expect(biases, differentiable=True)
+        by_action = self.signals + next_biases - biases[:, None]
         # The biases of a chain that mixes slowly are too large to tell their differences.
         sizes = abs(by_action) + abs(self.signals).max(axis=(0, 1), keepdims=True)
         is_lost = jnp.finfo(biases.dtype).eps ** 0.6 * abs(biases[:, None]) > sizes
@@ -174,15 +202,16 @@ class LongRun(_Undiscounted):
 
     def differentiable_occupancy(self, policy: Array) -> Array:
         start = self.initial[:, None]
-        return self._three_parts(policy, [start, 0 * start, 0 * start], True)[1] * policy
+        rhs = [start, 0 * start, 0 * start]
+        return self._gain_and_bias(policy, rhs, transpose=True)[1] * policy
 
 
-def _solve_three_parts(transpose: bool, chain: Recurrence, rhs: np.ndarray) -> np.ndarray:
+def _solve_gain_and_bias(transpose: bool, chain: Recurrence, rhs: np.ndarray) -> np.ndarray:
     """The transposed equations are the same ones, from last to first."""
     order = slice(None, None, -1 if transpose else 1)
-    given, parts = [*rhs[order], 0 * rhs[0]], [0 * rhs[0]]
-    for own, following in itertools.pairwise(given):
-        parts.append(
-            chain.deviation(own - parts[-1], transpose) + chain.limit(following, transpose)
-        )
-    return np.stack(parts[1:])[order]
+    sides = [*rhs[order], 0 * rhs[0]]
+    solved = [0 * rhs[0]]
+    for side, next_side in itertools.pairwise(sides):
+        deviation = chain.deviation(side - solved[-1], transpose)
+        solved.append(deviation + chain.limit(next_side, transpose))
+    return np.stack(solved[1:])[order]
