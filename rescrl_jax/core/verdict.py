@@ -7,6 +7,7 @@ Everything is judged by the size of the answer, never by the largest entry of a 
 takes NumPy or JAX arrays, so every way of evaluating a policy is held to it alike.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ def solution_of(
     policy, relaxation, multiplier = point
     constraints = constraints_of(problem)
 
-    def in_user_signs(totals: AnyArray) -> AnyArray:
+    def in_user_signs(totals: AnyArray) -> Any:
         """Undo the negation of `at_most` constraints, without making a −0."""
         return checks.array_module(totals).where(totals == 0, 0, constraints.signs * totals)
 
@@ -83,10 +84,6 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: AnyArray, tolerance:
         """What h would gain if every limit gave way by this much more."""
         return abs(cost_with(relaxation - shift) - reported_cost)
 
-    def excused(rounding: AnyArray, size: AnyArray) -> AnyArray:
-        """The part of a rounding error that is added to the tolerance."""
-        return xp.minimum(rounding, _MOST_ROUNDING[size.dtype.itemsize] * size)
-
     # Each constraint's violation, with the error of evaluating it, against its own size.
     reported_cost = cost.value(relaxation)
     slack = totals.values[1:] - evidence.bounds
@@ -94,25 +91,23 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: AnyArray, tolerance:
     least_slack = slack - rounding - totals.unsolved[1:]
     worst_violation = xp.maximum(relaxation - least_slack, 0)
     sizes = xp.maximum(totals.sizes[1:], abs(evidence.bounds))
-    is_feasible = xp.all(
-        worst_violation <= (tolerance + RESOLUTION) * sizes + excused(2 * rounding, sizes)
-    )
+    allowed_violation = (tolerance + RESOLUTION) * sizes + _excused(xp, 2 * rounding, sizes)
+    is_feasible = xp.all(worst_violation <= allowed_violation)
 
     # The gap, with the same errors, against the size of the objective's terms.
     priced_bounds = multiplier * (evidence.bounds - evidence.bound_errors)
     upper = evidence.upper - priced_bounds.sum()
-    gap = (
-        upper
-        - (totals.values[0] - totals.rounding[0] - totals.unsolved[0])
-        + cost_with(least_slack)
-    )
+    least_reward = totals.values[0] - totals.rounding[0] - totals.unsolved[0]
+    gap = upper - least_reward + cost_with(least_slack)
     size = totals.sizes[0] + abs(reported_cost)
     margin = _MARGIN[size.dtype.itemsize]
     upper_rounding = evidence.upper_rounding + (multiplier * rounding).sum()
     gap_rounding = margin * (upper_rounding + totals.rounding[0]) + extra_cost(margin * rounding)
     # Where nothing is earned and nothing can be, there is no size to hold rounding against.
     objective_is_zero = (totals.sizes[0] == 0) & (abs(upper) <= 2 * upper_rounding)
-    rounding_allowance = xp.where(objective_is_zero, 2 * gap_rounding, excused(gap_rounding, size))
+    rounding_allowance = xp.where(
+        objective_is_zero, 2 * gap_rounding, _excused(xp, gap_rounding, size)
+    )
     allowed = tolerance * size + rounding_allowance
     allowed += RESOLUTION * (size + (multiplier * sizes).sum()) + extra_cost(RESOLUTION * sizes)
     # A violation buys reward, which can hide a gap or make it negative. So it is held to the same.
@@ -135,3 +130,8 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: AnyArray, tolerance:
         objective=xp.where(status == Status.INFEASIBLE.value, -xp.inf, objective),
         status=status,
     )
+
+
+def _excused(xp: ModuleType, rounding: AnyArray, size: AnyArray) -> AnyArray:
+    """The part of a rounding error that is added to the tolerance."""
+    return xp.minimum(rounding, _MOST_ROUNDING[size.dtype.itemsize] * size)

@@ -33,7 +33,7 @@ def restored(template: PyTree, leaves: list[np.ndarray]) -> PyTree:
     if [(leaf.shape, leaf.dtype) for leaf in leaves] != expected:
         return None
 
-    def like(old: jax.Array, new: np.ndarray) -> AnyArray:
+    def like(old: jax.Array, new: Any) -> AnyArray:
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if _is_key(old) else new
 
     template_leaves, structure = jax.tree.flatten(template)
