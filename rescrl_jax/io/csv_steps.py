@@ -86,6 +86,8 @@ class Layers:
 
 
 def _contents(table: scipy.sparse.csr_array | np.ndarray | Listed) -> bytes:
-    is_sparse = scipy.sparse.issparse(table)
-    parts = [table.data, table.indices, table.indptr] if is_sparse else jax.tree.leaves(table)
+    if isinstance(table, scipy.sparse.csr_array):
+        parts = [table.data, table.indices, table.indptr]
+    else:
+        parts = jax.tree.leaves(table)
     return b"".join(part.tobytes() for part in parts)

@@ -87,7 +87,7 @@ def explore(
 
 
 def _require_functions(outcomes: object, rates: object, asked: Asked) -> None:
-    """And a criterion that has a meaning in continuous time, if there are rates."""
+    """Rates also need a criterion that has a meaning in continuous time."""
     criterion = choose(asked.discount, asked.horizon, asked.long_run).name
     if not callable(outcomes) or not (isinstance(rates, bool | None) or callable(rates)):
         raise ValueError("outcomes must be a function of (state, action), and rates one or True")
