@@ -21,9 +21,9 @@ class Discounted(Model, Program):
     def __init__(
         self,
         matrix: scipy.sparse.csr_array,
-        signals: np.ndarray,
-        initial: np.ndarray,
-        mask: np.ndarray | None,
+        signals: Any,
+        initial: Any,
+        mask: Any,
         discount: float,
     ) -> None:
         self._given = matrix, signals, mask

@@ -6,7 +6,7 @@ user has named others. A policy must end for certain, or one of its totals would
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
@@ -29,9 +29,9 @@ class Episodes(UndiscountedModel):
     def __init__(
         self,
         matrix: scipy.sparse.csr_array,
-        signals: np.ndarray,
-        initial: np.ndarray,
-        mask: np.ndarray | None,
+        signals: Any,
+        initial: Any,
+        mask: Any,
         idle: np.ndarray,
     ) -> None:
         super().__init__(matrix, signals, initial, mask)

@@ -205,7 +205,7 @@ class Master:
         return solved
 
 
-def _are_equal(terms: Terms, other: Terms) -> bool:
+def _are_equal(terms: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     return all(map(np.array_equal, terms, other))
 
 

@@ -1,5 +1,7 @@
 """What episodes and the long run share: the available pairs, and where a table leads."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse
 
@@ -25,9 +27,9 @@ class UndiscountedModel(Model):
     def __init__(
         self,
         matrix: scipy.sparse.csr_array,
-        signals: np.ndarray,
-        initial: np.ndarray,
-        mask: np.ndarray | None,
+        signals: Any,
+        initial: Any,
+        mask: Any,
     ) -> None:
         self._given = matrix, signals, mask
         self.shape = signals.shape[:2]
