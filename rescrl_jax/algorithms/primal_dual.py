@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.algorithms.settings import first_policy, optax_promotion, with_checked_numbers
-from rescrl_jax.aliases import Scalar
+from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
 from rescrl_jax.core.settings import BY_CONSTRAINT, for_constraints
 from rescrl_jax.core.solution import Point
@@ -46,6 +46,12 @@ class PrimalDual:
         check=lambda method: _checked(method), values_guess=lambda state: state.warm_start
     )
     _unstable_from: ClassVar[float]  # the η·α from which the paper's step on ξ is unstable
+
+    def init(self, problem: CMDP, cost: ScaledCost, key: Array | None) -> PyTree:
+        raise NotImplementedError
+
+    def step(self, problem: CMDP, cost: ScaledCost, state: PyTree) -> PyTree:
+        raise NotImplementedError
 
     def _is_proximal(self, cost: ScaledCost) -> bool:
         return bool(self.proximal) or cost.has_kink

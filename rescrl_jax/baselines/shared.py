@@ -59,7 +59,8 @@ def _checked(method: "Baseline") -> "Baseline":
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
         if not (is_number and 0 <= value < float("inf")):
             raise ValueError(f"{setting.name} is {value!r}, but must be one number, 0 or more")
-        method = dataclasses.replace(method, **{setting.name: float(value)})
+        as_float: dict[str, Any] = {setting.name: float(value)}
+        method = dataclasses.replace(method, **as_float)
     return method
 
 

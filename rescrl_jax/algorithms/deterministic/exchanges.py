@@ -108,7 +108,7 @@ class _Guide:
     def __init__(self, problem: CMDP, found: Candidates, merit: _Merit) -> None:
         self._program: Any = found.model.program if is_compiled(problem) else None
         if self._program is None:
-            data = meaning_of(problem)
+            data: Any = meaning_of(problem)
             transitions = problem.transition_matrix()
             self._program = Discounted(
                 transitions, data.signals, data.initial, data.mask, 1 - _ENDING

@@ -157,7 +157,7 @@ def _offer(
 def shortfall_units(signals: AnyArray, bounds: AnyArray) -> Any:
     """Each threshold or, where that is 0, the geometric mean of its signal's non-zero entries."""
     xp = array_module(signals, bounds)
-    sizes = abs(signals[..., 1:])
+    sizes: Any = abs(signals[..., 1:])
     logs = xp.log(xp.where(sizes > 0, sizes, 1)).sum(axis=(0, 1))
     typical = xp.exp(logs / xp.maximum((sizes > 0).sum(axis=(0, 1), dtype=logs.dtype), 1))
     return xp.where(bounds == 0, typical, abs(bounds))
