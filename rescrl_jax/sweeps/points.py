@@ -28,7 +28,7 @@ def affects(name: str, cost: Cost, algorithm: Algorithm) -> bool:
 
 
 def apply_point(
-    point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Algorithm
+    point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Any
 ) -> tuple[CMDP, Cost, Algorithm]:
     """Give each setting its traced value. Only what is swept differs between runs."""
     # A value for one constraint comes last, as it overrides that for all.
