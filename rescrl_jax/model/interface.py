@@ -251,7 +251,7 @@ def with_only(problem: CMDP, kept: np.ndarray, goal: AnyArray | None = None) -> 
     criterion = problem._criterion
     weights = xp.asarray(goal, problem._signals.dtype)
 
-    def kept_columns(signals: AnyArray) -> AnyArray:
+    def kept_columns(signals: AnyArray) -> Any:
         on_last_axis = weights.reshape((1,) * (signals.ndim - 1) + (-1,))
         mixed = (signals * on_last_axis).sum(-1, keepdims=True)
         return xp.concatenate([mixed, signals[..., 1:][..., kept]], axis=-1)

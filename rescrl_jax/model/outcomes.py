@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from rescrl_jax.aliases import AnyArray, Scalar
+from rescrl_jax.aliases import AnyArray
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model.checks import array_module
 
@@ -82,7 +82,9 @@ class Outcomes:
     def times(self, sign: int) -> "Outcomes":
         return dataclasses.replace(self, values=sign * self.values, elsewhere=sign * self.elsewhere)
 
-    def earned(self, step: Array, pair: Array, successor: Array, uniform: Array) -> Array:
+    def earned(
+        self, step: int | Array, pair: AnyArray, successor: AnyArray, uniform: AnyArray
+    ) -> Any:
         """`pair` is state·A + action. `uniform` chooses among the entries of one transition."""
         return self._look_up(self.values, step, pair, successor, uniform)
 
@@ -109,7 +111,7 @@ class Outcomes:
         step: int | Array,
         pair: AnyArray,
         successor: AnyArray,
-        uniform: Scalar,
+        uniform: AnyArray | float,
     ) -> Any:
         """By bisection, for the row's first entry that is not before (successor, uniform)."""
         xp = array_module(self, values, pair)

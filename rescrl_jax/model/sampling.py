@@ -47,8 +47,8 @@ def walk(
     # Each round of the scan makes one step's move, and then chooses the next step's action.
     later = jnp.stack([draws[:, 1], jnp.roll(draws[:, 0], -1, axis=0)], axis=1)
     with jax.named_scope(_SCOPE):
-        last, (states, chosen) = lax.scan(move, first, later)
-    return Walk(states, chosen, last[0])
+        last, visited = lax.scan(move, first, later)
+    return Walk(*visited, last[0])
 
 
 def earned_on(model: Criterion, path: Walk, key: Array) -> Array:

@@ -49,6 +49,10 @@ class Criterion(abc.ABC):
     def on_host(self) -> "Model":
         """For the host engine, which this imports. The data must be NumPy's float64."""
 
+    def _host_data(self) -> tuple[Any, Any, Any]:
+        """The signals, the start and the mask, which are NumPy's arrays when `on_host` runs."""
+        return self.signals, self.initial, self.mask
+
     def widest_miss(self, bounds: AnyArray) -> Any:
         """No policy's total is further than this from each constraint's bound."""
         xp = array_module(self.signals, bounds)

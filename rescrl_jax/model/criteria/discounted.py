@@ -47,7 +47,7 @@ class Discounted(Compiled):
         from rescrl_jax.host.discounted import Discounted as DiscountedOnHost
 
         matrix = self.transitions.to_scipy()
-        return DiscountedOnHost(matrix, self.signals, self.initial, self.mask, float(self.discount))
+        return DiscountedOnHost(matrix, *self._host_data(), float(self.discount))
 
     def solve(
         self, policy: Array, rhs: Array, guess: Array | None = None, transpose: bool = False

@@ -66,7 +66,8 @@ class FiniteHorizon(_OverSteps, Criterion):
         matrices, which = self.transitions.matrices()
         moves = [float(self.discount) * matrix for matrix in matrices], which
         timed = self.timed.signals, self.timed.final
-        return HorizonOnHost(moves, self.signals, timed, self.initial, self.mask)
+        signals, initial, mask = self._host_data()
+        return HorizonOnHost(moves, signals, timed, initial, mask)
 
     def rows(self) -> tuple[Array, Array, Array | None]:
         """The signals, the start and the mask, with a row for each (step, state).

@@ -98,7 +98,7 @@ class Episodic(_SolvedOnHost):
         return idle if self.goals is None else idle & self.goals[:, None]
 
     def on_host(self) -> EpisodicOnHost:
-        data = self.signals, self.initial, self.mask, self.resting_pairs()
+        data = *self._host_data(), self.resting_pairs()
         return EpisodicOnHost(self.transitions.to_scipy(), *data)
 
     def _until_closed(self, policy: Array, rhs: Array, transpose: bool) -> tuple[Array, Array]:
@@ -178,7 +178,7 @@ class LongRun(_SolvedOnHost):
         return total
 
     def on_host(self) -> LongRunOnHost:
-        return LongRunOnHost(self.transitions.to_scipy(), self.signals, self.initial, self.mask)
+        return LongRunOnHost(self.transitions.to_scipy(), *self._host_data())
 
     def _gain_and_bias(self, policy: Array, rhs: list[Array], transpose: bool) -> Array:
         """g, h and w on a leading axis, from the right-hand sides of their three equations."""
