@@ -92,6 +92,7 @@ def test_sigterm_stops_a_distributed_sweep_and_keeps_its_work(config):
     finally:
         for process in processes:
             process.kill()
+            process.communicate()
     assert (folder / "checkpoint").is_dir()
 
 

@@ -182,7 +182,8 @@ def many_limits(seed, hard, count=40, states=20, actions=5):
 @pytest.mark.slow
 def test_forty_limits_on_the_host_and_under_jit_and_vmap(hard):
     """If they are hard, those of the last problem cannot be met."""
-    problems, cost = [many_limits(seed, hard) for seed in range(3)], rc.QuadraticCost(1e6)
+    problems = [many_limits(seed, hard) for seed in range(3)]
+    cost = None if hard else rc.QuadraticCost(1e6)
     problems[2] = problems[2].replace(thresholds=problems[2].thresholds + 0.5 * hard)
     batch = jax.jit(jax.vmap(lambda problem: rc.solve(problem, cost)))(rc.stack(problems))
     for i, problem in enumerate(problems):

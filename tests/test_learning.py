@@ -92,7 +92,8 @@ def test_gradients_are_exact_or_unbiased_up_to_the_truncation():
 )
 @pytest.mark.slow
 def test_the_average_nears_the_optimum(trajectories, steps, bound):
-    algorithm = rc.ParametricPD(0.01, steps, trajectories=trajectories, horizon=60)
+    rollouts = {"trajectories": trajectories, "horizon": 60} if trajectories else {}
+    algorithm = rc.ParametricPD(0.01, steps, **rollouts)
     results = rc.sweep(THREE, COST, algorithm, over={"seed": range(16)}, average=True, batch_size=8)
     program = occupancy_program(THREE, quadratic(0.1))
     program.solve("CLARABEL")

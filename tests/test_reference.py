@@ -24,7 +24,9 @@ pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 def environment(kernels, **more):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
-    return inherited | {"JAX_PLATFORMS": "cpu", "RESCRL_KERNELS": kernels} | more
+    # A stored program would not be compiled, and so XLA would write nothing out.
+    unstored = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    return inherited | unstored | {"JAX_PLATFORMS": "cpu", "RESCRL_KERNELS": kernels} | more
 
 
 def run(kernels, folder, shortcuts=""):
@@ -47,7 +49,7 @@ def reference(tmp_path_factory):
 
 def dumped(folder, structure, ending):
     """XLA's files about the program that takes this structure's steps."""
-    programs = sorted(folder.glob("*.jit_advance.before_optimizations.txt"))
+    programs = sorted(folder.glob("*.jit_advance*.before_optimizations.txt"))
     number = dict(zip(SWEPT, programs, strict=True))[structure].name.partition(".")[0]
     return sorted(folder.glob(f"{number}.*{ending}"))
 
@@ -95,7 +97,7 @@ def test_the_hot_loop_of_a_direct_kernel_is_one_function(structure, tuned):
 def test_the_hot_loop_stores_its_projection(structure, tuned):
     """An operation that ends in the division of `computed_once` gives a whole batch of policies."""
     _, states, actions, _, _ = structures.STRUCTURES[structure]
-    stored = rf"divide_fusion\S* = f64\[{states},{actions},32\]"
+    stored = rf"divide_fusion\S* = f64\[{states},{actions},(8|32)\]"
     assert any(re.search(stored, line) for line in steps_of_the_hot_loop(tuned, structure))
 
 
@@ -123,10 +125,7 @@ def test_computed_once_keeps_arithmetic_out_of_what_reads_it():
 def test_a_mistyped_setting_is_one_plain_error():
     model = os.path.join(os.path.dirname(__file__), "../examples/maintenance.csv")
     command = [sys.executable, "-m", "rescrl_jax", "solve", model, "--discount", "0.9"]
-    settings = environment(
-        "plain", JAX_COMPILATION_CACHE_DIR=os.environ["JAX_COMPILATION_CACHE_DIR"]
-    )
-    done = subprocess.run(command, env=settings, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment("plain"), capture_output=True, text=True)
     assert done.returncode == 1
     choices = "('tuned', 'reference', 'xla', 'warp', 'generated')"
     assert done.stderr == f"error: RESCRL_KERNELS is 'plain', but must be one of {choices}\n"

@@ -188,4 +188,4 @@ def test_the_sanitisers_see_a_bad_address(right, wrong):
     source = f"{head}void advance{body.replace(right, wrong)}"
     words = np.zeros(6, np.uint32), np.zeros((1, 10), np.uint32)
     with pytest.raises(Exception, match="heap-buffer-overflow|out of bounds"):
-        np.asarray(emulator.run(source, 32, (1, 10), np.int32([1]), *words))
+        emulator.launch(source, 1, None, np.zeros((1, 10), np.uint32), np.int32([1]), *words)

@@ -67,11 +67,11 @@ class HostSolver:
             if dtype != np.float64:
                 verdict = self._after_rounding(goal, answer, evidence, verdict, dtype)
             mixture = answer.mixture() if model.may_need_mixture else None
-        if answer.needs_mixture:
-            verdict = verdict._replace(status=np.int32(Status.NEEDS_MIXTURE))
-        table = np.full_like(answer.table, np.nan) if answer.needs_mixture else answer.table
-        point = table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
-        solution = solution_of(problem, point, evidence.totals.values, verdict)
+            if answer.needs_mixture:
+                verdict = verdict._replace(status=np.int32(Status.NEEDS_MIXTURE))
+            table = np.full_like(answer.table, np.nan) if answer.needs_mixture else answer.table
+            point = table, goal.cost.project(answer.relaxation) + 0.0, answer.multiplier
+            solution = solution_of(problem, point, evidence.totals.values, verdict)
         evaluations: Any = np.int32(self._search.pool.evaluations - evaluations_before)
         solution = dataclasses.replace(solution, steps_taken=evaluations)
         if mixture:
