@@ -29,7 +29,6 @@ from .io.problems import save_problem as save_problem
 from .io.results import load_results as load_results
 from .io.results import save_results as save_results
 from .linalg.simplex import project_simplex as project_simplex
-from .model.cmdp import CMDP as CMDP
 from .model.constraints import at_least as at_least
 from .model.constraints import at_most as at_most
 from .model.costs import CustomCost as CustomCost
@@ -38,6 +37,7 @@ from .model.costs import NoRelaxation as NoRelaxation
 from .model.costs import QuadraticCost as QuadraticCost
 from .model.evaluation import evaluate_policy as evaluate_policy
 from .model.evaluation import occupancy_measure as occupancy_measure
+from .model.problem import CMDP as CMDP
 from .model.stacking import stack as stack
 from .model.steps import by_step as by_step
 from .model.trajectories import sample_trajectories as sample_trajectories

@@ -37,13 +37,13 @@ from rescrl_jax.core.recording import Recording, checked_history
 from rescrl_jax.core.settings import for_constraints
 from rescrl_jax.core.solution import Point, Solution, with_mixture
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.evaluation import checked_table
 from rescrl_jax.model.interface import gpu_threshold, is_stack, unlabelled
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import in_float64, on_device, rounded, would_lose_digits
+from rescrl_jax.model.problem import CMDP
 
 
 def solve(

@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
-from rescrl_jax.io.config import load_config
-from rescrl_jax.io.config_schema import Config
+from rescrl_jax.configs.config import load_config
+from rescrl_jax.configs.schema import Config
 from rescrl_jax.model.interface import constraints_of
 
 ROOT = Path(__file__).parents[1]

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import rescrl_jax as rc
 from rescrl_jax.cli.main import app
-from rescrl_jax.io.config import load_config
+from rescrl_jax.configs.config import load_config
 
 ROOT = Path(__file__).parents[1]
 CROSSING, MAINTENANCE = ROOT / "examples/crossing.csv", ROOT / "examples/maintenance.csv"

@@ -15,8 +15,8 @@ import xarray
 import rescrl_jax as rc
 from rescrl_jax.batching.switch import kernels_as
 from rescrl_jax.cli.cluster import join_hosts
+from rescrl_jax.configs.config import load_config
 from rescrl_jax.core.recording import Recording
-from rescrl_jax.io.config import load_config
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
 from rescrl_jax.sweeps.signature import Parts, Signature, shared_inputs

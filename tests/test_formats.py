@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import rescrl_jax as rc
 from manual import natural_gradient
 from oracles import clarabel, quadratic
-from rescrl_jax.io.config import load_config
+from rescrl_jax.configs.config import load_config
 from rescrl_jax.model.interface import constraints_of
 
 FOLDER = Path(__file__).parent / "data/format1"

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
-from rescrl_jax.io.config import load_config
+from rescrl_jax.configs.config import load_config
 from ward import Beds, ward
 
 MAINTENANCE = Path(__file__).parents[1] / "examples/maintenance.csv"

@@ -18,8 +18,8 @@ from numpy.testing import assert_allclose
 import rescrl_jax as rc
 from oracles import QUIRKS, awkward_problem, clarabel, dense_values, earned, quadratic
 from rescrl_jax.core import progress
-from rescrl_jax.host import ordering as host_ordering
-from rescrl_jax.host import systems as host
+from rescrl_jax.markov import ordering as host_ordering
+from rescrl_jax.markov import systems as host
 from rescrl_jax.model.interface import constraints_of, criterion_of
 
 MODELS = {

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import rescrl_jax as rc
 from manual import natural_gradient
 from oracles import clarabel, dense_values, earned, quadratic, random_transitions
-from rescrl_jax.io.config import load_config
+from rescrl_jax.configs.config import load_config
 
 random = np.random.default_rng(3)
 MOVES, (REWARD, HARM) = random_transitions(random, 4, 2), random.uniform(size=(2, 4, 2))

@@ -12,7 +12,7 @@ from matplotlib.text import Text
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
-from rescrl_jax.io.config_schema import Plot
+from rescrl_jax.configs.schema import Plot
 from rescrl_jax.paper import figures as paper
 from rescrl_jax.paper.experiments import experiments
 from rescrl_jax.plots.overview import overview

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import rescrl_jax as rc
 from manual import natural_gradient
 from rescrl_jax.cli.main import app
-from rescrl_jax.io.config import load_config
+from rescrl_jax.configs.config import load_config
 from rescrl_jax.sweeps.programs import program_for
 
 PROBLEM, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)

@@ -13,7 +13,7 @@ from awkward import KINDS
 from awkward_criteria import LongRunTwin, audit_all, table_totals
 from awkward_extremes import EXTREMES
 from oracles import random_transitions
-from rescrl_jax.host.long_run import LongRun
+from rescrl_jax.host.criteria.long_run import LongRun
 
 
 def deterministic(successors, reward, **options):

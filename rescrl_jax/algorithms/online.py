@@ -13,9 +13,9 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import STATIC, Hooks
 from rescrl_jax.core.solution import Point
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.counts import Counts, table_size
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

@@ -18,10 +18,10 @@ from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import layers, numeric_fields, setting_of, with_settings
 from rescrl_jax.core.solution import Point
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, recognised
 from rescrl_jax.model.interface import by_rows, constraints_of
 from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

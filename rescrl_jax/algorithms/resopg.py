@@ -24,9 +24,9 @@ from rescrl_jax.algorithms.settings import fitted
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.solution import Point
 from rescrl_jax.linalg.simplex import ascend
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.evaluation import evaluate_rows
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

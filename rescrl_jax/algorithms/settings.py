@@ -10,10 +10,10 @@ from jax import Array
 
 from rescrl_jax.core.protocol import unserved
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import by_rows, is_compiled, policy_shape
 from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 if TYPE_CHECKING:

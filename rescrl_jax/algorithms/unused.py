@@ -11,9 +11,9 @@ from rescrl_jax.algorithms.registry import is_built_in
 from rescrl_jax.core.protocol import Algorithm, hooks_of, name_of, steps_of
 from rescrl_jax.core.settings import layers, numeric_fields, setting_of
 from rescrl_jax.model.checks import is_traced
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.problem import CMDP
 
 _PRICES = ("alpha", "scale", "cost")
 _OF_THE_RELAXATION = ("relaxation_step_size", "relaxation_step", "proximal")

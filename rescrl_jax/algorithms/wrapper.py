@@ -13,8 +13,8 @@ from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import Hooks, hooks_of
 from rescrl_jax.core.solution import Point
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, is_stack, with_only
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.solving import solve
 
 

@@ -10,9 +10,9 @@ from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.solution import Status
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.solving import solve
 
 

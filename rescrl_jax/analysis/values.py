@@ -19,11 +19,11 @@ from rescrl_jax.core.on_host import run_on_host
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, footprint_of, with_only, with_totals
 from rescrl_jax.model.precision import in_float64
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.solving import solve
 
 

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from rescrl_jax.cli.outcome import is_usable
 from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, tables_of
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import meaning_of, notes_of
 from rescrl_jax.model.labels import Names, Slots, action_labels, as_texts
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.reports.wording import ONLY_COUNTED, rates_of, total_words
 from rescrl_jax.sweeps.variables import choose_variables
 

@@ -25,11 +25,11 @@ from rescrl_jax.codegen.launch import noting_kernels
 from rescrl_jax.linalg.reference import Reference
 from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import QuadraticCost
 from rescrl_jax.model.interface import footprint_of, gpu_threshold, transitions_of
 from rescrl_jax.model.memory import memory_limit
 from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps.results import versions
 
 _ALLOWED_ERROR = {"float32": 1e-4, "float64": 1e-10}
@@ -86,7 +86,7 @@ def _check_paper_problems(runs: int, device: jax.Device) -> bool:
 
 
 def _sweep_arguments(config: Path) -> dict[str, Any]:
-    from rescrl_jax.io.config import load_config  # pydantic is slow to import
+    from rescrl_jax.configs.config import load_config  # pydantic is slow to import
 
     return load_config(config).arguments
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rescrl_jax.core.solution import Solution, Status
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.problem import CMDP
 
 NO_POLICY = 3  # the exit code
 

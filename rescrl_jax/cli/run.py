@@ -20,7 +20,7 @@ from rescrl_jax.cli.summary import show_conflicts, show_runs, show_statuses
 from rescrl_jax.cli.terminal import complain, say, show_table
 from rescrl_jax.io.results import run_axes, run_columns, save_results, summary
 from rescrl_jax.io.text import write_table
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
 from rescrl_jax.sweeps.folders import claimed
 from rescrl_jax.sweeps.points import OF_THE_PROBLEM
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray
 
-    from rescrl_jax.io.config import SweepConfig
-    from rescrl_jax.io.config_schema import Plot
+    from rescrl_jax.configs.config import SweepConfig
+    from rescrl_jax.configs.schema import Plot
 
 # A problem of up to so many states gets an exact curve with so many extra points.
 _SMOOTH_STATES = 200
@@ -62,7 +62,7 @@ def run(
     process_id: Annotated[int | None, Option(help="With --coordinator.")] = None,
 ) -> None:
     """Run a sweep. If it is interrupted, the same command resumes it."""
-    from rescrl_jax.io.config import load_config  # pydantic is slow to import
+    from rescrl_jax.configs.config import load_config  # pydantic is slow to import
 
     join_hosts(distributed, coordinator, num_processes, process_id)
     loaded = load_config(config, overrides or ())

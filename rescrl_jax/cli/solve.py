@@ -23,9 +23,9 @@ from rescrl_jax.io.limits import Limits, parse_limits, parse_numbers
 from rescrl_jax.io.problems import read_model
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, LinearCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of, notes_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.reports.report import Report, one_run
 from rescrl_jax.reports.tables import number
 from rescrl_jax.reports.wording import goal_words

@@ -9,10 +9,10 @@ from rescrl_jax.aliases import Scalar
 from rescrl_jax.batching.shapes import assert_shape
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.core.verdict import Evidence, judge, solution_of
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import epsilon
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # The upper bound is tight to this share of the objective's size, or a small part of the tolerance.

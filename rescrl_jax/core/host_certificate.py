@@ -7,13 +7,13 @@ import numpy as np
 
 from rescrl_jax.core.solution import Point, Solution
 from rescrl_jax.core.verdict import Evidence, judge, solution_of
-from rescrl_jax.host.discounted import Discounted
+from rescrl_jax.host.criteria.discounted import Discounted
 from rescrl_jax.host.program import Policy, Program
-from rescrl_jax.host.records import Totals
-from rescrl_jax.host.systems import EPSILON, Inverse
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.records import Totals
+from rescrl_jax.markov.systems import EPSILON, Inverse
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of, meaning_of, shares_model
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _TIGHTNESS = 1e-10  # of the upper bound, as a share of the objective's size

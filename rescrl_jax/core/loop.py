@@ -33,7 +33,6 @@ from rescrl_jax.core.protocol import (
 from rescrl_jax.core.recording import LOSSES, Recording
 from rescrl_jax.core.solution import Average, History, Point, Solution, Status
 from rescrl_jax.linalg.structure import for_one_kernel
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.interface import (
@@ -47,6 +46,7 @@ from rescrl_jax.model.interface import (
     within_precision,
 )
 from rescrl_jax.model.policies import policy_of, with_reward
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

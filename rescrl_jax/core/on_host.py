@@ -19,10 +19,10 @@ from rescrl_jax.core.solution import (
     Status,
     with_mixture,
 )
-from rescrl_jax.host.records import Mixture
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import is_compiled, policy_shape
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # Called as `solver(problem, cost, algorithm, dtype, watch)`.

@@ -12,8 +12,8 @@ from jax import Array
 
 from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.choice import ASKED_BY
+from rescrl_jax.model.problem import CMDP
 
 if TYPE_CHECKING:
     from rescrl_jax.core.solution import Point

@@ -9,8 +9,8 @@ from typing import Any
 from rescrl_jax.core.protocol import Algorithm, steps_of, window_of
 from rescrl_jax.core.solution import History, Solution
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import policy_shape
+from rescrl_jax.model.problem import CMDP
 
 CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
 LOSSES = "loss", "regret"  # the metrics of `record_loss`

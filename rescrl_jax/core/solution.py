@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.host.records import Mixture
+from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.checks import is_traced
 from rescrl_jax.model.evaluation import refuse_missing_table
 

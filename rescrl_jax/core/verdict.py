@@ -14,10 +14,10 @@ import numpy as np
 
 from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.core.solution import Solution, Status
-from rescrl_jax.host.records import RESOLUTION, Totals
+from rescrl_jax.markov.records import RESOLUTION, Totals
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # Rounding grows with the length of an episode. It is excused up to this share of a size.

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dgesv
 
-from rescrl_jax.host.systems import EPSILON
 from rescrl_jax.host.tableau import Tableau
+from rescrl_jax.markov.systems import EPSILON
 
 _NOISE = 1e-12  # the share of a number that a few linear solves may leave as rounding
 _MOST_RESTARTS = 8

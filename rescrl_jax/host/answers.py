@@ -13,8 +13,8 @@ import numpy as np
 
 from rescrl_jax.host.iteration import MOST_ITERATIONS
 from rescrl_jax.host.model import Flows, Followed, Model, table_of
-from rescrl_jax.host.records import Endless, Mixture, Totals
 from rescrl_jax.host.vertex import Members, Optimum
+from rescrl_jax.markov.records import Endless, Mixture, Totals
 
 _NEAR = 1e-7  # as a share: a table's totals are worth judging if they are this near the optimum's
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from rescrl_jax.host.graphs import distinct, entries_in, one_in_each_row
-from rescrl_jax.host.pairs import Pairs, PairsByState
+from rescrl_jax.markov.graphs import distinct, entries_in, one_in_each_row
+from rescrl_jax.markov.pairs import Pairs, PairsByState
 
 _SHARE = 0.1  # of the states: the most levels, and the most that are taken out of turn
 

@@ -18,9 +18,9 @@ import scipy.sparse
 
 from rescrl_jax.host.columns import Pool, Watcher
 from rescrl_jax.host.master import Goal
-from rescrl_jax.host.ordering import OrderedFactors, sparse_order
 from rescrl_jax.host.program import Program
 from rescrl_jax.host.vertex import Vertex
+from rescrl_jax.markov.ordering import OrderedFactors, sparse_order
 
 _MOST_STEPS = 50
 _GAP = 1e-8

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from rescrl_jax.host.backward import BackwardPass, levels_of
-from rescrl_jax.host.pairs import PairsByState
-from rescrl_jax.host.product import ThreadedProduct
-from rescrl_jax.host.systems import EPSILON
+from rescrl_jax.markov.pairs import PairsByState
+from rescrl_jax.markov.product import ThreadedProduct
+from rescrl_jax.markov.systems import EPSILON
 
 MOST_ITERATIONS = 300
 _STATES_FOR_LEVELS = 2000

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rescrl_jax.host.active_set import ActiveSet, Terms
-from rescrl_jax.host.records import RESOLUTION
 from rescrl_jax.host.tableau import Tableau
+from rescrl_jax.markov.records import RESOLUTION
 
 _MOST_NEWTON_STEPS = 200
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rescrl_jax.host.program import Policy, Program
-from rescrl_jax.host.records import Totals
+from rescrl_jax.markov.records import Totals
 
 if TYPE_CHECKING:
     from rescrl_jax.host.vertex import Optimum

@@ -14,9 +14,9 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rescrl_jax.host.graphs import one_in_each_row
 from rescrl_jax.host.iteration import Iteration
-from rescrl_jax.host.records import BestResponse
+from rescrl_jax.markov.graphs import one_in_each_row
+from rescrl_jax.markov.records import BestResponse
 
 _BLOCK = 2**22  # numbers in one set of right-hand sides
 

@@ -18,10 +18,10 @@ from rescrl_jax.host.dual import near_prices
 from rescrl_jax.host.interior import near_optimum
 from rescrl_jax.host.master import Goal, Master
 from rescrl_jax.host.model import Model
-from rescrl_jax.host.records import Endless
 from rescrl_jax.host.simplex import Simplex
 from rescrl_jax.host.tableau import MixtureTableau
 from rescrl_jax.host.vertex import Optimum, Vertex
+from rescrl_jax.markov.records import Endless
 
 _MANY_LIMITS = 6
 _PATIENCE = 120  # rounds of column generation, times the limits, before the interior point

@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from rescrl_jax.host.graphs import reaching, strong_components
 from rescrl_jax.io.building import ModelFile, Reading
 from rescrl_jax.io.log_episodes import UNSEEN, LoggedEpisodes, only_cut_off, read_episodes
 from rescrl_jax.io.log_pooling import step_that_differs
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.io.sheet import Sheet, sheet_of
+from rescrl_jax.markov.graphs import reaching, strong_components
 from rescrl_jax.model import checks
 from rescrl_jax.model.labels import Values
 

@@ -16,7 +16,6 @@ from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.building import ModelFile, Reading, Saved, label_texts, negated
 from rescrl_jax.io.stored_labels import decode_labels, encode_labels
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.interface import (
     constraints_of,
@@ -31,6 +30,7 @@ from rescrl_jax.model.labels import Slots, are_values, as_texts
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Listed, Outcomes
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.steps import ByStep
 
 # Version 2 adds the criteria other than the discounted one, version 3 signals by transition and

@@ -15,8 +15,8 @@ from rescrl_jax.io.npz_model import read_npz_model, write_npz_problem
 from rescrl_jax.io.storm_model import read_storm_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.problem import CMDP
 
 # By suffix, the reader and the largest file in GB. Any other suffix is read as a CSV.
 _READERS = {".csv": (read_csv_model, 1), ".npz": (read_npz_model, 16)}

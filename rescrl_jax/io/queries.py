@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host import graphs
-from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.io.building import ModelFile
 from rescrl_jax.io.rows import Rows
+from rescrl_jax.markov import graphs
+from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import ASKED_BY

@@ -9,8 +9,8 @@ from jax import Array
 
 from rescrl_jax.linalg.dense import Dense
 from rescrl_jax.linalg.layered import Layered
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import criterion_of, policy_shape
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.sampling import earned_on, from_the_start
 
 MOST_COUNTS = 2**24

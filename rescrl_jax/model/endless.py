@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rescrl_jax.host.records import Endless
+from rescrl_jax.markov.records import Endless
 from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.checks import is_traced
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.precision import in_float64
+from rescrl_jax.model.problem import CMDP
 
 
 class EndlessError(ValueError):

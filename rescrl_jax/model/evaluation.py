@@ -13,7 +13,6 @@ from jax import Array, lax
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.arrays import TableLike
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import (
     by_rows,
     criterion_of,
@@ -23,6 +22,7 @@ from rescrl_jax.model.interface import (
 )
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import computed_in_float64, on_device
+from rescrl_jax.model.problem import CMDP
 
 
 @pytree

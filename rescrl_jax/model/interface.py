@@ -17,13 +17,13 @@ from rescrl_jax.codegen import trial
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.checks import array_module
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Rule
 from rescrl_jax.model.criteria.criterion import Compiled, Criterion
 from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Outcomes
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
 

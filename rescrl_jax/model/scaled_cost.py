@@ -12,8 +12,8 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, QuadraticCost, applied, recognised
+from rescrl_jax.model.problem import CMDP
 
 
 @pytree

@@ -10,10 +10,10 @@ import scipy.sparse
 
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.linalg.transitions import Transitions
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import matrices_of
 from rescrl_jax.model.moves import kernels_for, transitions_from
 from rescrl_jax.model.outcomes import Outcomes
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.steps import Timed
 
 

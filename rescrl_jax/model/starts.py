@@ -9,7 +9,7 @@ from rescrl_jax.aliases import AnyArray
 from rescrl_jax.model import checks
 
 if TYPE_CHECKING:
-    from rescrl_jax.model.cmdp import CMDP
+    from rescrl_jax.model.problem import CMDP
 
 
 def default_start(problem: "CMDP", candidates: np.ndarray) -> AnyArray:

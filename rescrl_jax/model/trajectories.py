@@ -12,12 +12,12 @@ from jax import Array
 
 from rescrl_jax.model import checks
 from rescrl_jax.model.arrays import TableLike
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import checked_policy
 from rescrl_jax.model.interface import by_rows
 from rescrl_jax.model.labels import Names, action_labels, labels_at
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.sampling import earned_on, from_the_start
 from rescrl_jax.model.steps import Timed
 

@@ -10,8 +10,8 @@ import xarray
 from rescrl_jax import problems
 from rescrl_jax.algorithms.resopg import ResOPGPD
 from rescrl_jax.algorithms.respg import ResPGPD
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import NoRelaxation, QuadraticCost
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps.sweep import sweep
 from rescrl_jax.sweeps.variables import choose_variables
 

@@ -5,7 +5,7 @@ import math
 import xarray
 from matplotlib.figure import Figure
 
-from rescrl_jax.io.config_schema import Plot
+from rescrl_jax.configs.schema import Plot
 from rescrl_jax.io.results import run_axes
 from rescrl_jax.plots import style
 from rescrl_jax.plots.convergence import plot_convergence

@@ -4,9 +4,9 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import at_least
 from rescrl_jax.model.memory import require_problem_fits
+from rescrl_jax.model.problem import CMDP
 
 
 def garnet(

@@ -10,9 +10,9 @@ import numpy as np
 
 from rescrl_jax.analysis.values import most_of, precisely
 from rescrl_jax.core.solution import Solution, Status, tables_of
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.endless import EndlessError
 from rescrl_jax.model.interface import constraints_of, meaning_of, with_mask
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.promises.posterior import Judge
 from rescrl_jax.solving import solve
 

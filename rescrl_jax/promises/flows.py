@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.discounted import Discounted
-from rescrl_jax.host.long_run import LongRun
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.host.criteria.discounted import Discounted
+from rescrl_jax.host.criteria.long_run import LongRun
+from rescrl_jax.model.problem import CMDP
 
 Tables = list[tuple[float, np.ndarray]]  # a mixture of policies, each with its weight
 

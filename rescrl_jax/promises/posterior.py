@@ -14,11 +14,11 @@ import pandas as pd
 import scipy.sparse
 import scipy.sparse.linalg
 
-from rescrl_jax.host.graphs import largest_by
 from rescrl_jax.io.log_model import UNKNOWN, Log
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.graphs import largest_by
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.interface import notes_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.promises.flows import Tables, totals_in_models
 
 _PRIOR = 0.5  # steps

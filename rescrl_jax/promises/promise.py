@@ -21,11 +21,11 @@ from rescrl_jax.io.log_model import Log
 from rescrl_jax.io.problems import checked_source
 from rescrl_jax.io.text import naming, printable
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import choose
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, notes_of, policy_shape
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.promises.choosing import MARGINS, as_given, chosen_policy
 from rescrl_jax.promises.flows import Tables
 from rescrl_jax.promises.posterior import Judge

@@ -8,11 +8,11 @@ import pandas as pd
 
 from rescrl_jax.aliases import Label
 from rescrl_jax.core.solution import Solution, Status, tables_of
-from rescrl_jax.host.graphs import reached
-from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.graphs import reached
+from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.model.interface import meaning_of, notes_of
 from rescrl_jax.model.labels import Names, action_labels, labels_at, parts_of
+from rescrl_jax.model.problem import CMDP
 
 _FIXED_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "logged"
 

@@ -11,9 +11,8 @@ import pandas as pd
 
 from rescrl_jax.analysis.values import precisely
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
-from rescrl_jax.host.records import Mixture
 from rescrl_jax.io.text import printable
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
 from rescrl_jax.model.interface import (
     constraints_of,
@@ -23,6 +22,7 @@ from rescrl_jax.model.interface import (
     with_totals,
 )
 from rescrl_jax.model.precision import in_float64
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.reports.policies import visited_table
 from rescrl_jax.reports.tables import number, table_html, table_text
 from rescrl_jax.reports.text import Narrator, Table

@@ -10,10 +10,10 @@ from rescrl_jax.aliases import AnyArray, Label
 from rescrl_jax.analysis.conflicts import best_holding, in_conflict
 from rescrl_jax.analysis.values import most_of
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status, tables_of
-from rescrl_jax.host.records import Mixture
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.interface import constraints_of, goals_of, meaning_of, notes_of
 from rescrl_jax.model.labels import action_labels
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.reports.tables import number
 from rescrl_jax.reports.wording import (
     goal_words,

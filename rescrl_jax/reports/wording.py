@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rescrl_jax.aliases import AnyArray
-from rescrl_jax.host.graphs import reaching
-from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.graphs import reaching
+from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.model.interface import (
     constraints_of,
     is_compiled,
@@ -16,6 +15,7 @@ from rescrl_jax.model.interface import (
     notes_of,
 )
 from rescrl_jax.model.labels import labels_at
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.reports.tables import number
 
 if TYPE_CHECKING:

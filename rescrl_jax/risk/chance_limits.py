@@ -8,16 +8,16 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.analysis.values import precisely
-from rescrl_jax.host.graphs import reached
 from rescrl_jax.io.rows import Rows
+from rescrl_jax.markov.graphs import reached
 from rescrl_jax.model import checks
 from rescrl_jax.model.arrays import Space
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.interface import constraints_of, final_values, goals_of, notes_of, with_notes
 from rescrl_jax.model.labels import Slots, Values, labels_at
 from rescrl_jax.model.memory import memory_limit
 from rescrl_jax.model.outcomes import Listed
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.steps import ByStep, SignalReader
 from rescrl_jax.risk.moves import StepMoves, amounts_of, in_units, moves_of, unit_of
 from rescrl_jax.solving import solve

@@ -8,12 +8,12 @@ import scipy.sparse
 from jax.typing import ArrayLike
 
 from rescrl_jax.core.solution import Solution, tables_of
-from rescrl_jax.host import graphs
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov import graphs
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.evaluation import checked_table
 from rescrl_jax.model.interface import constraints_of, matrices_of, notes_of
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.steps import ByStep
 from rescrl_jax.risk.episodes import ChainMoves, Chances, summed, until_the_end
 from rescrl_jax.risk.moves import StepMoves, amounts_of, in_units, moves_of, unit_of

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host import graphs
-from rescrl_jax.host.chain import Chain
-from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.host.systems import Systems
+from rescrl_jax.markov import graphs
+from rescrl_jax.markov.chain import Chain
+from rescrl_jax.markov.pairs import Pairs
+from rescrl_jax.markov.systems import Systems
 from rescrl_jax.model.memory import require_memory
 
 _LEFT_OUT = 1e-13  # the chance of an episode's furthest totals

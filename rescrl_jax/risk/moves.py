@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rescrl_jax.host.graphs import rows_of
+from rescrl_jax.markov.graphs import rows_of
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import final_values, matrices_of, notes_of, outcomes_of, signal_of
 from rescrl_jax.model.outcomes import Outcomes
+from rescrl_jax.model.problem import CMDP
 
 _MOST_UNITS = 2**40  # in one step, so that totals stay exact
 _MOST_DIGITS = 9  # from the largest amount down to a decimal unit

@@ -10,8 +10,8 @@ from rescrl_jax.algorithms import registry
 from rescrl_jax.core.protocol import Algorithm, checked_algorithm
 from rescrl_jax.core.settings import NOT_NUMBERS, for_constraints, numeric_fields
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps.labels import storable
 from rescrl_jax.sweeps.points import with_value
 

@@ -25,7 +25,6 @@ from rescrl_jax.batching.user_code import lowered_text
 from rescrl_jax.core.protocol import Algorithm, hooks_of, steps_of, window_of
 from rescrl_jax.core.recording import Metrics
 from rescrl_jax.core.settings import layers, setting_of
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, CustomCost
 from rescrl_jax.model.interface import (
     constraints_of,
@@ -37,6 +36,7 @@ from rescrl_jax.model.interface import (
     unlabelled,
 )
 from rescrl_jax.model.precision import on_device
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job

@@ -12,8 +12,8 @@ import numpy as np
 from rescrl_jax.core.protocol import checked_algorithm, name_of, require_served
 from rescrl_jax.core.settings import for_constraints
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.stacking import require_problems
 from rescrl_jax.sweeps.axes import Axis, AxisReader
 from rescrl_jax.sweeps.labels import listed

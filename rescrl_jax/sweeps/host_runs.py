@@ -15,10 +15,10 @@ from rescrl_jax.core.on_host import run_on_host
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import with_notes
 from rescrl_jax.model.precision import in_float64
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point
 from rescrl_jax.sweeps.saving import Saver

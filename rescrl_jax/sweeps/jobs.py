@@ -15,9 +15,9 @@ from numpy.typing import DTypeLike
 from rescrl_jax.algorithms.recognition import may_sample
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import footprint_of, is_stack, structure_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.stacking import unify
 from rescrl_jax.sweeps.axes import Axis
 from rescrl_jax.sweeps.grid import Grid

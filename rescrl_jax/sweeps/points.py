@@ -10,9 +10,9 @@ from rescrl_jax.aliases import Scalar
 from rescrl_jax.core.protocol import Algorithm, hooks_of
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import numeric_fields, setting_of, with_settings
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost, NoRelaxation
 from rescrl_jax.model.interface import replace_named, with_scale
+from rescrl_jax.model.problem import CMDP
 
 OF_THE_PROBLEM = "alpha", "discount", "threshold", "scale"  # the settings that move the optimum
 

@@ -15,9 +15,9 @@ from rescrl_jax.core.solution import (
     STATUS_NAMES,
     Solution,
 )
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import notes_of
 from rescrl_jax.model.labels import Slots, as_texts, labels_at
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.plans import Work

@@ -22,8 +22,8 @@ from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import name_of, steps_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import footprint_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.points import apply_point, key_of
 

@@ -28,11 +28,11 @@ from rescrl_jax.batching.collector import collector_paused
 from rescrl_jax.core.protocol import Algorithm, hooks_of, steps_of
 from rescrl_jax.core.recording import LOSSES, checked_history
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import require_an_end
 from rescrl_jax.model.interface import is_compiled
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.sweeps import hosts
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner

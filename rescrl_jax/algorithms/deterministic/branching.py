@@ -16,10 +16,10 @@ from rescrl_jax.algorithms.deterministic.candidates import Candidates
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.algorithms.exact.on_host import HostSolver
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status, tables_of
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import EndlessError
 from rescrl_jax.model.interface import with_mask
+from rescrl_jax.model.problem import CMDP
 
 
 class Tree:

@@ -6,10 +6,10 @@ import numpy as np
 
 from rescrl_jax.aliases import Scalar
 from rescrl_jax.host.model import Followed
-from rescrl_jax.host.records import RESOLUTION
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.records import RESOLUTION
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of, meaning_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from rescrl_jax.algorithms.deterministic.candidates import Candidates
 from rescrl_jax.core.solution import Solution
-from rescrl_jax.host.discounted import Discounted
+from rescrl_jax.host.criteria.discounted import Discounted
 from rescrl_jax.host.program import Policy
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.interface import is_compiled, meaning_of
+from rescrl_jax.model.problem import CMDP
 
 _ENDING = 1e-8  # the advantages under no discount are taken as those with this chance of ending
 _CHANGES = 120  # single changes that the beam search may combine

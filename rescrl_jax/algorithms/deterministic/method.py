@@ -16,13 +16,13 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import Hooks
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.core.verdict import Verdict, solution_of
-from rescrl_jax.host.records import Mixture
 from rescrl_jax.host.threads import one_blas_thread
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import is_compiled
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # At an effort of 1. Both fall as the model grows, so that the time does not.

@@ -21,12 +21,12 @@ from jax import Array, lax
 
 from rescrl_jax.algorithms.exact.master import MasterState, optimise, start_master
 from rescrl_jax.aliases import AnyArray, Scalar
-from rescrl_jax.host.records import RESOLUTION
+from rescrl_jax.markov.records import RESOLUTION
 from rescrl_jax.model.checks import array_module
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.criteria.criterion import Compiled
 from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import policy_of, with_reward
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _MOST_STALLS = 10

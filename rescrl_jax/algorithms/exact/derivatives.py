@@ -24,12 +24,12 @@ from jax import Array
 
 from rescrl_jax.aliases import AnyArray
 from rescrl_jax.core.solution import Average, MixedSolution, Solution
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import epsilon
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

@@ -12,10 +12,10 @@ from rescrl_jax.algorithms.settings import fitted, with_checked_numbers
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of, unserved
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import constraints_of, footprint_of, is_compiled
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _ENGINES = ("auto", "host", "jax")

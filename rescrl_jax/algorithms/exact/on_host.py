@@ -15,14 +15,14 @@ from rescrl_jax.core.verdict import Evidence, Verdict, judge, solution_of
 from rescrl_jax.host.answers import Answer
 from rescrl_jax.host.master import Goal
 from rescrl_jax.host.model import table_of
-from rescrl_jax.host.records import Mixture
 from rescrl_jax.host.search import Search
 from rescrl_jax.host.threads import one_blas_thread
 from rescrl_jax.host.vertex import Vertex
-from rescrl_jax.model.cmdp import CMDP
+from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import constraints_of, footprint_of, meaning_of, shares_model
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ Both give weights W by (state, action), such that the gradient is Σ W·∇log �
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.evaluation import evaluate_rows, visits_of
 from rescrl_jax.model.interface import constraints_of, criterion_of, is_sampled
 from rescrl_jax.model.policies import with_reward
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.sampling import earned_on, from_the_start
 
 

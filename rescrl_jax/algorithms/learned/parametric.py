@@ -22,9 +22,9 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
 from rescrl_jax.core.solution import Point
 from rescrl_jax.model import checks
-from rescrl_jax.model.cmdp import CMDP
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.problem import CMDP
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 

@@ -14,7 +14,7 @@ from jax import Array
 
 from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.batching.lanes import contract
-from rescrl_jax.host.records import BestResponse, Totals
+from rescrl_jax.markov.records import BestResponse, Totals
 from rescrl_jax.model.checks import array_module
 
 if TYPE_CHECKING:

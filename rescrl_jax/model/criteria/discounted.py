@@ -11,8 +11,8 @@ from jax import Array, lax
 from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.batching.lanes import contract
 from rescrl_jax.batching.shapes import assert_shape
-from rescrl_jax.host.records import BestResponse, Totals
 from rescrl_jax.linalg.transitions import as_table
+from rescrl_jax.markov.records import BestResponse, Totals
 from rescrl_jax.model.criteria.criterion import Compiled, Improvement
 from rescrl_jax.model.criteria.discounted_bound import bound_best_value
 from rescrl_jax.model.policies import entries_of
@@ -44,7 +44,7 @@ class Discounted(Compiled):
         return self.discount ** jnp.arange(steps, dtype=float)
 
     def on_host(self) -> "Model":
-        from rescrl_jax.host.discounted import Discounted as DiscountedOnHost
+        from rescrl_jax.host.criteria.discounted import Discounted as DiscountedOnHost
 
         matrix = self.transitions.to_scipy()
         return DiscountedOnHost(matrix, *self._host_data(), float(self.discount))

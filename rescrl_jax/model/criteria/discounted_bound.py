@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from rescrl_jax.aliases import Scalar
 from rescrl_jax.batching.lanes import contract
-from rescrl_jax.host.records import BestResponse
+from rescrl_jax.markov.records import BestResponse
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.aliases import AnyArray, Scalar
-from rescrl_jax.host.records import BestResponse
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.linalg.transitions import Transitions
+from rescrl_jax.markov.records import BestResponse
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.criteria.criterion import Criterion, Improvement
 from rescrl_jax.model.criteria.discounted import Discounted
@@ -61,7 +61,7 @@ class FiniteHorizon(_OverSteps, Criterion):
         return (self.total(largest) + abs(self.timed.final).max(axis=0))[1:] + abs(bounds) + 1
 
     def on_host(self) -> "Model":
-        from rescrl_jax.host.horizon import Horizon as HorizonOnHost
+        from rescrl_jax.host.criteria.horizon import Horizon as HorizonOnHost
 
         matrices, which = self.transitions.matrices()
         moves = [float(self.discount) * matrix for matrix in matrices], which

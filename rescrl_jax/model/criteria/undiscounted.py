@@ -17,13 +17,13 @@ from jax import Array, lax
 
 from rescrl_jax.aliases import AnyArray
 from rescrl_jax.batching.callback import call_host
-from rescrl_jax.host.chain import Recurrence
-from rescrl_jax.host.episodes import Episodes as EpisodicOnHost
-from rescrl_jax.host.graphs import reaching
-from rescrl_jax.host.long_run import LongRun as LongRunOnHost
-from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.host.undiscounted import chain_of
+from rescrl_jax.host.criteria.episodes import Episodes as EpisodicOnHost
+from rescrl_jax.host.criteria.long_run import LongRun as LongRunOnHost
+from rescrl_jax.host.criteria.undiscounted import chain_of
 from rescrl_jax.linalg.transitions import Transitions
+from rescrl_jax.markov.chain import Recurrence
+from rescrl_jax.markov.graphs import reaching
+from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.model.criteria.criterion import Differentiable
 
 _LONGEST = 1e12  # steps, over which a limit of an episode may be loosened

@@ -6,8 +6,8 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rescrl_jax.host import graphs
-from rescrl_jax.host.graphs import reaching, renumbered, rows_of, strong_components
+from rescrl_jax.markov import graphs
+from rescrl_jax.markov.graphs import reaching, renumbered, rows_of, strong_components
 
 
 class PairsByState:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rescrl_jax.host.chain import Recurrence, best_by
-from rescrl_jax.host.graphs import closed_classes, largest_by, one_in_each_row, reaching
 from rescrl_jax.host.iteration import MOST_ITERATIONS, Iteration
-from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.host.systems import EPSILON, Systems
+from rescrl_jax.markov.chain import Recurrence, best_by
+from rescrl_jax.markov.graphs import closed_classes, largest_by, one_in_each_row, reaching
+from rescrl_jax.markov.pairs import Pairs
+from rescrl_jax.markov.systems import EPSILON, Systems
 
 _TRACE = 1e-30
 _QUICK_ITERATIONS = 8  # after which a bound may need a policy that mixes slowly

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse  # SciPy imports its slow submodules when they are first used
 from scipy.sparse import csr_array
 
-from rescrl_jax.host.graphs import strong_components
+from rescrl_jax.markov.graphs import strong_components
 
 _SMALL_COMPONENT = 64  # states, which fill in little in any order
 # A factorisation holds a dense block about as wide as the graph's widest cut, in states.

@@ -12,15 +12,15 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rescrl_jax.host.episodes import Episodes
-from rescrl_jax.host.graphs import one_in_each_row, reached
+from rescrl_jax.host.criteria.episodes import Episodes
+from rescrl_jax.host.criteria.staying import Staying
+from rescrl_jax.host.criteria.stopping import Stopping
+from rescrl_jax.host.criteria.undiscounted import UndiscountedModel, chain_of
 from rescrl_jax.host.model import Flows, Model, table_of
 from rescrl_jax.host.program import ImprovedChoice, Policy, Program
-from rescrl_jax.host.records import BestResponse
-from rescrl_jax.host.staying import Staying
-from rescrl_jax.host.stopping import Stopping
-from rescrl_jax.host.systems import EPSILON
-from rescrl_jax.host.undiscounted import UndiscountedModel, chain_of
+from rescrl_jax.markov.graphs import one_in_each_row, reached
+from rescrl_jax.markov.records import BestResponse
+from rescrl_jax.markov.systems import EPSILON
 
 if TYPE_CHECKING:
     from rescrl_jax.host.vertex import Optimum

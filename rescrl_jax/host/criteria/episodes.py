@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.graphs import closed_classes, reached, renumbered
+from rescrl_jax.host.criteria.staying import Staying
+from rescrl_jax.host.criteria.stopping import Stopping
+from rescrl_jax.host.criteria.undiscounted import UndiscountedModel
 from rescrl_jax.host.model import Flows, Followed, Model
 from rescrl_jax.host.program import Policy, Program
-from rescrl_jax.host.records import Endless
-from rescrl_jax.host.staying import Staying
-from rescrl_jax.host.stopping import Stopping
-from rescrl_jax.host.undiscounted import UndiscountedModel
+from rescrl_jax.markov.graphs import closed_classes, reached, renumbered
+from rescrl_jax.markov.records import Endless
 
 if TYPE_CHECKING:
     from rescrl_jax.host.vertex import Optimum

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from rescrl_jax.host.graphs import rows_of, scaled
-from rescrl_jax.host.pairs import Pairs
+from rescrl_jax.markov.graphs import rows_of, scaled
+from rescrl_jax.markov.pairs import Pairs
 
 _MOST_WORK = 2e9  # entries over all the rounds, which is about a minute's worth
 

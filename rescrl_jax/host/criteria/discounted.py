@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.graphs import reached, with_columns
 from rescrl_jax.host.model import Followed, Model, available_flat_indices
 from rescrl_jax.host.program import ImprovedChoice, Policy, Program
-from rescrl_jax.host.records import BestResponse, Totals
-from rescrl_jax.host.systems import EPSILON, PolicySystem, Systems
+from rescrl_jax.markov.graphs import reached, with_columns
+from rescrl_jax.markov.records import BestResponse, Totals
+from rescrl_jax.markov.systems import EPSILON, PolicySystem, Systems
 
 _MOST_POLISHES = 60
 _ROUGHEST = 1e-3

@@ -11,9 +11,9 @@ import numpy as np
 import scipy.sparse  # SciPy imports its slow submodules when they are first used
 from scipy.sparse import csr_array
 
-from rescrl_jax.host.graphs import scaled
-from rescrl_jax.host.ordering import OrderedFactors, component_order, sparse_order
-from rescrl_jax.host.product import ThreadedProduct
+from rescrl_jax.markov.graphs import scaled
+from rescrl_jax.markov.ordering import OrderedFactors, component_order, sparse_order
+from rescrl_jax.markov.product import ThreadedProduct
 
 EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states

@@ -256,7 +256,7 @@ class CMDP:
         Only `P` is read, so give a time limit as `horizon`. Anything else that it leaves out,
         such as a wrapper that changes the rewards, is refused.
         """
-        from rescrl_jax.model.gymnasium import read_environment
+        from rescrl_jax.io.gymnasium import read_environment
 
         chosen = choice.choose(discount, horizon, long_run)
         model = read_environment(env, _checked(constraints), chosen, final_reward)

@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.elimination import Elimination
-from rescrl_jax.host.graphs import closed_classes, largest_by, scaled
-from rescrl_jax.host.pairs import Pairs
-from rescrl_jax.host.systems import EPSILON, PolicySystem, Systems
+from rescrl_jax.markov.elimination import Elimination
+from rescrl_jax.markov.graphs import closed_classes, largest_by, scaled
+from rescrl_jax.markov.pairs import Pairs
+from rescrl_jax.markov.systems import EPSILON, PolicySystem, Systems
 
 FULL_PRECISION = -1  # as the `error` of `Chain.solve`, which then always refines
 _FEW_MOVES = 1e3  # expected, up to which factors need no refinement

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.chain import FULL_PRECISION, Recurrence
-from rescrl_jax.host.graphs import reached
 from rescrl_jax.host.model import Followed, Model, available_flat_indices
-from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.host.program import Policy
-from rescrl_jax.host.records import Totals
-from rescrl_jax.host.systems import Systems
+from rescrl_jax.markov.chain import FULL_PRECISION, Recurrence
+from rescrl_jax.markov.graphs import reached
+from rescrl_jax.markov.pairs import Pairs
+from rescrl_jax.markov.records import Totals
+from rescrl_jax.markov.systems import Systems
 
 _TRACE = 1e-290  # is kept by a state that can be reached, however rare it is
 

@@ -12,12 +12,12 @@ import numpy as np
 import scipy.sparse
 from scipy.linalg.blas import daxpy
 
-from rescrl_jax.host.graphs import one_in_each_row
+from rescrl_jax.host.criteria.passes import Passes
 from rescrl_jax.host.model import Followed, Model, available_flat_indices
-from rescrl_jax.host.passes import Passes
 from rescrl_jax.host.program import ImprovedChoice, Policy, Program
-from rescrl_jax.host.records import BestResponse, Totals
-from rescrl_jax.host.systems import EPSILON, SparseFactors
+from rescrl_jax.markov.graphs import one_in_each_row
+from rescrl_jax.markov.records import BestResponse, Totals
+from rescrl_jax.markov.systems import EPSILON, SparseFactors
 
 _DENSE_STATES = 64
 

@@ -9,13 +9,13 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rescrl_jax.host import graphs
-from rescrl_jax.host.chain import Chain, Recurrence
 from rescrl_jax.host.iteration import MOST_ITERATIONS
-from rescrl_jax.host.pairs import Pairs
 from rescrl_jax.host.program import Column, ImprovedChoice, Policy, Program
-from rescrl_jax.host.records import RESOLUTION, BestResponse
-from rescrl_jax.host.systems import EPSILON, Systems
+from rescrl_jax.markov import graphs
+from rescrl_jax.markov.chain import Chain, Recurrence
+from rescrl_jax.markov.pairs import Pairs
+from rescrl_jax.markov.records import RESOLUTION, BestResponse
+from rescrl_jax.markov.systems import EPSILON, Systems
 
 _ROUNDS_OF_A_LOOP = 1e24  # in its column, which therefore has next to no weight in a mixture
 

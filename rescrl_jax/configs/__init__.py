@@ -1,0 +1,1 @@
+"""Sweeps that are described by a TOML file."""

@@ -1,0 +1,1 @@
+"""Markov chains in NumPy and SciPy: their graphs, their classes and their linear systems."""
