@@ -24,6 +24,7 @@ from .core.protocol import Hooks as Hooks
 from .core.schedule import Schedule as Schedule
 from .core.solution import Solution as Solution
 from .core.solution import Status as Status
+from .io.cmdp import CMDP as CMDP
 from .io.problems import load_problem as load_problem
 from .io.problems import save_problem as save_problem
 from .io.results import load_results as load_results
@@ -37,7 +38,6 @@ from .model.costs import NoRelaxation as NoRelaxation
 from .model.costs import QuadraticCost as QuadraticCost
 from .model.evaluation import evaluate_policy as evaluate_policy
 from .model.evaluation import occupancy_measure as occupancy_measure
-from .model.problem import CMDP as CMDP
 from .model.stacking import stack as stack
 from .model.steps import by_step as by_step
 from .model.trajectories import sample_trajectories as sample_trajectories

@@ -43,11 +43,11 @@ from rescrl_jax.model.evaluation import checked_table
 from rescrl_jax.model.interface import gpu_threshold, is_stack, unlabelled
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import in_float64, on_device, rounded, would_lose_digits
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 
 def solve(
-    problem: CMDP,
+    problem: Problem,
     cost: Cost | None = None,
     algorithm: Algorithm | None = None,
     *,
@@ -88,7 +88,7 @@ def solve(
     >>> [round(float(x), 3) for x in solution.relaxation]
     [-5.555, -4.629]
     """
-    if not isinstance(problem, CMDP):
+    if not isinstance(problem, Problem):
         raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
     if is_stack(problem):
         raise ValueError("the problem is a stack of problems: call `solve` under jax.vmap")
@@ -132,7 +132,7 @@ def solve(
 
 def _compiled_run(
     options: "_StaticOptions",
-    inputs: tuple[CMDP, Cost, Algorithm],
+    inputs: tuple[Problem, Cost, Algorithm],
     key: Array | None,
     point: Point | None,
     record_loss: bool,
@@ -159,12 +159,12 @@ def _with_gap_for_float32(solution: Solution) -> Solution:
     return dataclasses.replace(solution, gap=solution.gap + 2 * np.finfo(np.float32).eps * size)
 
 
-def _optimum(problem: CMDP, cost: Cost) -> Array:
+def _optimum(problem: Problem, cost: Cost) -> Array:
     best = jax.lax.stop_gradient(solve(problem, cost))
     return jnp.where(best.is_optimal, best.objective, jnp.nan)
 
 
-def _placed(problem: CMDP, inputs: PyTree) -> contextlib.AbstractContextManager[Any]:
+def _placed(problem: Problem, inputs: PyTree) -> contextlib.AbstractContextManager[Any]:
     """One run of a small problem stays on the CPU, unless the user has chosen a device."""
     is_chosen = checks.is_traced(inputs) or jax.default_device.value is not None
     if is_chosen or jax.default_backend() == "cpu" or not (cpus := devices_of("cpu")):
@@ -174,7 +174,7 @@ def _placed(problem: CMDP, inputs: PyTree) -> contextlib.AbstractContextManager[
     return jax.default_device(cpus[0]) if stays_on_cpu else contextlib.nullcontext()
 
 
-def _checked_start(problem: CMDP, start: Any) -> Point:
+def _checked_start(problem: Problem, start: Any) -> Point:
     if not all(hasattr(start, name) for name in Point._fields):
         raise ValueError("start must be a Solution, or have its policy, relaxation and multiplier")
     relaxation = checks.finite(start.relaxation, "the start's relaxation")
@@ -195,7 +195,7 @@ class _StaticOptions(NamedTuple):
 
 def _run(
     options: _StaticOptions,
-    problem: CMDP,
+    problem: Problem,
     method: Recognised,  # the cost and the algorithm
     point: Point | None,
     optimum: Array | None,
@@ -212,12 +212,12 @@ def _run(
     return loop.finish(setup, options.recording, run)
 
 
-def _call_host(options: _StaticOptions, problem: CMDP, method: Recognised) -> Solution:
+def _call_host(options: _StaticOptions, problem: Problem, method: Recognised) -> Solution:
     """For traced input. Each run of a `vmap` is solved in turn."""
     dtype = jnp.result_type(float)
     shapes = solution_shapes(problem, options.recording)
 
-    def run(problem: CMDP, method: Recognised) -> Solution:
+    def run(problem: Problem, method: Recognised) -> Solution:
         cost, algorithm = method.tree
         solver = hooks_of(algorithm).host(algorithm, problem, None)
         numbers = in_float64((problem, cost, algorithm))
@@ -236,7 +236,7 @@ def _with_tangent(
     return solution, tangent_of(solution, _problem_and_cost(inputs), _problem_and_cost(tangents))
 
 
-def _problem_and_cost(inputs: PyTree) -> tuple[CMDP, Cost]:
+def _problem_and_cost(inputs: PyTree) -> tuple[Problem, Cost]:
     """Of `_run`'s arguments, or of their tangents, the two that derivatives are taken for."""
     problem, method, *_ = inputs
     cost, _algorithm = method.tree

@@ -20,7 +20,8 @@ from oracles import QUIRKS, awkward_problem, clarabel, dense_values, earned, qua
 from rescrl_jax.core import progress
 from rescrl_jax.markov import ordering as host_ordering
 from rescrl_jax.markov import systems as host
-from rescrl_jax.model.interface import constraints_of, criterion_of
+from rescrl_jax.model.interface import constraints_of
+from rescrl_jax.model.on_host import host_model
 
 MODELS = {
     "queue": lambda **options: rc.problems.queue(**options),
@@ -133,7 +134,7 @@ def test_a_chain_that_mixes_slowly_but_would_fill_in(monkeypatch, widest):
 
 def test_the_structure_chooses_between_factorising_and_iterating():
     def system(problem):
-        model = criterion_of(problem).on_host()
+        model = host_model(problem)
         return type(model.evaluate(problem.num_states + np.arange(problem.num_states)).system)
 
     assert system(rc.problems.garnet(4000)) is host._Backups

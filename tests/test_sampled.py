@@ -32,7 +32,8 @@ def test_trajectories_follow_the_model(problem):
     chances = problem.transition_matrix().toarray()[2 * played.states + played.actions]
     assert np.take_along_axis(chances, np.asarray(played.next_states[..., None]), 2).all()
     assert_array_equal(played.next_states[:, :-1], played.states[:, 1:])
-    states, _, _, signals = jax.jit(lambda same: same)(played)
+    passed = jax.jit(lambda same: same)(played)
+    states, signals = passed.states, passed.signals
     frame = played.to_frame()
     assert list(frame) == ["episode", "step", "state", "action", "next_state", "reward", "harm"]
     assert_array_equal(

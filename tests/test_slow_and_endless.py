@@ -13,7 +13,7 @@ from awkward import KINDS
 from awkward_criteria import LongRunTwin, audit_all, table_totals
 from awkward_extremes import EXTREMES
 from oracles import random_transitions
-from rescrl_jax.host.criteria.long_run import LongRun
+from rescrl_jax.host.criteria.long_run import LongRunModel
 
 
 def deterministic(successors, reward, **options):
@@ -134,7 +134,7 @@ def test_a_loose_bound_on_the_long_run_is_above_the_optimum_and_within_its_margi
     twin = LongRunTwin(moves, np.stack([reward] * 3), 1, None, None, False)
     best = -twin.highs(-twin.totals()[0])
     matrix = scipy.sparse.csr_array(moves.reshape(-1, states))
-    program = LongRun(matrix, reward[..., None], np.ones(states), None).program
+    program = LongRunModel(matrix, reward[..., None], np.ones(states), None).program
     first = program.evaluate(program.first_choice())
     optimal = program.evaluate(program.best_response(np.ones(1), first, 0).actions)
     for near in (first, optimal):

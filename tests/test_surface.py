@@ -16,12 +16,15 @@ from rescrl_jax.analysis import comparison, conflicts, regrets, settling, values
 from rescrl_jax.cli.main import app
 from rescrl_jax.core import solution
 from rescrl_jax.model import evaluation, scaled_cost, trajectories
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.promise import Promise
 from rescrl_jax.reports.report import Report
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "aliases batching codegen linalg host model core algorithms solving analysis".split()
-LAYERS += "files sweeps problems io risk reports promises plots paper cli baselines".split()
+LAYERS = """
+    aliases batching codegen linalg markov host model core algorithms solving analysis files sweeps
+    io problems configs risk reports promises plots paper cli baselines
+""".split()
 # Users get these from public functions, and read their attributes.
 RETURNED = (
     values.PrimalValue,
@@ -109,13 +112,11 @@ def test_a_folder_imports_only_from_those_above_it():
     for depth, layer in enumerate(LAYERS):
         for path in (*package.glob(f"{layer}/**/*.py"), *package.glob(f"{layer}.py")):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("rescrl_jax.")}
-            if path.name == "cmdp.py":  # whose constructors call the readers
-                used -= {"io"}
             assert used <= {*LAYERS[: depth + 1], "__version__"}, path
 
 
 def test_only_the_model_reads_a_problems_private_fields():
-    private = {name for name in (*vars(rc.CMDP), *rc.CMDP.__annotations__) if name[0] == "_"}
+    private = {name for name in (*vars(Problem), *Problem.__annotations__) if name[0] == "_"}
     private = {name for name in private if not name.startswith("__")}
     for path in ROOT.glob("rescrl_jax/**/*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))

@@ -15,7 +15,7 @@ from rescrl_jax.core.protocol import STATIC, Hooks
 from rescrl_jax.core.solution import Point
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.counts import Counts, table_size
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -53,7 +53,7 @@ class Online(Wrapper):
         )
 
     def start_from(
-        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point | None
     ) -> State:
         problem, cost = fitted(problem, cost)
         counts = Counts.empty(problem)
@@ -61,7 +61,7 @@ class Online(Wrapper):
         inner = protocol.first_state(self.algorithm, empirical, cost, key, point)
         return State(inner, key_for_rollouts(key), jnp.int32(0), counts)
 
-    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: State) -> State:
+    def step(self, problem: Problem, cost: Cost | ScaledCost, state: State) -> State:
         problem, cost = fitted(problem, cost)
         key = jax.random.fold_in(state.key, state.steps)
         counts = state.samples.after(problem, state.policy, key, self.trajectories, self.horizon)

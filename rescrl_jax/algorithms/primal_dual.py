@@ -14,7 +14,7 @@ from rescrl_jax.core.settings import BY_CONSTRAINT, for_constraints
 from rescrl_jax.core.solution import Point
 from rescrl_jax.model.evaluation import Evaluation
 from rescrl_jax.model.interface import constraints_of, footprint_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _MARGIN = 0.95  # just inside its limit, the paper's step is stable but all but stands still
@@ -47,16 +47,16 @@ class PrimalDual:
     )
     _unstable_from: ClassVar[float]  # the η·α from which the paper's step on ξ is unstable
 
-    def init(self, problem: CMDP, cost: ScaledCost, key: Array | None) -> PyTree:
+    def init(self, problem: Problem, cost: ScaledCost, key: Array | None) -> PyTree:
         raise NotImplementedError
 
-    def step(self, problem: CMDP, cost: ScaledCost, state: PyTree) -> PyTree:
+    def step(self, problem: Problem, cost: ScaledCost, state: PyTree) -> PyTree:
         raise NotImplementedError
 
     def _is_proximal(self, cost: ScaledCost) -> bool:
         return bool(self.proximal) or cost.has_kink
 
-    def _first_point(self, problem: CMDP, key: Array | None) -> Point:
+    def _first_point(self, problem: Problem, key: Array | None) -> Point:
         zeros = jnp.zeros(len(constraints_of(problem)))
         return Point(first_policy(problem, key), zeros, zeros)
 
@@ -64,7 +64,7 @@ class PrimalDual:
         """Steps are counted only for a schedule."""
         return None if self.schedule is None else jnp.int32(0)
 
-    def _step_sizes(self, problem: CMDP, step_count: Array | None) -> _StepSizes:
+    def _step_sizes(self, problem: Problem, step_count: Array | None) -> _StepSizes:
         """η for each of π, ξ and λ, at this point of the schedule."""
         with optax_promotion():
             factor = (
@@ -115,7 +115,7 @@ def _checked(method: PrimalDual) -> PrimalDual:
     )
 
 
-def next_warm_start(problem: CMDP, values: Evaluation) -> Array | None:
+def next_warm_start(problem: Problem, values: Evaluation) -> Array | None:
     """Only an iterative linear solver can use the last state values."""
     return values.state_values if footprint_of(problem).iterates else None
 

@@ -21,12 +21,12 @@ from rescrl_jax.core.solution import Point
 from rescrl_jax.model.costs import Cost, recognised
 from rescrl_jax.model.interface import by_rows, constraints_of
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 def key_of_run(
-    inputs: tuple[CMDP, Cost, Algorithm],
+    inputs: tuple[Problem, Cost, Algorithm],
     recording: Recording,
     key: Array | None = None,
     start: Point | None = None,
@@ -50,7 +50,7 @@ def key_of_run(
     return cost_code, *map(type, layers(algorithm)), *hooks_of(algorithm).metrics, method, *metrics
 
 
-def metric_inputs(problem: CMDP) -> Any:
+def metric_inputs(problem: Problem) -> Any:
     nothing_recorded = Recording(
         block=0, records=None, policies=False, average=False, stop_early=False, ranges=1
     )
@@ -74,7 +74,7 @@ def _has_users_code(algorithm: Algorithm) -> bool:
 
 
 def _traced_uses(
-    inputs: tuple[CMDP, Cost, Algorithm], key: Array | None, start: Point | None
+    inputs: tuple[Problem, Cost, Algorithm], key: Array | None, start: Point | None
 ) -> PyTree:
     """Run all the algorithm's code that the loop does, so that one trace covers it."""
     problem, cost, algorithm = on_device(inputs)
@@ -86,7 +86,7 @@ def _traced_uses(
 
 
 def first_step(
-    problem: CMDP,
+    problem: Problem,
     cost: Cost,
     algorithm: Algorithm,
     key: Callable[[], Array | None],

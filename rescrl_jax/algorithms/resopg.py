@@ -26,7 +26,7 @@ from rescrl_jax.core.solution import Point
 from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.evaluation import evaluate_rows
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -63,18 +63,18 @@ class ResOPGPD(PrimalDual):
     name = "ResOPG-PD"
     _unstable_from = 1 / 3
 
-    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
+    def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
         return self.start_from(problem, cost, key, self._first_point(problem, key))
 
     def start_from(
-        self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Point
+        self, problem: Problem, cost: ScaledCost, key: Array | None, point: Point
     ) -> _State:
         played = Point(point.policy, point.relaxation, point.multiplier)
         gradient, warm_start = self._gradient(problem, cost, played, warm_start=None)
         return _State(*played, played, gradient, warm_start, self._first_step_count())
 
-    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
+    def step(self, problem: Problem, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
         reported = Point(state.policy, state.relaxation, state.multiplier)
         steps = state.steps
@@ -88,7 +88,7 @@ class ResOPGPD(PrimalDual):
         return _State(*reported, played, gradient, warm_start, incremented(steps))
 
     def _gradient(
-        self, problem: CMDP, cost: ScaledCost, point: Point, warm_start: Array | None
+        self, problem: Problem, cost: ScaledCost, point: Point, warm_start: Array | None
     ) -> tuple[Point, Array | None]:
         """G(z), and the warm start for the next evaluation."""
         values = evaluate_rows(problem, point.policy, warm_start)
@@ -102,7 +102,7 @@ class ResOPGPD(PrimalDual):
 
     def _move(
         self,
-        problem: CMDP,
+        problem: Problem,
         cost: ScaledCost,
         point: Point,
         gradient: Point,

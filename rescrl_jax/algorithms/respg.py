@@ -25,7 +25,7 @@ from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.interface import criterion_of, footprint_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -49,12 +49,12 @@ class ResPGPD(PrimalDual):
     name = "ResPG-PD"
     _unstable_from = 1.0
 
-    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
+    def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
         return self.start_from(problem, cost, key, self._first_point(problem, key))
 
     def start_from(
-        self, problem: CMDP, cost: ScaledCost, key: Array | None, point: Point
+        self, problem: Problem, cost: ScaledCost, key: Array | None, point: Point
     ) -> _State:
         warm_start = None
         if footprint_of(problem).iterates:
@@ -62,7 +62,7 @@ class ResPGPD(PrimalDual):
         steps = self._first_step_count()
         return _State(point.policy, point.relaxation, point.multiplier, warm_start, steps)
 
-    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
+    def step(self, problem: Problem, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
 
         # G(z) = (Q, −∇h(ξ) − λ, Vg − ξ)

@@ -16,7 +16,7 @@ from rescrl_jax.core.protocol import STATIC, Hooks
 from rescrl_jax.core.solution import Point
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import with_sampler
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.sampling import Sampler, Tally, moves_in
 from rescrl_jax.model.scaled_cost import ScaledCost
 
@@ -54,7 +54,7 @@ class Sampled(Wrapper):
         return self._hooks(_environment_steps, check=checked)
 
     def _on_samples(
-        self, function: Callable[[CMDP], PyTree], problem: CMDP, key: Array
+        self, function: Callable[[Problem], PyTree], problem: Problem, key: Array
     ) -> tuple[PyTree, float]:
         """`function(problem)` on a problem that gives estimates, and the moves that it samples."""
 
@@ -65,7 +65,7 @@ class Sampled(Wrapper):
         return run(), moves_in(jax.make_jaxpr(run)())
 
     def start_from(
-        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point | None
     ) -> State:
         problem, cost = fitted(problem, cost)
         rollout_key = key_for_rollouts(key)
@@ -76,7 +76,7 @@ class Sampled(Wrapper):
         )
         return State(inner, rollout_key, jnp.int32(0), jnp.array([moves, 0], float))
 
-    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: State) -> State:
+    def step(self, problem: Problem, cost: Cost | ScaledCost, state: State) -> State:
         problem, cost = fitted(problem, cost)
         steps = state.steps + 1
         inner, moves = self._on_samples(

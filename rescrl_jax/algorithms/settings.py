@@ -13,7 +13,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import by_rows, is_compiled, policy_shape
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def with_checked_numbers(algorithm: _Settings, *names: str) -> _Settings:
     return dataclasses.replace(algorithm, **checked)
 
 
-def fitted(problem: CMDP, cost: Cost | ScaledCost) -> tuple[CMDP, ScaledCost]:
+def fitted(problem: Problem, cost: Cost | ScaledCost) -> tuple[Problem, ScaledCost]:
     """Turn a user's problem and cost into what the loop passes, for a call made by hand."""
     if isinstance(cost, ScaledCost):
         return problem, cost
@@ -49,7 +49,7 @@ def optax_promotion() -> AbstractContextManager[Any]:
     return jax.numpy_dtype_promotion("standard")
 
 
-def first_policy(problem: CMDP, key: Array | None = None) -> Array:
+def first_policy(problem: Problem, key: Array | None = None) -> Array:
     """Uniform over the available actions, or with a key drawn uniformly from their simplex."""
     shape = policy_shape(problem)
     weights = jnp.ones(shape)

@@ -13,7 +13,7 @@ from rescrl_jax.core.settings import layers, numeric_fields, setting_of
 from rescrl_jax.model.checks import is_traced
 from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.interface import constraints_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 _PRICES = ("alpha", "scale", "cost")
 _OF_THE_RELAXATION = ("relaxation_step_size", "relaxation_step", "proximal")
@@ -25,7 +25,7 @@ _PARTS_OF_THE_STEP_SIZE = ("policy_step_size", "relaxation_step_size", "multipli
 class Runs(NamedTuple):
     """Every combination of these is run."""
 
-    problems: Sequence[CMDP]
+    problems: Sequence[Problem]
     costs: Sequence[Any]
     algorithms: Sequence[Any]
     swept: Collection[str] = ()

@@ -14,7 +14,7 @@ from rescrl_jax.core.protocol import Hooks, hooks_of
 from rescrl_jax.core.solution import Point
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -55,11 +55,11 @@ class Wrapper:
     def tolerance(self) -> Scalar | None:
         return getattr(self.algorithm, "tolerance", None)
 
-    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> State:
+    def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> State:
         return self.start_from(problem, cost, key, point=None)
 
     def start_from(
-        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point | None
     ) -> State:
         raise NotImplementedError
 

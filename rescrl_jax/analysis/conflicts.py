@@ -9,7 +9,7 @@ from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.model import checks
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, is_stack, with_only
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.solving import solve
 
 
@@ -24,7 +24,7 @@ class Conflicts(NamedTuple):
     with_others_held: np.ndarray
 
 
-def conflicts(problem: CMDP) -> Conflicts:
+def conflicts(problem: Problem) -> Conflicts:
     """Treat every limit as hard, and find which of them conflict. It solves 1 + m problems.
 
     >>> import rescrl_jax as rc
@@ -32,7 +32,7 @@ def conflicts(problem: CMDP) -> Conflicts:
     >>> found.status.name, found.names
     ('INFEASIBLE', ('S1', 'S2'))
     """
-    if not isinstance(problem, CMDP) or is_stack(problem) or checks.is_traced(problem):
+    if not isinstance(problem, Problem) or is_stack(problem) or checks.is_traced(problem):
         raise ValueError("conflicts takes one CMDP, outside jax.jit and jax.vmap")
     require_an_end(problem)
     constraints = constraints_of(problem)
@@ -47,12 +47,12 @@ def conflicts(problem: CMDP) -> Conflicts:
     return Conflicts(status, names, certified_value(together), np.array(best, float) + 0.0)
 
 
-def holding(problem: CMDP, held: np.ndarray, goal: np.ndarray | None = None) -> Solution:
+def holding(problem: Problem, held: np.ndarray, goal: np.ndarray | None = None) -> Solution:
     """The best reward, or best mix of signals, with some limits hard and the rest left out."""
     return precisely(solve, with_only(problem, held, goal))
 
 
-def best_holding(problem: CMDP, held: np.ndarray, goal: np.ndarray | None = None) -> float:
+def best_holding(problem: Problem, held: np.ndarray, goal: np.ndarray | None = None) -> float:
     """The value of that. In an episode it is infinite if only the others held a loop back."""
     try:
         return certified_value(holding(problem, held, goal))
@@ -65,7 +65,7 @@ def certified_value(solution: Solution) -> float:
     return float(solution.objective) if known else np.nan
 
 
-def in_conflict(problem: CMDP, infeasible: Solution) -> tuple[str, ...]:
+def in_conflict(problem: Problem, infeasible: Solution) -> tuple[str, ...]:
     """The limits that have a part in the proof, unless that part is only rounding."""
     multiplier = np.asarray(infeasible.multiplier)
     sizes = np.maximum(abs(constraints_of(problem).totals), abs(infeasible.constraint_values))

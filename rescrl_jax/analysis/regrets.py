@@ -12,7 +12,7 @@ from rescrl_jax.core.solution import Status
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.solving import solve
 
 
@@ -22,7 +22,7 @@ class Regrets(NamedTuple):
 
 
 def regrets(
-    problem: CMDP,
+    problem: Problem,
     cost: Cost,
     algorithm: Algorithm,
     *,
@@ -39,7 +39,7 @@ def regrets(
     """
 
     def optimum_and_average(
-        problem: CMDP, cost: Cost, algorithm: Algorithm, key: Array | None
+        problem: Problem, cost: Cost, algorithm: Algorithm, key: Array | None
     ) -> Any:
         run: Any = solve(
             problem,

@@ -23,7 +23,7 @@ from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, footprint_of, with_only, with_totals
 from rescrl_jax.model.precision import in_float64
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.solving import solve
 
 
@@ -46,7 +46,7 @@ def precisely(function: Callable[..., Any], *arguments: object) -> Any:
         return jax.device_get(function(*arguments))
 
 
-def most_of(problem: CMDP, sign: int = 1) -> Any:
+def most_of(problem: Problem, sign: int = 1) -> Any:
     """The best total of each constraint's signal, in its sign and whatever the limits.
 
     With `sign` −1 it is the worst. In an episode that can be infinite, or on traced input NaN.
@@ -68,7 +68,7 @@ def most_of(problem: CMDP, sign: int = 1) -> Any:
     return sign * signs * np.array([precisely(most, goal) for goal in goals], float) + 0.0
 
 
-def attainable_range(problem: CMDP) -> Range:
+def attainable_range(problem: Problem) -> Range:
     """The least and the most that each constraint's signal can total, ignoring the others."""
     best = most_of(problem)
     worst = most_of(problem, sign=-1)
@@ -76,7 +76,7 @@ def attainable_range(problem: CMDP) -> Range:
     return Range(xp.minimum(best, worst), xp.maximum(best, worst))
 
 
-def primal_value(problem: CMDP, relaxation: ArrayLike | Sequence[Any]) -> PrimalValue:
+def primal_value(problem: Problem, relaxation: ArrayLike | Sequence[Any]) -> PrimalValue:
     """V*(ξ), the best reward subject to Vg ≥ ξ, for ξ of shape (..., constraint).
 
     With one constraint, the last axis may be left out.
@@ -95,7 +95,7 @@ def primal_value(problem: CMDP, relaxation: ArrayLike | Sequence[Any]) -> Primal
     return PrimalValue(*(field.reshape(batch + field.shape[1:]) for field in fields))
 
 
-def _primal_values(problem: CMDP, totals: AnyArray) -> tuple[Any, Any, Any]:
+def _primal_values(problem: Problem, totals: AnyArray) -> tuple[Any, Any, Any]:
     def fields(solution: Solution) -> tuple[Any, Any, Any]:
         return solution.objective, solution.multiplier, solution.status
 

@@ -100,7 +100,7 @@ def load_program(key: str | None, *inputs: PyTree) -> Compiled | None:
     return None
 
 
-def storable(function: Callable[..., Any]) -> Callable[..., Any]:
+def uniquely_named(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function under a name that JAX's own cache cannot have seen.
 
     An executable that came from that cache is stored without its machine code.
@@ -168,7 +168,7 @@ def stored_jit(function: Callable[..., Any], *fixed: Hashable) -> Callable[..., 
         if stored := load_program(key, *inputs):
             return stored
         with tracing_once():
-            lowered = jax.jit(storable(bound)).lower(*inputs)
+            lowered = jax.jit(uniquely_named(bound)).lower(*inputs)
         return compile_program(key, lowered)
 
     def call(*arguments: PyTree) -> PyTree:

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 from rescrl_jax.cli.outcome import is_usable
 from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import MixedSolution, Solution, Status, tables_of
-from rescrl_jax.model.interface import meaning_of, notes_of
+from rescrl_jax.model.interface import notes_of
 from rescrl_jax.model.labels import Names, Slots, action_labels, as_texts
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.on_host import host_model
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.wording import ONLY_COUNTED, rates_of, total_words
 from rescrl_jax.sweeps.variables import choose_variables
 
@@ -26,7 +27,7 @@ JSON_FORMAT_VERSION = 2
 class SolvedRuns:
     """The solutions that one command found for one problem."""
 
-    problem: CMDP
+    problem: Problem
     runs: list[Solution]  # of NumPy arrays
     axis: str | None  # along which they differ
     axis_values: list[float]  # of the runs on that axis
@@ -145,7 +146,7 @@ def policy_table(found: SolvedRuns, terminal: list[str]) -> pd.DataFrame:
         if is_usable(run)
     ]
     has_mixture = any(run.status == Status.NEEDS_MIXTURE for run, _ in runs)
-    model = meaning_of(found.problem).on_host()
+    model = host_model(found.problem)
     tables = []
     for run, axis_value in runs:
         for draw, (weight, policy) in enumerate(tables_of(run), 1):

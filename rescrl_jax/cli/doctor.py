@@ -29,7 +29,7 @@ from rescrl_jax.model.costs import QuadraticCost
 from rescrl_jax.model.interface import footprint_of, gpu_threshold, transitions_of
 from rescrl_jax.model.memory import memory_limit
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.results import versions
 
 _ALLOWED_ERROR = {"float32": 1e-4, "float64": 1e-10}
@@ -104,7 +104,7 @@ def _show_machine(device: jax.Device) -> None:
         say("JAX has found no GPU. For an NVIDIA card, install the extra: pip install '.[cuda]'")
 
 
-def _examine(problem: CMDP, dtype: str, runs: int, device: jax.Device) -> list[str]:
+def _examine(problem: Problem, dtype: str, runs: int, device: jax.Device) -> list[str]:
     """The table's cells for one problem: its kernel's error and speed against the reference."""
     random = np.random.default_rng(0)
     shape = runs, problem.num_states

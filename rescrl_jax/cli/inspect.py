@@ -10,12 +10,13 @@ from rescrl_jax.cli import options
 from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.building import Asked, Reading, build_problem
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import read_model
+from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.constraints import at_least
 from rescrl_jax.model.interface import constraints_of, footprint_of, matrices_of, notes_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.wording import goal_words, limit_text, rates_of, total_words, with_rate
 
 
@@ -68,7 +69,7 @@ def inspect(
         if signals and not (minimize or file.goal):
             maximize = maximize or next(iter(signals))
         given = limits.joined(file.constraints) or signals
-        problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
+        problem = build_problem(CMDP, file, asked, given, start, minimize, maximize, action_first)
     ranges = attainable_range(problem)
     _show_size(problem)
     say()
@@ -78,7 +79,7 @@ def inspect(
         _show_conflicts(problem)
 
 
-def _show_size(problem: CMDP) -> None:
+def _show_size(problem: Problem) -> None:
     mask = problem.action_mask
     pairs = problem.num_states * problem.num_actions
     available = pairs if mask is None else mask.reshape(-1, pairs).any(axis=0).sum()
@@ -91,7 +92,7 @@ def _show_size(problem: CMDP) -> None:
     say(f"Structure: {footprint_of(problem).kind}.{discount_text}")
 
 
-def _show_ranges(problem: CMDP, ranges: Range) -> None:
+def _show_ranges(problem: Problem, ranges: Range) -> None:
     rates = [column for ends in rates_of(problem, np.array(ranges)) for column in ends]
     header = [
         "attainable",
@@ -105,7 +106,7 @@ def _show_ranges(problem: CMDP, ranges: Range) -> None:
     )
 
 
-def _show_conflicts(problem: CMDP) -> None:
+def _show_conflicts(problem: Problem) -> None:
     found = conflicts(problem)
     if found.status == Status.CONVERGED:
         best = notes_of(problem).sign * found.reward_value

@@ -4,7 +4,7 @@ import numpy as np
 
 from rescrl_jax.core.solution import Solution, Status
 from rescrl_jax.model.interface import constraints_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 NO_POLICY = 3  # the exit code
 
@@ -16,7 +16,7 @@ def is_usable(run: Solution) -> bool:
     return run.status not in (Status.INFEASIBLE, Status.NONFINITE)
 
 
-def what_a_price_would_do(problem: CMDP, how: str) -> str | None:
+def what_a_price_would_do(problem: Problem, how: str) -> str | None:
     """Advice for soft limits that conflict and have no price. `how` says how to give one."""
     soft = np.array(problem.constraint_names)[~constraints_of(problem).hard]
     if not len(soft):

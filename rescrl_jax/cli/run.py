@@ -20,7 +20,7 @@ from rescrl_jax.cli.summary import show_conflicts, show_runs, show_statuses
 from rescrl_jax.cli.terminal import complain, say, show_table
 from rescrl_jax.io.results import run_axes, run_columns, save_results, summary
 from rescrl_jax.io.text import write_table
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
 from rescrl_jax.sweeps.folders import claimed
 from rescrl_jax.sweeps.points import OF_THE_PROBLEM
@@ -166,7 +166,7 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     }
     # The curve bends between the swept values. One small problem is quick to solve there too.
     problem = arguments["problem"]
-    if isinstance(problem, CMDP) and problem.num_states <= _SMOOTH_STATES:
+    if isinstance(problem, Problem) and problem.num_states <= _SMOOTH_STATES:
         ends = over[x].min(), over[x].max()
         spacing = np.geomspace if x == "alpha" and ends[0] > 0 else np.linspace
         over[x] = np.union1d(over[x], spacing(*ends, _SMOOTH_POINTS))

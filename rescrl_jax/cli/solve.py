@@ -19,13 +19,14 @@ from rescrl_jax.cli.outputs import require_other_files, require_picture_format
 from rescrl_jax.cli.terminal import complain, say, show
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.building import Asked, Reading, build_problem, label_texts
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.io.limits import Limits, parse_limits, parse_numbers
-from rescrl_jax.io.problems import read_model
+from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, LinearCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of, notes_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.report import Report, one_run
 from rescrl_jax.reports.tables import number
 from rescrl_jax.reports.wording import goal_words
@@ -131,7 +132,7 @@ def solve(
         file = read_model(model, reading)
         asked = Asked(discount, finite_horizon, long_run, must_reach=must_reach)
         given = limits.joined(file.constraints)
-        problem = build_problem(file, asked, given, start, minimize, maximize, action_first)
+        problem = build_problem(CMDP, file, asked, given, start, minimize, maximize, action_first)
     del file, given  # a large sheet would otherwise stay in memory while the solver runs
     if horizon and problem.criterion != "discounted":
         raise ValueError(_NOT_THE_CRITERION)
@@ -187,7 +188,7 @@ def _check_horizon(horizon: int, discount: float | None, model: Path) -> None:
         raise ValueError(_NOT_THE_CRITERION)
 
 
-def _price(problem: CMDP, alphas: list[float], kind: CostKind | None) -> tuple[Cost | None, str]:
+def _price(problem: Problem, alphas: list[float], kind: CostKind | None) -> tuple[Cost | None, str]:
     """The cost, if any limit may be loosened, and a sentence that describes it."""
     if alphas and constraints_of(problem).hard.all():
         warnings.warn("--alpha has no effect: no limit may be loosened", stacklevel=1)
@@ -246,7 +247,7 @@ def _unused_name(out: Path | None) -> Path:
     return next(path for path in names if not path.exists() and path != out)
 
 
-def _draw(results: "xarray.Dataset", problem: CMDP, axis: str, path: Path) -> None:
+def _draw(results: "xarray.Dataset", problem: Problem, axis: str, path: Path) -> None:
     from rescrl_jax.plots import plot_tradeoff, style
 
     # A swept threshold's constraint comes first, and a picture has room for four.

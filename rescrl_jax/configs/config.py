@@ -19,19 +19,19 @@ import numpy as np
 from rescrl_jax import problems
 from rescrl_jax.algorithms import registry
 from rescrl_jax.configs import schema
+from rescrl_jax.configs.text import is_table, read_settings
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.schedule import SHAPES, Schedule
 from rescrl_jax.files import require_known_format
 from rescrl_jax.io.building import Asked, ModelFile, Reading, build_problem
-from rescrl_jax.io.config_text import is_table, read_settings
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.io.function_model import explore
 from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.problems import read_model
+from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.model.problem import CMDP
 
 _PROBLEMS = {name: getattr(problems, name) for name in problems.__all__}
 _COSTS = {
@@ -244,7 +244,7 @@ def _built(
         raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
     constraints = limits.joined(model.constraints)
     return build_problem(
-        model, _asked(given), constraints, start, given.minimize, given.maximize, action_first
+        CMDP, model, _asked(given), constraints, start, given.minimize, given.maximize, action_first
     )
 
 

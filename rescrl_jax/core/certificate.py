@@ -12,7 +12,7 @@ from rescrl_jax.core.verdict import Evidence, judge, solution_of
 from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import epsilon
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # The upper bound is tight to this share of the objective's size, or a small part of the tolerance.
@@ -21,7 +21,7 @@ _TIGHTNESS = 3e-11
 
 @jax.jit
 def certify(
-    problem: CMDP,
+    problem: Problem,
     cost: ScaledCost,
     point: tuple[Array, Array, Array],
     tolerance: Scalar,
@@ -38,7 +38,7 @@ def certify(
 
 
 def _measure(
-    problem: CMDP,
+    problem: Problem,
     cost: ScaledCost,
     point: tuple[Array, Array, Array],
     tolerance: Scalar,

@@ -7,13 +7,14 @@ import numpy as np
 
 from rescrl_jax.core.solution import Point, Solution
 from rescrl_jax.core.verdict import Evidence, judge, solution_of
-from rescrl_jax.host.criteria.discounted import Discounted
+from rescrl_jax.host.criteria.discounted import DiscountedModel
 from rescrl_jax.host.program import Policy, Program
 from rescrl_jax.markov.records import Totals
 from rescrl_jax.markov.systems import EPSILON, Inverse
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.interface import constraints_of, meaning_of, shares_model
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.interface import constraints_of, shares_model
+from rescrl_jax.model.on_host import host_model
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _TIGHTNESS = 1e-10  # of the upper bound, as a share of the objective's size
@@ -24,11 +25,11 @@ class Certifier:
     """Certifies points of discounted problems. Those that follow one another may share a model."""
 
     def __init__(self) -> None:
-        self._problem: CMDP | None = None
+        self._problem: Problem | None = None
 
-    def __call__(self, problem: CMDP, cost: Cost, point: Point, tolerance: float) -> Solution:
+    def __call__(self, problem: Problem, cost: Cost, point: Point, tolerance: float) -> Solution:
         if self._problem is None or not shares_model(problem, self._problem):
-            self._model = typing.cast(Discounted, meaning_of(problem).on_host())
+            self._model = typing.cast(DiscountedModel, host_model(problem))
             self._problem = problem
             if problem.num_states <= _INVERTED_STATES:
                 self._model.system_of = Inverse

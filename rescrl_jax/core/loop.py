@@ -46,7 +46,7 @@ from rescrl_jax.model.interface import (
     within_precision,
 )
 from rescrl_jax.model.policies import policy_of, with_reward
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -55,7 +55,7 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 class Setup:
     """What stays the same through a run."""
 
-    problem: CMDP  # by rows
+    problem: Problem  # by rows
     cost: ScaledCost
     algorithm: Any
     code: Hashable = field(metadata=STATIC)  # so that an edited algorithm is traced again
@@ -65,7 +65,7 @@ class Setup:
     @classmethod
     def of(
         cls,
-        problem: CMDP,
+        problem: Problem,
         cost: Cost,
         algorithm: Algorithm,
         code: Hashable = None,
@@ -289,7 +289,7 @@ def _loss(setup: Setup, state: PyTree) -> Array:
     return jnp.maximum(setup.optimum - evaluation.reward_value + relaxation_cost, 0)
 
 
-def check_state(problem: CMDP, algorithm: Algorithm, state: PyTree) -> None:
+def check_state(problem: Problem, algorithm: Algorithm, state: PyTree) -> None:
     by_constraint = (len(constraints_of(problem)),)
     shapes = {
         "policy": (problem.num_states, problem.num_actions),

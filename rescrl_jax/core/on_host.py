@@ -22,7 +22,7 @@ from rescrl_jax.core.solution import (
 from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import is_compiled, policy_shape
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # Called as `solver(problem, cost, algorithm, dtype, watch)`.
@@ -31,7 +31,7 @@ SolveOnHost = Callable[..., Solution]
 
 def run_on_host(
     solver: SolveOnHost,
-    inputs: tuple[CMDP, Cost, Algorithm],
+    inputs: tuple[Problem, Cost, Algorithm],
     recording: Recording,
     dtype: np.dtype,
     watch: Callable[[float], None],
@@ -52,7 +52,7 @@ def run_on_host(
         return with_mixture(jax.tree.map(convert, solution), found)
 
 
-def solution_shapes(problem: CMDP, recording: Recording) -> Solution:
+def solution_shapes(problem: Problem, recording: Recording) -> Solution:
     """Of what `run_on_host` gives, in JAX's current precision."""
     count = len(problem.constraint_names)
     shape = policy_shape(problem)

@@ -13,7 +13,7 @@ from jax import Array
 from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.model import checks
 from rescrl_jax.model.criteria.choice import ASKED_BY
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 if TYPE_CHECKING:
     from rescrl_jax.core.solution import Point
@@ -47,10 +47,10 @@ class Algorithm(Protocol):
     def steps(self) -> int:
         """How many times `step` is applied."""
 
-    def init(self, problem: CMDP, cost: "ScaledCost", key: Array | None) -> PyTree:
+    def init(self, problem: Problem, cost: "ScaledCost", key: Array | None) -> PyTree:
         """The first state. `key` is None unless the run has a seed."""
 
-    def step(self, problem: CMDP, cost: "ScaledCost", state: PyTree) -> PyTree:
+    def step(self, problem: Problem, cost: "ScaledCost", state: PyTree) -> PyTree:
         """The next state."""
 
 
@@ -98,10 +98,10 @@ class Hooks:
     values_guess: Callable[[Any], Array | None] = lambda state: None
     work: Callable[[Any], Array] | None = None
     workspace: Callable[[Any, int], int] = lambda algorithm, constraints: 0
-    tables: Callable[[Any, CMDP], int] = lambda algorithm, problem: 0
+    tables: Callable[[Any, Problem], int] = lambda algorithm, problem: 0
     stable_up_to: float | None = None
     needs: tuple[tuple[str, str], ...] = ()
-    host: Callable[[Any, CMDP, int | None], Any] = lambda algorithm, problem, runs: None
+    host: Callable[[Any, Problem, int | None], Any] = lambda algorithm, problem, runs: None
     criteria: tuple[str, ...] = ("discounted", "horizon")
     metrics: Mapping[str, Callable[[Any], Any]] = dataclasses.field(
         default_factory=dict, hash=False
@@ -122,7 +122,7 @@ def hooks_of(algorithm: object) -> Hooks:
     )
 
 
-def numbers_held(algorithm: Algorithm, problem: CMDP) -> int:
+def numbers_held(algorithm: Algorithm, problem: Problem) -> int:
     """How many numbers one run holds in memory, besides a policy's evaluation."""
     hooks = hooks_of(algorithm)
     count = len(problem.constraint_names)
@@ -151,7 +151,7 @@ def tolerance_of(algorithm: Algorithm) -> Scalar:
 
 def first_state(
     algorithm: Algorithm,
-    problem: CMDP,
+    problem: Problem,
     cost: "ScaledCost",
     key: Array | None,
     point: "Point | None",
@@ -172,12 +172,12 @@ def first_state(
         ) from None
 
 
-def require_served(algorithm: Algorithm, problem: CMDP) -> None:
+def require_served(algorithm: Algorithm, problem: Problem) -> None:
     if problem.criterion not in hooks_of(algorithm).criteria:
         raise unserved(name_of(algorithm), problem)
 
 
-def unserved(name: str, problem: CMDP) -> ValueError:
+def unserved(name: str, problem: Problem) -> ValueError:
     return ValueError(
         f"{name} cannot solve a problem with {ASKED_BY[problem.criterion]}. Use Exact(), which "
         "solves every criterion, or state the problem with another."

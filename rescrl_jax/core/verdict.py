@@ -17,7 +17,7 @@ from rescrl_jax.core.solution import Solution, Status
 from rescrl_jax.markov.records import RESOLUTION, Totals
 from rescrl_jax.model import checks
 from rescrl_jax.model.interface import constraints_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # Rounding grows with the length of an episode. It is excused up to this share of a size.
@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
 
 
 def solution_of(
-    problem: CMDP, point: tuple[Any, Any, Any], totals: AnyArray, verdict: Verdict
+    problem: Problem, point: tuple[Any, Any, Any], totals: AnyArray, verdict: Verdict
 ) -> Solution:
     """A judged point, with the fields that describe a run as they are before any step."""
     policy, relaxation, multiplier = point

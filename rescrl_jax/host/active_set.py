@@ -43,7 +43,7 @@ class _Move(NamedTuple):
     length: float  # if nothing blocks
 
 
-class _Outcome(enum.Enum):
+class _StepResult(enum.Enum):
     COMPLETED = enum.auto()
     BLOCKED = enum.auto()
     FAILED = enum.auto()  # the move is unbounded, or rounding has ruined it
@@ -110,14 +110,14 @@ class ActiveSet:
             if move is None:
                 return True
             outcome = self._take(move)
-            if outcome is _Outcome.FAILED or (outcome is _Outcome.BLOCKED and self._drifted):
+            if outcome is _StepResult.FAILED or (outcome is _StepResult.BLOCKED and self._drifted):
                 restarts += 1
                 if restarts > _MOST_RESTARTS:
                     return False
                 self._restart()
                 at_best = True
             else:
-                at_best = outcome is _Outcome.COMPLETED
+                at_best = outcome is _StepResult.COMPLETED
         return False
 
     def _measure(self) -> None:
@@ -250,14 +250,14 @@ class ActiveSet:
         step[terms[must_not_move & do_not_cancel].any(axis=0)] = 0
         return step * units, units, multiplier * scale / rows
 
-    def _take(self, move: _Move) -> _Outcome:
+    def _take(self, move: _Move) -> _StepResult:
         """Go along the move as far as the ratio test allows."""
         tableau = self.tableau
         variables, direction = move.variables, move.direction
         rows = tableau.rows
         table = tableau.table[:, variables]
         if abs(table[:rows]).max(initial=0) > 1 / EPSILON:  # tiny pivots have left no digits
-            return _Outcome.FAILED
+            return _StepResult.FAILED
         change = table @ direction
         surplus = change[rows + 1 :] + self.terms.inverse_curvature @ move.multiplier_direction
 
@@ -280,7 +280,7 @@ class ActiveSet:
         ratios = np.maximum(room[falling], 0) / fall[falling]
         length = min(move.length, ratios.min(initial=np.inf))
         if not np.isfinite(length + fall.sum() + move.multiplier_direction.sum()):
-            return _Outcome.FAILED
+            return _StepResult.FAILED
 
         step = np.where((start == 0) & (pace <= pace_noise), 0, direction)
         tableau.point[variables] = np.maximum(_moved(start, length * step), 0)
@@ -289,13 +289,13 @@ class ActiveSet:
             self.multiplier[self.states == _LOOSE] = 0
             self.multiplier[self.states == _CAPPED] = self.terms.caps[self.states == _CAPPED]
             tableau.after_move(self.free)
-            return _Outcome.COMPLETED
+            return _StepResult.COMPLETED
         # Of several that block at once, the fastest leaves the best-conditioned system.
         tied = falling[ratios <= length * (1 + _NOISE)]
         fastest = tied[(fall[tied] / (noise[tied] + 1e-300)).argmax()]
         self._block(int(fastest), move, table)
         tableau.after_move(self.free)
-        return _Outcome.BLOCKED
+        return _StepResult.BLOCKED
 
     def _block(self, blocker: int, move: _Move, table: np.ndarray) -> None:
         """`blocker` counts the moving variables, then the basic ones, then the constraints."""

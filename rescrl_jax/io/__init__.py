@@ -1,1 +1,1 @@
-"""Files: models, configs, results and tables."""
+"""Files: models, results and tables."""

@@ -17,7 +17,7 @@ from rescrl_jax.model.interface import notes_of, with_default_start, with_notes
 from rescrl_jax.model.labels import are_values, numbers_of, several
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Listed
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import P, Problem
 from rescrl_jax.model.steps import ByStep
 
 
@@ -90,6 +90,7 @@ class Asked(NamedTuple):
 
 
 def build_problem(
+    kind: type[P],
     model: ModelFile,
     asked: Asked,
     constraints: Mapping[str, Constraint] | Sequence[str] | None,
@@ -97,7 +98,8 @@ def build_problem(
     minimize: str | None,
     maximize: str | None,
     action_first: bool = False,
-) -> CMDP:
+) -> P:
+    """`kind` is `rc.CMDP`, whose constructors call this."""
     if model.goal and (
         any(option not in (None, False) for option in asked) or start or minimize or maximize
     ):
@@ -125,7 +127,7 @@ def build_problem(
         if model.saved and asked.final_reward is None and notes.goal in model.saved.finals:
             arguments["final_reward"] = notes.sign * model.saved.finals[notes.goal]
     resolved = {name: _resolved(model, limit) for name, limit in limits.items()}
-    problem = CMDP.from_arrays(
+    problem = kind.from_arrays(
         reward=reward,
         constraints={**model.constraints, **resolved},
         action_first=action_first,
@@ -180,7 +182,7 @@ def _resolved(model: ModelFile, limit: Constraint) -> Constraint:
     return dataclasses.replace(limit, signal=model.signal(column), final=final)
 
 
-def _with_start(problem: CMDP, model: ModelFile, start: object) -> CMDP:
+def _with_start(problem: P, model: ModelFile, start: object) -> P:
     """With the user's start, or else the file's, or else the default one."""
     if (starts := _state_mask(problem, start, "start state")) is not None:
         if model.absent and (absent := set(label_texts(start)) & set(model.absent)):
@@ -218,12 +220,12 @@ def label_texts(given: Any) -> list[str]:
     return [clean_label(label) for label in ([given] if is_single else given)]
 
 
-def _state_indices(problem: CMDP, given: object, what: str) -> list[int]:
+def _state_indices(problem: Problem, given: object, what: str) -> list[int]:
     names = problem.state_names or range(problem.num_states)
     return numbers_of(names, several(given) if are_values(names) else label_texts(given), what)
 
 
-def _state_mask(problem: CMDP, given: object, what: str) -> np.ndarray | None:
+def _state_mask(problem: Problem, given: object, what: str) -> np.ndarray | None:
     """By state, from labels or from a test of one. None if none is given."""
     if callable(given):
         return _by_state(problem, lambda state: bool(given(state))) > 0
@@ -231,7 +233,9 @@ def _state_mask(problem: CMDP, given: object, what: str) -> np.ndarray | None:
     return np.isin(np.arange(problem.num_states), chosen) if chosen else None
 
 
-def _by_state(problem: CMDP, given: Callable[[Label], float] | Mapping[Label, float]) -> np.ndarray:
+def _by_state(
+    problem: Problem, given: Callable[[Label], float] | Mapping[Label, float]
+) -> np.ndarray:
     """From a function of the label, or a dict in which a state that is left out has 0."""
     if callable(given):
         labels = problem.state_names or range(problem.num_states)

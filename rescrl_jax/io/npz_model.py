@@ -30,7 +30,7 @@ from rescrl_jax.model.labels import Slots, are_values, as_texts
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Listed, Outcomes
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.steps import ByStep
 
 # Version 2 adds the criteria other than the discounted one, version 3 signals by transition and
@@ -45,7 +45,7 @@ _KINDS = {"at_least": 1, "at_most": -1}
 _DEFAULTS: dict[str, Any] = {"hard": False, "scale": 1.0, "per_step": False}
 
 
-def write_npz_problem(problem: CMDP, path: Path) -> None:
+def write_npz_problem(problem: Problem, path: Path) -> None:
     matrices, matrix_of_step = matrices_of(problem)
     matrix = scipy.sparse.vstack(matrices, "csr") if len(matrices) > 1 else matrices[0]
     parts = matrix.data, matrix.indices, matrix.indptr, matrix.shape
@@ -81,7 +81,7 @@ def write_npz_problem(problem: CMDP, path: Path) -> None:
         np.savez_compressed(scratch, **arrays)
 
 
-def _limit_entries(problem: CMDP) -> list[dict[str, Any]]:
+def _limit_entries(problem: Problem) -> list[dict[str, Any]]:
     limits = constraints_of(problem)
     return [
         {

@@ -220,3 +220,8 @@ def best_by(groups: np.ndarray, scores: np.ndarray) -> np.ndarray:
     best = np.zeros(groups.max() + 1, int)
     best[groups[is_best]] = np.flatnonzero(is_best)
     return best
+
+
+def chain_of(pairs: Pairs, chances: np.ndarray, systems: Systems | None = None) -> Recurrence:
+    steps = Pairs(pairs.graph(chances), np.arange(pairs.states))
+    return Recurrence(steps, systems or Systems(steps.graph))

@@ -10,13 +10,13 @@ from jax import Array
 from rescrl_jax.linalg.dense import Dense
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.model.interface import criterion_of, policy_shape
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.sampling import earned_on, from_the_start
 
 MOST_COUNTS = 2**24
 
 
-def table_size(problem: CMDP) -> int:
+def table_size(problem: Problem) -> int:
     """A learner does not know which moves are possible, so it counts them all."""
     size = math.prod(policy_shape(problem)) * problem.num_states
     if size > MOST_COUNTS:
@@ -36,14 +36,16 @@ class Counts(NamedTuple):
     starts: Array  # (row,)
 
     @classmethod
-    def empty(cls, problem: CMDP) -> "Counts":
+    def empty(cls, problem: Problem) -> "Counts":
         rows, actions = shape = policy_shape(problem)
         moves = jnp.zeros((rows, actions, rows // (problem.horizon or 1)), jnp.int32)
         visits = jnp.zeros(shape, jnp.int32)
         starts = jnp.zeros(rows, jnp.int32)
         return cls(moves, visits, jnp.zeros(problem._signals.shape), starts)
 
-    def after(self, problem: CMDP, policy: Array, key: Array, count: int, horizon: int) -> "Counts":
+    def after(
+        self, problem: Problem, policy: Array, key: Array, count: int, horizon: int
+    ) -> "Counts":
         """With `count` more rollouts of the policy."""
         model = criterion_of(problem)
         path = from_the_start(model, policy, key, count, model.trajectory_length(horizon))
@@ -57,7 +59,7 @@ class Counts(NamedTuple):
             self.starts.at[path.states[0]].add(1),
         )
 
-    def model_of(self, problem: CMDP, bonus: Array) -> CMDP:
+    def model_of(self, problem: Problem, bonus: Array) -> Problem:
         """The problem with these counts in place of its own moves, signals and start."""
         states = self.moves.shape[-1]
         visits = self.visits.astype(float)[..., None]

@@ -10,20 +10,21 @@ import numpy as np
 from rescrl_jax.markov.records import Endless
 from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.checks import is_traced
+from rescrl_jax.model.on_host import host_model
 from rescrl_jax.model.precision import in_float64
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 
 class EndlessError(ValueError):
     """With a discount of 1, a total is infinite."""
 
 
-def _state(problem: CMDP, number: int) -> str:
+def _state(problem: Problem, number: int) -> str:
     return Space(problem.num_states, problem.num_actions, None, problem.state_names).state(number)
 
 
 @contextlib.contextmanager
-def explaining_endless(problem: CMDP) -> Iterator[None]:
+def explaining_endless(problem: Problem) -> Iterator[None]:
     """Turn the host's `Endless` into an error in the user's words."""
     try:
         yield
@@ -44,10 +45,10 @@ def explaining_endless(problem: CMDP) -> Iterator[None]:
         ) from None
 
 
-def require_an_end(problem: CMDP) -> None:
+def require_an_end(problem: Problem) -> None:
     """Refuse now a model that no cost and no threshold could solve, unless it is traced."""
     zeros: Any = np.zeros(len(problem._rules))
     bare = dataclasses.replace(problem, thresholds=zeros, _scales=zeros)
     if problem.criterion == "episodic" and not is_traced(bare):
         with explaining_endless(problem):
-            in_float64(bare)._criterion.on_host()
+            host_model(in_float64(bare))

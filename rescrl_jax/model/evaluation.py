@@ -22,7 +22,7 @@ from rescrl_jax.model.interface import (
 )
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import computed_in_float64, on_device
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 
 @pytree
@@ -49,7 +49,9 @@ class Evaluation:
 
 
 @computed_in_float64
-def evaluate_policy(problem: CMDP, policy: TableLike, *, horizon: int | None = None) -> Evaluation:
+def evaluate_policy(
+    problem: Problem, policy: TableLike, *, horizon: int | None = None
+) -> Evaluation:
     """The values of a (state, action) table of probabilities, under the problem's criterion.
 
     A problem with a finite horizon also takes a table for each step.
@@ -70,7 +72,7 @@ def evaluate_policy(problem: CMDP, policy: TableLike, *, horizon: int | None = N
 
 
 @computed_in_float64
-def occupancy_measure(problem: CMDP, policy: TableLike) -> Array:
+def occupancy_measure(problem: Problem, policy: TableLike) -> Array:
     """The visits to each (state, action), counted as the criterion counts steps.
 
     Times r they sum to Vr(ρ), less any final reward. In the long run they are shares of the time.
@@ -78,13 +80,13 @@ def occupancy_measure(problem: CMDP, policy: TableLike) -> Array:
     return visits_of(*checked_policy(problem, policy))
 
 
-def visits_of(problem: CMDP, policy: Array) -> Array:
+def visits_of(problem: Problem, policy: Array) -> Array:
     if problem._sampler:
         return problem._sampler.occupancy(criterion_of(problem), policy)
     return _occupancy(problem, policy)
 
 
-def evaluate_rows(problem: CMDP, policy: Array, guess: Array | None = None) -> Evaluation:
+def evaluate_rows(problem: Problem, policy: Array, guess: Array | None = None) -> Evaluation:
     """As an algorithm's step needs it: by the fastest kernel, or from the problem's sampler."""
     if sampler := problem._sampler:
         criterion = criterion_of(problem)
@@ -98,7 +100,7 @@ def evaluate_rows(problem: CMDP, policy: Array, guess: Array | None = None) -> E
 
 
 def _labelled(
-    problem: CMDP, totals: Array, values: Array, by_action: Array, bounds: Array | None = None
+    problem: Problem, totals: Array, values: Array, by_action: Array, bounds: Array | None = None
 ) -> Evaluation:
     slack = totals[1:] - (problem._bounds if bounds is None else bounds)
     return Evaluation(totals[0], problem._signs * totals[1:], slack, values, by_action)
@@ -115,12 +117,12 @@ def _with_derivatives_of(slow: Callable[..., Any]) -> Callable[[Callable[..., An
     return decorate
 
 
-def _evaluate_plainly(problem: CMDP, policy: Array, guess: Array | None) -> Evaluation:
+def _evaluate_plainly(problem: Problem, policy: Array, guess: Array | None) -> Evaluation:
     return _evaluate(problem, policy, None)
 
 
 @_with_derivatives_of(_evaluate_plainly)
-def _evaluate_quickly(problem: CMDP, policy: Array, guess: Array | None) -> Evaluation:
+def _evaluate_quickly(problem: Problem, policy: Array, guess: Array | None) -> Evaluation:
     problem = within_precision(problem)
     criterion = criterion_of(problem)
     values = criterion.state_values(policy, guess)
@@ -128,7 +130,7 @@ def _evaluate_quickly(problem: CMDP, policy: Array, guess: Array | None) -> Eval
     return _labelled(problem, criterion.start_values(values), values, by_action)
 
 
-def _mix(problem: CMDP, values: Array, multiplier: Array) -> Array:
+def _mix(problem: Problem, values: Array, multiplier: Array) -> Array:
     problem = within_precision(problem)
     weights = with_reward(multiplier)
     transitions = problem._criterion.transitions
@@ -139,7 +141,7 @@ def _mix(problem: CMDP, values: Array, multiplier: Array) -> Array:
 
 
 @_with_derivatives_of(_mix)
-def _mix_quickly(problem: CMDP, values: Array, multiplier: Array) -> Array:
+def _mix_quickly(problem: Problem, values: Array, multiplier: Array) -> Array:
     return criterion_of(within_precision(problem)).action_values(values, with_reward(multiplier))
 
 
@@ -151,7 +153,7 @@ def refuse_missing_table(policy: object) -> None:
         )
 
 
-def checked_table(problem: CMDP, policy: TableLike) -> Any:
+def checked_table(problem: Problem, policy: TableLike) -> Any:
     policy = checks.dense_if(policy, policy_shape(problem)[-2:])
     refuse_missing_table(policy)
     shape = policy_shape(problem)
@@ -165,13 +167,13 @@ def checked_table(problem: CMDP, policy: TableLike) -> Any:
     return policy
 
 
-def checked_policy(problem: CMDP, policy: TableLike) -> tuple[CMDP, Array]:
+def checked_policy(problem: Problem, policy: TableLike) -> tuple[Problem, Array]:
     policy = checked_table(problem, policy)
     return on_device((problem._unlabelled(), policy))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
+def _evaluate(problem: Problem, policy: Array, horizon: int | None) -> Evaluation:
     shape = policy.shape
     problem = by_rows(within_precision(problem))
     criterion = criterion_of(problem)
@@ -201,7 +203,7 @@ def _evaluate(problem: CMDP, policy: Array, horizon: int | None) -> Evaluation:
 
 
 @jax.jit
-def _occupancy(problem: CMDP, policy: Array) -> Array:
+def _occupancy(problem: Problem, policy: Array) -> Array:
     criterion = criterion_of(by_rows(within_precision(problem)))
     visits = criterion.differentiable_occupancy(policy.reshape(-1, policy.shape[-1]))
     return visits.reshape(policy.shape)

@@ -23,22 +23,22 @@ from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Outcomes
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import P, Problem
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
 
 
-def meaning_of(problem: CMDP) -> Criterion:
+def meaning_of(problem: Problem) -> Criterion:
     """How the problem's steps add up."""
     return problem._criterion
 
 
-def is_compiled(problem: CMDP) -> bool:
+def is_compiled(problem: Problem) -> bool:
     """Whether JAX can work on its criterion with no help from the host."""
     return problem.criterion in ("discounted", "horizon")
 
 
-def by_rows(problem: CMDP) -> CMDP:
+def by_rows(problem: Problem) -> Problem:
     """The problem as algorithms see it: with a horizon, each (step, state) is a state."""
     criterion = problem._criterion
     if not isinstance(criterion, FiniteHorizon):
@@ -53,46 +53,46 @@ def by_rows(problem: CMDP) -> CMDP:
     return dataclasses.replace(rows, _timed=None, _notes=notes, _outcomes=outcomes)
 
 
-def criterion_of(problem: CMDP) -> Compiled:
+def criterion_of(problem: Problem) -> Compiled:
     """Evaluation, occupancies and best responses in JAX, for a problem `by_rows`."""
     return cast(Compiled, problem._criterion)
 
 
-def policy_shape(problem: CMDP) -> tuple[int, ...]:
+def policy_shape(problem: Problem) -> tuple[int, ...]:
     steps = (problem._transitions.steps,) if problem._timed else ()
     return *steps, problem.num_states, problem.num_actions
 
 
-def goals_of(problem: CMDP) -> Any:
+def goals_of(problem: Problem) -> Any:
     """(state,) where an episode must end, or None."""
     return problem._goals
 
 
-def notes_of(problem: CMDP) -> Notes:
+def notes_of(problem: Problem) -> Notes:
     return problem._notes
 
 
-def with_notes(problem: CMDP, **changes: object) -> CMDP:
+def with_notes(problem: P, **changes: object) -> P:
     return problem._noting(**changes)
 
 
-def with_default_start(problem: CMDP, candidates: np.ndarray) -> CMDP:
-    """The problem with a start among these states, as `starts.default_start` chooses it."""
+def with_default_start(problem: P, candidates: np.ndarray) -> P:
+    """The problem with a start among these states, as `from_arrays` would choose it."""
     return problem._noting(may_start=candidates)._started()
 
 
-def final_values(problem: CMDP) -> Any:
+def final_values(problem: Problem) -> Any:
     """(state, 1 + constraint) in the user's signs, or None without a horizon."""
     # Adding 0 turns −0 into 0.
     return problem._timed and problem._timed.final * np.append(1, problem._signs)[None] + 0.0
 
 
-def signal_of(problem: CMDP, index: int) -> Any:
+def signal_of(problem: Problem, index: int) -> Any:
     """The reward (0) or a constraint's signal in the user's sign, by step only if it changes."""
     return (problem._rules[index - 1].sign if index else 1) * problem._column(index)
 
 
-def outcomes_of(problem: CMDP) -> dict[int, Outcomes]:
+def outcomes_of(problem: Problem) -> dict[int, Outcomes]:
     """Of the signals that are by transition, numbered and signed as in `signal_of`."""
     signs = [1, *(rule.sign for rule in problem._rules)]
     by_signal = enumerate(problem._outcomes or ())
@@ -103,7 +103,7 @@ def outcomes_of(problem: CMDP) -> dict[int, Outcomes]:
 class constraints_of:
     """The problem's constraints as the solvers see them. Each array is by constraint."""
 
-    _problem: CMDP
+    _problem: Problem
 
     def __len__(self) -> int:
         return len(self.rules)
@@ -141,7 +141,7 @@ class constraints_of:
         return self._problem._units
 
 
-def footprint_of(problem: CMDP) -> Footprint:
+def footprint_of(problem: Problem) -> Footprint:
     """What evaluating a policy costs, for those who plan batches."""
     kernel = meaning_of(problem).transitions
     return Footprint(
@@ -149,7 +149,7 @@ def footprint_of(problem: CMDP) -> Footprint:
     )
 
 
-def gpu_threshold(problem: CMDP, cores: int, has_plain_steps: bool = False) -> int:
+def gpu_threshold(problem: Problem, cores: int, has_plain_steps: bool = False) -> int:
     """From how many runs a GPU should beat so many cores. Plain steps can be one kernel."""
     if kernel_setting() == "generated":  # which a CPU could only emulate
         return 1
@@ -159,28 +159,28 @@ def gpu_threshold(problem: CMDP, cores: int, has_plain_steps: bool = False) -> i
     )
 
 
-def transitions_of(problem: CMDP) -> Any:
+def transitions_of(problem: Problem) -> Any:
     """The stored transitions, as a pytree."""
     return problem._transitions
 
 
-def with_transitions(problem: CMDP, transitions: Transitions | Layered) -> CMDP:
+def with_transitions(problem: Problem, transitions: Transitions | Layered) -> Problem:
     return dataclasses.replace(problem, _transitions=transitions)
 
 
-def matrices_of(problem: CMDP) -> tuple[list[Any], Any]:
+def matrices_of(problem: Problem) -> tuple[list[Any], Any]:
     """The distinct (S·A, S) matrices and, with a horizon, which of them each step has."""
     if problem.horizon is None:
         return [problem.transition_matrix()], None
     return problem._transitions.matrices()
 
 
-def structure_of(problem: CMDP) -> Hashable:
+def structure_of(problem: Problem) -> Hashable:
     """Problems with equal structures can be brought into one batch."""
     return problem._signals.shape, problem._rules, problem.criterion, problem.horizon
 
 
-def shares_model(problem: CMDP, other: CMDP) -> bool:
+def shares_model(problem: Problem, other: Problem) -> bool:
     """Whether one was made from the other by changing only its limits."""
     same = problem._transitions is other._transitions and problem._signals is other._signals
     same &= problem._timed is other._timed and problem._goals is other._goals
@@ -188,36 +188,36 @@ def shares_model(problem: CMDP, other: CMDP) -> bool:
     return same and problem.initial is other.initial and bool(problem.discount == other.discount)
 
 
-def is_stack(problem: CMDP) -> bool:
+def is_stack(problem: Problem) -> bool:
     return problem._signals.ndim != 3
 
 
-def unlabelled(problem: CMDP, samples: bool = False) -> CMDP:
+def unlabelled(problem: Problem, samples: bool = False) -> Problem:
     """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
     return problem._unlabelled(samples)
 
 
-def within_precision(problem: CMDP) -> CMDP:
+def within_precision(problem: Problem) -> Problem:
     """The problem with a discount that JAX's current precision can tell from 1."""
     if problem.criterion != "discounted":
         return problem
     return dataclasses.replace(problem, discount=jnp.minimum(problem.discount, largest_discount()))
 
 
-def is_sampled(problem: CMDP) -> bool:
+def is_sampled(problem: Problem) -> bool:
     return problem._sampler is not None
 
 
-def with_mask(problem: CMDP, mask: np.ndarray) -> CMDP:
+def with_mask(problem: Problem, mask: np.ndarray) -> Problem:
     """With fewer actions."""
     return dataclasses.replace(problem, action_mask=mask)
 
 
-def with_sampler(problem: CMDP, sampler: Sampler | None) -> CMDP:
+def with_sampler(problem: Problem, sampler: Sampler | None) -> Problem:
     return dataclasses.replace(problem, _sampler=sampler)
 
 
-def with_scale(problem: CMDP, name: str, scale: ArrayLike) -> CMDP:
+def with_scale(problem: Problem, name: str, scale: ArrayLike) -> Problem:
     """The problem with one constraint's loosening priced in another unit."""
     rules = tuple(
         dataclasses.replace(rule, relative=rule.relative and rule.name != name)
@@ -227,20 +227,20 @@ def with_scale(problem: CMDP, name: str, scale: ArrayLike) -> CMDP:
     return dataclasses.replace(problem, _scales=scales, _rules=rules)
 
 
-def replace_named(problem: CMDP, by_constraint: ArrayLike, name: str, value: ArrayLike) -> Any:
+def replace_named(problem: Problem, by_constraint: ArrayLike, name: str, value: ArrayLike) -> Any:
     """One number for each constraint, or one for all, with the named constraint's replaced."""
     xp = array_module(by_constraint, value)
     is_named = np.array([other == name for other in problem.constraint_names], bool)
     return xp.where(is_named, value, by_constraint)
 
 
-def with_totals(problem: CMDP, totals: Any) -> CMDP:
+def with_totals(problem: Problem, totals: Any) -> Problem:
     """The problem with other thresholds, given as totals. Their scales are dropped."""
     rules = tuple(dataclasses.replace(r, per_step=False, relative=False) for r in problem._rules)
     return dataclasses.replace(problem, thresholds=totals, _rules=rules)
 
 
-def with_only(problem: CMDP, kept: np.ndarray, goal: AnyArray | None = None) -> CMDP:
+def with_only(problem: Problem, kept: np.ndarray, goal: AnyArray | None = None) -> Problem:
     """The problem with the constraints for which `kept` is true.
 
     `goal` weighs the reward and each constraint's signal, where more is better, into a new reward.

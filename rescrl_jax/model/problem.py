@@ -1,11 +1,10 @@
-"""The constrained MDP."""
+"""The constrained MDP, as the solvers see it."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -13,7 +12,6 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from rescrl_jax.aliases import AnyArray, Label, Scalar
-from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.switch import is_tuned
 from rescrl_jax.linalg.reference import Reference
 from rescrl_jax.model import arrays, checks
@@ -29,11 +27,8 @@ from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, tran
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.sampling import Sampler
-from rescrl_jax.model.starts import default_start
+from rescrl_jax.model.starts import Dynamics, uniform_over_live
 from rescrl_jax.model.steps import ByStep, Signal, SignalLike, SignalReader, Timed
-
-if TYPE_CHECKING:
-    import pandas
 
 States = Label | Collection[Label] | AnyArray  # one state, several, or a flag for each
 FinalReward = Callable[[Any], float] | Mapping[Any, float]  # by state
@@ -42,10 +37,9 @@ Signals = Mapping[str, SignalLike] | Sequence[SignalLike] | AnyArray
 Thresholds = Mapping[str, ArrayLike] | ArrayLike
 
 
-@pytree
 @dataclass(frozen=True, eq=False, repr=False)
-class CMDP:
-    """An MDP with constraints, as a pytree. Make one with `from_arrays`.
+class Problem:
+    """An MDP with constraints. Each is an `rc.CMDP`, which adds the readers' constructors.
 
     Its data stays in NumPy float64 until it is traced, so it serves either precision.
     """
@@ -84,7 +78,7 @@ class CMDP:
         final_reward: ArrayLike | None = None,
         long_run: bool = False,
         must_reach: States | None = None,
-    ) -> "CMDP":
+    ) -> Self:
         """Check a model, and choose the kernel that suits its structure.
 
         Args:
@@ -108,7 +102,7 @@ class CMDP:
                 (S,) booleans. Each must be able to stay among them and earn nothing.
         """
         name, discount, steps = choice.choose(discount, horizon, long_run)
-        constraints = _checked(constraints)
+        constraints = checked_constraints(constraints)
         moves = read_moves(
             transitions,
             steps,
@@ -145,123 +139,6 @@ class CMDP:
         )
         return problem._reaching(must_reach)._started()
 
-    @classmethod
-    def from_function(
-        cls,
-        outcomes: Callable[[Any, Any], Iterable[tuple[float, Any, Mapping[str, float]]] | None],
-        start: Label | list[Label] | Mapping[Any, float],
-        actions: Iterable[Any] | Callable[[Any], Iterable[Any]],
-        *,
-        discount: float | None = None,
-        horizon: int | None = None,
-        long_run: bool = False,
-        constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
-        minimize: str | None = None,
-        maximize: str | None = None,
-        rates: Callable[[Any, Any], Mapping[str, float]] | bool | None = None,
-        terminal: States | Callable[[Any], bool] | None = None,
-        final_reward: FinalReward | None = None,
-        must_reach: States | Callable[[Any], bool] | None = None,
-        max_states: int = 1_000_000,
-    ) -> "CMDP":
-        """Explore a model from its start. States and actions are any hashable values.
-
-        The arguments that are not described here are those of `load_problem`.
-
-        Args:
-            outcomes: `(state, action)` gives each (chance, next state, dict of signals). A signal
-                that is left out is 0. With no outcomes, the action is unavailable there.
-            start: a state, a list to start in uniformly, or a dict of chances.
-            actions: a list, or a function from a state to one.
-            rates: for continuous time. An outcome then has a rate in place of a chance, and earns
-                its signals on the jump. `rates(state, action)` gives those that are earned in each
-                unit of time, or it is True if there are none.
-            terminal: the states that nothing follows: one, a list, or a test of a state. True
-                allows any state that has no action with an outcome.
-            final_reward: a function of the state, or a dict by state.
-            must_reach: a state, a list, or a test of a state.
-            max_states: a model with more is refused.
-
-        >>> def sell(stock, price):
-        ...     yield 1 / price, stock - 1, {"reward": price}
-        ...     yield 1 - 1 / price, stock, {"days": 1}
-        >>> CMDP.from_function(sell, 3, [1, 2, 4], discount=1, terminal=0, constraints=["days<=4"])
-        CMDP(states=4, actions=3, discount=1.0, constraints=('days',))
-        """
-        from rescrl_jax.io.building import Asked, build_problem
-        from rescrl_jax.io.function_model import explore
-
-        asked = Asked(discount, horizon, long_run, final_reward, must_reach)
-        model = explore(outcomes, start, actions, rates, terminal, asked, max_states)
-        return build_problem(model, asked, constraints, None, minimize, maximize)
-
-    @classmethod
-    def from_log(
-        cls,
-        log: "str | os.PathLike[str] | pandas.DataFrame",
-        *,
-        discount: float | None = None,
-        horizon: int | None = None,
-        long_run: bool = False,
-        constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
-        start: Label | list[Label] | Mapping[Any, float] = None,
-        terminal: States | None = None,
-        minimize: str | None = None,
-        maximize: str | None = None,
-        decimal: str | None = None,
-        final_reward: FinalReward | str | None = None,
-        must_reach: States | None = None,
-        columns: Mapping[str, str] | None = None,
-        drop_unlogged: bool = False,
-    ) -> "CMDP":
-        """Count a model from a DataFrame or a CSV of logged steps. See `load_problem` for the rest.
-
-        It needs the columns state and action. It reads next_state, episode, step, terminated,
-        truncated and done, and any others are signals. A pair that it lacks is unavailable.
-        The optimum of a counted model tends to break its limits in the world: see `promise`.
-
-        Args:
-            columns: the log's own name for any of those, as in `{"state": "miles"}`.
-            drop_unlogged: leave out the steps into states from which nothing is logged.
-        """
-        from rescrl_jax.io.building import Asked, Reading, build_problem
-        from rescrl_jax.io.problems import read_model
-        from rescrl_jax.io.text import naming
-
-        with naming(log):
-            reading = Reading(terminal, decimal, horizon, is_log=True, long_run=long_run)
-            reading = reading._replace(columns=columns, drop_unlogged=drop_unlogged)
-            model = read_model(log, reading)
-            asked = Asked(discount, horizon, long_run, final_reward, must_reach)
-            return build_problem(model, asked, constraints, start, minimize, maximize)
-
-    @classmethod
-    def from_gymnasium(
-        cls,
-        env: object,
-        discount: float | None = None,
-        constraints: Mapping[str, Constraint] | None = None,
-        *,
-        horizon: int | None = None,
-        final_reward: ArrayLike | None = None,
-        long_run: bool = False,
-    ) -> "CMDP":
-        """Read a Gymnasium environment that has a `P` table, such as FrozenLake or Taxi.
-
-        A terminating transition earns its signals, and nothing is earned after it. A constraint's
-        signal is an array, or a function `(state, action, next_state, reward, terminated)`.
-        States keep their numbers. If an episode can end in a state that is also passed through,
-        as in Taxi, one more state is added, last, for having ended.
-
-        Only `P` is read, so give a time limit as `horizon`. Anything else that it leaves out,
-        such as a wrapper that changes the rewards, is refused.
-        """
-        from rescrl_jax.io.gymnasium import read_environment
-
-        chosen = choice.choose(discount, horizon, long_run)
-        model = read_environment(env, _checked(constraints), chosen, final_reward)
-        return cls.from_arrays(discount=discount, horizon=horizon, long_run=long_run, **model)
-
     def replace(
         self,
         *,
@@ -275,7 +152,7 @@ class CMDP:
         long_run: bool | None = None,
         transitions: TableLike | ByStep | None = None,
         must_reach: States | None = None,
-    ) -> "CMDP":
+    ) -> Self:
         """A copy with other numbers, in the user's signs. They may be traced.
 
         `utilities` and `thresholds` map constraints' names to values, or have one for each.
@@ -308,24 +185,29 @@ class CMDP:
         names = self.state_names, self.action_names
         return arrays.Space(self.num_states, self.num_actions, self.action_mask, *names)
 
-    def _noting(self, **changes: Any) -> "CMDP":
+    def _noting(self, **changes: Any) -> Self:
         return dataclasses.replace(self, _notes=dataclasses.replace(self._notes, **changes))
 
-    def _started(self) -> "CMDP":
+    def _started(self) -> Self:
         """With the default start for its present model and criterion, unless one was given."""
         if (candidates := self._notes.may_start) is None:
             return self
-        initial: Any = default_start(self, candidates)
+        initial: Any = candidates / candidates.sum()
+        if self.criterion in ("episodic", "horizon"):
+            model = Dynamics(
+                self._transitions, self._signals, self._timed, self.action_mask, self.horizon
+            )
+            initial = uniform_over_live(model, candidates)
         return dataclasses.replace(self, initial=initial)
 
-    def _with_start(self, given: ArrayLike) -> "CMDP":
+    def _with_start(self, given: ArrayLike) -> Self:
         initial = arrays.read_initial(given, self._space)
         is_counted = self._notes.chances and not checks.is_traced((initial, self.initial))
         if is_counted and initial[self.initial == 0].any():
             raise self._notes.stale_counter("start")
         return dataclasses.replace(self._noting(may_start=None), initial=initial)
 
-    def _with_thresholds(self, thresholds: Thresholds) -> "CMDP":
+    def _with_thresholds(self, thresholds: Thresholds) -> Self:
         given = checks.by_constraint(thresholds, self.constraint_names, "thresholds")
         checked = {i: _threshold(value, self._rules[i]) for i, value in given.items()}
         for index, value in checked.items():
@@ -334,7 +216,7 @@ class CMDP:
                 checks.require(is_chance, value, f"the threshold of {name!r}", "a chance in [0, 1]")
         return dataclasses.replace(self, thresholds=_with_columns(self.thresholds, checked))
 
-    def _with_moves(self, transitions: TableLike | ByStep) -> "CMDP":
+    def _with_moves(self, transitions: TableLike | ByStep) -> Self:
         moves = replaced_moves(self._transitions, transitions, self._space, self.horizon)
         problem = dataclasses.replace(self, _transitions=moves)
         notes = self._notes
@@ -366,7 +248,7 @@ class CMDP:
 
     def _with_signals(
         self, given: dict[int, SignalLike], final_reward: ArrayLike | None, moved: bool
-    ) -> "CMDP":
+    ) -> Self:
         """If the transitions have `moved`, signals by transition get new expectations."""
         timed = self._timed
         outcomes = self._outcomes or (None,) * (1 + len(self._rules))
@@ -403,7 +285,7 @@ class CMDP:
             _outcomes=outcomes if any(outcomes) else None,
         )
 
-    def _reaching(self, states: States | None) -> "CMDP":
+    def _reaching(self, states: States | None) -> Self:
         if states is not None and self.criterion != "episodic":
             raise ValueError("must_reach is for whole episodes, which have discount=1")
         space = self._space
@@ -427,7 +309,7 @@ class CMDP:
 
     def _with_criterion(
         self, discount: Scalar | None, horizon: int | EllipsisType | None, long_run: bool | None
-    ) -> "CMDP":
+    ) -> Self:
         """What is not given is kept, unless it clashes with what is."""
         if discount is None and horizon is ... and long_run is None:
             return self
@@ -585,13 +467,16 @@ class CMDP:
         xp = checks.array_module(self._totals, self._scales)
         return xp.where(relative, abs(self._totals), self._scales)
 
-    def _unlabelled(self, samples: bool = False) -> "CMDP":
+    def _unlabelled(self, samples: bool = False) -> Self:
         """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
         outcomes = self._outcomes if samples or self._sampler else None
         return dataclasses.replace(self, _outcomes=outcomes, _notes=Notes())
 
 
-def _checked(constraints: Mapping[str, Constraint] | None) -> Mapping[str, Constraint]:
+P = TypeVar("P", bound=Problem)  # for a function that gives back the class that it was given
+
+
+def checked_constraints(constraints: Mapping[str, Constraint] | None) -> Mapping[str, Constraint]:
     constraints = {} if constraints is None else constraints
     if not isinstance(constraints, Mapping) or not all(
         isinstance(name, str) and isinstance(given, Constraint)

@@ -13,7 +13,7 @@ from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, NoRelaxation, QuadraticCost, applied, recognised
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 
 @pytree
@@ -27,7 +27,7 @@ class ScaledCost:
     hard: tuple[bool, ...] = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, problem: CMDP, cost: Cost) -> "ScaledCost":
+    def of(cls, problem: Problem, cost: Cost) -> "ScaledCost":
         hard = tuple(rule.hard or isinstance(cost, NoRelaxation) for rule in problem._rules)
         xp = checks.array_module(problem._signals, problem._timed, problem._bounds)
         bound = problem._criterion.widest_miss(problem._bounds)

@@ -13,11 +13,11 @@ from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.interface import matrices_of
 from rescrl_jax.model.moves import kernels_for, transitions_from
 from rescrl_jax.model.outcomes import Outcomes
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.steps import Timed
 
 
-def stack(problems: Sequence[CMDP]) -> CMDP:
+def stack(problems: Sequence[Problem]) -> Problem:
     """One problem with a leading batch axis, for `jax.vmap`.
 
     The problems need the same constraints, but may differ in size. Added states are never
@@ -26,15 +26,15 @@ def stack(problems: Sequence[CMDP]) -> CMDP:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *unify(problems, samples=True))
 
 
-def require_problems(problems: Sequence[CMDP]) -> None:
+def require_problems(problems: Sequence[Problem]) -> None:
     if not problems:
         raise ValueError("the list of problems is empty")
     for number, problem in enumerate(problems):
-        if not isinstance(problem, CMDP):
+        if not isinstance(problem, Problem):
             raise ValueError(f"problem {number} is a {type(problem).__name__}, not a CMDP")
 
 
-def _require_same_constraints(problems: Sequence[CMDP]) -> None:
+def _require_same_constraints(problems: Sequence[Problem]) -> None:
     for number, problem in enumerate(problems):
         if problem.constraint_names != problems[0].constraint_names:
             raise ValueError(
@@ -43,7 +43,7 @@ def _require_same_constraints(problems: Sequence[CMDP]) -> None:
             )
 
 
-def unify(problems: Sequence[CMDP], samples: bool = False) -> list[CMDP]:
+def unify(problems: Sequence[Problem], samples: bool = False) -> list[Problem]:
     """The problems without labels, with one pytree structure and the same shapes."""
     alike = _of_one_size(list(problems))
     if not samples or not any(problem._outcomes for problem in problems):
@@ -56,7 +56,7 @@ def unify(problems: Sequence[CMDP], samples: bool = False) -> list[CMDP]:
     ]
 
 
-def _common_outcomes(problems: Sequence[CMDP], signal: int) -> Sequence[Outcomes | None]:
+def _common_outcomes(problems: Sequence[Problem], signal: int) -> Sequence[Outcomes | None]:
     """One signal's outcomes in each problem, padded to one shape."""
     given = [problem._outcomes[signal] if problem._outcomes else None for problem in problems]
     if not any(given):
@@ -71,7 +71,7 @@ def _common_outcomes(problems: Sequence[CMDP], signal: int) -> Sequence[Outcomes
     return [outcomes.padded(shape, entries, steps) for outcomes in filled]
 
 
-def _require_same_rules(problems: Sequence[CMDP]) -> None:
+def _require_same_rules(problems: Sequence[Problem]) -> None:
     for number, problem in enumerate(problems):
         if problem._rules != problems[0]._rules:
             raise ValueError(
@@ -82,7 +82,7 @@ def _require_same_rules(problems: Sequence[CMDP]) -> None:
             raise ValueError(f"problem {number} differs from problem 0 in its criterion or horizon")
 
 
-def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
+def _of_one_size(problems: list[Problem]) -> list[Problem]:
     require_problems(problems)
     _require_same_constraints(problems)
     _require_same_rules(problems)
@@ -99,7 +99,7 @@ def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
     by_signal = zip(*(p._timed.signals for p in problems if p._timed), strict=True)
     changes = [any(table is not None for table in tables) for tables in by_signal]
 
-    def pad(problem: CMDP) -> dict[str, Any]:
+    def pad(problem: Problem) -> dict[str, Any]:
         shape = (problem.num_states, problem.num_actions)
         rows = (0, states - problem.num_states)
         columns = (0, actions - problem.num_actions)
@@ -139,7 +139,7 @@ def _of_one_size(problems: list[CMDP]) -> list[CMDP]:
 
 
 def _common_transitions(
-    problems: Sequence[CMDP], states: int, actions: int
+    problems: Sequence[Problem], states: int, actions: int
 ) -> list[Transitions | Layered]:
     """Each problem's transitions, in one structure and with as many matrices as any has."""
     steps = problems[0].horizon

@@ -1,34 +1,40 @@
-"""Where a problem starts if nobody has said."""
+"""Where an episode or a horizon starts if nobody has said."""
 
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from rescrl_jax.aliases import AnyArray
 from rescrl_jax.model import checks
-
-if TYPE_CHECKING:
-    from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.steps import Timed
 
 
-def default_start(problem: "CMDP", candidates: np.ndarray) -> AnyArray:
-    """Uniform over the candidates. An episode or a horizon leaves out those that have ended.
+class Dynamics(NamedTuple):
+    """The parts of a problem that say which states have ended."""
+
+    transitions: Any  # a `Transitions`, or `Layered` ones with a horizon
+    signals: AnyArray  # (state, action, 1 + constraint)
+    timed: Timed | None
+    mask: AnyArray | None
+    horizon: int | None
+
+
+def uniform_over_live(model: Dynamics, candidates: np.ndarray) -> AnyArray:
+    """Uniform over the candidates that have not ended, or over them all if they all have.
 
     A start that has ended earns nothing, so it would water down every limit.
     """
-    if problem.criterion not in ("episodic", "horizon"):
-        return candidates / candidates.sum()
-    live = candidates & ~_has_ended(problem)
+    live = candidates & ~_has_ended(model)
     chosen = checks.array_module(live).where(live.any(), live, candidates).astype(float)
     return chosen / chosen.sum()
 
 
-def _has_ended(problem: "CMDP") -> AnyArray:
+def _has_ended(model: Dynamics) -> AnyArray:
     """By state, whether it is in a closed class in which no action earns anything."""
-    pair, successor, is_possible = _moves(problem)
-    state = pair // problem.num_actions
-    count = problem.num_states
+    pair, successor, is_possible = _moves(model)
+    count, actions = model.signals.shape[:2]
+    state = pair // actions
     classes = np.arange(count)  # traced moves cannot be searched, so each state stands alone
     if not checks.is_traced(is_possible):
         from scipy.sparse.csgraph import connected_components  # a large import
@@ -36,12 +42,12 @@ def _has_ended(problem: "CMDP") -> AnyArray:
         edges = state[is_possible], successor[is_possible]
         graph = scipy.sparse.csr_array((np.ones(len(edges[0]), bool), edges), (count, count))
         classes = connected_components(graph, connection="strong")[1]
-    xp = checks.array_module(is_possible, problem._signals, problem._timed)
+    xp = checks.array_module(is_possible, model.signals, model.timed)
     classes = xp.asarray(classes)
-    earns = (problem._signals != 0).any(axis=-1)
+    earns = (model.signals != 0).any(axis=-1)
     # A move matters if it leaves its class, or changes the final values.
     matters = classes[state] != classes[successor]
-    if timed := problem._timed:
+    if timed := model.timed:
         final = xp.asarray(timed.final)
         matters = matters | (final[state] != final[successor]).any(axis=-1)
         for by_step in timed.signals:
@@ -51,10 +57,10 @@ def _has_ended(problem: "CMDP") -> AnyArray:
     return xp.bincount(classes[state], xp.where(is_busy, 1.0, 0.0), **size)[classes] == 0
 
 
-def _moves(problem: "CMDP") -> tuple[AnyArray, AnyArray, AnyArray]:
+def _moves(model: Dynamics) -> tuple[AnyArray, AnyArray, AnyArray]:
     """The pair and the successor of each entry of any step, and whether it can be taken."""
-    kernel = problem._transitions
-    steps = problem.horizon
+    kernel = model.transitions
+    steps = model.horizon
     if not checks.is_traced(kernel):
         entries = scipy.sparse.coo_array(sum(kernel.matrices()[0]) if steps else kernel.to_scipy())
         triplets = [(entries.row, entries.col, entries.data)]
@@ -63,10 +69,10 @@ def _moves(problem: "CMDP") -> tuple[AnyArray, AnyArray, AnyArray]:
         triplets = [kernel.kernel_at(step).entries() for step in range(distinct)]
     else:
         triplets = [kernel.entries()]
-    mask = problem.action_mask
+    mask = model.mask
     xp = checks.array_module(triplets, mask)
     pair, successor, chance = map(xp.concatenate, zip(*triplets, strict=True))
     if mask is None:
         return pair, successor, chance > 0
-    is_available = xp.reshape(mask, (-1, problem.num_states * problem.num_actions)).any(axis=0)
+    is_available = xp.reshape(mask, (-1, model.signals[..., 0].size)).any(axis=0)
     return pair, successor, (chance > 0) & is_available[pair]

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model import checks
 from rescrl_jax.model.arrays import TableLike
 from rescrl_jax.model.evaluation import checked_policy
@@ -17,7 +18,7 @@ from rescrl_jax.model.interface import by_rows
 from rescrl_jax.model.labels import Names, action_labels, labels_at
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.sampling import earned_on, from_the_start
 from rescrl_jax.model.steps import Timed
 
@@ -25,24 +26,20 @@ if TYPE_CHECKING:
     import pandas
 
 
-class _Played(NamedTuple):
+@pytree
+@dataclasses.dataclass(frozen=True)
+class Trajectories:
+    """What a policy did and earned."""
+
     states: Array  # (trajectory, step)
     actions: Array  # (trajectory, step)
     rewards: Array  # (trajectory, step), not discounted
     signals: Array  # (trajectory, step, constraint) in the user's signs
-
-
-@jax.tree_util.register_pytree_node_class
-class Trajectories(_Played):
-    """It unpacks as its states, actions, rewards and signals."""
-
-    _last: Any = None  # (trajectory,) the state that the last step leads to
-    _names: Any = None, None, None  # of the states, the actions and the constraints
-
-    @property
-    def next_states(self) -> Array:
-        """(trajectory, step)"""
-        return jnp.concatenate([self.states[..., 1:], self._last[..., None]], axis=-1)
+    next_states: Array  # (trajectory, step)
+    # Of the states, the actions and the constraints.
+    _names: tuple[Names, Names, Sequence[str]] = dataclasses.field(
+        metadata={"static": True}, repr=False
+    )
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each step, with the problem's own labels. `CMDP.from_log` reads it."""
@@ -61,24 +58,9 @@ class Trajectories(_Played):
         signals = np.reshape(self.signals, (count * steps, len(constraints)))
         return pandas.DataFrame(columns | dict(zip(constraints, signals.T, strict=True)))
 
-    def _replace(self, **changes: Array) -> "Trajectories":
-        return self.tree_unflatten(self._names, (*_Played(*self)._replace(**changes), self._last))
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
-        return (*self, self._last), self._names
-
-    @classmethod
-    def tree_unflatten(
-        cls, names: tuple[Names, Names, Sequence[str]], children: Sequence[Array]
-    ) -> "Trajectories":
-        played = cls(*children[:-1])
-        played._last = children[-1]
-        played._names = names
-        return played
-
 
 def sample_trajectories(
-    problem: CMDP, policy: TableLike, key: Array, trajectories: int, horizon: int
+    problem: Problem, policy: TableLike, key: Array, trajectories: int, horizon: int
 ) -> Trajectories:
     """Play a policy for `horizon` steps from the start distribution, so many times.
 
@@ -100,12 +82,14 @@ def sample_trajectories(
     _, policy = checked_policy(problem, policy)
     problem = on_device(problem._unlabelled(samples=True))
     problem = dataclasses.replace(problem, _sampler=None)
-    return Trajectories.tree_unflatten(names, _sample(problem, policy, key, trajectories, horizon))
+    states, actions, rewards, signals, last = _sample(problem, policy, key, trajectories, horizon)
+    next_states = jnp.concatenate([states[..., 1:], last[..., None]], axis=-1)
+    return Trajectories(states, actions, rewards, signals, next_states, names)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _sample(
-    problem: CMDP, policy: Array, key: Array, count: int, horizon: int
+    problem: Problem, policy: Array, key: Array, count: int, horizon: int
 ) -> tuple[Array, ...]:
     if timed := problem._timed:  # or else the rows would hold the final values' expectation
         problem = dataclasses.replace(problem, _timed=Timed(timed.signals, 0 * timed.final))

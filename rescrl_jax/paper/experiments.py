@@ -11,7 +11,7 @@ from rescrl_jax import problems
 from rescrl_jax.algorithms.resopg import ResOPGPD
 from rescrl_jax.algorithms.respg import ResPGPD
 from rescrl_jax.model.costs import NoRelaxation, QuadraticCost
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.sweep import sweep
 from rescrl_jax.sweeps.variables import choose_variables
 
@@ -19,14 +19,14 @@ from rescrl_jax.sweeps.variables import choose_variables
 @dataclass
 class Experiment:
     name: str
-    make: Callable[[], CMDP]
+    make: Callable[[], Problem]
     alphas: list[float]  # of the sweep
     shown: list[float]  # those whose histories are drawn
     algorithms: tuple[ResPGPD, ResOPGPD]
     record_every: int  # odd, so that a run that alternates cannot look settled
 
     @functools.cached_property
-    def problem(self) -> CMDP:
+    def problem(self) -> Problem:
         return self.make()
 
     @functools.cached_property

@@ -3,10 +3,10 @@
 import numpy as np
 import scipy.sparse
 
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import at_least
 from rescrl_jax.model.memory import require_problem_fits
-from rescrl_jax.model.problem import CMDP
 
 
 def garnet(

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.model import checks
 from rescrl_jax.model.memory import require_problem_fits
-from rescrl_jax.model.problem import CMDP
 from rescrl_jax.problems.building import Hard, amount, chance, limits_of, transitions_of
 
 

@@ -12,7 +12,7 @@ from rescrl_jax.analysis.values import most_of, precisely
 from rescrl_jax.core.solution import Solution, Status, tables_of
 from rescrl_jax.model.endless import EndlessError
 from rescrl_jax.model.interface import constraints_of, meaning_of, with_mask
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.posterior import Judge
 from rescrl_jax.solving import solve
 
@@ -27,15 +27,15 @@ _BEYOND_A_MARGIN = 8  # draws in the tail, past the quantile that gives a margin
 
 
 class _JudgedPolicy(NamedTuple):
-    problem: CMDP
+    problem: Problem
     solution: Solution
     margins: np.ndarray  # (constraint,) by which its bounds are worse than its totals
     room: float  # the least that it leaves inside any limit, in margins
 
 
 def chosen_policy(
-    problem: CMDP, judge: Judge, half: np.ndarray, counts: np.ndarray
-) -> tuple[CMDP, Solution]:
+    problem: Problem, judge: Judge, half: np.ndarray, counts: np.ndarray
+) -> tuple[Problem, Solution]:
     """The half's problem with its limits tightened, and its solution. `counts` are the half's.
 
     A pair with few steps may look harmless, so that no tightening keeps a policy from it, and yet
@@ -44,7 +44,7 @@ def chosen_policy(
     asked = constraints_of(problem).bounds
     candidates = []
 
-    def judged(problem: CMDP, solution: Solution) -> _JudgedPolicy:
+    def judged(problem: Problem, solution: Solution) -> _JudgedPolicy:
         totals = constraints_of(problem).signs * solution.constraint_values
         bounds = judge.bounds(tables_of(solution), half, _BEYOND_A_MARGIN)
         margins = (totals - bounds).clip(1e-9 * abs(asked) + 1e-300, 1e300)
@@ -78,7 +78,7 @@ def _merit(candidate: _JudgedPolicy) -> tuple[float, float]:
 
 
 def _tightenings(
-    last: _JudgedPolicy, asked: np.ndarray, judged: Callable[[CMDP, Solution], _JudgedPolicy]
+    last: _JudgedPolicy, asked: np.ndarray, judged: Callable[[Problem, Solution], _JudgedPolicy]
 ) -> Iterator[_JudgedPolicy]:
     """Move the limits in by their margins. Bisect if that cannot be met, or is more than enough."""
     problem = last.problem
@@ -101,7 +101,9 @@ def _tightenings(
         share += 0.5**halving * (-1 if is_too_far else 1)
 
 
-def _pruned(problem: CMDP, last: Solution, counts: np.ndarray) -> tuple[CMDP, Solution] | None:
+def _pruned(
+    problem: Problem, last: Solution, counts: np.ndarray
+) -> tuple[Problem, Solution] | None:
     """Without the thinnest pair that the policy takes, nor any about as thin, if it can do without.
 
     Each state keeps the pairs that are nearly as well logged as its best.
@@ -120,7 +122,7 @@ def _pruned(problem: CMDP, last: Solution, counts: np.ndarray) -> tuple[CMDP, So
     return (pruned, solution) if solution.is_optimal else None
 
 
-def as_given(problem: CMDP, bounds: np.ndarray) -> np.ndarray:
+def as_given(problem: Problem, bounds: np.ndarray) -> np.ndarray:
     """Totals where more is better, in the user's signs, and as rates where the limit is one."""
     limits = constraints_of(problem)
     totals = limits.signs * bounds + 0.0

@@ -3,15 +3,15 @@
 import numpy as np
 import scipy.sparse
 
-from rescrl_jax.host.criteria.discounted import Discounted
-from rescrl_jax.host.criteria.long_run import LongRun
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.host.criteria.discounted import DiscountedModel
+from rescrl_jax.host.criteria.long_run import LongRunModel
+from rescrl_jax.model.problem import Problem
 
 Tables = list[tuple[float, np.ndarray]]  # a mixture of policies, each with its weight
 
 
 def totals_in_models(
-    problem: CMDP,
+    problem: Problem,
     tables: Tables,
     pair: np.ndarray,
     successor: np.ndarray,
@@ -56,7 +56,11 @@ def totals_in_models(
 
 
 def _visits(
-    problem: CMDP, source: np.ndarray, target: np.ndarray, chances: np.ndarray, initial: np.ndarray
+    problem: Problem,
+    source: np.ndarray,
+    target: np.ndarray,
+    chances: np.ndarray,
+    initial: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """By state: as the criterion counts them, and the share of all time that an episode stays."""
     size = len(initial)
@@ -69,8 +73,10 @@ def _visits(
     model = chain, np.zeros((size, 1, 1)), initial / models, None
     table = np.ones((size, 1))
     if problem.criterion == "discounted":
-        return models * Discounted(*model, float(problem.discount)).visits_of(table), np.zeros(size)
-    followed = LongRun(*model).follow(table)
+        return models * DiscountedModel(*model, float(problem.discount)).visits_of(table), np.zeros(
+            size
+        )
+    followed = LongRunModel(*model).follow(table)
     if problem.long_run:
         return models * followed.staying, np.zeros(size)
     return models * followed.passing, followed.staying

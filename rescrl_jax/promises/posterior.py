@@ -18,7 +18,7 @@ from rescrl_jax.io.log_model import UNKNOWN, Log
 from rescrl_jax.markov.graphs import largest_by
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.interface import notes_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.flows import Tables, totals_in_models
 
 _PRIOR = 0.5  # steps
@@ -49,7 +49,7 @@ class Posterior:
     """
 
     def __init__(
-        self, log: Log, problem: CMDP, earned: np.ndarray, worst: float, start_varies: bool
+        self, log: Log, problem: Problem, earned: np.ndarray, worst: float, start_varies: bool
     ) -> None:
         self._log = log
         self._problem = problem
@@ -187,7 +187,7 @@ class Judge:
     def __init__(
         self,
         log: Log,
-        problem: CMDP,
+        problem: Problem,
         limits: Mapping[str, Constraint],
         start_varies: bool,
         risk: float,

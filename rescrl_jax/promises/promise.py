@@ -17,15 +17,16 @@ from rescrl_jax.analysis.values import most_of, precisely
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.solution import Solution, tables_of
 from rescrl_jax.io.building import Asked, Reading, build_problem, read_constraints
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.io.log_model import Log
-from rescrl_jax.io.problems import checked_source
+from rescrl_jax.io.sources import checked_source
 from rescrl_jax.io.text import naming, printable
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import choose
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, notes_of, policy_shape
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.choosing import MARGINS, as_given, chosen_policy
 from rescrl_jax.promises.flows import Tables
 from rescrl_jax.promises.posterior import Judge
@@ -42,7 +43,7 @@ _MOST_DRAWS = 120_000
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Promise:
-    problem: CMDP  # the model of the first half, with its limits tightened
+    problem: Problem  # the model of the first half, with its limits tightened
     solution: Solution  # of that
     limits: pd.DataFrame
     holds: bool  # whether every limit's bound is met
@@ -118,22 +119,22 @@ def promise(
         steps = Log.read(checked_source(log)[0], reading)
         first, second = _halves(steps, generator)
         whole, problem = (
-            build_problem(steps.model(chosen), asked, limits, start, minimize, maximize)
+            build_problem(CMDP, steps.model(chosen), asked, limits, start, minimize, maximize)
             for chosen in (True, first)
         )
         _require_ends(whole, problem)
         judge = Judge(steps, whole, limits, start_varies=start is None, risk=risk, random=generator)
 
-    problem, solution = chosen_policy(problem, judge, first, steps.counts(first))
+    tightened, solution = chosen_policy(problem, judge, first, steps.counts(first))
     if algorithm is not None:
-        solution = precisely(functools.partial(solve, algorithm=algorithm), problem)
+        solution = precisely(functools.partial(solve, algorithm=algorithm), tightened)
     tables = tables_of(solution)
     logged = judge.estimates(_logged_policy(steps, whole))
     estimates = judge.estimates(tables, second)
     bounds = judge.bounds(tables, second, _BEYOND_A_BOUND)
-    frame = _limits_table(whole, problem, logged[1:], estimates[1:], bounds)
+    frame = _limits_table(whole, tightened, logged[1:], estimates[1:], bounds)
     holds = bool(frame["holds"].all())
-    return Promise(problem, solution, frame, holds, float(confidence), estimates[0], logged[0])
+    return Promise(tightened, solution, frame, holds, float(confidence), estimates[0], logged[0])
 
 
 def _hard_limits(constraints: object) -> dict[str, Constraint]:
@@ -173,7 +174,7 @@ def _halves(log: Log, random: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     return first, second
 
 
-def _require_ends(whole: CMDP, half: CMDP) -> None:
+def _require_ends(whole: Problem, half: Problem) -> None:
     require_an_end(whole)
     try:
         require_an_end(half)
@@ -181,7 +182,7 @@ def _require_ends(whole: CMDP, half: CMDP) -> None:
         raise ValueError("it is too short: in half of it, some episodes cannot end") from None
 
 
-def _logged_policy(log: Log, problem: CMDP) -> Tables:
+def _logged_policy(log: Log, problem: Problem) -> Tables:
     """How often the log takes each action: with a horizon, at each step that it has."""
     counts = log.counts().astype(float)
     counts[~counts.any(axis=1), 0] = 1  # at an end
@@ -195,8 +196,8 @@ def _logged_policy(log: Log, problem: CMDP) -> Tables:
 
 
 def _limits_table(
-    whole: CMDP,
-    tightened: CMDP,
+    whole: Problem,
+    tightened: Problem,
     logged: np.ndarray,
     estimates: np.ndarray,
     bounds: np.ndarray,
@@ -218,7 +219,7 @@ def _limits_table(
     return pd.DataFrame(columns, pd.Index(whole.constraint_names, name="constraint"))
 
 
-def _more_data(whole: CMDP, estimates: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def _more_data(whole: Problem, estimates: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """A margin falls as the root of the data. It must fit in the room that a policy can leave."""
     limits = constraints_of(whole)
     room = np.maximum(limits.signs * most_of(whole), estimates) - limits.bounds

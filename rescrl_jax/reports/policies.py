@@ -10,16 +10,17 @@ from rescrl_jax.aliases import Label
 from rescrl_jax.core.solution import Solution, Status, tables_of
 from rescrl_jax.markov.graphs import reached
 from rescrl_jax.markov.pairs import Pairs
-from rescrl_jax.model.interface import meaning_of, notes_of
+from rescrl_jax.model.interface import notes_of
 from rescrl_jax.model.labels import Names, action_labels, labels_at, parts_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.on_host import host_model
+from rescrl_jax.model.problem import Problem
 
 _FIXED_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share", "logged"
 
 
-def visited_table(problem: CMDP, run: Solution) -> pd.DataFrame:
+def visited_table(problem: Problem, run: Solution) -> pd.DataFrame:
     """A row for each action taken in a state that is visited, with its share of all visits."""
-    model = meaning_of(problem).on_host()
+    model = host_model(problem)
     logged = notes_of(problem).logged
     is_terminal = _terminal_states(problem)
     frames = []
@@ -54,12 +55,12 @@ def _ranks(names: Names, states: np.ndarray) -> np.ndarray:
     return states
 
 
-def _reached(problem: CMDP, table: np.ndarray) -> np.ndarray:
+def _reached(problem: Problem, table: np.ndarray) -> np.ndarray:
     pairs = Pairs(problem.transition_matrix(), np.arange(table.size) // problem.num_actions)
     return reached(pairs.graph(table.ravel()), np.asarray(problem.initial) > 0)
 
 
-def _terminal_states(problem: CMDP) -> np.ndarray:
+def _terminal_states(problem: Problem) -> np.ndarray:
     """The states in which there is nothing to choose, and nothing more happens."""
     mask = problem.action_mask
     if mask is None:

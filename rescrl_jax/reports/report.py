@@ -22,7 +22,7 @@ from rescrl_jax.model.interface import (
     with_totals,
 )
 from rescrl_jax.model.precision import in_float64
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.policies import visited_table
 from rescrl_jax.reports.tables import number, table_html, table_text
 from rescrl_jax.reports.text import Narrator, Table
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def report(
-    problem: CMDP, solution: "Solution | xarray.Dataset", cost: Cost | None = None
+    problem: Problem, solution: "Solution | xarray.Dataset", cost: Cost | None = None
 ) -> "Report":
     """Tell what a solution means: print it, or read its `limits` and its `policy`.
 
@@ -48,7 +48,7 @@ def report(
         cost: the one that it was solved with. Without it, what being deterministic costs is found
             with the limits held where they were loosened to.
     """
-    if not isinstance(problem, CMDP):
+    if not isinstance(problem, Problem):
         raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
     if not isinstance(solution, Solution) and hasattr(solution, "data_vars"):
         solution = _by_its_constraints(solution, problem)
@@ -64,7 +64,7 @@ def report(
     return Report(in_float64(problem), run, rounding, cost)
 
 
-def _by_its_constraints(run: "xarray.Dataset", problem: CMDP) -> "xarray.Dataset":
+def _by_its_constraints(run: "xarray.Dataset", problem: Problem) -> "xarray.Dataset":
     """A sweep of several problems has the constraints of them all, in the order first met."""
     names = list(problem.constraint_names)
     is_among = "constraint" in run.dims and set(names) <= set(run["constraint"].values)
@@ -72,8 +72,8 @@ def _by_its_constraints(run: "xarray.Dataset", problem: CMDP) -> "xarray.Dataset
 
 
 def _as_swept(
-    problem: CMDP, cost: Cost | None, settings: dict[str, float]
-) -> tuple[CMDP, Cost | None]:
+    problem: Problem, cost: Cost | None, settings: dict[str, float]
+) -> tuple[Problem, Cost | None]:
     """The problem and the cost that a run with these settings solved."""
     if "discount" in settings:
         problem = problem.replace(discount=settings["discount"])
@@ -106,7 +106,7 @@ def one_run(given: "Solution | xarray.Dataset") -> Solution:
 class Report:
     """Printing it also solves for what each limit could reach. Its tables solve nothing."""
 
-    problem: CMDP
+    problem: Problem
     solution: Solution
     _rounding: float = 1e-9
     _cost: Any = None

@@ -11,9 +11,10 @@ from rescrl_jax.analysis.conflicts import best_holding, in_conflict
 from rescrl_jax.analysis.values import most_of
 from rescrl_jax.core.solution import OPTIMAL, Solution, Status, tables_of
 from rescrl_jax.markov.records import Mixture
-from rescrl_jax.model.interface import constraints_of, goals_of, meaning_of, notes_of
+from rescrl_jax.model.interface import constraints_of, goals_of, notes_of
 from rescrl_jax.model.labels import action_labels
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.on_host import host_model
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.tables import number
 from rescrl_jax.reports.wording import (
     goal_words,
@@ -38,7 +39,7 @@ Lines = Iterator[str | Table]
 
 @dataclass(frozen=True)
 class Narrator:
-    problem: CMDP
+    problem: Problem
     rounding: float  # the relative size below which a difference is rounding error
     pricing: str  # how to loosen less
     remarks: tuple[str, ...]  # that come before the gap
@@ -124,7 +125,7 @@ class Narrator:
         is_free = problem.criterion == "episodic" and goals_of(problem) is None
         if not is_free or run.status == Status.NONFINITE:
             return
-        model: Any = meaning_of(problem).on_host()
+        model: Any = host_model(problem)
         weighted = [weight * model.follow(table).staying for weight, table in tables_of(run)]
         staying = np.sum(weighted, axis=0)
         states = model.could_leave(staying > 1e-9)
@@ -138,7 +139,8 @@ class Narrator:
     def _violations(self, limits: AnyArray, totals: AnyArray) -> np.ndarray:
         """By how much each total is on the wrong side of its limit, where that is not rounding."""
         excess = constraints_of(self.problem).signs * (limits - totals)
-        return np.where(excess > self.rounding * np.maximum(abs(limits), abs(totals)), excess, 0)
+        size = np.maximum(np.abs(limits), np.abs(totals))
+        return np.where(excess > self.rounding * size, excess, 0)
 
     def _explain_misses(self, run: Solution) -> Lines:
         missed = self._violations(run.relaxed_thresholds, run.constraint_values)
@@ -217,7 +219,7 @@ class Narrator:
         ):
             return
         with np.errstate(all="ignore"):
-            model = meaning_of(problem.replace(long_run=True)).on_host()
+            model = host_model(problem.replace(long_run=True))
             totals = model.follow(np.asarray(run.policy)).totals
         means = constraints_of(problem).signs * totals.values[1:] + 0.0
         (rates,) = rates_of(problem, run.constraint_values)

@@ -15,7 +15,7 @@ from rescrl_jax.model.interface import (
     notes_of,
 )
 from rescrl_jax.model.labels import labels_at
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.tables import number
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ ONLY_COUNTED = (
 )
 
 
-def total_words(problem: CMDP) -> str:
+def total_words(problem: Problem) -> str:
     if problem.horizon:
         steps = f"{problem.horizon:,} step" + "s" * (problem.horizon > 1)
         return "discounted " * bool(problem.discount < 1) + f"total over {steps}"
@@ -39,7 +39,7 @@ def total_words(problem: CMDP) -> str:
     return words.get(problem.criterion, "discounted total")
 
 
-def start_words(problem: CMDP) -> list[str]:
+def start_words(problem: Problem) -> list[str]:
     """Where it starts, unless that is one state which the user named."""
     initial = np.asarray(problem.initial)
     states = np.flatnonzero(initial)
@@ -55,28 +55,28 @@ def start_words(problem: CMDP) -> list[str]:
     return [f"It starts in one of {len(states):,} states, {how}: {listed}."]
 
 
-def limit_text(problem: CMDP, index: int) -> str:
+def limit_text(problem: Problem, index: int) -> str:
     rule = constraints_of(problem).rules[index]
     return f"{rule.name} {'>=' if rule.sign > 0 else '<='}"
 
 
-def goal_words(problem: CMDP) -> str:
+def goal_words(problem: Problem) -> str:
     goal = notes_of(problem).goal
     if problem.criterion == "discounted":
         return f"discounted {goal}"
     return f"{goal} ({total_words(problem)})"
 
 
-def rates_of(problem: CMDP, totals: float | AnyArray) -> list[Any]:
+def rates_of(problem: Problem, totals: float | AnyArray) -> list[Any]:
     """A list of one item, the totals per step. It is empty if the criterion has no rate."""
     return [meaning_of(problem).rate(totals)] if is_compiled(problem) else []
 
 
-def with_rate(problem: CMDP, total: float) -> str:
+def with_rate(problem: Problem, total: float) -> str:
     return number(total) + "".join(f" ({number(rate)} a step)" for rate in rates_of(problem, total))
 
 
-def limit_words(problem: CMDP) -> list[str]:
+def limit_words(problem: Problem) -> list[str]:
     """For each constraint. A total is a chance if it counts something that happens at most once."""
     words = [total_words(problem)] * len(problem.constraint_names)
     if problem.long_run or problem.discount < 1:
@@ -88,7 +88,7 @@ def limit_words(problem: CMDP) -> list[str]:
     return words
 
 
-def _happens_once(problem: CMDP, signal: AnyArray) -> bool:
+def _happens_once(problem: Problem, signal: AnyArray) -> bool:
     """Whether it is at most the chance of moving to states from which it is never earned again."""
     signal = np.asarray(signal)
     matrices, _ = matrices_of(problem)

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from rescrl_jax.analysis.values import precisely
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.markov.graphs import reached
 from rescrl_jax.model import checks
@@ -17,7 +18,7 @@ from rescrl_jax.model.interface import constraints_of, final_values, goals_of, n
 from rescrl_jax.model.labels import Slots, Values, labels_at
 from rescrl_jax.model.memory import memory_limit
 from rescrl_jax.model.outcomes import Listed
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.steps import ByStep, SignalReader
 from rescrl_jax.risk.moves import StepMoves, amounts_of, in_units, moves_of, unit_of
 from rescrl_jax.solving import solve
@@ -44,7 +45,7 @@ class _Levels(NamedTuple):
 
 
 def chance_limit(
-    problem: CMDP,
+    problem: Problem,
     name: str,
     chance: float = 0.05,
     unit: float | None = None,
@@ -98,7 +99,7 @@ def chance_limit(
 
 
 def _levels(
-    problem: CMDP, steps: list[np.ndarray], last: np.ndarray, limit: float, width: int
+    problem: Problem, steps: list[np.ndarray], last: np.ndarray, limit: float, width: int
 ) -> _Levels:
     """The range of totals to track. Past its ends, no later step can change the outcome."""
     allowed = math.floor(limit + 1e-9 * (1 + abs(limit)))
@@ -121,7 +122,7 @@ def _levels(
 
 
 def _require_memory(
-    problem: CMDP,
+    problem: Problem,
     layers: list[StepMoves],
     amounts: list[np.ndarray],
     limit: float,
@@ -155,7 +156,7 @@ class _AugmentedProblem:
 
     def __init__(
         self,
-        base: CMDP,
+        base: Problem,
         layers: list[StepMoves],
         steps: list[np.ndarray],
         levels: _Levels,
@@ -278,7 +279,7 @@ class _AugmentedProblem:
         layers = [rows.arguments(self._initial) for rows, _ in self._layers]
         reward, final = self._signal(0)
         goals = goals_of(base)
-        arguments = layers[0] | {
+        arguments: dict[str, Any] = layers[0] | {
             "transitions": self._by_step([layer["transitions"] for layer in layers]),
             "action_mask": self._by_step([layer["action_mask"] for layer in layers]),
             "horizon": base.horizon,

@@ -8,19 +8,20 @@ import scipy.sparse
 from jax.typing import ArrayLike
 
 from rescrl_jax.core.solution import Solution, tables_of
+from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.markov import graphs
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.evaluation import checked_table
 from rescrl_jax.model.interface import constraints_of, matrices_of, notes_of
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.steps import ByStep
 from rescrl_jax.risk.episodes import ChainMoves, Chances, summed, until_the_end
 from rescrl_jax.risk.moves import StepMoves, amounts_of, in_units, moves_of, unit_of
 
 
 def distribution(
-    problem: CMDP, policy: Solution | ArrayLike, name: str, unit: float | None = None
+    problem: Problem, policy: Solution | ArrayLike, name: str, unit: float | None = None
 ) -> pd.Series:
     """The chance of each total of a signal, over a horizon or a whole episode.
 
@@ -33,7 +34,7 @@ def distribution(
         unit: the total is counted in whole ones. The default is the largest that is exact. With
             one of your own, any other amount is rounded against you.
     """
-    problem = _with_total(problem, name) if isinstance(problem, CMDP) else problem
+    problem = _with_total(problem, name) if isinstance(problem, Problem) else problem
     unit = unit_of(problem, name, unit)
     notes = notes_of(problem)
     limits = constraints_of(problem)
@@ -71,7 +72,7 @@ def distribution(
     return series
 
 
-def _tables(problem: CMDP, policy: Solution | ArrayLike) -> list[tuple[float, np.ndarray]]:
+def _tables(problem: Problem, policy: Solution | ArrayLike) -> list[tuple[float, np.ndarray]]:
     """The tables of which one is drawn at the start, each with its weight."""
     if isinstance(policy, Solution):
         return [(weight, checked_table(problem, table)) for weight, table in tables_of(policy)]
@@ -84,7 +85,7 @@ def _tables(problem: CMDP, policy: Solution | ArrayLike) -> list[tuple[float, np
     return [(1.0, checked_table(problem, policy))]
 
 
-def _with_total(problem: CMDP, name: str) -> CMDP:
+def _with_total(problem: Problem, name: str) -> Problem:
     """If `name` limits a chance, a problem in which it is the total behind that chance."""
     notes = notes_of(problem)
     if name in notes.chances - notes.at_risk.keys():
@@ -94,7 +95,7 @@ def _with_total(problem: CMDP, name: str) -> CMDP:
     return problem
 
 
-def _with_constraint(problem: CMDP, name: str, given: Constraint) -> CMDP:
+def _with_constraint(problem: Problem, name: str, given: Constraint) -> Problem:
     """The same moves, with this constraint alone."""
     matrices, which = matrices_of(problem)
     moves = ByStep([matrices[number] for number in which]) if len(matrices) > 1 else matrices[0]
@@ -123,7 +124,7 @@ def _by_size(walk: ChainMoves, states: int) -> Iterator[tuple[int, scipy.sparse.
 
 
 def _over_steps(
-    problem: CMDP,
+    problem: Problem,
     layers: list[StepMoves],
     steps: list[np.ndarray],
     last: np.ndarray,

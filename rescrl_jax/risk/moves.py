@@ -11,7 +11,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import final_values, matrices_of, notes_of, outcomes_of, signal_of
 from rescrl_jax.model.outcomes import Outcomes
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 _MOST_UNITS = 2**40  # in one step, so that totals stay exact
 _MOST_DIGITS = 9  # from the largest amount down to a decimal unit
@@ -27,7 +27,7 @@ class StepMoves(NamedTuple):
     earned: np.ndarray  # (signal, move) the reward, and then each constraint's
 
 
-def moves_of(problem: CMDP) -> list[StepMoves]:
+def moves_of(problem: Problem) -> list[StepMoves]:
     """For each step, or one for all steps if none differs."""
     signals = [np.asarray(signal_of(problem, k)) for k in range(1 + len(problem.constraint_names))]
     outcomes = outcomes_of(problem)
@@ -55,7 +55,7 @@ def moves_of(problem: CMDP) -> list[StepMoves]:
 
 
 def _split(
-    problem: CMDP, outcomes: list[Outcomes], step: int, pair: np.ndarray, successor: np.ndarray
+    problem: Problem, outcomes: list[Outcomes], step: int, pair: np.ndarray, successor: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Split each transition into intervals of [0, 1) on which every signal has one outcome.
 
@@ -84,13 +84,13 @@ def _split(
     return move[high > low], low[high > low], high[high > low]
 
 
-def amounts_of(problem: CMDP, layers: list[StepMoves], index: int) -> list[np.ndarray]:
+def amounts_of(problem: Problem, layers: list[StepMoves], index: int) -> list[np.ndarray]:
     """What each layer's moves earn of the reward (0) or a constraint, and then its final values."""
     final = final_values(problem)[:, index] if problem.horizon else np.zeros(problem.num_states)
     return [*(layer.earned[index] for layer in layers), final]
 
 
-def unit_of(problem: CMDP, name: str, unit: float | None) -> float:
+def unit_of(problem: Problem, name: str, unit: float | None) -> float:
     """The unit in which to count an episode's total of a constraint, or of the goal.
 
     Unless one is given, it is the largest of which every amount is a multiple.
@@ -119,8 +119,8 @@ def unit_of(problem: CMDP, name: str, unit: float | None) -> float:
     )
 
 
-def _require_totals(problem: CMDP, name: str) -> None:
-    if not isinstance(problem, CMDP) or checks.is_traced(problem):
+def _require_totals(problem: Problem, name: str) -> None:
+    if not isinstance(problem, Problem) or checks.is_traced(problem):
         raise ValueError("the problem must be a CMDP, outside jax.jit and jax.vmap")
     if problem.long_run or problem.discount < 1:
         why = (

@@ -11,7 +11,7 @@ from rescrl_jax.core.protocol import Algorithm, checked_algorithm
 from rescrl_jax.core.settings import NOT_NUMBERS, for_constraints, numeric_fields
 from rescrl_jax.model import checks
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.labels import storable
 from rescrl_jax.sweeps.points import with_value
 
@@ -22,7 +22,7 @@ class Axis(NamedTuple):
 
 
 class AxisReader(NamedTuple):
-    problems: Sequence[CMDP]
+    problems: Sequence[Problem]
     constraints: Sequence[str]  # of any of them
     algorithms: Sequence[Algorithm]
 

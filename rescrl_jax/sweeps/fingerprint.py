@@ -36,7 +36,7 @@ from rescrl_jax.model.interface import (
     unlabelled,
 )
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
@@ -143,7 +143,7 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
         yield from _model(problem)
 
 
-def _model(problem: CMDP) -> Iterator[Any]:
+def _model(problem: Problem) -> Iterator[Any]:
     matrix = problem.transition_matrix()
     limits = constraints_of(problem)
     yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
@@ -162,7 +162,7 @@ def _model(problem: CMDP) -> Iterator[Any]:
             yield from (timed.indptr, timed.indices, timed.data)
 
 
-def _owners(owners: Iterable[Any], problem: CMDP) -> Iterator[Any]:
+def _owners(owners: Iterable[Any], problem: Problem) -> Iterator[Any]:
     """The settings of costs and algorithms."""
     for owner in owners:
         yield from _settings(owner, problem) if _is_built_in(owner) else _numbers(owner)
@@ -224,7 +224,7 @@ def _has_users_functions(algorithm: Algorithm) -> bool:
     )
 
 
-def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
+def _settings(owner: Any, problem: Problem) -> Iterator[Any]:
     yield type(owner).__name__
     for field in dataclasses.fields(owner):
         value: Any = getattr(owner, field.name)
@@ -250,13 +250,13 @@ def _settings(owner: Any, problem: CMDP) -> Iterator[Any]:
 
 
 def _prices(
-    point: dict[str, Any], problem: CMDP, cost: Cost, algorithm: Algorithm, at: jax.Array
+    point: dict[str, Any], problem: Problem, cost: Cost, algorithm: Algorithm, at: jax.Array
 ) -> Any:
     price = ScaledCost.of(*apply_point(point, problem, cost, algorithm)[:2])
     return price.value(at[0]), price.gradient(at[0]), price.prox(*at)
 
 
-def _first_step(point: dict[str, Any], problem: CMDP, cost: Cost, algorithm: Algorithm) -> Any:
+def _first_step(point: dict[str, Any], problem: Problem, cost: Cost, algorithm: Algorithm) -> Any:
     problem, cost, algorithm = apply_point(point, problem, cost, algorithm)
     stepping = not hooks_of(algorithm).direct
     return first_step(problem, cost, algorithm, lambda: key_of(point), None, stepping)

@@ -13,7 +13,7 @@ from rescrl_jax.core.protocol import checked_algorithm, name_of, require_served
 from rescrl_jax.core.settings import for_constraints
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.stacking import require_problems
 from rescrl_jax.sweeps.axes import Axis, AxisReader
 from rescrl_jax.sweeps.labels import listed
@@ -23,7 +23,7 @@ from rescrl_jax.sweeps.labels import listed
 class Grid:
     """Runs are numbered in C order over instance, cost, algorithm and the axes of `over`."""
 
-    problems: list[CMDP]
+    problems: list[Problem]
     costs: list[Cost]
     algorithms: list[Any]
     labels: dict[str, list[Any]]  # for those of the first three axes that the user made
@@ -79,7 +79,7 @@ class Grid:
         over = (len(axis.labels) for axis in self.axes.values())
         return len(self.problems), len(self.costs), len(self.algorithms), *over
 
-    def constraint_indices(self, problem: CMDP) -> list[int]:
+    def constraint_indices(self, problem: Problem) -> list[int]:
         """The indices of its constraints among those of the sweep."""
         return [self.constraints.index(name) for name in problem.constraint_names]
 
@@ -88,7 +88,7 @@ class Grid:
         return math.prod(self.shape)
 
 
-def _with_swept_discount(problem: CMDP, discounts: np.ndarray) -> CMDP:
+def _with_swept_discount(problem: Problem, discounts: np.ndarray) -> Problem:
     """An episode's discount of 1 gives way to the swept ones."""
     if problem.horizon:
         problem.replace(discount=discounts.min())  # which a chance limit refuses

@@ -18,7 +18,7 @@ from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import with_notes
 from rescrl_jax.model.precision import in_float64
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.points import apply_point
 from rescrl_jax.sweeps.saving import Saver
@@ -65,7 +65,7 @@ def certified_on_host(job: Job, runs: np.ndarray, endings: Ending) -> Solution:
 
 def _inputs_by_model(
     job: Job, runs: np.ndarray
-) -> Iterator[tuple[int, tuple[CMDP, Cost, Algorithm]]]:
+) -> Iterator[tuple[int, tuple[Problem, Cost, Algorithm]]]:
     """Each run's index in `runs`, with its problem, cost and algorithm in float64.
 
     Runs on one model come together, so that each can use what the last one found.

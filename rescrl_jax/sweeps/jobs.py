@@ -17,7 +17,7 @@ from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import footprint_of, is_stack, structure_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.stacking import unify
 from rescrl_jax.sweeps.axes import Axis
 from rescrl_jax.sweeps.grid import Grid
@@ -30,7 +30,7 @@ RunInputs = dict[str, Any]
 @dataclass(frozen=True)
 class Job:
     grid: Grid
-    problems: dict[int, CMDP]  # by instance, all of one structure
+    problems: dict[int, Problem]  # by instance, all of one structure
     cost: Cost
     algorithm: Any
     indices: tuple[np.ndarray, ...]  # the positions that it covers on each axis of the grid
@@ -42,7 +42,7 @@ class Job:
         return math.prod(map(len, self.indices))
 
     @property
-    def problem(self) -> CMDP:
+    def problem(self) -> Problem:
         return self.problems[self.indices[0][0]]
 
     def runs(self, begin: int, end: int) -> np.ndarray:
@@ -99,7 +99,7 @@ def make_jobs(grid: Grid) -> list[Job]:
 
 
 def _jobs_of(
-    grid: Grid, problems: dict[int, CMDP], cost_index: int, algorithm_index: int
+    grid: Grid, problems: dict[int, Problem], cost_index: int, algorithm_index: int
 ) -> Iterator[Job]:
     first = next(iter(problems.values()))
     cost, algorithm = _fitted(grid, first, grid.costs[cost_index], grid.algorithms[algorithm_index])
@@ -124,7 +124,9 @@ def _jobs_of(
             yield Job(grid, group, cost, variant, indices, traced, repeated)
 
 
-def _fitted(grid: Grid, problem: CMDP, cost: Any, algorithm: Algorithm) -> tuple[Cost, Algorithm]:
+def _fitted(
+    grid: Grid, problem: Problem, cost: Any, algorithm: Algorithm
+) -> tuple[Cost, Algorithm]:
     """With their numbers for this problem's own constraints."""
     kept = grid.constraint_indices(problem)
     if np.ndim(getattr(cost, "alpha", 0)):

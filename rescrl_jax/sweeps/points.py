@@ -12,7 +12,7 @@ from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import numeric_fields, setting_of, with_settings
 from rescrl_jax.model.costs import Cost, NoRelaxation
 from rescrl_jax.model.interface import replace_named, with_scale
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 OF_THE_PROBLEM = "alpha", "discount", "threshold", "scale"  # the settings that move the optimum
 
@@ -28,8 +28,8 @@ def affects(name: str, cost: Cost, algorithm: Algorithm) -> bool:
 
 
 def apply_point(
-    point: Mapping[str, Any], problem: CMDP, cost: Any, algorithm: Any
-) -> tuple[CMDP, Cost, Algorithm]:
+    point: Mapping[str, Any], problem: Problem, cost: Any, algorithm: Any
+) -> tuple[Problem, Cost, Algorithm]:
     """Give each setting its traced value. Only what is swept differs between runs."""
     # A value for one constraint comes last, as it overrides that for all.
     for name, value in sorted(point.items(), key=lambda item: ("." in item[0], item[0])):
@@ -49,7 +49,7 @@ def apply_point(
     return problem, cost, algorithm
 
 
-def with_value(algorithm: Algorithm, problem: CMDP, name: str, value: Scalar) -> Algorithm:
+def with_value(algorithm: Algorithm, problem: Problem, name: str, value: Scalar) -> Algorithm:
     """`name` is a field, or "field.member" for one constraint or one number of a schedule."""
     field, _, member = name.partition(".")
     if not member:

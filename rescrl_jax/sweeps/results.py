@@ -17,7 +17,7 @@ from rescrl_jax.core.solution import (
 )
 from rescrl_jax.model.interface import notes_of
 from rescrl_jax.model.labels import Slots, as_texts, labels_at
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.plans import Work
@@ -77,7 +77,7 @@ class Results:
             fill = np.nan if dtype.kind == "f" else -1 if name in MIXTURE else 0
             self._rows[name] = np.full((self.grid.size, *self._shapes[name]), fill, dtype)
 
-    def add(self, runs: np.ndarray, solution: Solution, problem: CMDP) -> None:
+    def add(self, runs: np.ndarray, solution: Solution, problem: Problem) -> None:
         """Write a batch's solutions, whose extra lanes are padding."""
         values = {}
         constraints = self.grid.constraint_indices(problem)

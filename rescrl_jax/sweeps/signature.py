@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from rescrl_jax.algorithms.recognition import key_of_run
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hints import compiler_options
-from rescrl_jax.batching.stored import storable, tracing_once
+from rescrl_jax.batching.stored import tracing_once, uniquely_named
 from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.core import loop
@@ -23,7 +23,7 @@ from rescrl_jax.core.protocol import name_of, steps_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.interface import footprint_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.points import apply_point, key_of
 
@@ -31,7 +31,7 @@ SPAN = jax.ShapeDtypeStruct((3,), np.int32)  # see `loop.advance`
 _SHARED = PartitionSpec()
 _BY_RUN = PartitionSpec("run")
 # The problem, unless it differs between the runs, and then the cost and the algorithm.
-SharedInputs = tuple[CMDP | None, Recognised]
+SharedInputs = tuple[Problem | None, Recognised]
 
 
 def _setup(shared: SharedInputs, by_run: RunInputs) -> loop.Setup:
@@ -171,7 +171,7 @@ class Signature:
             )
         options = compiler_options(self.platform, brief)
         jitted = jax.jit(
-            storable(function),
+            uniquely_named(function),
             in_shardings=shardings,
             out_shardings=split,
             compiler_options=options,

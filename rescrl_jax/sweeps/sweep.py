@@ -32,7 +32,7 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import require_an_end
 from rescrl_jax.model.interface import is_compiled
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps import hosts
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
@@ -68,7 +68,7 @@ if TYPE_CHECKING:
 
 
 def sweep(
-    problem: CMDP | Sequence[CMDP] | Mapping[Any, CMDP],
+    problem: Problem | Sequence[Problem] | Mapping[Any, Problem],
     cost: Cost | Sequence[Cost] | Mapping[Any, Cost] | None = None,
     algorithm: Algorithm | Sequence[Algorithm] | Mapping[Any, Algorithm] | None = None,
     *,

@@ -19,12 +19,12 @@ from rescrl_jax.core.solution import OPTIMAL, Solution, Status, tables_of
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import EndlessError
 from rescrl_jax.model.interface import with_mask
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 
 class Tree:
     def __init__(
-        self, problem: CMDP, cost: Cost, found: Candidates, watch: Callable[[float], None]
+        self, problem: Problem, cost: Cost, found: Candidates, watch: Callable[[float], None]
     ) -> None:
         self._problem = problem
         self._cost = cost

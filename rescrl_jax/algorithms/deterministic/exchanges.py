@@ -13,10 +13,10 @@ import numpy as np
 
 from rescrl_jax.algorithms.deterministic.candidates import Candidates
 from rescrl_jax.core.solution import Solution
-from rescrl_jax.host.criteria.discounted import Discounted
+from rescrl_jax.host.criteria.discounted import DiscountedModel
 from rescrl_jax.host.program import Policy
 from rescrl_jax.model.interface import is_compiled, meaning_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 
 _ENDING = 1e-8  # the advantages under no discount are taken as those with this chance of ending
 _CHANGES = 120  # single changes that the beam search may combine
@@ -34,7 +34,7 @@ class _Evaluated(NamedTuple):
 
 
 def exchange(
-    problem: CMDP, found: Candidates, relaxed: Solution, rounds: int, watch: Callable[[], None]
+    problem: Problem, found: Candidates, relaxed: Solution, rounds: int, watch: Callable[[], None]
 ) -> None:
     """Offer `found` better policies, from the rounded optimum on."""
     merit = _Merit(found, relaxed)
@@ -105,12 +105,12 @@ class _Merit:
 class _Guide:
     """Quick evaluations. Only a policy that they find promising is judged exactly."""
 
-    def __init__(self, problem: CMDP, found: Candidates, merit: _Merit) -> None:
+    def __init__(self, problem: Problem, found: Candidates, merit: _Merit) -> None:
         self._program: Any = found.model.program if is_compiled(problem) else None
         if self._program is None:
             data: Any = meaning_of(problem)
             transitions = problem.transition_matrix()
-            self._program = Discounted(
+            self._program = DiscountedModel(
                 transitions, data.signals, data.initial, data.mask, 1 - _ENDING
             )
         self._scale = _ENDING if problem.long_run else 1

@@ -22,7 +22,7 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import is_compiled
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 # At an effort of 1. Both fall as the model grows, so that the time does not.
@@ -34,7 +34,7 @@ _NODES_FIRST = 20  # which settle a tiny model before any exchange is tried
 
 
 def _solve(
-    problem: CMDP,
+    problem: Problem,
     cost: Cost,
     method: "Deterministic",
     dtype: np.dtype,
@@ -100,8 +100,8 @@ class Deterministic:
         criteria=tuple(ASKED_BY),
     )
 
-    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> Any:
+    def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> Any:
         raise ValueError("Deterministic has no steps to loop over: give it to solve or sweep")
 
-    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: object) -> Any:
+    def step(self, problem: Problem, cost: Cost | ScaledCost, state: object) -> Any:
         return self.init(problem, cost, key=None)

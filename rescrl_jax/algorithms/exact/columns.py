@@ -26,7 +26,7 @@ from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.criteria.criterion import Compiled
 from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import policy_of, with_reward
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _MOST_STALLS = 10
@@ -45,7 +45,7 @@ class ColumnSearch(NamedTuple):
     done: Array
 
 
-def generate_columns(problem: CMDP, cost: ScaledCost, tolerance: Scalar) -> ColumnSearch:
+def generate_columns(problem: Problem, cost: ScaledCost, tolerance: Scalar) -> ColumnSearch:
     criterion = criterion_of(problem)
     bounds = constraints_of(problem).bounds
     hard = np.array(cost.hard, bool)
@@ -163,7 +163,7 @@ def shortfall_units(signals: AnyArray, bounds: AnyArray) -> Any:
     return xp.where(bounds == 0, typical, abs(bounds))
 
 
-def mixed_policy(problem: CMDP, search: ColumnSearch) -> Array:
+def mixed_policy(problem: Problem, search: ColumnSearch) -> Array:
     """The one policy that earns what the mixture does: it has the mixture's occupancy measure."""
 
     def add_heaviest(carry: tuple[Array, Array]) -> tuple[Array, Array]:

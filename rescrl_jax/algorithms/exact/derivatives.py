@@ -29,7 +29,7 @@ from rescrl_jax.model.evaluation import evaluate_policy, occupancy_measure
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import epsilon
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -43,7 +43,7 @@ class _Held(NamedTuple):
     slopes: Array  # (constraint,) ∇h(ξ)
 
 
-def _held(solution: Solution, problem: CMDP, cost: Cost) -> _Held:
+def _held(solution: Solution, problem: Problem, cost: Cost) -> _Held:
     def evaluate(policy: Array) -> tuple[Array, Array]:
         found = evaluate_policy(problem, policy)
         signed = constraints_of(problem).signs * found.constraint_values
@@ -65,7 +65,7 @@ def _held(solution: Solution, problem: CMDP, cost: Cost) -> _Held:
     )
 
 
-def _in_use(solution: Solution, problem: CMDP) -> tuple[Array, Array]:
+def _in_use(solution: Solution, problem: Problem) -> tuple[Array, Array]:
     """The probabilities by (choice, alternative), and how often each choice is met."""
     if isinstance(solution, MixedSolution) and solution.mixture:
         return jnp.asarray(solution.mixture.weights)[None], jnp.ones((1, 1))
@@ -74,7 +74,7 @@ def _in_use(solution: Solution, problem: CMDP) -> tuple[Array, Array]:
 
 
 def tangent_of(
-    solution: Solution, inputs: tuple[CMDP, Cost], changes: tuple[CMDP, Cost]
+    solution: Solution, inputs: tuple[Problem, Cost], changes: tuple[Problem, Cost]
 ) -> Solution:
     """The solution's derivative along `changes` of the problem and the cost."""
     with jax.default_matmul_precision("highest"):
@@ -133,7 +133,7 @@ def _advantage_over(likeliest: Array, values: Array) -> Array:
     return values - jnp.sum(jnp.where(likeliest[..., None], values, 0), axis=1, keepdims=True)
 
 
-def _active(solution: Solution, problem: CMDP, held: _Held) -> _Active:
+def _active(solution: Solution, problem: Problem, held: _Held) -> _Active:
     probabilities, visits = _in_use(solution, problem)
     eps = epsilon()
     multiplier = solution.multiplier
@@ -170,7 +170,7 @@ def _or_one(size: Array) -> Array:
 
 
 def _response(
-    solution: Solution, inputs: tuple[CMDP, Cost], active: _Active, tangents: _Held
+    solution: Solution, inputs: tuple[Problem, Cost], active: _Active, tangents: _Held
 ) -> tuple[Array, Array, Array, Array]:
     """The changes in the limits' totals that the alternatives make, in λ, ξ and the policy."""
     count = len(tangents.bounds)

@@ -15,7 +15,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import constraints_of, footprint_of, is_compiled
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 _ENGINES = ("auto", "host", "jax")
@@ -40,7 +40,7 @@ def _checked(exact: "Exact") -> "Exact":
     return exact if exact.tolerance is None else with_checked_numbers(exact, "tolerance")
 
 
-def _host_solver(exact: "Exact", problem: CMDP, runs: int | None) -> HostSolver | None:
+def _host_solver(exact: "Exact", problem: Problem, runs: int | None) -> HostSolver | None:
     if not is_compiled(problem):
         if exact.engine == "jax":
             raise unserved('Exact(engine="jax")', problem)
@@ -85,7 +85,7 @@ class Exact:
         criteria=tuple(ASKED_BY),
     )
 
-    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
+    def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
         search = generate_columns(problem, cost, tolerance_of(self))
         relaxation = search.master.relaxation
@@ -103,5 +103,5 @@ class Exact:
     # The loop uses neither of these. They let a loop written by hand treat all algorithms alike.
     steps = 0
 
-    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
+    def step(self, problem: Problem, cost: Cost | ScaledCost, state: _State) -> _State:
         return state

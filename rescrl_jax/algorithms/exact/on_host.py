@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,27 +22,30 @@ from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.interface import constraints_of, footprint_of, meaning_of, shares_model
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.on_host import host_model
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
-
-if TYPE_CHECKING:
-    from rescrl_jax.algorithms.exact.method import Exact
 
 _TOLERANCE = 1e-9
 _THREADED_STATES = 1000  # from which a dense factorisation gains from every core
+
+
+class _HasTolerance(Protocol):
+    @property
+    def tolerance(self) -> float | None: ...
 
 
 class HostSolver:
     """Runs that follow one another on the same model share what has been found."""
 
     def __init__(self) -> None:
-        self._problem: CMDP | None = None
+        self._problem: Problem | None = None
 
     def __call__(
         self,
-        problem: CMDP,
+        problem: Problem,
         cost: Cost,
-        exact: "Exact",
+        exact: _HasTolerance,
         dtype: np.dtype,
         watch: Callable[[float], None],
     ) -> Solution:
@@ -51,7 +54,7 @@ class HostSolver:
         # An overflow, or a step that fails, ends in a status that says so.
         with np.errstate(all="ignore"), threads, explaining_endless(problem):
             if self._problem is None or not shares_model(problem, self._problem):
-                self._search = Search(meaning_of(problem).on_host())
+                self._search = Search(host_model(problem))
                 self._problem = problem
             bounds = constraints_of(problem).bounds
             signals = meaning_of(problem).signals
@@ -146,9 +149,9 @@ def _badness(goal: Goal, evidence: Evidence, verdict: Verdict) -> tuple[bool, fl
     return bool((goal.hard & missed).any()), float(np.nan_to_num(abs(verdict.gap), nan=np.inf))
 
 
-def mixture_of(problem: CMDP, table: np.ndarray) -> Mixture:
+def mixture_of(problem: Problem, table: np.ndarray) -> Mixture:
     """A table's flows, where any table's can be mixed from deterministic policies."""
-    model = meaning_of(problem).on_host()
+    model = host_model(problem)
     program = model.program
     pairs = program.available()[0]
     flat_indices = program.steps_of(pairs, np.ones(len(pairs)))[0]

@@ -9,11 +9,11 @@ from jax import Array, lax
 from rescrl_jax.model.evaluation import evaluate_rows, visits_of
 from rescrl_jax.model.interface import constraints_of, criterion_of, is_sampled
 from rescrl_jax.model.policies import with_reward
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.sampling import earned_on, from_the_start
 
 
-def exact_gradient(problem: CMDP, policy: Array, multiplier: Array) -> tuple[Array, Array]:
+def exact_gradient(problem: Problem, policy: Array, multiplier: Array) -> tuple[Array, Array]:
     values = evaluate_rows(problem, policy)
     q = values.lagrangian_action_values(multiplier)
     advantage = q - jnp.sum(policy * q, axis=1, keepdims=True)
@@ -25,7 +25,7 @@ def exact_gradient(problem: CMDP, policy: Array, multiplier: Array) -> tuple[Arr
 
 
 def sampled_gradient(
-    problem: CMDP, policy: Array, multiplier: Array, key: Array, trajectories: int, horizon: int
+    problem: Problem, policy: Array, multiplier: Array, key: Array, trajectories: int, horizon: int
 ) -> tuple[Array, Array]:
     """REINFORCE. Both estimates are unbiased for the sums cut off after `horizon` steps.
 

@@ -24,7 +24,7 @@ from rescrl_jax.core.solution import Point
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
-from rescrl_jax.model.problem import CMDP
+from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
@@ -120,7 +120,7 @@ class ParametricPD:
         rates = ("learning_rate", "multiplier_learning_rate", "relaxation_step")
         return with_checked_numbers(self, *rates, "tolerance")
 
-    def init(self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None) -> _State:
+    def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> _State:
         problem, cost = fitted(problem, cost)
         init_key, rollout_key = jax.random.split(jax.random.PRNGKey(0) if key is None else key)
         if self.policy is None:
@@ -137,7 +137,7 @@ class ParametricPD:
         )
 
     def start_from(
-        self, problem: CMDP, cost: Cost | ScaledCost, key: Array | None, point: Point
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point
     ) -> _State:
         if self.policy is not None:
             raise ValueError(
@@ -148,7 +148,7 @@ class ParametricPD:
         duals = state.duals._replace(relaxation=point.relaxation, multiplier=point.multiplier)
         return state._replace(policy=point.policy, parameters=logits, duals=duals)
 
-    def step(self, problem: CMDP, cost: Cost | ScaledCost, state: _State) -> _State:
+    def step(self, problem: Problem, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
         key = state.key
         if self.trajectories is None:
@@ -182,7 +182,7 @@ class ParametricPD:
         optimizer = self.multiplier_optimizer(self.multiplier_learning_rate)
         return ResilientDuals(cost, optimizer, self.relaxation_step)
 
-    def _logits(self, problem: CMDP, parameters: PyTree) -> Array:
+    def _logits(self, problem: Problem, parameters: PyTree) -> Array:
         if self.policy is None:
             logits = parameters
         else:

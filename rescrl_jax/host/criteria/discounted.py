@@ -17,7 +17,7 @@ _MOST_POLISHES = 60
 _ROUGHEST = 1e-3
 
 
-class Discounted(Model, Program):
+class DiscountedModel(Model, Program):
     def __init__(
         self,
         matrix: scipy.sparse.csr_array,
@@ -62,7 +62,7 @@ class Discounted(Model, Program):
             return None
         matrix, signals, mask = self._given
         start = np.ones(len(self._live))
-        return ~self._live, Discounted(
+        return ~self._live, DiscountedModel(
             matrix, signals @ weights[:, None], start, mask, self.discount
         )
 

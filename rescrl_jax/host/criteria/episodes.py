@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rescrl_jax.host.vertex import Optimum
 
 
-class Episodes(UndiscountedModel):
+class EpisodesModel(UndiscountedModel):
     """`idle` is (state, action). It raises `Endless` if a start cannot be sure to end."""
 
     def __init__(
@@ -122,4 +122,4 @@ class Episodes(UndiscountedModel):
         """Rest only where none of the mixture's policies passes through."""
         matrix, signals, mask = self._given
         idle = self._idle & ~mixed.passing.any(1, keepdims=True)
-        return Episodes(matrix, signals, self.initial, mask, idle), np.zeros(self.shape)
+        return EpisodesModel(matrix, signals, self.initial, mask, idle), np.zeros(self.shape)

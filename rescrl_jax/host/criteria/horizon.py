@@ -27,7 +27,7 @@ class _HorizonPolicy(Policy):
 
     floor = None
 
-    def __init__(self, program: "Horizon", choice: np.ndarray) -> None:
+    def __init__(self, program: "HorizonModel", choice: np.ndarray) -> None:
         self._program = program
         self.choice = choice
         self.initial = program.initial
@@ -79,7 +79,7 @@ class _Span(NamedTuple):
     added: np.ndarray  # (step, pair) from there on
 
 
-class Horizon(Model, Program):
+class HorizonModel(Model, Program):
     """Args:
     moves: the distinct (S·A, S) matrices times the discount, and which of them each step has.
     signals: (state, action, signal) the part that is the same at every step.

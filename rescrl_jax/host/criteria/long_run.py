@@ -12,12 +12,13 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rescrl_jax.host.criteria.episodes import Episodes
+from rescrl_jax.host.criteria.episodes import EpisodesModel
 from rescrl_jax.host.criteria.staying import Staying
 from rescrl_jax.host.criteria.stopping import Stopping
-from rescrl_jax.host.criteria.undiscounted import UndiscountedModel, chain_of
+from rescrl_jax.host.criteria.undiscounted import UndiscountedModel
 from rescrl_jax.host.model import Flows, Model, table_of
 from rescrl_jax.host.program import ImprovedChoice, Policy, Program
+from rescrl_jax.markov.chain import chain_of
 from rescrl_jax.markov.graphs import one_in_each_row, reached
 from rescrl_jax.markov.records import BestResponse
 from rescrl_jax.markov.systems import EPSILON
@@ -80,7 +81,7 @@ class _TwoFlows(Program):
     Each component has one more equation: what stays in it is what has stopped there.
     """
 
-    def __init__(self, model: "LongRun", signals: np.ndarray, initial: np.ndarray) -> None:
+    def __init__(self, model: "LongRunModel", signals: np.ndarray, initial: np.ndarray) -> None:
         pairs = model.pairs
         self.live = reached(pairs.graph(), initial > 0)
         kept = self.live[pairs.owner]
@@ -176,7 +177,7 @@ class _TwoFlows(Program):
         return self.stopping.flat_indices_of(moves, staying)
 
 
-class LongRun(UndiscountedModel):
+class LongRunModel(UndiscountedModel):
     @cached_property
     def program(self) -> _TwoFlows:  # type: ignore[override]
         return _TwoFlows(self, self.signals, self.initial)
@@ -247,4 +248,4 @@ class LongRun(UndiscountedModel):
         matrix = scipy.sparse.hstack([moves, scipy.sparse.csr_array(1.0 * ends[:, None])], "csr")
         mask = None if mask is None else np.vstack([mask, np.ones(actions, bool)])
         idle = np.pad(np.zeros(self.shape, bool), ((0, 1), (0, 0)), constant_values=True)
-        return Episodes(matrix, signals, np.append(self.initial, 0), mask, idle), fixed
+        return EpisodesModel(matrix, signals, np.append(self.initial, 0), mask, idle), fixed

@@ -16,11 +16,6 @@ from rescrl_jax.markov.systems import Systems
 _TRACE = 1e-290  # is kept by a state that can be reached, however rare it is
 
 
-def chain_of(pairs: Pairs, chances: np.ndarray, systems: Systems | None = None) -> Recurrence:
-    steps = Pairs(pairs.graph(chances), np.arange(pairs.states))
-    return Recurrence(steps, systems or Systems(steps.graph))
-
-
 class UndiscountedModel(Model):
     may_need_mixture = True
 

@@ -18,7 +18,7 @@ from rescrl_jax.markov.records import BestResponse, Totals
 from rescrl_jax.model.checks import array_module
 
 if TYPE_CHECKING:
-    from rescrl_jax.host.model import Model
+    pass
 
 
 class Improvement(NamedTuple):
@@ -44,14 +44,6 @@ class Criterion(abc.ABC):
     @abc.abstractmethod
     def rate(self, total: AnyArray | float) -> Any:
         """The inverse of `total`."""
-
-    @abc.abstractmethod
-    def on_host(self) -> "Model":
-        """For the host engine, which this imports. The data must be NumPy's float64."""
-
-    def _host_data(self) -> tuple[Any, Any, Any]:
-        """The signals, the start and the mask, which are NumPy's arrays when `on_host` runs."""
-        return self.signals, self.initial, self.mask
 
     def widest_miss(self, bounds: AnyArray) -> Any:
         """No policy's total is further than this from each constraint's bound."""

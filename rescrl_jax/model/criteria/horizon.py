@@ -19,7 +19,7 @@ from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.steps import Timed
 
 if TYPE_CHECKING:
-    from rescrl_jax.host.model import Model
+    pass
 
 
 class _OverSteps:
@@ -59,15 +59,6 @@ class FiniteHorizon(_OverSteps, Criterion):
         ]
         largest = abs(self.signals).max(axis=(0, 1)) + xp.asarray(changing, self.signals.dtype)
         return (self.total(largest) + abs(self.timed.final).max(axis=0))[1:] + abs(bounds) + 1
-
-    def on_host(self) -> "Model":
-        from rescrl_jax.host.criteria.horizon import Horizon as HorizonOnHost
-
-        matrices, which = self.transitions.matrices()
-        moves = [float(self.discount) * matrix for matrix in matrices], which
-        timed = self.timed.signals, self.timed.final
-        signals, initial, mask = self._host_data()
-        return HorizonOnHost(moves, signals, timed, initial, mask)
 
     def rows(self) -> tuple[Array, Array, Array | None]:
         """The signals, the start and the mask, with a row for each (step, state).

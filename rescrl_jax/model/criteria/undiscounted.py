@@ -17,11 +17,8 @@ from jax import Array, lax
 
 from rescrl_jax.aliases import AnyArray
 from rescrl_jax.batching.callback import call_host
-from rescrl_jax.host.criteria.episodes import Episodes as EpisodicOnHost
-from rescrl_jax.host.criteria.long_run import LongRun as LongRunOnHost
-from rescrl_jax.host.criteria.undiscounted import chain_of
 from rescrl_jax.linalg.transitions import Transitions
-from rescrl_jax.markov.chain import Recurrence
+from rescrl_jax.markov.chain import Recurrence, chain_of
 from rescrl_jax.markov.graphs import reaching
 from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.model.criteria.criterion import Differentiable
@@ -96,10 +93,6 @@ class Episodic(_SolvedOnHost):
     def resting_pairs(self) -> Any:
         idle = (self.signals == 0).all(axis=-1) if self.idle is None else self.idle
         return idle if self.goals is None else idle & self.goals[:, None]
-
-    def on_host(self) -> EpisodicOnHost:
-        data = *self._host_data(), self.resting_pairs()
-        return EpisodicOnHost(self.transitions.to_scipy(), *data)
 
     def _until_closed(self, policy: Array, rhs: Array, transpose: bool) -> tuple[Array, Array]:
         """The solution of the chain that ends on entering a closed class, and those classes."""
@@ -176,9 +169,6 @@ class LongRun(_SolvedOnHost):
 
     def rate(self, total: AnyArray | float) -> Any:
         return total
-
-    def on_host(self) -> LongRunOnHost:
-        return LongRunOnHost(self.transitions.to_scipy(), *self._host_data())
 
     def _gain_and_bias(self, policy: Array, rhs: list[Array], transpose: bool) -> Array:
         """g, h and w on a leading axis, from the right-hand sides of their three equations."""
