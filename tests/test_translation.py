@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from rescrl_jax.codegen import emit, emulator, launch, translate
 from rescrl_jax.codegen.graph import Untranslatable
-from rescrl_jax.codegen.neighbours import Layout
+from rescrl_jax.linalg.neighbours import Layout
 
 WIDTH = 3
 

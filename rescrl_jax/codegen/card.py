@@ -9,7 +9,7 @@ from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
 from rescrl_jax.batching.cache import cached, digest
 from rescrl_jax.batching.placement import devices_of
-from rescrl_jax.codegen.neighbours import WARP
+from rescrl_jax.linalg.neighbours import WARP
 
 _ENTRY = """
 extern "C" __global__ void __launch_bounds__(32)

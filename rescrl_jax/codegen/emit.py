@@ -16,7 +16,7 @@ from jax import Array
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.switch import kernels_as
 from rescrl_jax.codegen.graph import Graph, Input, Node, Untranslatable
-from rescrl_jax.codegen.neighbours import WARP, Layout
+from rescrl_jax.linalg.neighbours import WARP, Layout
 from rescrl_jax.codegen.translate import evaluate
 
 _COLLECTIVES = ("reduce", "share", "solve")

@@ -19,7 +19,7 @@ import numpy as np
 from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
 from rescrl_jax.batching.cache import cached, digest
-from rescrl_jax.codegen.neighbours import WARP
+from rescrl_jax.linalg.neighbours import WARP
 
 
 def toolchain() -> list[str]:

@@ -25,7 +25,7 @@ from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.emit import Translation, translated
 from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.codegen.launch import inputs_of, launch, noting_kernels, source_of
-from rescrl_jax.codegen.neighbours import Neighbours
+from rescrl_jax.linalg.neighbours import Neighbours
 
 _DISTINCT_RUNS = 37
 _solve = Primitive("evaluation")

@@ -27,7 +27,7 @@ from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.lanes import count_lanes, lanewise, widen
 from rescrl_jax.codegen.emit import Translation, translated
 from rescrl_jax.codegen.graph import Input, c_type
-from rescrl_jax.codegen.neighbours import WARP, Layout
+from rescrl_jax.linalg.neighbours import WARP, Layout
 
 _ENTRY = """
 FN void advance(int thread, int runs, int count,

@@ -10,7 +10,7 @@ from jax import Array
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT
 from rescrl_jax.codegen.graph import Untranslatable
-from rescrl_jax.codegen.neighbours import Layout
+from rescrl_jax.linalg.neighbours import Layout
 from rescrl_jax.linalg.banded import Band, Banded
 from rescrl_jax.linalg.dense import Dense, neighbours_of
 from rescrl_jax.linalg.sparse import Sparse
