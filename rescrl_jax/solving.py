@@ -21,6 +21,7 @@ from rescrl_jax.batching.callback import call_host
 from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.batching.user_code import Recognised, compiled_for
 from rescrl_jax.core import loop
+from rescrl_jax.core.devices import gpu_threshold
 from rescrl_jax.core.on_host import not_finite, run_on_host, solution_shapes
 from rescrl_jax.core.progress import watching
 from rescrl_jax.core.protocol import (
@@ -40,7 +41,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.evaluation import checked_table
-from rescrl_jax.model.interface import gpu_threshold, is_stack, unlabelled
+from rescrl_jax.model.interface import is_stack, unlabelled
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import in_float64, on_device, rounded, would_lose_digits
 from rescrl_jax.model.problem import Problem

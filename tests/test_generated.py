@@ -22,11 +22,11 @@ from rescrl_jax.batching import switch
 from rescrl_jax.batching.switch import kernels_as
 from rescrl_jax.cli.main import app
 from rescrl_jax.codegen import launch, trial
-from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.configs.config import load_config
 from rescrl_jax.core import loop
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.linalg import reference, simplex
+from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.linalg.reference import Reference
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.sweeps.programs import program_for

@@ -22,7 +22,7 @@ from rescrl_jax.reports.report import Report
 
 ROOT = Path(__file__).parents[1]
 LAYERS = """
-    aliases batching codegen linalg markov host model core algorithms solving analysis files sweeps
+    aliases batching linalg codegen markov host model core algorithms solving analysis files sweeps
     io problems configs risk reports promises plots paper cli baselines
 """.split()
 # Users get these from public functions, and read their attributes.

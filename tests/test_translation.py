@@ -11,8 +11,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 from rescrl_jax.codegen import emit, emulator, launch, translate
-from rescrl_jax.codegen.graph import Untranslatable
-from rescrl_jax.linalg.neighbours import Layout
+from rescrl_jax.linalg.neighbours import Layout, Untranslatable
 
 WIDTH = 3
 

@@ -12,10 +12,10 @@ from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
 from rescrl_jax.core.settings import BY_CONSTRAINT, for_constraints
 from rescrl_jax.core.solution import Point
-from rescrl_jax.model.evaluation import Evaluation
 from rescrl_jax.model.interface import constraints_of, footprint_of
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
+from rescrl_jax.model.values import Evaluation
 
 _MARGIN = 0.95  # just inside its limit, the paper's step is stable but all but stands still
 

@@ -25,9 +25,9 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.solution import Point
 from rescrl_jax.linalg.simplex import ascend
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
+from rescrl_jax.model.values import evaluate_rows
 
 
 class _State(NamedTuple):

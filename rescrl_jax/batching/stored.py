@@ -127,7 +127,7 @@ def tracing_once() -> Iterator[None]:
 def compile_program(
     key: str | None, lowered: Lowered, options: dict[str, Any] | None = None
 ) -> Compiled:
-    """Compile a `storable` function, and store it."""
+    """Compile a function that is `uniquely_named`, and store it."""
     compiled = lowered.compile(options)
     if key is None or cache.source_digest() is None:
         return compiled

@@ -124,8 +124,6 @@ def as_json(found: SolvedRuns) -> str:
             reward, *others = json_values(found.plain_totals(run, sign=1))
             totals = {"reward_value": reward, "constraint_values": others}
             fields["horizon"] = {"steps": found.horizon, **totals}
-        if found.problem.criterion == "discounted":
-            return {"format_version": 1, **labels, **fields}
         if isinstance(run, MixedSolution) and run.mixture:
             fields["mixture"] = {
                 name: json_values(array) for name, array in run.mixture._asdict().items()

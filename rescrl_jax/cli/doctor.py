@@ -22,11 +22,12 @@ from rescrl_jax.cli.paths import show_paths
 from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.launch import noting_kernels
+from rescrl_jax.core.devices import gpu_threshold
 from rescrl_jax.linalg.reference import Reference
 from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import QuadraticCost
-from rescrl_jax.model.interface import footprint_of, gpu_threshold, transitions_of
+from rescrl_jax.model.interface import footprint_of, transitions_of
 from rescrl_jax.model.memory import memory_limit
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.problem import Problem

@@ -15,9 +15,9 @@ from jax import Array
 
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.switch import kernels_as
-from rescrl_jax.codegen.graph import Graph, Input, Node, Untranslatable
-from rescrl_jax.linalg.neighbours import WARP, Layout
+from rescrl_jax.codegen.graph import Graph, Input, Node
 from rescrl_jax.codegen.translate import evaluate
+from rescrl_jax.linalg.neighbours import WARP, Layout, Untranslatable
 
 _COLLECTIVES = ("reduce", "share", "solve")
 _SHARED_BYTES = 48 * 1024  # that any card gives a block

@@ -7,46 +7,24 @@ batch known. So it reaches every solve alike: in a sweep, under a user's `jit`, 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from rescrl_jax.batching.lane_map import map_lanes
 from rescrl_jax.batching.lanes import count_lanes, widen
 from rescrl_jax.batching.placement import devices_of
-from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.codegen import trial
 from rescrl_jax.codegen.emit import Translation, translated
-from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.codegen.launch import inputs_of, launch, noting_kernels, source_of
-from rescrl_jax.linalg.neighbours import Neighbours
+from rescrl_jax.linalg.anywhere import Structure, solve_p
+from rescrl_jax.linalg.neighbours import Neighbours, Untranslatable
 
 _DISTINCT_RUNS = 37
-_solve = Primitive("evaluation")
-
-
-class Structure(NamedTuple):
-    """One way of storing transitions, as a few arrays."""
-
-    solve: Callable[..., Array]  # XLA's: (transpose, *arrays, policy, discount, rhs), on lanes
-    neighbours: Callable[..., Neighbours]  # from one run's arrays
-    example: Callable[..., list[Any]]  # one run's arrays, from a generator and their shapes
-
-
-def solve_anywhere(
-    on_cpu: Callable[[], Array], structure: Structure, transpose: bool, *arrays: Array
-) -> Array:
-    """`on_cpu()`, or on a GPU the better of the kernel and XLA. The arrays have lanes."""
-    elsewhere = functools.partial(_solve.bind, *arrays, structure=structure, transpose=transpose)
-    if kernel_setting() == "generated":
-        return elsewhere()
-    return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
 
 
 def _arguments(structure: Structure, *arrays: Array) -> tuple[Any, ...]:
@@ -79,7 +57,7 @@ def _by_kernel(structure: Structure, translation: Translation, *arrays: Array) -
 
 
 def _lower(
-    platform: str | None,
+    platform: str,
     context: mlir.LoweringRuleContext,
     *arrays: "mlir.ir.Value",
     structure: Structure,
@@ -87,7 +65,7 @@ def _lower(
 ) -> Any:
     solve: Callable[..., Array] = functools.partial(structure.solve, transpose)
     # There is no device to try it on if the program is being compiled for elsewhere.
-    if platform and trial.is_available(platform) and (devices := devices_of(platform)):
+    if trial.is_available(platform) and (devices := devices_of(platform)):
         avals: Sequence[Any] = context.avals_in
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         with jax.core.eval_context(), jax.default_device(devices[0]), noting_kernels():
@@ -149,10 +127,5 @@ def _example(structure: Structure, shapes: Sequence[jax.ShapeDtypeStruct]) -> li
     ]
 
 
-def _result(*arrays: ShapedArray, **_: object) -> ShapedArray:
-    return ShapedArray((*arrays[-1].shape[:-1], count_lanes(arrays)), arrays[-1].dtype)
-
-
-_solve.def_abstract_eval(_result)
-for _platform in (None, "cpu", "cuda"):
-    mlir.register_lowering(_solve, functools.partial(_lower, _platform), platform=_platform)
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(solve_p, functools.partial(_lower, _platform), platform=_platform)

@@ -16,6 +16,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from rescrl_jax.linalg.neighbours import Untranslatable
+
 Codes = Any  # a NumPy array of int64
 Kind = Literal["read", "constant", "compute", "reduce", "share", "solve"]
 _MOST_NODES = 20_000  # past this, a kernel takes too long to compile
@@ -31,10 +33,6 @@ _C_TYPES = {
     "float64": "double",
     "key<fry>": KEY,
 }
-
-
-class Untranslatable(Exception):
-    """The step cannot be one kernel. The message names what stopped it."""
 
 
 class TooLong(Untranslatable):

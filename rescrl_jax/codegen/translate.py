@@ -15,7 +15,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from rescrl_jax.aliases import AnyArray
 from rescrl_jax.codegen import indexing
-from rescrl_jax.codegen.graph import KEY, Codes, Graph, ResultType, TooLong, Untranslatable, c_type
+from rescrl_jax.codegen.graph import KEY, Codes, Graph, ResultType, TooLong, c_type
+from rescrl_jax.linalg.neighbours import Untranslatable
 
 if TYPE_CHECKING:
     from jax.extend.core import ClosedJaxpr

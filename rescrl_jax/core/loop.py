@@ -21,6 +21,7 @@ from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hot_loop import repeat
 from rescrl_jax.batching.lanes import any_run
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.codegen import evaluation as _kernel  # noqa: F401, which offers a GPU its own solve
 from rescrl_jax.codegen import launch
 from rescrl_jax.core.certificate import certify
 from rescrl_jax.core.protocol import (
@@ -34,7 +35,6 @@ from rescrl_jax.core.recording import LOSSES, Recording
 from rescrl_jax.core.solution import Average, History, Point, Solution, Status
 from rescrl_jax.linalg.structure import for_one_kernel
 from rescrl_jax.model.costs import Cost
-from rescrl_jax.model.evaluation import evaluate_rows
 from rescrl_jax.model.interface import (
     by_rows,
     constraints_of,
@@ -48,6 +48,7 @@ from rescrl_jax.model.interface import (
 from rescrl_jax.model.policies import policy_of, with_reward
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
+from rescrl_jax.model.values import evaluate_rows
 
 
 @pytree

@@ -12,8 +12,7 @@ from jax import Array
 
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.markov.records import Mixture
-from rescrl_jax.model.checks import is_traced
-from rescrl_jax.model.evaluation import refuse_missing_table
+from rescrl_jax.model.checks import is_traced, refuse_missing_table
 
 
 class Status(enum.IntEnum):

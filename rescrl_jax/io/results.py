@@ -11,7 +11,7 @@ import pandas as pd
 from rescrl_jax.files import atomically, require_known_format
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.labels import as_texts
-from rescrl_jax.sweeps.results import FORMAT_VERSION, version_of
+from rescrl_jax.sweeps.results import FORMAT_VERSION
 from rescrl_jax.sweeps.variables import with_is_optimal
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> Non
                 {name: (stored[name].dims, np.reshape(plain, stored[name].shape))}
             )
     with atomically(Path(path)) as scratch:
-        write_netcdf(stored.assign_attrs(format_version=version_of(results.attrs)), scratch)
+        write_netcdf(stored.assign_attrs(format_version=FORMAT_VERSION), scratch)
 
 
 def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":

@@ -21,7 +21,7 @@ from jax import Array, lax
 from rescrl_jax.batching.hints import as_one_function, computed_once
 from rescrl_jax.batching.lanes import count_lanes, lanewise, product, take, widen
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.codegen.evaluation import Structure, solve_anywhere
+from rescrl_jax.linalg.anywhere import Structure, solve_anywhere
 from rescrl_jax.linalg.neighbours import Neighbours
 from rescrl_jax.linalg.sparse import Sparse
 from rescrl_jax.linalg.transitions import as_table

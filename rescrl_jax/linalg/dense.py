@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT, contract, count_lanes, lanewise, product, widen
 from rescrl_jax.batching.pytrees import pytree
-from rescrl_jax.codegen.evaluation import Structure, solve_anywhere
-from rescrl_jax.linalg.neighbours import Neighbours
+from rescrl_jax.linalg.anywhere import Structure, solve_anywhere
 from rescrl_jax.linalg.large_dense import solve_large
+from rescrl_jax.linalg.neighbours import Neighbours
 from rescrl_jax.linalg.transitions import as_table, quantile
 
 TINY_LIMIT = 4  # states, up to which elimination is written out entry by entry

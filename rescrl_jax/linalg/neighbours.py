@@ -19,6 +19,10 @@ _solve = Primitive("solve_together")
 _solve.def_abstract_eval(lambda chain, columns, rhs, transpose: rhs)
 
 
+class Untranslatable(Exception):
+    """The step cannot be one kernel. The message names what stopped it."""
+
+
 class Layout(NamedTuple):
     """With no states, one thread owns a whole run."""
 

@@ -9,10 +9,9 @@ import scipy.sparse
 from jax import Array
 
 from rescrl_jax.batching.lanes import UNROLL_LIMIT
-from rescrl_jax.codegen.graph import Untranslatable
-from rescrl_jax.linalg.neighbours import Layout
 from rescrl_jax.linalg.banded import Band, Banded
 from rescrl_jax.linalg.dense import Dense, neighbours_of
+from rescrl_jax.linalg.neighbours import Layout, Untranslatable
 from rescrl_jax.linalg.sparse import Sparse
 from rescrl_jax.linalg.transitions import Transitions
 

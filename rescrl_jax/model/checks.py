@@ -182,3 +182,11 @@ def by_constraint(values: Any, names: Sequence[str], what: str) -> dict[int, Any
             f"{what} has {len(values)} entries, but the problem has {len(names)} constraints"
         )
     return dict(enumerate(values))
+
+
+def refuse_missing_table(policy: object) -> None:
+    if not is_traced(policy) and np.isnan(as_floats(policy, "policy")).all():
+        raise ValueError(
+            "the policy is all NaN. Under the status NEEDS_MIXTURE no single table earns the "
+            "optimum: draw one of the policies in solution.mixture, and keep to it"
+        )

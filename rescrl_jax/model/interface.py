@@ -10,15 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rescrl_jax.aliases import AnyArray
-from rescrl_jax.batching.placement import runs_for_a_gpu
-from rescrl_jax.batching.switch import kernel_setting
 from rescrl_jax.batching.widths import Footprint
-from rescrl_jax.codegen import trial
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.checks import array_module
 from rescrl_jax.model.constraints import Rule
-from rescrl_jax.model.criteria.criterion import Compiled, Criterion
+from rescrl_jax.model.criteria.criterion import Compiled
 from rescrl_jax.model.criteria.discounted import largest_discount
 from rescrl_jax.model.criteria.horizon import FiniteHorizon
 from rescrl_jax.model.notes import Notes
@@ -26,11 +23,6 @@ from rescrl_jax.model.outcomes import Outcomes
 from rescrl_jax.model.problem import P, Problem
 from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
-
-
-def meaning_of(problem: Problem) -> Criterion:
-    """How the problem's steps add up."""
-    return problem._criterion
 
 
 def is_compiled(problem: Problem) -> bool:
@@ -54,7 +46,7 @@ def by_rows(problem: Problem) -> Problem:
 
 
 def criterion_of(problem: Problem) -> Compiled:
-    """Evaluation, occupancies and best responses in JAX, for a problem `by_rows`."""
+    """How its steps add up. One that `is_compiled` can also evaluate policies, `by_rows`."""
     return cast(Compiled, problem._criterion)
 
 
@@ -143,19 +135,9 @@ class constraints_of:
 
 def footprint_of(problem: Problem) -> Footprint:
     """What evaluating a policy costs, for those who plan batches."""
-    kernel = meaning_of(problem).transitions
+    kernel = criterion_of(problem).transitions
     return Footprint(
         kernel.kind, kernel.tile, kernel.workspace, kernel.iterates, problem.horizon or 1
-    )
-
-
-def gpu_threshold(problem: Problem, cores: int, has_plain_steps: bool = False) -> int:
-    """From how many runs a GPU should beat so many cores. Plain steps can be one kernel."""
-    if kernel_setting() == "generated":  # which a CPU could only emulate
-        return 1
-    has_kernels = trial.is_available("gpu")
-    return runs_for_a_gpu(
-        footprint_of(problem), problem.num_states, cores, has_kernels, has_plain_steps
     )
 
 
@@ -202,10 +184,6 @@ def within_precision(problem: Problem) -> Problem:
     if problem.criterion != "discounted":
         return problem
     return dataclasses.replace(problem, discount=jnp.minimum(problem.discount, largest_discount()))
-
-
-def is_sampled(problem: Problem) -> bool:
-    return problem._sampler is not None
 
 
 def with_mask(problem: Problem, mask: np.ndarray) -> Problem:

@@ -21,6 +21,7 @@ from rescrl_jax.model.criteria import choice
 from rescrl_jax.model.criteria.criterion import Criterion
 from rescrl_jax.model.criteria.discounted import Discounted
 from rescrl_jax.model.criteria.horizon import FiniteHorizon, HorizonByRows
+from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun
 from rescrl_jax.model.labels import Names, action_labels
 from rescrl_jax.model.memory import require_horizon_fits
 from rescrl_jax.model.moves import kernels_for, read_moves, replaced_moves, transitions_from
@@ -438,8 +439,6 @@ class Problem:
             return HorizonByRows(kernel, *data, self.discount, outcomes=self._outcomes)
         if self._timed is not None:
             return FiniteHorizon(kernel, *data, self.discount, self._timed)
-        from rescrl_jax.model.criteria.undiscounted import Episodic, LongRun  # and SciPy's graphs
-
         if self.criterion == "episodic":
             return Episodic(kernel, *data, self._idle, self._goals, outcomes=self._outcomes)
         return LongRun(kernel, *data, outcomes=self._outcomes)

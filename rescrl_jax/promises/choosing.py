@@ -11,7 +11,7 @@ import numpy as np
 from rescrl_jax.analysis.values import most_of, precisely
 from rescrl_jax.core.solution import Solution, Status, tables_of
 from rescrl_jax.model.endless import EndlessError
-from rescrl_jax.model.interface import constraints_of, meaning_of, with_mask
+from rescrl_jax.model.interface import constraints_of, criterion_of, with_mask
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.posterior import Judge
 from rescrl_jax.solving import solve
@@ -126,4 +126,4 @@ def as_given(problem: Problem, bounds: np.ndarray) -> np.ndarray:
     """Totals where more is better, in the user's signs, and as rates where the limit is one."""
     limits = constraints_of(problem)
     totals = limits.signs * bounds + 0.0
-    return np.where(limits.per_step, meaning_of(problem).rate(totals), totals)
+    return np.where(limits.per_step, criterion_of(problem).rate(totals), totals)

@@ -16,7 +16,7 @@ from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
 from rescrl_jax.model.interface import (
     constraints_of,
-    meaning_of,
+    criterion_of,
     notes_of,
     policy_shape,
     with_totals,
@@ -123,7 +123,7 @@ class Report:
         limits = constraints_of(self.problem)
         run = self.solution
         totals = np.array([limits.totals, run.relaxed_thresholds, run.constraint_values], float)
-        values = np.where(limits.per_step, meaning_of(self.problem).rate(totals), totals)
+        values = np.where(limits.per_step, criterion_of(self.problem).rate(totals), totals)
         price = np.array(run.multiplier, float)
         sizes = abs(totals).max(axis=0, initial=0)
         worth = price * np.where(sizes > 0, sizes, 1)

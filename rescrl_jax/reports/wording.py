@@ -9,9 +9,9 @@ from rescrl_jax.markov.graphs import reaching
 from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.model.interface import (
     constraints_of,
+    criterion_of,
     is_compiled,
     matrices_of,
-    meaning_of,
     notes_of,
 )
 from rescrl_jax.model.labels import labels_at
@@ -69,7 +69,7 @@ def goal_words(problem: Problem) -> str:
 
 def rates_of(problem: Problem, totals: float | AnyArray) -> list[Any]:
     """A list of one item, the totals per step. It is empty if the criterion has no rate."""
-    return [meaning_of(problem).rate(totals)] if is_compiled(problem) else []
+    return [criterion_of(problem).rate(totals)] if is_compiled(problem) else []
 
 
 def with_rate(problem: Problem, total: float) -> str:

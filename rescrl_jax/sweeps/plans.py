@@ -12,11 +12,12 @@ import numpy as np
 
 from rescrl_jax.batching.machine import cores
 from rescrl_jax.batching.placement import devices_of
+from rescrl_jax.core.devices import gpu_threshold
 from rescrl_jax.core.on_host import SolveOnHost
 from rescrl_jax.core.protocol import hooks_of, steps_of
 from rescrl_jax.core.recording import CHECK_EVERY, Metrics, Recording
 from rescrl_jax.core.settings import setting_of
-from rescrl_jax.model.interface import footprint_of, gpu_threshold, structure_of
+from rescrl_jax.model.interface import footprint_of, structure_of
 from rescrl_jax.model.memory import memory_limit, require_memory
 from rescrl_jax.sweeps import sizing
 from rescrl_jax.sweeps.jobs import Chunk, Job

@@ -15,9 +15,9 @@ from rescrl_jax.batching.hints import unoptimised_options
 from rescrl_jax.batching.stored import compile_program, load_program, program_key
 from rescrl_jax.batching.switch import is_tuned, kernel_setting, kernels_as
 from rescrl_jax.codegen import trial
-from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.codegen.launch import Kernel, noting_kernels
 from rescrl_jax.core.loop import Run
+from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.pace import Pace
 from rescrl_jax.sweeps.signature import SPAN, Parts, SharedInputs, Signature

@@ -27,7 +27,6 @@ from rescrl_jax.sweeps.variables import MIXTURE, dimensions_of, value_of
 if TYPE_CHECKING:
     import xarray
 
-# Version 2 has the criteria other than the discounted one. Results without them are version 1.
 FORMAT_VERSION = 2
 
 
@@ -141,7 +140,7 @@ class Results:
         criteria = ", ".join(dict.fromkeys(problem.criterion for problem in grid.problems))
         if criteria != "discounted":
             attributes = {**attributes, "criterion": criteria}
-        attributes = {"format_version": version_of(attributes), **attributes, **_meaning(grid)}
+        attributes = {"format_version": FORMAT_VERSION, **attributes, **_meaning(grid)}
         dataset = xarray.Dataset(variables, axes, attributes)
         inner = {
             "constraint": np.array(grid.constraints, str),
@@ -196,10 +195,6 @@ def _slot_names(grid: Grid) -> dict[str, Any]:
         return {}
     texts = np.array([*as_texts(slots.names), ""], object)
     return {"action_name": (("state", "action"), texts[slots.table])}
-
-
-def version_of(attributes: Mapping[Any, Any]) -> int:
-    return FORMAT_VERSION if "criterion" in attributes else 1
 
 
 def _common(names: set[Any]) -> np.ndarray | None:

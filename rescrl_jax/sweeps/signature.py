@@ -17,11 +17,11 @@ from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hints import compiler_options
 from rescrl_jax.batching.stored import tracing_once, uniquely_named
 from rescrl_jax.batching.user_code import Recognised
-from rescrl_jax.codegen.graph import Untranslatable
 from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import name_of, steps_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
+from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.jobs import Job, RunInputs

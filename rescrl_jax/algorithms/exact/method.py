@@ -65,9 +65,10 @@ class Exact:
 
     Args:
         tolerance: of the certificate. The default is 1e-9, or 1e-4 if JAX computes in float32.
-        engine: "host" computes in NumPy's float64 and compiles nothing. "jax" compiles, and takes
-            many runs at once. "auto" is the host, except for traced input and for a thousand or
-            more runs of a small problem. Episodes and the long run are always solved on the host.
+        engine: "host" computes in NumPy's float64, and compiles only a long horizon's passes.
+            "jax" compiles, and takes many runs at once. "auto" is the host, except for traced
+            input and for a thousand or more runs of a small problem. Episodes and the long run
+            are always solved on the host.
     """
 
     tolerance: Any = None

@@ -21,7 +21,7 @@ from rescrl_jax.host.vertex import Vertex
 from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import explaining_endless
-from rescrl_jax.model.interface import constraints_of, footprint_of, meaning_of, shares_model
+from rescrl_jax.model.interface import constraints_of, criterion_of, footprint_of, shares_model
 from rescrl_jax.model.on_host import host_model
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
@@ -57,7 +57,7 @@ class HostSolver:
                 self._search = Search(host_model(problem))
                 self._problem = problem
             bounds = constraints_of(problem).bounds
-            signals = meaning_of(problem).signals
+            signals = criterion_of(problem).signals
             goal = Goal(
                 ScaledCost.of(problem, cost),
                 bounds,

@@ -6,22 +6,18 @@ Both give weights W by (state, action), such that the gradient is Σ W·∇log �
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rescrl_jax.model.evaluation import evaluate_rows, visits_of
-from rescrl_jax.model.interface import constraints_of, criterion_of, is_sampled
+from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.sampling import earned_on, from_the_start
+from rescrl_jax.model.values import evaluate_rows, visits_of
 
 
 def exact_gradient(problem: Problem, policy: Array, multiplier: Array) -> tuple[Array, Array]:
     values = evaluate_rows(problem, policy)
     q = values.lagrangian_action_values(multiplier)
     advantage = q - jnp.sum(policy * q, axis=1, keepdims=True)
-    if is_sampled(problem):
-        visits = visits_of(problem, policy)
-    else:
-        visits = criterion_of(problem).occupancy(policy)
-    return visits * advantage, values.slack
+    return visits_of(problem, policy) * advantage, values.slack
 
 
 def sampled_gradient(

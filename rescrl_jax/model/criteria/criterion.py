@@ -7,7 +7,7 @@ signals, such as r + λ·u. A policy is a (state, action) table, or one action f
 
 import abc
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,9 +16,6 @@ from rescrl_jax.aliases import AnyArray, Scalar
 from rescrl_jax.batching.lanes import contract
 from rescrl_jax.markov.records import BestResponse, Totals
 from rescrl_jax.model.checks import array_module
-
-if TYPE_CHECKING:
-    pass
 
 
 class Improvement(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,6 @@ from rescrl_jax.markov.records import BestResponse, Totals
 from rescrl_jax.model.criteria.criterion import Compiled, Improvement
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
-
-if TYPE_CHECKING:
-    pass
 
 _MOST_POLISHES = 30
 

@@ -1,7 +1,7 @@
 """Totals over steps 0 to T−1, in which step t counts γᵗ and the final values γᵀ."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +17,6 @@ from rescrl_jax.model.criteria.discounted import Discounted
 from rescrl_jax.model.policies import entries_of
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.steps import Timed
-
-if TYPE_CHECKING:
-    pass
 
 
 class _OverSteps:
