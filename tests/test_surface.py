@@ -22,8 +22,8 @@ from rescrl_jax.reports.report import Report
 
 ROOT = Path(__file__).parents[1]
 LAYERS = """
-    aliases batching linalg codegen markov host model core algorithms solving analysis files sweeps
-    io problems configs risk reports promises plots paper cli baselines
+    aliases parsing batching linalg codegen markov host model core algorithms solving analysis files
+    sweeps io problems configs risk reports promises plots paper cli baselines
 """.split()
 # Users get these from public functions, and read their attributes.
 RETURNED = (

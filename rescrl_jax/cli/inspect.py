@@ -11,11 +11,11 @@ from rescrl_jax.cli.terminal import say, show_table
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.building import Asked, Reading, build_problem
 from rescrl_jax.io.cmdp import CMDP
-from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.constraints import at_least
 from rescrl_jax.model.interface import constraints_of, footprint_of, matrices_of, notes_of
+from rescrl_jax.model.limit_text import parse_limits
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.wording import goal_words, limit_text, rates_of, total_words, with_rate
 

@@ -11,8 +11,8 @@ from rescrl_jax.cli.outcome import NO_POLICY
 from rescrl_jax.cli.outputs import require_other_files
 from rescrl_jax.cli.terminal import complain, say, show
 from rescrl_jax.io.building import label_texts
-from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.text import write_table
+from rescrl_jax.model.limit_text import parse_limits
 from rescrl_jax.promises.promise import promise as make_promise
 
 

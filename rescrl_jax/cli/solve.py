@@ -20,12 +20,12 @@ from rescrl_jax.cli.terminal import complain, say, show
 from rescrl_jax.core.solution import Status
 from rescrl_jax.io.building import Asked, Reading, build_problem, label_texts
 from rescrl_jax.io.cmdp import CMDP
-from rescrl_jax.io.limits import Limits, parse_limits, parse_numbers
 from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming, write_table
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, LinearCost, QuadraticCost
 from rescrl_jax.model.interface import constraints_of, notes_of
+from rescrl_jax.model.limit_text import Limits, parse_limits, parse_numbers
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.reports.report import Report, one_run
 from rescrl_jax.reports.tables import number

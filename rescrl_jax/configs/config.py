@@ -26,11 +26,11 @@ from rescrl_jax.files import require_known_format
 from rescrl_jax.io.building import Asked, ModelFile, Reading, build_problem
 from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.io.function_model import explore
-from rescrl_jax.io.limits import parse_limits
 from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, CustomCost, LinearCost, NoRelaxation, QuadraticCost
+from rescrl_jax.model.limit_text import parse_limits
 from rescrl_jax.model.memory import require_memory
 
 _PROBLEMS = {name: getattr(problems, name) for name in problems.__all__}

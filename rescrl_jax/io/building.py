@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rescrl_jax.aliases import Label
-from rescrl_jax.io.limits import parse_limits
-from rescrl_jax.io.text import clean_label, column_key
+from rescrl_jax.io.text import clean_label
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import Chosen, choose
 from rescrl_jax.model.interface import notes_of, with_default_start, with_notes
 from rescrl_jax.model.labels import are_values, numbers_of, several
+from rescrl_jax.model.limit_text import parse_limits
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Listed
 from rescrl_jax.model.problem import P, Problem
 from rescrl_jax.model.steps import ByStep
+from rescrl_jax.parsing import column_key
 
 
 class Reading(NamedTuple):

@@ -13,9 +13,9 @@ from rescrl_jax.io.csv_steps import STEP_IS_TIME, Layers, is_signal, read_steps
 from rescrl_jax.io.look_alikes import likeness, plainly_intended
 from rescrl_jax.io.rows import Rows
 from rescrl_jax.io.sheet import Sheet, sheet_of
-from rescrl_jax.io.text import column_key
 from rescrl_jax.model import checks
 from rescrl_jax.model.memory import require_horizon_fits
+from rescrl_jax.parsing import column_key
 
 # Each required column, and CRAAM's name for it.
 COLUMNS = {

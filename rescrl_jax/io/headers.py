@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rescrl_jax.io.text import clean_label, column_key
+from rescrl_jax.io.text import clean_label
+from rescrl_jax.parsing import column_key
 
 _DELIMITERS = ",;\t|"
 

@@ -17,11 +17,11 @@ import pandas as pd
 from rescrl_jax.io.building import label_texts
 from rescrl_jax.io.headers import Naming, find_header
 from rescrl_jax.io.look_alikes import families_of
-from rescrl_jax.io.numbers import decimal_mark, parse_number
-from rescrl_jax.io.text import clean_label, column_key, read_text
+from rescrl_jax.io.text import clean_label, read_text
 from rescrl_jax.model import checks
 from rescrl_jax.model.labels import Values, several
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.parsing import column_key, decimal_mark, parse_number
 
 _TITLE_LINES = 50
 _MEMORY_PER_BYTE = 25

@@ -37,11 +37,6 @@ def read_text(path: Path) -> str:
         raise ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def column_key(name: str) -> str:
-    """Headers match whatever their case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()
-
-
 def clean_label(label: object) -> str:
     return unicodedata.normalize("NFC", str(label)).strip()
 

@@ -1,6 +1,7 @@
-"""Numbers as spreadsheets save them and people type them."""
+"""Numbers and headers as spreadsheets save them and people type them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 _NOISE = re.compile(r"^([+-]?)\s*[$€£¥]\s*|\s*[$€£¥]$|(?<=\d)[\s'’](?=\d{3}(?!\d))")
@@ -47,3 +48,8 @@ def parse_number(text: str, mark: str) -> float:
     if _OTHER[mark] in whole or not _PLAIN.fullmatch(digits):
         return float("nan")
     return float(digits) / (100 if text.endswith("%") else 1)
+
+
+def column_key(name: str) -> str:
+    """Headers match whatever their case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()

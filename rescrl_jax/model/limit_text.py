@@ -7,10 +7,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rescrl_jax.io.numbers import parse_number
-from rescrl_jax.io.text import column_key
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint, at_least, at_most
+from rescrl_jax.parsing import column_key, parse_number
 
 _LIMIT = re.compile(r"\s*([^<>≤≥]+?)\s*(<=|>=|≤|≥)\s*(\S.*?)\s*")
 _ONE_NUMBER = re.compile(r"\D*(\d+,\d+|\d{1,3}(,\d{3})+(\.\d*)?)\D*")
