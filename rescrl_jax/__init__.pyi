@@ -7,11 +7,13 @@ from .algorithms.exact.method import Exact as Exact
 from .algorithms.learned.duals import ResilientDuals as ResilientDuals
 from .algorithms.learned.parametric import FeaturePolicy as FeaturePolicy
 from .algorithms.learned.parametric import ParametricPD as ParametricPD
+from .algorithms.learned.ppo import ResPPO as ResPPO
 from .algorithms.online import Online as Online
 from .algorithms.resopg import ResOPGPD as ResOPGPD
 from .algorithms.respg import ResPGPD as ResPGPD
 from .algorithms.sampled import Sampled as Sampled
 from .algorithms.settings import first_policy as first_policy
+from .analysis.actors import actor as actor
 from .analysis.comparison import compare as compare
 from .analysis.conflicts import conflicts as conflicts
 from .analysis.regrets import regrets as regrets
@@ -36,6 +38,7 @@ from .model.costs import CustomCost as CustomCost
 from .model.costs import LinearCost as LinearCost
 from .model.costs import NoRelaxation as NoRelaxation
 from .model.costs import QuadraticCost as QuadraticCost
+from .model.environment import Environment as Environment
 from .model.evaluation import evaluate_policy as evaluate_policy
 from .model.evaluation import occupancy_measure as occupancy_measure
 from .model.stacking import stack as stack

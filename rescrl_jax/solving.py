@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,34 +11,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from rescrl_jax.algorithms.exact.derivatives import tangent_of
 from rescrl_jax.algorithms.exact.method import Exact
-from rescrl_jax.algorithms.recognition import key_of_run, may_sample
+from rescrl_jax.algorithms.recognition import key_of_run, learnt_shapes, may_sample
 from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.callback import call_host
+from rescrl_jax.batching.derivatives import with_derivatives_of, without_derivatives
 from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.batching.user_code import Recognised, compiled_for
-from rescrl_jax.core import loop
+from rescrl_jax.core import differentiable_loop, loop
 from rescrl_jax.core.devices import gpu_threshold
 from rescrl_jax.core.on_host import not_finite, run_on_host, solution_shapes
+from rescrl_jax.core.parameters import flattened, have_same_arrays, parameters_in, unflattened
 from rescrl_jax.core.progress import watching
 from rescrl_jax.core.protocol import (
     Algorithm,
     checked_algorithm,
     hooks_of,
+    is_neural,
     name_of,
+    no_parameters_for,
     numbers_held,
     require_served,
+    require_table_for,
     steps_of,
     window_of,
 )
 from rescrl_jax.core.recording import Recording, checked_history
 from rescrl_jax.core.settings import for_constraints
-from rescrl_jax.core.solution import Point, Solution, with_mixture
+from rescrl_jax.core.solution import LearnedPoint, Point, Solution, Start, with_mixture
 from rescrl_jax.model import checks
+from rescrl_jax.model.constrained import Constrained, require_problem
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.evaluation import checked_table
@@ -48,7 +54,7 @@ from rescrl_jax.model.problem import Problem
 
 
 def solve(
-    problem: Problem,
+    problem: Constrained,
     cost: Cost | None = None,
     algorithm: Algorithm | None = None,
     *,
@@ -64,11 +70,11 @@ def solve(
 ) -> Solution:
     """Maximise Vr(ρ) − h(ξ) subject to Vg ≥ ξ, over the policy and the relaxation together.
 
-    It works under `jax.jit` and `jax.vmap`. Outside those it computes in float64. The answer is
-    in JAX's current precision.
+    It works under `jax.jit`, `jax.vmap` and `jax.grad`. Outside those it computes in float64,
+    unless it trains a network. The answer is in JAX's current precision.
 
     Args:
-        problem: the constrained MDP.
+        problem: a CMDP or an Environment.
         cost: the price h of relaxing. The default is `NoRelaxation()`.
         algorithm: the default is `Exact()`.
         record_every: keep a `history` of every so many steps.
@@ -89,19 +95,22 @@ def solve(
     >>> [round(float(x), 3) for x in solution.relaxation]
     [-5.555, -4.629]
     """
-    if not isinstance(problem, Problem):
-        raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
+    require_problem(problem)
     if is_stack(problem):
         raise ValueError("the problem is a stack of problems: call `solve` under jax.vmap")
     cost = checked_cost(NoRelaxation() if cost is None else cost, problem.constraint_names)
     algorithm = checked_algorithm(Exact() if algorithm is None else algorithm)
     algorithm = for_constraints(algorithm, problem.constraint_names)
     require_served(algorithm, problem)
+    require_table_for(
+        problem, average=average or record_average, stop_early=stop_early, record_loss=record_loss
+    )
     record_every = checked_history(record_every, record_average, metrics, record_loss)
     checks.require_key(key)
     given = {"record_every": record_every, "stop_early": stop_early, "start": start, "key": key}
     Runs([problem], [cost], [algorithm]).warn_of_unused(given)
-    point = None if start is None else _checked_start(problem, start)
+    point = None if start is None else _checked_point(problem, start)
+    learnt = parameters_in(start)
     recording = Recording.plan(
         algorithm, record_every, average, stop_early, averages=record_average, metrics=metrics
     )
@@ -112,7 +121,7 @@ def solve(
         "Use a larger record_every, a shorter window or fewer samples",
     )
     inputs = problem, cost, algorithm
-    traced = checks.is_traced((inputs, key, point))
+    traced = checks.is_traced((inputs, key, point, learnt))
     solver = hooks_of(algorithm).host(algorithm, problem, None if traced else 1)
     if solver and not traced:
         with watching(progress) as watch:
@@ -123,34 +132,64 @@ def solve(
         message = "progress has no effect: a compiled run cannot report. `sweep` can show a bar."
         warnings.warn(message, stacklevel=2)
     require_an_end(problem)
-    options = _StaticOptions(recording, calls_host=solver is not None, name=name_of(algorithm))
-    if not would_lose_digits():
-        return _compiled_run(options, inputs, key, point, record_loss)
+    options = _StaticOptions(recording, calls_host=solver is not None)
+    run = functools.partial(_compiled_run, options, inputs, key, point, learnt, record_loss)
+    if is_neural(algorithm, problem) or not would_lose_digits():
+        return run()
     with jax.enable_x64(True):
-        found = jax.device_get(_compiled_run(options, inputs, key, point, record_loss))
+        found = jax.device_get(run())
     return rounded(_with_gap_for_float32(found))
 
 
 def _compiled_run(
     options: "_StaticOptions",
-    inputs: tuple[Problem, Cost, Algorithm],
+    inputs: tuple[Constrained, Cost, Algorithm],
     key: Array | None,
-    point: Point | None,
+    point: Start | None,
+    learnt: PyTree,
     record_loss: bool,
 ) -> Solution:
+    """`learnt` are the start's parameters, if it has any."""
     problem, cost, algorithm = inputs
     steps = steps_of(algorithm)
     span = np.array([0, steps, steps - window_of(algorithm)], np.int32) if steps else None
-    unlabelled_problem = unlabelled(problem, may_sample(algorithm))
-    code = key_of_run(
-        (unlabelled_problem, cost, algorithm), options.recording, key, point, options.calls_host
-    )
+    bare = unlabelled(problem, may_sample(algorithm))
+    shapes = learnt_shapes(bare, cost, algorithm)
+    if point and shapes is not None and learnt is not None and have_same_arrays(learnt, shapes):
+        point = LearnedPoint(*point[:3], flattened(learnt))
+    elif point and not isinstance(problem, Problem):
+        raise no_parameters_for(algorithm)
+    code = key_of_run((bare, cost, algorithm), options.recording, key, point, options.calls_host)
     method = Recognised.of((cost, algorithm), code)
-    run = _with_derivatives if isinstance(algorithm, Exact) and not steps else _without_derivatives
     optimum = _optimum(problem, cost) if record_loss and steps else None
-    with _placed(problem, (inputs, key, point)):
-        data = on_device((unlabelled_problem, method, point, optimum))
-        return compiled_for(method.code, run, options)(*data, key, span)
+    with _placed(problem, algorithm, (inputs, key, point)):
+        data = on_device((bare, method, point, optimum))
+        solution = _program(options, problem, method, (data, key))(*data, key, span)
+    if shapes is None:
+        return solution
+    return dataclasses.replace(solution, parameters=unflattened(solution.parameters, shapes))
+
+
+def _program(
+    options: "_StaticOptions", problem: Constrained, method: Recognised, arguments: PyTree
+) -> Callable[..., Solution]:
+    """`_run`, compiled, with whatever derivatives the algorithm has."""
+    _, algorithm = method.tree
+    steps = steps_of(algorithm)
+    if isinstance(algorithm, Exact) and not steps:
+        return compiled_for(method.code, _optimum_with_derivatives, options)
+    program = compiled_for(method.code, _run, options)
+    if not checks.is_traced(arguments):
+        return program
+    is_smooth = isinstance(problem, Problem) and hooks_of(algorithm).differentiable(algorithm)
+    if is_smooth and not options.calls_host:
+        counts = steps, int(window_of(algorithm))
+        twin = compiled_for(method.code, _differentiable_run, options.recording, *counts)
+        return with_derivatives_of(twin)(program)
+    return without_derivatives(
+        f"{name_of(algorithm)} cannot be differentiated, as it samples or searches. Put "
+        "jax.lax.stop_gradient around its solution."
+    )(program)
 
 
 def _with_gap_for_float32(solution: Solution) -> Solution:
@@ -160,30 +199,34 @@ def _with_gap_for_float32(solution: Solution) -> Solution:
     return dataclasses.replace(solution, gap=solution.gap + 2 * np.finfo(np.float32).eps * size)
 
 
-def _optimum(problem: Problem, cost: Cost) -> Array:
-    best = jax.lax.stop_gradient(solve(problem, cost))
+def _optimum(problem: Constrained, cost: Cost) -> Array:
+    best = solve(problem, cost)
     return jnp.where(best.is_optimal, best.objective, jnp.nan)
 
 
-def _placed(problem: Problem, inputs: PyTree) -> contextlib.AbstractContextManager[Any]:
+def _placed(
+    problem: Constrained, algorithm: Algorithm, inputs: PyTree
+) -> contextlib.AbstractContextManager[Any]:
     """One run of a small problem stays on the CPU, unless the user has chosen a device."""
     is_chosen = checks.is_traced(inputs) or jax.default_device.value is not None
     if is_chosen or jax.default_backend() == "cpu" or not (cpus := devices_of("cpu")):
         return contextlib.nullcontext()
     is_committed = any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(inputs))
-    stays_on_cpu = not is_committed and gpu_threshold(problem, 1) > 1
+    stays_on_cpu = not is_committed and gpu_threshold(problem, algorithm, cores=1) > 1
     return jax.default_device(cpus[0]) if stays_on_cpu else contextlib.nullcontext()
 
 
-def _checked_start(problem: Problem, start: Any) -> Point:
-    if not all(hasattr(start, name) for name in Point._fields):
+def _checked_point(problem: Constrained, start: Any) -> Point:
+    has_table = isinstance(problem, Problem)
+    if not all(hasattr(start, name) for name in Point._fields[0 if has_table else 1 :]):
         raise ValueError("start must be a Solution, or have its policy, relaxation and multiplier")
     relaxation = checks.finite(start.relaxation, "the start's relaxation")
     multiplier = checks.finite(start.multiplier, "the start's multiplier")
     checks.non_negative(multiplier, "the start's multiplier")
     if not relaxation.shape == multiplier.shape == (len(problem.constraint_names),):
         raise ValueError(f"the start is not for the constraints {problem.constraint_names}")
-    return Point(checked_table(problem, start.policy), relaxation, multiplier)
+    policy: Any = checked_table(problem, start.policy) if isinstance(problem, Problem) else None
+    return Point(policy, relaxation, multiplier)
 
 
 class _StaticOptions(NamedTuple):
@@ -191,14 +234,13 @@ class _StaticOptions(NamedTuple):
 
     recording: Recording
     calls_host: bool
-    name: str  # of the algorithm, for messages
 
 
 def _run(
     options: _StaticOptions,
-    problem: Problem,
+    problem: Constrained,
     method: Recognised,  # the cost and the algorithm
-    point: Point | None,
+    point: Start | None,
     optimum: Array | None,
     key: Array | None,
     span: Array | None,
@@ -206,14 +248,34 @@ def _run(
     if options.calls_host:
         return _call_host(options, problem, method)
     cost, algorithm = method.tree
-    setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum)
+    setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum, key)
     run = loop.start(setup, options.recording, key, point)
     if span is not None:
         run = loop.advance(setup, options.recording, run, tuple(span))
     return loop.finish(setup, options.recording, run)
 
 
-def _call_host(options: _StaticOptions, problem: Problem, method: Recognised) -> Solution:
+def _differentiable_run(
+    recording: Recording,
+    steps: int,
+    window: int,
+    problem: Problem,
+    method: Recognised,
+    point: Start | None,
+    optimum: Array | None,
+    key: Array | None,
+    span: Array | None,
+) -> Solution:
+    """`_run` with its counts of steps compiled in, in place of `span`."""
+    cost, algorithm = method.tree
+    setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum)
+    setup = dataclasses.replace(setup, differentiable=True)
+    run = loop.start(setup, recording, key, point)
+    run = differentiable_loop.advance(setup, recording, run, steps, window)
+    return loop.finish(setup, recording, run)
+
+
+def _call_host(options: _StaticOptions, problem: Constrained, method: Recognised) -> Solution:
     """For traced input. Each run of a `vmap` is solved in turn."""
     dtype = jnp.result_type(float)
     shapes = solution_shapes(problem, options.recording)
@@ -233,7 +295,7 @@ def _call_host(options: _StaticOptions, problem: Problem, method: Recognised) ->
 def _with_tangent(
     options: _StaticOptions, inputs: PyTree, tangents: PyTree
 ) -> tuple[Solution, Solution]:
-    solution = _with_derivatives(options, *inputs)
+    solution = _optimum_with_derivatives(options, *inputs)
     return solution, tangent_of(solution, _problem_and_cost(inputs), _problem_and_cost(tangents))
 
 
@@ -244,28 +306,5 @@ def _problem_and_cost(inputs: PyTree) -> tuple[Problem, Cost]:
     return problem, cost
 
 
-_with_derivatives = jax.custom_jvp(_run, nondiff_argnums=(0,))
-_with_derivatives.defjvp(_with_tangent)
-
-
-def _forward(options: _StaticOptions, *inputs: PyTree) -> tuple[Solution, None]:
-    return _run(options, *custom_vjp_primal_tree_values(inputs)), None
-
-
-def _refuse(options: _StaticOptions, _: None, cotangent: Solution) -> tuple[None, ...]:
-    """An iterative run may be part of a differentiated program, if nothing flows back into it."""
-    asked = [
-        jax.tree_util.keystr(path, simple=True, separator=".")
-        for path, leaf in jax.tree.leaves_with_path(cotangent)
-        if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
-    ]
-    if asked:
-        raise NotImplementedError(
-            f"only Exact can be differentiated, not the {' and '.join(asked)} of {options.name}. "
-            "Put jax.lax.stop_gradient around its solution."
-        )
-    return (None,) * 6  # one for each of `_run`'s traced arguments
-
-
-_without_derivatives = jax.custom_vjp(_run, nondiff_argnums=(0,))
-_without_derivatives.defvjp(_forward, _refuse, symbolic_zeros=True)
+_optimum_with_derivatives = jax.custom_jvp(_run, nondiff_argnums=(0,))
+_optimum_with_derivatives.defjvp(_with_tangent)

@@ -68,7 +68,8 @@ def from_table(seed, words):
 def from_log(seed, words):
     log = rows_of(seed, words).sample(300, replace=True, weights="probability", random_state=seed)
     log, terminal = log.drop(columns="probability"), None if "long_run" in words else [OUT]
-    return rc.CMDP.from_log(log.reset_index(drop=True), terminal=terminal, **GOAL, **words)
+    start = log["state"].iloc[:1].tolist()
+    return rc.CMDP.from_log(log, start=start, terminal=terminal, **GOAL, **words)
 
 
 def from_arrays(seed, words):
@@ -396,7 +397,7 @@ def test_slots_keep_their_names_in_logs_tables_and_the_command_line(tmp_path):
     assert_array_equal(played["action"], played["next_state"])
     rows = [(s, (s + d) % 600, (s + d) % 600, d) for s in range(600) for d in (1, -1)]
     log = pd.DataFrame(rows, columns=["state", "action", "next_state", "reward"])
-    assert notes_of(rc.CMDP.from_log(log, discount=0.9)).logged.shape == (600, 2)
+    assert notes_of(rc.CMDP.from_log(log, discount=0.9, start=0)).logged.shape == (600, 2)
     log.assign(probability=1).to_csv(model := tmp_path / "ring.csv", index=False)
     assert rc.load_problem(model, discount=0.9).num_actions == 2
     words = ["solve", str(model), "--discount", "0.9", "--json", "--out", str(tmp_path / "out.csv")]

@@ -12,7 +12,7 @@ from rescrl_jax.algorithms.wrapper import State, Wrapper, checked, key_for_rollo
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import STATIC, Hooks
-from rescrl_jax.core.solution import Point
+from rescrl_jax.core.solution import Start
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.counts import Counts, table_size
 from rescrl_jax.model.problem import Problem
@@ -53,7 +53,7 @@ class Online(Wrapper):
         )
 
     def start_from(
-        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Start | None
     ) -> State:
         problem, cost = fitted(problem, cost)
         counts = Counts.empty(problem)

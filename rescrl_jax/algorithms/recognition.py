@@ -1,6 +1,7 @@
 """What a run's compiled program depends on: its cost, its algorithm and its metrics, as traced."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,23 +14,33 @@ from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.user_code import Trace
 from rescrl_jax.core import loop
 from rescrl_jax.core.on_host import solution_shapes
-from rescrl_jax.core.protocol import Algorithm, first_state, hooks_of, steps_of, tolerance_of
+from rescrl_jax.core.protocol import (
+    Algorithm,
+    first_parameters_of,
+    first_state,
+    hooks_of,
+    may_learn,
+    parameters_of,
+    steps_of,
+    tolerance_of,
+)
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import layers, numeric_fields, setting_of, with_settings
-from rescrl_jax.core.solution import Point
+from rescrl_jax.core.solution import Point, Start
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import Cost, recognised
+from rescrl_jax.model.environment import Environment
 from rescrl_jax.model.interface import by_rows, constraints_of
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 def key_of_run(
-    inputs: tuple[Problem, Cost, Algorithm],
+    inputs: tuple[Constrained, Cost, Algorithm],
     recording: Recording,
     key: Array | None = None,
-    start: Point | None = None,
+    start: Start | None = None,
     calls_host: bool = False,
 ) -> Hashable:
     """Equal for runs that one program can serve. `inputs` are the problem, cost and algorithm.
@@ -50,7 +61,7 @@ def key_of_run(
     return cost_code, *map(type, layers(algorithm)), *hooks_of(algorithm).metrics, method, *metrics
 
 
-def metric_inputs(problem: Problem) -> Any:
+def metric_inputs(problem: Constrained) -> Any:
     nothing_recorded = Recording(
         block=0, records=None, policies=False, average=False, stop_early=False, ranges=1
     )
@@ -74,7 +85,7 @@ def _has_users_code(algorithm: Algorithm) -> bool:
 
 
 def _traced_uses(
-    inputs: tuple[Problem, Cost, Algorithm], key: Array | None, start: Point | None
+    inputs: tuple[Constrained, Cost, Algorithm], key: Array | None, start: Start | None
 ) -> PyTree:
     """Run all the algorithm's code that the loop does, so that one trace covers it."""
     problem, cost, algorithm = on_device(inputs)
@@ -86,26 +97,42 @@ def _traced_uses(
 
 
 def first_step(
-    problem: Problem,
+    problem: Constrained,
     cost: Cost,
     algorithm: Algorithm,
     key: Callable[[], Array | None],
-    start: Point | None,
+    start: Start | None,
     stepping: bool,
 ) -> tuple[PyTree, ...]:
     """The first two states, and all that the loop reads from the second."""
-    problem = by_rows(problem)
-    scaled_cost = ScaledCost.of(problem, cost)
-    start = start and start._replace(policy=start.policy.reshape(problem.reward.shape))
-    first = jax.tree.map(jnp.asarray, first_state(algorithm, problem, scaled_cost, key(), start))
-    loop.check_state(problem, algorithm, first)
+    rows: Any = by_rows(problem)
+    scaled_cost = ScaledCost.of(rows, cost)
+    start = start and loop.fitted_start(loop.Setup.of(problem, cost, algorithm), start)
+    first = jax.tree.map(jnp.asarray, first_state(algorithm, rows, scaled_cost, key(), start))
+    loop.check_state(rows, algorithm, first)
     hooks = hooks_of(algorithm)
     # Behind the barrier, fields that start equal, or as a plain 0, can be told apart in the step.
     second = jax.lax.optimization_barrier(first)
     if stepping:
-        second = algorithm.step(problem, scaled_cost, second)
+        second = algorithm.step(rows, scaled_cost, second)
     # What the loop reads from the state may be a property or a hook, which is code too.
     views = second, hooks.averaged(second)
     read = [getattr(view, name, None) for view in views for name in Point._fields]
+    read.append(parameters := parameters_of(algorithm, second))
+    if isinstance(problem, Environment):
+        act = functools.partial(algorithm.act, parameters)  # type: ignore[attr-defined]
+        read.append(problem.evaluate(act, jax.random.PRNGKey(0), episodes=2))
     metrics = [metric(second) for metric in hooks.metrics.values()]
     return first, second, read, hooks.work and hooks.work(second), tolerance_of(algorithm), metrics
+
+
+def learnt_shapes(problem: Constrained, cost: Cost, algorithm: Algorithm) -> PyTree:
+    """Of the parameters that a run gives back, or None."""
+    if not may_learn(algorithm):
+        return None
+
+    def first_parameters(inputs: tuple[Constrained, Cost, Algorithm]) -> PyTree:
+        setup = loop.Setup.of(*on_device(inputs))
+        return first_parameters_of(setup.algorithm, setup.problem, setup.cost)
+
+    return jax.eval_shape(first_parameters, (problem, cost, algorithm))

@@ -28,6 +28,7 @@ ALGORITHMS = (
     Entry("ResPG-PD", "algorithms.respg", "ResPGPD", "bar"),
     Entry("ResOPG-PD", "algorithms.resopg", "ResOPGPD", "cross"),
     Entry("ParametricPD", "algorithms.learned.parametric", "ParametricPD"),
+    Entry("ResPPO", "algorithms.learned.ppo", "ResPPO"),
     Entry("Sampled", "algorithms.sampled", "Sampled"),
     Entry("Online", "algorithms.online", "Online"),
     Entry("NPG-PD", "baselines", "NPGPD"),

@@ -13,7 +13,7 @@ from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import STATIC, Hooks
-from rescrl_jax.core.solution import Point
+from rescrl_jax.core.solution import Start
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import with_sampler
 from rescrl_jax.model.problem import Problem
@@ -65,7 +65,7 @@ class Sampled(Wrapper):
         return run(), moves_in(jax.make_jaxpr(run)())
 
     def start_from(
-        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Start | None
     ) -> State:
         problem, cost = fitted(problem, cost)
         rollout_key = key_for_rollouts(key)

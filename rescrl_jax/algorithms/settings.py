@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.core.protocol import unserved
+from rescrl_jax.core.solution import LearnedPoint, Start
 from rescrl_jax.model import checks
+from rescrl_jax.model.constrained import C
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import by_rows, is_compiled, policy_shape
 from rescrl_jax.model.precision import on_device
@@ -33,7 +36,7 @@ def with_checked_numbers(algorithm: _Settings, *names: str) -> _Settings:
     return dataclasses.replace(algorithm, **checked)
 
 
-def fitted(problem: Problem, cost: Cost | ScaledCost) -> tuple[Problem, ScaledCost]:
+def fitted(problem: C, cost: Cost | ScaledCost) -> tuple[C, ScaledCost]:
     """Turn a user's problem and cost into what the loop passes, for a call made by hand."""
     if isinstance(cost, ScaledCost):
         return problem, cost
@@ -59,3 +62,13 @@ def first_policy(problem: Problem, key: Array | None = None) -> Array:
     if problem.action_mask is not None:
         weights = jnp.where(jnp.broadcast_to(problem.action_mask, shape), weights, 0)
     return weights / jnp.sum(weights, axis=-1, keepdims=True)
+
+
+def learnt_at(point: Start, learner: str) -> PyTree:
+    """A start has parameters only if they have the names and shapes of the learner's own."""
+    if not isinstance(point, LearnedPoint):
+        raise ValueError(
+            f"{learner} can start only from the parameters of a network like its own, and the "
+            "start has none"
+        )
+    return point.parameters

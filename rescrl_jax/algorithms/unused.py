@@ -11,9 +11,9 @@ from rescrl_jax.algorithms.registry import is_built_in
 from rescrl_jax.core.protocol import Algorithm, hooks_of, name_of, steps_of
 from rescrl_jax.core.settings import layers, numeric_fields, setting_of
 from rescrl_jax.model.checks import is_traced
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.interface import constraints_of
-from rescrl_jax.model.problem import Problem
 
 _PRICES = ("alpha", "scale", "cost")
 _OF_THE_RELAXATION = ("relaxation_step_size", "relaxation_step", "proximal")
@@ -25,7 +25,7 @@ _PARTS_OF_THE_STEP_SIZE = ("policy_step_size", "relaxation_step_size", "multipli
 class Runs(NamedTuple):
     """Every combination of these is run."""
 
-    problems: Sequence[Problem]
+    problems: Sequence[Constrained]
     costs: Sequence[Any]
     algorithms: Sequence[Any]
     swept: Collection[str] = ()
@@ -71,7 +71,7 @@ class Runs(NamedTuple):
         hooks = [hooks_of(algorithm) for algorithm in self.algorithms]
         if name in _OF_THE_STEPS and all(hook.direct for hook in hooks):
             return f"{self._names} takes no steps"
-        if name == "record_every" and "steps" not in self.swept:
+        if name == "record_every" and not {"steps", "environment_steps"} & {*self.swept}:
             longest = max(map(steps_of, self.algorithms))
             return f"a run has only {longest:,} steps" if value > longest else None
         if name in ("key", "seed") and not any(hook.uses_key for hook in hooks):

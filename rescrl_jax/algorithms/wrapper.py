@@ -11,7 +11,7 @@ from jax import Array
 from rescrl_jax.aliases import Scalar
 from rescrl_jax.core import protocol
 from rescrl_jax.core.protocol import Hooks, hooks_of
-from rescrl_jax.core.solution import Point
+from rescrl_jax.core.solution import Start
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.problem import Problem
@@ -59,13 +59,14 @@ class Wrapper:
         return self.start_from(problem, cost, key, point=None)
 
     def start_from(
-        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point | None
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Start | None
     ) -> State:
         raise NotImplementedError
 
     def _hooks(self, environment_steps: Callable[[State], Array], **more_hooks: Any) -> Hooks:
         """The inner algorithm's hooks, applied to the inner state."""
         inner = hooks_of(self.algorithm)
+        learnt = inner.parameters
         metrics = {
             name: lambda state, metric=metric: metric(state.inner)
             for name, metric in inner.metrics.items()
@@ -76,6 +77,8 @@ class Wrapper:
             workspace=lambda wrapper, m: wrapper.trajectories * wrapper.horizon * 8 * (10 + 2 * m),
             needs=inner.needs,
             metrics=metrics | {"environment_steps": environment_steps},
+            parameters=learnt and (lambda state: learnt(state.inner)),
+            differentiable=lambda wrapper: False,
             **more_hooks,
         )
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from rescrl_jax.core.changes import changes_of
 from rescrl_jax.model import checks
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def distance_of(results: "xarray.Dataset", variable: str = "gap") -> "xarray.Dat
     if not results.sizes.get("step") or f"history_{variable}" not in results:
         needs = "record_every=" + " and record_loss=True" * (variable == "loss")
         raise ValueError(f"the results have no history_{variable}: sweep with {needs}")
+    if results.attrs.get("criterion") == "environment":
+        raise ValueError("an environment has no certificate, so its runs have no gap to settle")
     distance = abs(results[f"history_{variable}"])
     can_miss = _may_have_hard_limits(results) if variable == "loss" else True
     if not np.any(can_miss) or results.sizes.get("constraint") == 0:
@@ -53,14 +56,28 @@ def _may_have_hard_limits(results: "xarray.Dataset") -> "xarray.DataArray | bool
     return (is_present & ~is_soft).any("constraint")
 
 
-def settling_step(results: "xarray.Dataset", bound: float) -> Settling:
+def settling_step(
+    results: "xarray.Dataset", bound: float, *, since_change: bool = False
+) -> Settling:
     """The first recorded step from which |gap| and the violation both stay at or under `bound`.
 
     The first crossing would flatter a method that oscillates. Only recorded steps are seen, so
     record often, and at an odd interval: an unstable run can look right at every even step.
     Runs with no history, such as those of `Exact`, get NaN and are not counted.
+
+    With `since_change`, steps are counted from where the sweep last went on from an earlier one,
+    which gives the time to recover.
     """
-    return settling_of(distance_of(results), results, bound)
+    distance = distance_of(results)
+    if not since_change:
+        return settling_of(distance, results, bound)
+    if not (changes := changes_of(results)):
+        raise ValueError("the results have no change to count from: sweep with start=")
+    is_later = results["step"] > changes[-1]
+    if not is_later.any():
+        raise ValueError("the results have no record since the change: lower record_every")
+    settled = settling_of(distance.sel(step=is_later), results.sel(step=is_later), bound)
+    return settled._replace(step=settled.step - changes[-1])
 
 
 def settling_of(gap: "xarray.DataArray", results: "xarray.Dataset", bound: float) -> Settling:

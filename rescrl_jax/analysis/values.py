@@ -23,7 +23,7 @@ from rescrl_jax.model.costs import NoRelaxation
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, footprint_of, with_only, with_totals
 from rescrl_jax.model.precision import in_float64
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 from rescrl_jax.solving import solve
 
 
@@ -70,6 +70,7 @@ def most_of(problem: Problem, sign: int = 1) -> Any:
 
 def attainable_range(problem: Problem) -> Range:
     """The least and the most that each constraint's signal can total, ignoring the others."""
+    require_table(problem, "attainable_range")
     best = most_of(problem)
     worst = most_of(problem, sign=-1)
     xp = checks.array_module(best)
@@ -81,6 +82,7 @@ def primal_value(problem: Problem, relaxation: ArrayLike | Sequence[Any]) -> Pri
 
     With one constraint, the last axis may be left out.
     """
+    require_table(problem, "primal_value")
     constraints = constraints_of(problem)
     points = checks.finite(relaxation, "relaxation")
     count = len(constraints)

@@ -78,10 +78,11 @@ def _check_paper_problems(runs: int, device: jax.Device) -> bool:
     say(f"Evaluating {runs:,} policies, against the reference on the same device:")
     show_table(["problem", "precision", "kernel", "error", "ns for one", "speed-up", "check"], rows)
     say()
-    sweep = {"problem": cases, "cost": QuadraticCost(1), "algorithm": ResOPGPD(0.05, 1000)}
+    method = ResOPGPD(0.05, 1000)
+    sweep = {"problem": cases, "cost": QuadraticCost(1), "algorithm": method}
     show_paths(sweep | {"over": {"alpha": np.geomspace(0.01, 1, runs)}, "devices": [device]})
     for name, problem in cases.items() if device.platform != "cpu" else ():
-        threshold = gpu_threshold(problem, cores(), has_plain_steps=True)
+        threshold = gpu_threshold(problem, method, cores(), has_plain_steps=True)
         say(f"A sweep of {name} moves to the GPU from {threshold:,} runs, which is an estimate.")
     return all(row[-1] == "passed" for row in rows)
 

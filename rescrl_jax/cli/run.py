@@ -18,7 +18,7 @@ from rescrl_jax.cli.outcome import NO_POLICY
 from rescrl_jax.cli.outputs import require_writable
 from rescrl_jax.cli.summary import show_conflicts, show_runs, show_statuses
 from rescrl_jax.cli.terminal import complain, say, show_table
-from rescrl_jax.io.results import run_axes, run_columns, save_results, summary
+from rescrl_jax.io.results import load_results, run_axes, run_columns, save_results, summary
 from rescrl_jax.io.text import write_table
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.checkpoint import ForeignCheckpointError, delete_checkpoint
@@ -52,6 +52,9 @@ def run(
         Path | None,
         Option("--checkpoint", help="Keep the runs here, so that a larger sweep can use them."),
     ] = None,
+    start: Annotated[
+        Path | None, Option(help="The results.nc of an earlier sweep, to go on from.")
+    ] = None,
     distributed: Annotated[
         bool, Option("--distributed", help="Share the sweep between hosts, as under Slurm.")
     ] = False,
@@ -66,6 +69,7 @@ def run(
 
     join_hosts(distributed, coordinator, num_processes, process_id)
     loaded = load_config(config, overrides or ())
+    loaded.arguments["start"] = start and load_results(start)
     checkpoint = kept or out / "checkpoint"
     netcdf = out / "results.nc"
     table = out / "summary.csv"
@@ -157,6 +161,10 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     if Exact.name in results["method"].values or variable not in ("relaxation", "reward_value"):
         return None
     arguments = config.arguments
+    if config.optimum:
+        return config.optimum(_smoothed(shown["alpha"].values, "alpha"))
+    if "environment" in results.attrs.get("criterion", ""):
+        return None
     if set(run_columns(results)) - set(run_axes(results)):
         return None
     over = {
@@ -167,11 +175,14 @@ def _exact_curve(config: "SweepConfig", results: "xarray.Dataset") -> "xarray.Da
     # The curve bends between the swept values. One small problem is quick to solve there too.
     problem = arguments["problem"]
     if isinstance(problem, Problem) and problem.num_states <= _SMOOTH_STATES:
-        ends = over[x].min(), over[x].max()
-        spacing = np.geomspace if x == "alpha" and ends[0] > 0 else np.linspace
-        over[x] = np.union1d(over[x], spacing(*ends, _SMOOTH_POINTS))
+        over[x] = _smoothed(over[x], x)
     exact = sweep(problem, arguments["cost"], over=over, keep=[variable])
     return exact.squeeze([name for name in over if name not in shown.dims])
+
+
+def _smoothed(values: np.ndarray, axis: str) -> np.ndarray:
+    spacing = np.geomspace if axis == "alpha" and values.min() > 0 else np.linspace
+    return np.union1d(values, spacing(values.min(), values.max(), _SMOOTH_POINTS))
 
 
 def _draw(

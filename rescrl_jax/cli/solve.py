@@ -4,7 +4,6 @@ import enum
 import functools
 import itertools
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -191,7 +190,7 @@ def _check_horizon(horizon: int, discount: float | None, model: Path) -> None:
 def _price(problem: Problem, alphas: list[float], kind: CostKind | None) -> tuple[Cost | None, str]:
     """The cost, if any limit may be loosened, and a sentence that describes it."""
     if alphas and constraints_of(problem).hard.all():
-        warnings.warn("--alpha has no effect: no limit may be loosened", stacklevel=1)
+        complain("warning", "--alpha has no effect: no limit may be loosened")
     if not alphas or constraints_of(problem).hard.all():
         return None, ""
     make, power = (LinearCost, "") if kind is CostKind.linear else (QuadraticCost, "²")

@@ -22,6 +22,8 @@ _LABELLED = ("instance", "cost", "algorithm")
 def show_runs(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
     """Every run if they are few, and else a row for each problem, cost and algorithm."""
     wanted = ("relaxed_thresholds", "reward_value", "gap", "status")
+    if results.attrs.get("criterion") == "environment":
+        wanted = ("relaxed_thresholds", "reward_value", "reward_error", "status")
     shown = [column for name in wanted for column in rows if column.partition(".")[0] == name]
     rows = rows[run_columns(results) + shown]
     rows = rows.rename(columns=lambda name: name.replace("relaxed_thresholds.", "limit of "))
@@ -41,7 +43,9 @@ def _summarised(rows: pd.DataFrame, measured: list[str]) -> pd.DataFrame:
         row = dict(zip(keys, label, strict=False)) | {"runs": len(group)}
         for name in measured:
             values = group[name].dropna()
-            if name == "status":
+            if name == "status" and "reward_error" in measured:
+                row["feasible"] = int((values == "FEASIBLE").sum())
+            elif name == "status":
                 row["converged"] = int(values.isin(["CONVERGED", "NEEDS_MIXTURE"]).sum())
             elif name == "gap":
                 row |= {
@@ -97,7 +101,7 @@ def _explain_failures(rows: pd.DataFrame, failed: pd.Series, columns: list[str])
             )
             found.append((spread, f"By {name}: {', but '.join(ends)}."))
     yield from (line for _, line in sorted(found, reverse=True)[:3])
-    if "steps_taken" not in rows or "gap" not in rows:
+    if "steps_taken" not in rows or "gap" not in rows or rows["gap"].isna().all():
         return
     steps = rows["steps_taken"][failed].max()
     if steps >= 100:

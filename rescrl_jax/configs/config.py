@@ -32,6 +32,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, CustomCost, LinearCost, NoRelaxation, QuadraticCost
 from rescrl_jax.model.limit_text import parse_limits
 from rescrl_jax.model.memory import require_memory
+from rescrl_jax.sweeps.points import OF_THE_PROBLEM
 
 _PROBLEMS = {name: getattr(problems, name) for name in problems.__all__}
 _COSTS = {
@@ -47,6 +48,7 @@ class SweepConfig:
     arguments: dict[str, Any]  # of `sweep`
     plot: schema.Plot
     text: str  # the settings after any overrides, as JSON
+    optimum: Callable[[np.ndarray], Any] | None = None  # from values of α to the exact results
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
@@ -71,9 +73,21 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
             },
             "devices": _devices(config.devices),
         }
+        optimum = _known_optimum(config, swept)
     if config.plot.best and config.keep:  # a run that misses a limit has not settled
         arguments["keep"] = [*config.keep, "history_violation", "relaxation"]
-    return SweepConfig(arguments, config.plot, json.dumps(settings, default=str))
+    return SweepConfig(arguments, config.plot, json.dumps(settings, default=str), optimum)
+
+
+def _known_optimum(config: schema.Config, swept: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """The function that `plot.exact` names, with the problem's own keys."""
+    if not isinstance(config.plot.exact, str):
+        return None
+    moved = [name for name in swept if name.partition(".")[0] in OF_THE_PROBLEM]
+    if moved != ["alpha"] or not isinstance(config.problem, dict):
+        raise ValueError("plot.exact names a function of α, so sweep α alone on one problem")
+    function = _imported(config.plot.exact, "plot.exact")
+    return functools.partial(function, **_without(config.problem, "name", "label"))
 
 
 def _check_plot(config: schema.Config, over: dict[str, Any], swept: dict[str, Any]) -> None:
@@ -173,8 +187,8 @@ def _problem(folder: Path, table: dict[str, Any]) -> Any:
 
 
 def _named_problem(table: dict[str, Any]) -> CMDP:
-    """A built-in problem is discounted. Another criterion is put on it afterwards."""
-    is_built_in = ":" not in str(table.get("name"))
+    """A built-in table is discounted. Another criterion is put on it afterwards."""
+    is_built_in = ":" not in str(table.get("name")) and table.get("name") != "tracking"
     criterion_keys = ("horizon", "long_run", "final_reward") if is_built_in else ()
     asked = {key: table[key] for key in criterion_keys if key in table}
     problem = _call(_PROBLEMS, _without(table, *asked), "problem", over={})
@@ -263,7 +277,7 @@ def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Algorithm:
         table["schedule"] = _schedule(over, table["schedule"])
     if isinstance(table.get("algorithm"), dict):
         table["algorithm"] = _algorithm(over, table["algorithm"])
-    for key in ("optimizer", "multiplier_optimizer", "policy"):
+    for key in ("optimizer", "multiplier_optimizer", "policy", "network"):
         if isinstance(name := table.get(key), str):
             table[key] = _imported(name if ":" in name else f"optax:{name}", f"algorithm.{key}")
     named = registry.find(table.get("name"))

@@ -80,7 +80,7 @@ class Plot(_StrictTable):
     title: str = ""
     x: str | None = None
     log: bool | None = None
-    exact: bool = True
+    exact: bool | str = True  # or module:function, for an environment whose optimum is known
     band: Literal["range", "confidence"] = "range"
     best: str | None = None  # compare the methods, each at its best value on this axis
     bound: float = 1e-6  # the gap that they are to reach
@@ -105,7 +105,7 @@ class Config(_StrictTable):
     metrics: dict[str, str] = {}  # each as module:function
     stop_early: bool = False
     keep: list[str] | None = None
-    dtype: Literal["float64", "float32"] = "float64"
+    dtype: Literal["float64", "float32"] | None = None
     batch_size: int | None = None
     devices: list[int] | None = None
     plot: Plot = Plot()

@@ -1,19 +1,24 @@
 """Measuring a point (π, ξ, λ) in JAX, for `verdict.judge`. No outside solver is needed."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from rescrl_jax.aliases import Scalar
+from rescrl_jax.batching.derivatives import changes_as
 from rescrl_jax.batching.shapes import assert_shape
-from rescrl_jax.core.solution import Solution
+from rescrl_jax.core.solution import Point, Solution
 from rescrl_jax.core.verdict import Evidence, judge, solution_of
+from rescrl_jax.linalg.transitions import as_table
 from rescrl_jax.model.interface import constraints_of, criterion_of
 from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.precision import epsilon
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
+from rescrl_jax.model.values import evaluate_rows
 
 # The upper bound is tight to this share of the objective's size, or a small part of the tolerance.
 _TIGHTNESS = 3e-11
@@ -35,6 +40,41 @@ def certify(
     evidence = _measure(problem, cost, point, tolerance, guess)
     verdict = judge(evidence, cost, relaxation, tolerance)
     return solution_of(problem, point, evidence.totals.values, verdict)
+
+
+def certify_differentiably(
+    problem: Problem,
+    cost: ScaledCost,
+    point: tuple[Array, Array, Array],
+    tolerance: Scalar,
+    guess: Array | None = None,
+) -> Solution:
+    """`certify`, with derivatives. The gap's hold the best response fixed (Danskin's theorem)."""
+    solution = certify(*lax.stop_gradient((problem, cost, point, tolerance, guess)))
+    policy, relaxation, multiplier = point
+    limits = constraints_of(problem)
+    values = evaluate_rows(problem, policy)
+    prices, conjugate = cost.dual(jnp.maximum(multiplier, 0), relaxation)
+    response = evaluate_rows(problem, as_table(best_actions(problem, prices), problem.num_actions))
+    upper = response.reward_value + jnp.sum(prices * response.slack) + conjugate
+    needed = jnp.where(np.array(cost.hard, bool), 0, jnp.minimum(relaxation, values.slack))
+    smooth = {
+        "reward_value": values.reward_value,
+        "objective": values.reward_value - cost.value(relaxation),
+        "constraint_values": values.constraint_values,
+        "relaxed_thresholds": limits.signs * (limits.bounds + relaxation),
+        "gap": upper - values.reward_value + cost.value(needed),
+        "violation": jnp.max(relaxation - values.slack, initial=0),
+    }
+    fields = {name: changes_as(getattr(solution, name), smooth[name]) for name in smooth}
+    return dataclasses.replace(solution, **fields, **Point(*point)._asdict())
+
+
+def best_actions(problem: Problem, multiplier: Array) -> Array:
+    """(state,) the best response to these prices."""
+    problem, multiplier = lax.stop_gradient((problem, multiplier))
+    guess = jnp.zeros(problem.num_states)
+    return criterion_of(problem).best_response(with_reward(multiplier), guess, enough=0).actions
 
 
 def _measure(

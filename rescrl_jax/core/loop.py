@@ -23,17 +23,25 @@ from rescrl_jax.batching.lanes import any_run
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.codegen import evaluation as _kernel  # noqa: F401, which offers a GPU its own solve
 from rescrl_jax.codegen import launch
-from rescrl_jax.core.certificate import certify
+from rescrl_jax.core.certificate import best_actions, certify, certify_differentiably
+from rescrl_jax.core.estimate import estimate
+from rescrl_jax.core.parameters import flattened, unflattened
 from rescrl_jax.core.protocol import (
     STATIC,
     Algorithm,
+    first_parameters_of,
     first_state,
     hooks_of,
+    is_neural,
+    parameters_of,
     tolerance_of,
 )
 from rescrl_jax.core.recording import LOSSES, Recording
-from rescrl_jax.core.solution import Average, History, Point, Solution, Status
+from rescrl_jax.core.solution import Average, History, LearnedPoint, Point, Solution, Start, Status
+from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.linalg.structure import for_one_kernel
+from rescrl_jax.model.checks import array_module
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import (
     by_rows,
@@ -45,10 +53,13 @@ from rescrl_jax.model.interface import (
     with_transitions,
     within_precision,
 )
-from rescrl_jax.model.policies import policy_of, with_reward
+from rescrl_jax.model.policies import policy_of
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.model.values import evaluate_rows
+
+_EPISODE_STREAM = 0x5EED_5EED  # far from any number that an algorithm would fold into its key
+_RECORD_SHARE = 8  # a record plays so many times fewer episodes than the answer
 
 
 @pytree
@@ -56,25 +67,32 @@ from rescrl_jax.model.values import evaluate_rows
 class Setup:
     """What stays the same through a run."""
 
-    problem: Problem  # by rows
+    problem: Any  # a `Problem` by rows, or an `Environment`
     cost: ScaledCost
     algorithm: Any
     code: Hashable = field(metadata=STATIC)  # so that an edited algorithm is traced again
     shape: tuple[int, ...] = field(metadata=STATIC)  # of a policy, as the user sees it
     optimum: Any = None  # if the loss is recorded
+    episode_key: Any = None  # on an environment, for the episodes that judge a policy
+    differentiable: bool = field(default=False, metadata=STATIC)
 
     @classmethod
     def of(
         cls,
-        problem: Problem,
+        problem: Constrained,
         cost: Cost,
         algorithm: Algorithm,
         code: Hashable = None,
         optimum: Array | None = None,
+        key: Array | None = None,
     ) -> "Setup":
         rows = by_rows(within_precision(problem))
         scaled = ScaledCost.of(rows, cost)
-        return cls(rows, scaled, algorithm, code, policy_shape(problem), optimum)
+        episode_key = None
+        if not isinstance(problem, Problem):
+            key = jax.random.PRNGKey(0) if key is None else key
+            episode_key = jax.random.fold_in(key, _EPISODE_STREAM)
+        return cls(rows, scaled, algorithm, code, policy_shape(problem), optimum, episode_key)
 
 
 class _Sums(NamedTuple):
@@ -104,10 +122,20 @@ class Run(NamedTuple):
 _Carry = tuple[PyTree, _Sums | None, Array | None, Array, Array]
 
 
-def start(setup: Setup, recording: Recording, key: Array | None, point: Point | None = None) -> Run:
-    if point is not None:
-        policy = point.policy.reshape(setup.problem.reward.shape)
-        point = Point(policy, setup.cost.project(point.relaxation), point.multiplier)
+def fitted_start(setup: Setup, point: Start) -> Start:
+    """With its policy by rows, its ξ within Ξ, and its vector of parameters as their pytree."""
+    policy = point.policy
+    if isinstance(setup.problem, Problem):
+        policy = policy.reshape(setup.problem.reward.shape)
+    fitted = Point(policy, setup.cost.project(point.relaxation), point.multiplier)
+    if not isinstance(point, LearnedPoint):
+        return fitted
+    shapes = jax.eval_shape(first_parameters_of, setup.algorithm, setup.problem, setup.cost)
+    return LearnedPoint(*fitted, unflattened(point.parameters, shapes))
+
+
+def start(setup: Setup, recording: Recording, key: Array | None, point: Start | None = None) -> Run:
+    point = point and fitted_start(setup, point)
     with jax.default_matmul_precision("highest"):
         state = first_state(setup.algorithm, setup.problem, setup.cost, key, point)
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
@@ -131,10 +159,7 @@ def start(setup: Setup, recording: Recording, key: Array | None, point: Point | 
     if (records := recording.records) is None:
         return run
 
-    def first_record(setup: Setup, run: Run) -> History:
-        return _record(setup, recording, run, _certify(setup, run.state))
-
-    shapes = jax.eval_shape(first_record, setup, run)
+    shapes = jax.eval_shape(lambda setup, run: end_block(setup, recording, run)[1], setup, run)
     history = jax.tree.map(lambda leaf: jnp.full((records, *leaf.shape), jnp.nan, float), shapes)
     return run._replace(history=history)
 
@@ -151,7 +176,7 @@ def advance(
     With `generated` the hot loop is one GPU kernel, or else this raises `Untranslatable`.
     """
     hot_loop = functools.partial(_in_one_kernel if generated else _by_xla, setup)
-    begin, end, window_start = (jnp.asarray(step, jnp.int32) for step in span)
+    begin, end, window_start = (jnp.asarray(number, jnp.int32) for number in span)
     block = recording.block
 
     def to_next_pause(progress: tuple[Array, Run]) -> tuple[Array, Run]:
@@ -160,14 +185,11 @@ def advance(
         until = jnp.where(now < window_start, jnp.minimum(end, window_start), end)
         if block:
             until = jnp.minimum(until, now + jnp.minimum(block - now % block, end - now))
-        after = _take_steps(hot_loop, recording, run, now, until, in_window=now >= window_start)
+        after = take_steps(hot_loop, recording, run, now, until, in_window=now >= window_start)
         if block:
             close = functools.partial(_close_block, setup, recording, until)
             after = lax.cond(until % block == 0, close, lambda same: same, after)
-        if recording.stop_early:
-            # A run that has stopped is still stepped with its batch, so that work is thrown away.
-            after = jax.tree.map(lambda old, new: jnp.where(run.done, old, new), run, after)
-        return until, after
+        return until, unless_done(run, after) if recording.stop_early else after
 
     def unfinished(progress: tuple[Array, Run]) -> Array:
         now, run = progress
@@ -176,17 +198,26 @@ def advance(
     return lax.while_loop(unfinished, to_next_pause, (begin, run))[1]
 
 
+def unless_done(run: Run, after: Run) -> Run:
+    """A run that has stopped is still stepped with its batch, so that work is thrown away."""
+    return jax.tree.map(lambda old, new: jnp.where(run.done, old, new), run, after)
+
+
 def _by_xla(setup: Setup, carry: _Carry, count: Array) -> _Carry:
-    return repeat(_step, setup, carry, count, footprint_of(setup.problem))
+    if is_neural(setup.algorithm, setup.problem):
+        return lax.fori_loop(0, count, lambda _, carry: step(setup, carry), carry)
+    return repeat(step, setup, carry, count, footprint_of(setup.problem))
 
 
 def _in_one_kernel(setup: Setup, carry: _Carry, count: Array) -> _Carry:
+    if is_neural(setup.algorithm, setup.problem):
+        raise Untranslatable("a neural network")
     transitions, layout, order = for_one_kernel(transitions_of(setup.problem))
     setup = dataclasses.replace(setup, problem=with_transitions(setup.problem, transitions))
-    return launch.repeat(_step, layout, order, setup, carry, count)
+    return launch.repeat(step, layout, order, setup, carry, count)
 
 
-def _take_steps(
+def take_steps(
     hot_loop: Callable[[_Carry, Array], _Carry],
     recording: Recording,
     run: Run,
@@ -210,20 +241,24 @@ def _take_steps(
     return Run(state, sums, window, block_range, run.history, until, run.done, regret)
 
 
-def _close_block(setup: Setup, recording: Recording, now: Array, run: Run) -> Run:
-    """Certify the state, for the history and for `stop_early`."""
-    solution = _certify(setup, run.state)
-    history = run.history
-    if recording.records:
-        index = now // recording.block - 1
-        history = jax.tree.map(
-            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0),
-            history,
-            _record(setup, recording, run, solution),
-        )
+def end_block(setup: Setup, recording: Recording, run: Run) -> tuple[Run, History | None]:
+    """Judge the state, for `stop_early` and for a record of the history."""
+    solution = _judge(setup, run, is_answer=False)
+    record = None if recording.records is None else _record(setup, recording, run, solution)
     done = recording.stop_early & (solution.status != Status.NOT_CONVERGED.value)
     empty = jnp.full_like(run.block_range, -jnp.inf)
-    return run._replace(block_range=empty, history=history, done=done)
+    return run._replace(block_range=empty, done=done), record
+
+
+def _close_block(setup: Setup, recording: Recording, now: Array, run: Run) -> Run:
+    run, record = end_block(setup, recording, run)
+    if not recording.records:
+        return run
+    index = now // recording.block - 1
+    history = jax.tree.map(
+        lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0), run.history, record
+    )
+    return run._replace(history=history)
 
 
 class Ending(NamedTuple):
@@ -234,14 +269,17 @@ class Ending(NamedTuple):
     relaxation_min: Array
     relaxation_max: Array
     steps_taken: Array
+    parameters: Array | None  # as one vector
 
     def described(self, solution: Solution) -> Solution:
         """The point's certified solution, with the fields that describe the run."""
+        xp = array_module(self.relaxation_min)
         return dataclasses.replace(
             solution,
-            relaxation_min=self.relaxation_min,
-            relaxation_max=self.relaxation_max,
+            relaxation_min=xp.minimum(self.relaxation_min, solution.relaxation),
+            relaxation_max=xp.maximum(self.relaxation_max, solution.relaxation),
             steps_taken=self.steps_taken,
+            parameters=self.parameters,
         )
 
 
@@ -250,16 +288,17 @@ def ending(setup: Setup, run: Run) -> Ending:
     work = hooks_of(setup.algorithm).work
     negated_min, largest = jnp.max(run.window, axis=0)
     return Ending(
-        Point(state.policy, state.relaxation, state.multiplier),
+        Point(getattr(state, "policy", None), state.relaxation, state.multiplier),  # type: ignore[arg-type]
         tolerance=jnp.asarray(tolerance_of(setup.algorithm), float),
         relaxation_min=jnp.minimum(-negated_min, state.relaxation),
         relaxation_max=jnp.maximum(largest, state.relaxation),
         steps_taken=work(state) if work else run.steps,
+        parameters=flattened(parameters_of(setup.algorithm, state)),
     )
 
 
 def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
-    solution = ending(setup, run).described(_certify(setup, run.state))
+    solution = ending(setup, run).described(_judge(setup, run, is_answer=True))
     history = run.history
     if history is not None:
         steps = recording.block * jnp.arange(1, len(history.gap) + 1, dtype=jnp.int32)
@@ -268,7 +307,7 @@ def finish(setup: Setup, recording: Recording, run: Run) -> Solution:
     return dataclasses.replace(solution, history=history, average=average)
 
 
-def _step(setup: Setup, carry: _Carry) -> _Carry:
+def step(setup: Setup, carry: _Carry) -> _Carry:
     """The body of the hot loop."""
     state, sums, regret, negated_min, largest = carry
     if sums is not None:
@@ -290,13 +329,13 @@ def _loss(setup: Setup, state: PyTree) -> Array:
     return jnp.maximum(setup.optimum - evaluation.reward_value + relaxation_cost, 0)
 
 
-def check_state(problem: Problem, algorithm: Algorithm, state: PyTree) -> None:
-    by_constraint = (len(constraints_of(problem)),)
-    shapes = {
-        "policy": (problem.num_states, problem.num_actions),
-        "relaxation": by_constraint,
-        "multiplier": by_constraint,
-    }
+def check_state(problem: Constrained, algorithm: Algorithm, state: PyTree) -> None:
+    shapes: dict[str, tuple[int, ...]] = {}
+    if isinstance(problem, Problem):
+        shapes["policy"] = problem.num_states, problem.num_actions
+    elif not jax.tree.leaves(parameters_of(algorithm, state)):
+        raise ValueError(f"the state of {type(algorithm).__name__} must have `parameters`")
+    shapes |= dict.fromkeys(("relaxation", "multiplier"), (len(constraints_of(problem)),))
     for name, shape in shapes.items():
         if getattr(getattr(state, name, None), "shape", None) != shape:
             raise ValueError(
@@ -305,10 +344,26 @@ def check_state(problem: Problem, algorithm: Algorithm, state: PyTree) -> None:
             )
 
 
-def _certify(setup: Setup, state: PyTree) -> Solution:
-    point = (state.policy, state.relaxation, state.multiplier)
-    guess = hooks_of(setup.algorithm).values_guess(state)
-    solution = certify(setup.problem, setup.cost, point, tolerance_of(setup.algorithm), guess)
+def _judge(setup: Setup, run: Run, *, is_answer: bool) -> Solution:
+    """By the certificate, or on an environment by episodes that no step has seen."""
+    state = run.state
+    if isinstance(setup.problem, Problem):
+        point = Point(state.policy, state.relaxation, state.multiplier)
+        return _certify(setup, point, hooks_of(setup.algorithm).values_guess(state))
+    episodes = setup.problem.evaluation_episodes
+    return estimate(
+        setup.problem,
+        setup.cost,
+        setup.algorithm,
+        state,
+        key=jax.random.fold_in(setup.episode_key, 0 if is_answer else run.steps),
+        episodes=episodes if is_answer else max(2, episodes // _RECORD_SHARE),
+    )
+
+
+def _certify(setup: Setup, point: Point, guess: Array | None = None) -> Solution:
+    judge = certify_differentiably if setup.differentiable else certify
+    solution = judge(setup.problem, setup.cost, tuple(point), tolerance_of(setup.algorithm), guess)
     return dataclasses.replace(solution, policy=solution.policy.reshape(setup.shape))
 
 
@@ -343,22 +398,20 @@ def _record(setup: Setup, recording: Recording, run: Run, solution: Solution) ->
 
 def _summands(setup: Setup, state: PyTree) -> _Sums:
     point = hooks_of(setup.algorithm).averaged(state)
-    visits = criterion_of(setup.problem).occupancy(point.policy)
+    criterion = criterion_of(setup.problem)
+    occupancy = criterion.differentiable_occupancy if setup.differentiable else criterion.occupancy
+    visits = occupancy(point.policy)
     return _Sums(visits, point.relaxation, point.multiplier, setup.cost.value(point.relaxation))
 
 
 def _average(setup: Setup, run: Run) -> Average:
     """The policy with the mean occupancy measure, which acts greedily where that is 0."""
-    problem = setup.problem
-    tolerance = tolerance_of(setup.algorithm)
+    count = jnp.maximum(run.steps, 1).astype(float)
     mean = jax.tree.map(
-        lambda total, initial: jnp.where(run.steps > 0, total / run.steps.astype(float), initial),
+        lambda total, initial: jnp.where(run.steps > 0, total / count, initial),
         run.sums,
         _summands(setup, run.state),
     )
-    weights = with_reward(mean.multiplier)
-    best = criterion_of(problem).best_response(weights, jnp.zeros(problem.num_states), 0).actions
-    point = (policy_of(mean.visits, best), mean.relaxation, mean.multiplier)
-    solution = certify(problem, setup.cost, point, tolerance)
-    overrides = {"cost": mean.cost, "policy": solution.policy.reshape(setup.shape)}
-    return Average(**_shared_fields(solution, Average) | overrides)
+    policy = policy_of(mean.visits, best_actions(setup.problem, mean.multiplier))
+    solution = _certify(setup, Point(policy, mean.relaxation, mean.multiplier))
+    return Average(**_shared_fields(solution, Average) | {"cost": mean.cost})

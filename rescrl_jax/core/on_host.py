@@ -12,6 +12,7 @@ from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import (
     CONSTRAINT_FIELDS,
+    ERRORS,
     Average,
     History,
     MixedSolution,
@@ -20,6 +21,7 @@ from rescrl_jax.core.solution import (
     with_mixture,
 )
 from rescrl_jax.markov.records import Mixture
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import is_compiled, policy_shape
 from rescrl_jax.model.problem import Problem
@@ -52,14 +54,16 @@ def run_on_host(
         return with_mixture(jax.tree.map(convert, solution), found)
 
 
-def solution_shapes(problem: Problem, recording: Recording) -> Solution:
+def solution_shapes(problem: Constrained, recording: Recording) -> Solution:
     """Of what `run_on_host` gives, in JAX's current precision."""
     count = len(problem.constraint_names)
     shape = policy_shape(problem)
-    fields: Any = {field.name: np.zeros(()) for field in dataclasses.fields(Solution)}
+    names = [field.name for field in dataclasses.fields(Solution) if field.default is not None]
+    has_table = isinstance(problem, Problem)
+    fields: Any = dict.fromkeys(names if has_table else [*names, *ERRORS], np.zeros(()))
     fields |= {name: np.zeros(count) for name in fields if name.startswith(CONSTRAINT_FIELDS)}
-    fields |= {"status": np.int32(0), "steps_taken": np.int32(0), "history": None, "average": None}
-    solution = Solution(**fields | {"policy": np.broadcast_to(0.0, shape)})
+    fields |= {"status": np.int32(0), "steps_taken": np.int32(0)}
+    solution = Solution(**fields | {"policy": np.broadcast_to(0.0, shape) if has_table else None})
     if not is_compiled(problem):
         mixture = Mixture(np.ones(1), np.zeros((1, shape[0]), np.int32))
         solution = MixedSolution.of(solution, mixture)

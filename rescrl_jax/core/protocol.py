@@ -11,12 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from rescrl_jax.aliases import PyTree, Scalar
+from rescrl_jax.batching.widths import Footprint
 from rescrl_jax.model import checks
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.criteria.choice import ASKED_BY
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.interface import footprint_of
+from rescrl_jax.model.problem import Problem, require_table
 
 if TYPE_CHECKING:
-    from rescrl_jax.core.solution import Point
+    from rescrl_jax.core.solution import Start
     from rescrl_jax.model.scaled_cost import ScaledCost
 
 T = TypeVar("T")
@@ -35,6 +38,8 @@ class Algorithm(Protocol):
     - `window`, static: the range of ξ is kept over this many last steps.
     - `start_from(problem, cost, key, point)`: the first state for `solve(..., start=)`. By default
       the point's policy, ξ and λ replace those of `init`'s state.
+    - `act(parameters, key, observation, step)`: an action, which lets it run on an environment.
+      Its state then has `parameters`, a pytree of floats, and needs no `policy`.
     - `hooks`: an `rc.Hooks`, for all else that the loop can do for it.
 
     The state is any pytree of arrays with the attributes `policy` (state, action), `relaxation`
@@ -48,7 +53,7 @@ class Algorithm(Protocol):
         """How many times `step` is applied."""
 
     def init(self, problem: Problem, cost: "ScaledCost", key: Array | None) -> PyTree:
-        """The first state. `key` is None unless the run has a seed."""
+        """The first state. On a table, `key` is None unless the run has a seed."""
 
     def step(self, problem: Problem, cost: "ScaledCost", state: PyTree) -> PyTree:
         """The next state."""
@@ -88,6 +93,11 @@ class Hooks:
             with NumPy's float64, and gives each one's `Solution`. It calls `watch(gap)` as it goes.
         criteria: those that it serves. "episodic" and "long_run" need a host solver.
         metrics: a dict of `state -> number`, which the history keeps by those names.
+        parameters: `state -> pytree` of what it has learnt, which comes back in the solution.
+            With `act`, the default is the state's `parameters`.
+        neural: a step is large, as a network's update is. So a CPU takes one run on each core, and
+            the default precision is float32. That holds for any algorithm on an environment.
+        differentiable: `algorithm -> bool`: whether `jax.grad` may go through its steps.
     """
 
     check: Callable[[Any], Any] = lambda algorithm: algorithm
@@ -98,14 +108,17 @@ class Hooks:
     values_guess: Callable[[Any], Array | None] = lambda state: None
     work: Callable[[Any], Array] | None = None
     workspace: Callable[[Any, int], int] = lambda algorithm, constraints: 0
-    tables: Callable[[Any, Problem], int] = lambda algorithm, problem: 0
+    tables: Callable[[Any, Any], int] = lambda algorithm, problem: 0
     stable_up_to: float | None = None
     needs: tuple[tuple[str, str], ...] = ()
-    host: Callable[[Any, Problem, int | None], Any] = lambda algorithm, problem, runs: None
+    host: Callable[[Any, Any, int | None], Any] = lambda algorithm, problem, runs: None
     criteria: tuple[str, ...] = ("discounted", "horizon")
     metrics: Mapping[str, Callable[[Any], Any]] = dataclasses.field(
         default_factory=dict, hash=False
     )
+    parameters: Callable[[Any], PyTree] | None = None
+    neural: bool = False
+    differentiable: Callable[[Any], bool] = lambda algorithm: True
 
 
 def hooks_of(algorithm: object) -> Hooks:
@@ -122,7 +135,34 @@ def hooks_of(algorithm: object) -> Hooks:
     )
 
 
-def numbers_held(algorithm: Algorithm, problem: Problem) -> int:
+def is_neural(algorithm: Algorithm, problem: Constrained) -> bool:
+    return hooks_of(algorithm).neural or not isinstance(problem, Problem)
+
+
+def footprint_for(algorithm: Algorithm, problem: Constrained) -> Footprint:
+    """What a step asks of a batch."""
+    if isinstance(problem, Problem) and not is_neural(algorithm, problem):
+        return footprint_of(problem)
+    return Footprint("neural", tile=1, workspace=0, iterates=False)
+
+
+def parameters_of(algorithm: Algorithm, state: PyTree) -> PyTree:
+    """What it has learnt, or None."""
+    if hook := hooks_of(algorithm).parameters:
+        return hook(state)
+    return getattr(state, "parameters", None) if hasattr(algorithm, "act") else None
+
+
+def may_learn(algorithm: Algorithm) -> bool:
+    return hooks_of(algorithm).parameters is not None or hasattr(algorithm, "act")
+
+
+def first_parameters_of(algorithm: Algorithm, problem: Any, cost: "ScaledCost") -> PyTree:
+    """For their shapes, which no key changes."""
+    return parameters_of(algorithm, algorithm.init(problem, cost, jax.random.PRNGKey(0)))
+
+
+def numbers_held(algorithm: Algorithm, problem: Constrained) -> int:
     """How many numbers one run holds in memory, besides a policy's evaluation."""
     hooks = hooks_of(algorithm)
     count = len(problem.constraint_names)
@@ -151,12 +191,14 @@ def tolerance_of(algorithm: Algorithm) -> Scalar:
 
 def first_state(
     algorithm: Algorithm,
-    problem: Problem,
+    problem: Any,
     cost: "ScaledCost",
     key: Array | None,
-    point: "Point | None",
+    point: "Start | None",
 ) -> PyTree:
     """From the algorithm's own start, or from `point` if there is one."""
+    if key is None and not isinstance(problem, Problem):
+        key = jax.random.PRNGKey(0)
     if point is not None and hasattr(algorithm, "start_from"):
         return algorithm.start_from(problem, cost, key, point)
     state = algorithm.init(problem, cost, key)
@@ -164,7 +206,7 @@ def first_state(
         return state
     try:
         replace = getattr(state, "_replace", None) or functools.partial(dataclasses.replace, state)
-        return replace(**point._asdict())
+        return replace(**{name: part for name, part in point._asdict().items() if part is not None})
     except (TypeError, ValueError):
         raise ValueError(
             f"the state of {name_of(algorithm)} has no plain fields for a start to replace: give "
@@ -172,12 +214,32 @@ def first_state(
         ) from None
 
 
-def require_served(algorithm: Algorithm, problem: Problem) -> None:
-    if problem.criterion not in hooks_of(algorithm).criteria:
+def require_served(algorithm: Algorithm, problem: Constrained) -> None:
+    if not isinstance(problem, Problem):
+        if not hasattr(algorithm, "act"):
+            raise ValueError(
+                f"{name_of(algorithm)} needs a table, which an Environment does not have. Use "
+                "rc.ResPPO(), or an algorithm of your own that has `act`."
+            )
+    elif problem.criterion not in hooks_of(algorithm).criteria:
         raise unserved(name_of(algorithm), problem)
 
 
-def unserved(name: str, problem: Problem) -> ValueError:
+def require_table_for(problem: Constrained, **options: bool) -> None:
+    """Refuse those of `solve`'s options that rest on a certificate or on occupancy measures."""
+    for name, is_given in options.items():
+        if is_given:
+            require_table(problem, name)
+
+
+def no_parameters_for(algorithm: Algorithm) -> ValueError:
+    return ValueError(
+        f"the start has no parameters of the names and shapes that {name_of(algorithm)} has on "
+        "this environment. It must come from the same network, observations and actions."
+    )
+
+
+def unserved(name: str, problem: Constrained) -> ValueError:
     return ValueError(
         f"{name} cannot solve a problem with {ASKED_BY[problem.criterion]}. Use Exact(), which "
         "solves every criterion, or state the problem with another."

@@ -9,8 +9,8 @@ from typing import Any
 from rescrl_jax.core.protocol import Algorithm, steps_of, window_of
 from rescrl_jax.core.solution import History, Solution
 from rescrl_jax.model import checks
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.interface import policy_shape
-from rescrl_jax.model.problem import Problem
 
 CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
 LOSSES = "loss", "regret"  # the metrics of `record_loss`
@@ -88,7 +88,7 @@ class Recording:
             metrics=tuple((metrics or {}).items()),
         )
 
-    def numbers(self, problem: Problem) -> int:
+    def numbers(self, problem: Constrained) -> int:
         """About how many numbers one run holds for this, with the copies that a loop makes."""
         count = len(problem.constraint_names)
         record = (5 + 5 * count) * (1 + self.averages) + len(self.metrics)

@@ -16,7 +16,7 @@ from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.model import checks
 
 BY_CONSTRAINT = {"by_constraint": True}
-NOT_NUMBERS = {"schedule", "policy", "algorithm"}  # fields whose None does not stand for a number
+NOT_NUMBERS = {"schedule", "policy", "algorithm", "network"}  # whose None stands for no number
 
 
 def _fields(algorithm: object) -> tuple[dataclasses.Field, ...]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from jax import Array
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.markov.records import Mixture
 from rescrl_jax.model.checks import is_traced, refuse_missing_table
@@ -42,14 +43,16 @@ _ADVICE = {
     Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
     Status.NEEDS_MIXTURE: "The optimum was found, but no single table of probabilities that earns "
     "it. Draw one policy of the mixture at the start, and keep to it.",
-    Status.FEASIBLE: "The policy meets its limits, after any loosening. A deterministic one may be "
-    "better by up to the gap, and a larger effort may find it.",
+    Status.FEASIBLE: "The policy meets its limits, after any loosening, but is not known to be "
+    "the best. A deterministic one may be better by up to the gap, and a larger effort may find "
+    "it. On an environment, try more steps.",
 }
 # The fields whose names begin so have a last axis of constraints.
-CONSTRAINT_FIELDS = ("relaxation", "multiplier", "constraint_values", "relaxed_thresholds")
+CONSTRAINT_FIELDS = ("relaxation", "multiplier", "constraint_", "relaxed_thresholds")
+ERRORS = ("reward_error", "constraint_errors")  # which only an environment's solutions have
 OPTIMAL = (Status.CONVERGED, Status.NEEDS_MIXTURE)
 STATUS_NAMES = np.array([status.name for status in Status], object)  # by code
-_NESTED = ("history", "average", "mixture")
+_NESTED = ("history", "average", "mixture", "parameters")
 
 
 @pytree
@@ -106,6 +109,18 @@ class Point(NamedTuple):
     multiplier: Array
 
 
+class LearnedPoint(NamedTuple):
+    """A start for a learned policy. On an environment `policy` is None."""
+
+    policy: Array
+    relaxation: Array
+    multiplier: Array
+    parameters: PyTree
+
+
+Start = Point | LearnedPoint
+
+
 @pytree
 @dataclass(frozen=True, repr=False)
 class Solution:
@@ -113,6 +128,8 @@ class Solution:
 
     Values are totals under the problem's criterion, for `per_step` constraints too. They are those
     of `policy`. Under NEEDS_MIXTURE they are those of `mixture`, and `policy` is NaN.
+
+    On an environment they are means over fresh episodes. `policy` is then None, and `gap` is NaN.
     """
 
     policy: Array  # (state, action) π, or (step, state, action) with a horizon
@@ -130,6 +147,9 @@ class Solution:
     steps_taken: Array  # () for `Exact`, its policy evaluations
     history: History | None = None
     average: Average | None = None
+    parameters: PyTree = None  # what a learned policy has learnt, for `rc.actor`
+    reward_error: Array | None = None  # () on an environment, the standard error of the value
+    constraint_errors: Array | None = None  # (constraint,) likewise
     # The mixture, or a function that finds it. `with_mixture` sets it.
     _find_mixture: ClassVar[Any] = None
 

@@ -14,7 +14,7 @@ from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import Chosen, choose
 from rescrl_jax.model.interface import notes_of, with_default_start, with_notes
 from rescrl_jax.model.labels import are_values, numbers_of, several
-from rescrl_jax.model.limit_text import parse_limits
+from rescrl_jax.model.limit_text import read_constraints
 from rescrl_jax.model.notes import Notes
 from rescrl_jax.model.outcomes import Listed
 from rescrl_jax.model.problem import P, Problem
@@ -200,17 +200,6 @@ def _with_start(problem: P, model: ModelFile, start: object) -> P:
     if may_start is None:
         may_start = np.broadcast_to(model.arguments.get("initial", 1), problem.num_states) > 0
     return with_default_start(problem, may_start)
-
-
-def read_constraints(given: object) -> Mapping[str, Constraint]:
-    """From texts such as "damage<=3", unless they are named constraints already."""
-    if isinstance(given, Mapping):
-        return given
-    limits = parse_limits(label_texts(given))
-    if limits.thresholds:
-        name = next(iter(limits.thresholds))
-        raise ValueError(f"{name!r} has several thresholds: sweep over 'threshold.{name}'")
-    return limits.constraints
 
 
 def label_texts(given: Any) -> list[str]:

@@ -14,6 +14,7 @@ from rescrl_jax.io.npz_model import write_npz_problem
 from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.problem import require_table
 
 
 def load_problem(
@@ -70,6 +71,7 @@ def load_problem(
 
 def save_problem(problem: CMDP, path: str | os.PathLike[str]) -> None:
     """Write the whole problem to an .npz, which `load_problem` reads back."""
+    require_table(problem, "save_problem")
     if Path(path).suffix != ".npz":
         raise ValueError(f"{path} must end in .npz")
     write_npz_problem(problem, Path(path))

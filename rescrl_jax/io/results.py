@@ -70,7 +70,8 @@ def run_columns(results: "xarray.Dataset") -> list[str]:
 
 def _inner(results: "xarray.Dataset") -> set[str]:
     """The dimensions within a run. In a discounted sweep, `time` and `draw` may be a user's."""
-    return _INNER | ({"time", "draw"} if "criterion" in results.attrs else set())
+    learnt = {"parameter"} if "parameters" in results else set()
+    return _INNER | learnt | ({"time", "draw"} if "criterion" in results.attrs else set())
 
 
 def summary(results: "xarray.Dataset") -> pd.DataFrame:
@@ -78,7 +79,7 @@ def summary(results: "xarray.Dataset") -> pd.DataFrame:
     axes = run_axes(results)
     columns = {}
     for name, variable in results.data_vars.items():
-        if _inner(results) & set(variable.dims):
+        if _inner(results) & set(variable.dims) or name == "parameter_layout":
             continue
         if "constraint" not in variable.dims:
             columns[str(name)] = variable.values.ravel()

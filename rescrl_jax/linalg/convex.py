@@ -45,7 +45,30 @@ def room(point: Array, direction: Array, lower: Array, upper: Array) -> Array:
 def minimize_in_box(
     function: Callable[[Array], Array], start: Array, bound: Array, upper: Array | None = None
 ) -> Array:
-    """Projected Newton steps over |x| ≤ bound, and x ≤ `upper` if that is given, within the box."""
+    """The minimum over |x| ≤ bound, and x ≤ `upper` if that is given, within the box.
+
+    Its derivatives are those of the optimality conditions, and not of the search.
+    """
+    top = bound if upper is None else upper
+
+    def residual(point: Array) -> Array:
+        slopes = jax.grad(function)(point)
+        at_bottom = (point <= -bound) & (slopes >= 0)
+        at_top = (point >= top) & (slopes <= 0)
+        return jnp.where(at_bottom, point + bound, jnp.where(at_top, point - top, slopes))
+
+    def solve_linear(product: Callable[[Array], Array], rhs: Array) -> Array:
+        return jnp.linalg.pinv(jax.jacfwd(product)(jnp.zeros_like(rhs)), rtol=0) @ rhs
+
+    def search(_: object, start: Array) -> Array:
+        return _projected_newton(function, start, bound, upper)
+
+    return lax.custom_root(residual, start, search, solve_linear) if start.size else start
+
+
+def _projected_newton(
+    function: Callable[[Array], Array], start: Array, bound: Array, upper: Array | None
+) -> Array:
     top = bound if upper is None else upper
     gradient = jax.grad(function)
     limits = jnp.finfo(start.dtype)

@@ -2,11 +2,11 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rescrl_jax.batching.derivatives import changes_as, with_derivatives_of
 from rescrl_jax.batching.hints import computed_once
 from rescrl_jax.batching.lanes import lanewise
 from rescrl_jax.batching.switch import instead_of
@@ -90,6 +90,23 @@ def _plain_ascend(policy: Array, step_size: Array, values: Array, mask: Array | 
     return reference.project(policy + step_size * values, mask)
 
 
+_project_run = instead_of(reference.project)(lanewise(_project))
+
+
+def _project_smoothly(points: Array, mask: Array | None) -> Array:
+    """Within the face that it lands on, the projection subtracts the mean of any change."""
+    projected = _project_run(lax.stop_gradient(points), mask)
+    support = projected > 0
+    inside = jnp.where(support, points, 0)
+    mean = inside.sum(-1, keepdims=True) / support.astype(points.dtype).sum(-1, keepdims=True)
+    return changes_as(projected, jnp.where(support, inside - mean, 0))
+
+
+def _ascend_smoothly(policy: Array, step_size: Array, values: Array, mask: Array | None) -> Array:
+    return _project_smoothly(policy + step_size * values, mask)
+
+
+@with_derivatives_of(_ascend_smoothly)
 @instead_of(_plain_ascend)
 @lanewise
 def ascend(policy: Array, step_size: Array, values: Array, mask: Array | None) -> Array:
@@ -97,23 +114,9 @@ def ascend(policy: Array, step_size: Array, values: Array, mask: Array | None) -
     return _project(policy + step_size[None, None] * values, mask)
 
 
-_project_run = instead_of(reference.project)(lanewise(_project))
-
-
-@jax.custom_jvp
+@with_derivatives_of(_project_smoothly)
 def _differentiable(points: Array, mask: Array) -> Array:
     return _project_run(points, mask)
-
-
-@_differentiable.defjvp
-def _differentiable_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    projected = _differentiable(*primals)
-    support = (projected > 0).astype(projected.dtype)
-    moved = support * tangents[0]
-    share = support / support.sum(-1, keepdims=True)
-    return projected, moved - share * moved.sum(-1, keepdims=True)
 
 
 def project_simplex(points: ArrayLike, mask: ArrayLike | None = None) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from rescrl_jax.markov.records import Endless
 from rescrl_jax.model.arrays import Space
 from rescrl_jax.model.checks import is_traced
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.on_host import host_model
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.model.problem import Problem
@@ -45,8 +46,10 @@ def explaining_endless(problem: Problem) -> Iterator[None]:
         ) from None
 
 
-def require_an_end(problem: Problem) -> None:
+def require_an_end(problem: Constrained) -> None:
     """Refuse now a model that no cost and no threshold could solve, unless it is traced."""
+    if not isinstance(problem, Problem):
+        return
     zeros: Any = np.zeros(len(problem._rules))
     bare = dataclasses.replace(problem, thresholds=zeros, _scales=zeros)
     if problem.criterion == "episodic" and not is_traced(bare):

@@ -20,7 +20,7 @@ from rescrl_jax.model.interface import (
     within_precision,
 )
 from rescrl_jax.model.precision import computed_in_float64, on_device
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 from rescrl_jax.model.values import Evaluation, evaluate_rows, evaluation_of, visits_of
 
 
@@ -35,6 +35,7 @@ def evaluate_policy(
     With a `horizon`, they are the plain totals over that many steps instead, such as the chance
     of an event that happens at most once. `slack` then takes a `per_step` bound that many times.
     """
+    require_table(problem, "evaluate_policy")
     if horizon is not None:
         horizon = checks.whole(horizon, "horizon", least=1)
         if problem.horizon:
@@ -53,7 +54,7 @@ def occupancy_measure(problem: Problem, policy: TableLike) -> Array:
 
     Times r they sum to Vr(ρ), less any final reward. In the long run they are shares of the time.
     """
-    problem, policy = checked_policy(problem, policy)
+    problem, policy = checked_policy(require_table(problem, "occupancy_measure"), policy)
     return visits_of(problem, policy) if problem._sampler else _occupancy(problem, policy)
 
 

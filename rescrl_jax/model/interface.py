@@ -14,6 +14,7 @@ from rescrl_jax.batching.widths import Footprint
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.linalg.transitions import Transitions
 from rescrl_jax.model.checks import array_module
+from rescrl_jax.model.constrained import C, Constrained
 from rescrl_jax.model.constraints import Rule
 from rescrl_jax.model.criteria.criterion import Compiled
 from rescrl_jax.model.criteria.discounted import largest_discount
@@ -25,15 +26,15 @@ from rescrl_jax.model.sampling import Sampler
 from rescrl_jax.model.steps import Timed
 
 
-def is_compiled(problem: Problem) -> bool:
+def is_compiled(problem: Constrained) -> bool:
     """Whether JAX can work on its criterion with no help from the host."""
-    return problem.criterion in ("discounted", "horizon")
+    return problem.criterion not in ("episodic", "long_run")
 
 
-def by_rows(problem: Problem) -> Problem:
+def by_rows(problem: C) -> C:
     """The problem as algorithms see it: with a horizon, each (step, state) is a state."""
-    criterion = problem._criterion
-    if not isinstance(criterion, FiniteHorizon):
+    criterion = problem._criterion if isinstance(problem, Problem) else None
+    if not (isinstance(problem, Problem) and isinstance(criterion, FiniteHorizon)):
         return problem
     signals, initial, mask = criterion.rows()
     rows = dataclasses.replace(problem, _signals=signals, initial=initial, action_mask=mask)
@@ -50,7 +51,10 @@ def criterion_of(problem: Problem) -> Compiled:
     return cast(Compiled, problem._criterion)
 
 
-def policy_shape(problem: Problem) -> tuple[int, ...]:
+def policy_shape(problem: Constrained) -> tuple[int, ...]:
+    """Of its table of probabilities. An environment has none."""
+    if not isinstance(problem, Problem):
+        return (0, 0)
     steps = (problem._transitions.steps,) if problem._timed else ()
     return *steps, problem.num_states, problem.num_actions
 
@@ -60,7 +64,7 @@ def goals_of(problem: Problem) -> Any:
     return problem._goals
 
 
-def notes_of(problem: Problem) -> Notes:
+def notes_of(problem: Constrained) -> Notes:
     return problem._notes
 
 
@@ -95,7 +99,7 @@ def outcomes_of(problem: Problem) -> dict[int, Outcomes]:
 class constraints_of:
     """The problem's constraints as the solvers see them. Each array is by constraint."""
 
-    _problem: Problem
+    _problem: Constrained
 
     def __len__(self) -> int:
         return len(self.rules)
@@ -128,6 +132,11 @@ class constraints_of:
         return self._problem._bounds
 
     @property
+    def steps(self) -> Any:
+        """What a rate per step is multiplied by, to give its total."""
+        return self._problem._total(np.ones(()))
+
+    @property
     def units(self) -> Any:
         """The unit in which each loosening is priced."""
         return self._problem._units
@@ -157,9 +166,9 @@ def matrices_of(problem: Problem) -> tuple[list[Any], Any]:
     return problem._transitions.matrices()
 
 
-def structure_of(problem: Problem) -> Hashable:
+def structure_of(problem: Constrained) -> Hashable:
     """Problems with equal structures can be brought into one batch."""
-    return problem._signals.shape, problem._rules, problem.criterion, problem.horizon
+    return problem._structure
 
 
 def shares_model(problem: Problem, other: Problem) -> bool:
@@ -170,20 +179,21 @@ def shares_model(problem: Problem, other: Problem) -> bool:
     return same and problem.initial is other.initial and bool(problem.discount == other.discount)
 
 
-def is_stack(problem: Problem) -> bool:
-    return problem._signals.ndim != 3
+def is_stack(problem: Constrained) -> bool:
+    return problem.thresholds.ndim != 1
 
 
-def unlabelled(problem: Problem, samples: bool = False) -> Problem:
+def unlabelled(problem: C, samples: bool = False) -> C:
     """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
     return problem._unlabelled(samples)
 
 
-def within_precision(problem: Problem) -> Problem:
+def within_precision(problem: C) -> C:
     """The problem with a discount that JAX's current precision can tell from 1."""
     if problem.criterion != "discounted":
         return problem
-    return dataclasses.replace(problem, discount=jnp.minimum(problem.discount, largest_discount()))
+    discount = cast(Problem, problem).discount
+    return problem._changed(discount=jnp.minimum(discount, largest_discount()))
 
 
 def with_mask(problem: Problem, mask: np.ndarray) -> Problem:
@@ -195,17 +205,27 @@ def with_sampler(problem: Problem, sampler: Sampler | None) -> Problem:
     return dataclasses.replace(problem, _sampler=sampler)
 
 
-def with_scale(problem: Problem, name: str, scale: ArrayLike) -> Problem:
+def with_threshold(problem: C, name: str, threshold: ArrayLike) -> C:
+    return problem._changed(thresholds=replace_named(problem, problem.thresholds, name, threshold))
+
+
+def with_discount(problem: C, discount: ArrayLike) -> C:
+    return problem._changed(discount=discount)
+
+
+def with_scale(problem: C, name: str, scale: ArrayLike) -> C:
     """The problem with one constraint's loosening priced in another unit."""
     rules = tuple(
         dataclasses.replace(rule, relative=rule.relative and rule.name != name)
         for rule in problem._rules
     )
     scales = replace_named(problem, problem._scales, name, scale)
-    return dataclasses.replace(problem, _scales=scales, _rules=rules)
+    return problem._changed(_scales=scales, _rules=rules)
 
 
-def replace_named(problem: Problem, by_constraint: ArrayLike, name: str, value: ArrayLike) -> Any:
+def replace_named(
+    problem: Constrained, by_constraint: ArrayLike, name: str, value: ArrayLike
+) -> Any:
     """One number for each constraint, or one for all, with the named constraint's replaced."""
     xp = array_module(by_constraint, value)
     is_named = np.array([other == name for other in problem.constraint_names], bool)

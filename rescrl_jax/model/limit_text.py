@@ -1,10 +1,10 @@
-"""Constraints as text, such as "damage<=3", for configs and the command line."""
+"""Constraints as text, such as "damage<=3", for constructors, configs and the command line."""
 
 import dataclasses
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rescrl_jax.model import checks
@@ -119,3 +119,17 @@ def _parse(text: str) -> tuple[str, bool, list[float]]:
             "put quotes around it."
         )
     return parts[1], parts[2] in ("<=", "≤"), parse_numbers(parts[3], f"the constraint {text!r}")
+
+
+def read_constraints(
+    given: Mapping[str, Constraint] | Iterable[str] | None,
+) -> Mapping[str, Constraint]:
+    """From texts such as "damage<=3", unless they are named constraints already."""
+    if isinstance(given, Mapping):
+        return given
+    texts = [] if given is None else [given] if isinstance(given, str) else given
+    limits = parse_limits([str(text) for text in texts])
+    if limits.thresholds:
+        name = next(iter(limits.thresholds))
+        raise ValueError(f"{name!r} has several thresholds: sweep over 'threshold.{name}'")
+    return limits.constraints

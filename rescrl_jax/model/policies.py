@@ -20,4 +20,5 @@ def entries_of(table: Array, actions: Array) -> Array:
 def policy_of(visits: Array, elsewhere: Array) -> Array:
     """The policy with this occupancy measure. It takes the actions `elsewhere` where that is 0."""
     total = jnp.sum(visits, axis=1, keepdims=True)
-    return jnp.where(total == 0, as_table(elsewhere, visits.shape[1]), visits / total)
+    divisor = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, as_table(elsewhere, visits.shape[1]), visits / divisor)

@@ -1,7 +1,7 @@
 """The constrained MDP, as the solvers see it."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, Self, TypeVar
@@ -16,6 +16,13 @@ from rescrl_jax.batching.switch import is_tuned
 from rescrl_jax.linalg.reference import Reference
 from rescrl_jax.model import arrays, checks
 from rescrl_jax.model.arrays import TableLike
+from rescrl_jax.model.constrained import (
+    Constrained,
+    Thresholds,
+    read_limits,
+    stack_columns,
+    with_columns,
+)
 from rescrl_jax.model.constraints import Constraint, Rule
 from rescrl_jax.model.criteria import choice
 from rescrl_jax.model.criteria.criterion import Criterion
@@ -35,11 +42,10 @@ States = Label | Collection[Label] | AnyArray  # one state, several, or a flag f
 FinalReward = Callable[[Any], float] | Mapping[Any, float]  # by state
 # By the constraints' names, or one for each in order.
 Signals = Mapping[str, SignalLike] | Sequence[SignalLike] | AnyArray
-Thresholds = Mapping[str, ArrayLike] | ArrayLike
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Problem:
+class Problem(Constrained):
     """An MDP with constraints. Each is an `rc.CMDP`, which adds the readers' constructors.
 
     Its data stays in NumPy float64 until it is traced, so it serves either precision.
@@ -121,12 +127,12 @@ class Problem:
         for label, given in constraints.items():
             signals.append(read(given.signal, f"the signal of {label!r}").times(given.sign))
             finals.append(given.sign * read.final(given.final, f"the final value of {label!r}"))
-        rules, thresholds, scales = _read_limits(constraints)
+        rules, thresholds, scales = read_limits(constraints)
         constant, changing, outcomes = zip(*signals, strict=True)
         may_start = np.ones(space.states, bool) if initial is None else None
         problem = cls(
             _transitions=transitions_from(kernels_for(moves.matrices, steps), moves.which, steps),
-            _signals=_stack_columns(constant),
+            _signals=stack_columns(constant),
             _scales=scales,
             thresholds=thresholds,
             discount=discount,
@@ -134,7 +140,7 @@ class Problem:
             action_mask=space.mask,
             _rules=_allowed(rules, name),
             criterion=name,
-            _timed=Timed(changing, _stack_columns(finals)) if steps else None,
+            _timed=Timed(changing, stack_columns(finals)) if steps else None,
             _outcomes=outcomes if any(outcomes) else None,
             _notes=Notes(space.state_names, space.action_names, may_start=may_start),
         )
@@ -208,15 +214,6 @@ class Problem:
             raise self._notes.stale_counter("start")
         return dataclasses.replace(self._noting(may_start=None), initial=initial)
 
-    def _with_thresholds(self, thresholds: Thresholds) -> Self:
-        given = checks.by_constraint(thresholds, self.constraint_names, "thresholds")
-        checked = {i: _threshold(value, self._rules[i]) for i, value in given.items()}
-        for index, value in checked.items():
-            if (name := self._rules[index].name) in self._notes.chances:
-                is_chance = (value >= 0) & (value <= 1)
-                checks.require(is_chance, value, f"the threshold of {name!r}", "a chance in [0, 1]")
-        return dataclasses.replace(self, thresholds=_with_columns(self.thresholds, checked))
-
     def _with_moves(self, transitions: TableLike | ByStep) -> Self:
         moves = replaced_moves(self._transitions, transitions, self._space, self.horizon)
         problem = dataclasses.replace(self, _transitions=moves)
@@ -272,11 +269,11 @@ class Problem:
             changing = (
                 signals[k].changing if k in signals else old for k, old in enumerate(timed.signals)
             )
-            timed = Timed(tuple(changing), _with_columns(timed.final, finals))
+            timed = Timed(tuple(changing), with_columns(timed.final, finals))
         outcomes = tuple(
             signals[k].outcomes if k in signals else old for k, old in enumerate(outcomes)
         )
-        constant = _with_columns(self._signals, {k: new.constant for k, new in signals.items()})
+        constant = with_columns(self._signals, {k: new.constant for k, new in signals.items()})
         # Another reward is no longer the column that was named as the goal.
         is_renamed = 0 in given and not checks.is_traced(signals[0])
         return dataclasses.replace(
@@ -376,10 +373,6 @@ class Problem:
         return self._signals.shape[-2]
 
     @property
-    def constraint_names(self) -> tuple[str, ...]:
-        return tuple(rule.name for rule in self._rules)
-
-    @property
     def reward(self) -> Array:
         """r, by (state, action), or by (step, state, action) if it changes."""
         return self._column(0)
@@ -444,27 +437,14 @@ class Problem:
         return LongRun(kernel, *data, outcomes=self._outcomes)
 
     @property
-    def _signs(self) -> np.ndarray:
-        return np.array([rule.sign for rule in self._rules], self._signals.dtype)
+    def _structure(self) -> Hashable:
+        return self._signals.shape, self._rules, self.criterion, self.horizon
 
-    @property
-    def _totals(self) -> Array:
-        """The thresholds as totals, in the user's signs."""
-        per_step = np.array([rule.per_step for rule in self._rules], bool)
-        xp = checks.array_module(self.thresholds, self.discount)
-        return xp.where(per_step, self._criterion.total(self.thresholds), self.thresholds)
+    def _total(self, rate: AnyArray) -> Any:
+        return self._criterion.total(rate)
 
-    @property
-    def _bounds(self) -> Array:
-        """b: the least that each column of `_signals` should total."""
-        return self._signs * self._totals
-
-    @property
-    def _units(self) -> Array:
-        """The unit in which each constraint's loosening is priced."""
-        relative = np.array([rule.relative for rule in self._rules], bool)
-        xp = checks.array_module(self._totals, self._scales)
-        return xp.where(relative, abs(self._totals), self._scales)
+    def _widest_miss(self) -> Any:
+        return self._criterion.widest_miss(self._bounds)
 
     def _unlabelled(self, samples: bool = False) -> Self:
         """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
@@ -487,22 +467,6 @@ def checked_constraints(constraints: Mapping[str, Constraint] | None) -> Mapping
     return constraints
 
 
-def _read_limits(constraints: Mapping[str, Constraint]) -> tuple[tuple[Rule, ...], Array, Array]:
-    """Their rules, thresholds and scales."""
-    rules, thresholds, scales = [], [], []
-    for label, given in constraints.items():
-        relative = isinstance(given.scale, str) and given.scale == "threshold"
-        rules.append(Rule(label, given.sign, given.hard, given.per_step, relative))
-        thresholds.append(_threshold(given.threshold, rules[-1]))
-        what = f"the scale of {label!r}"
-        scales.append(checks.single(checks.positive(1 if relative else given.scale, what), what))
-    return (
-        tuple(rules),
-        checks.as_floats(thresholds, "threshold"),
-        checks.as_floats(scales, "scale"),
-    )
-
-
 def _allowed(rules: tuple[Rule, ...], criterion: str) -> tuple[Rule, ...]:
     for rule in rules:
         if rule.per_step and criterion == "episodic":
@@ -520,22 +484,10 @@ def _by_step_if_like(given: SignalLike, present: AnyArray) -> SignalLike:
     return ByStep(given) if is_same else given
 
 
-def _threshold(value: object, rule: Rule) -> Any:
-    what = f"the threshold of {rule.name!r}"
-    threshold = checks.single(checks.finite(value, what), what)
-    if rule.relative and not rule.hard:
-        checks.require(
-            threshold != 0, threshold, what, "non-zero to be priced as a share of itself"
+def require_table(problem: object, needed_by: str) -> Problem:
+    if not isinstance(problem, Problem):
+        raise ValueError(
+            f"{needed_by} needs a table, so the problem must be a CMDP, not "
+            f"{type(problem).__name__}"
         )
-    return threshold
-
-
-def _with_columns(array: AnyArray, columns: Mapping[int, AnyArray]) -> Any:
-    if not columns:
-        return array
-    merged = [columns.get(i, array[..., i]) for i in range(array.shape[-1])]
-    return _stack_columns(merged)
-
-
-def _stack_columns(columns: Sequence[AnyArray]) -> Any:
-    return checks.array_module(columns).stack(columns, axis=-1)
+    return problem

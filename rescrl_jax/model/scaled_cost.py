@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,8 +13,8 @@ from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.linalg.convex import minimize_in_box
 from rescrl_jax.model import checks
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import Cost, NoRelaxation, QuadraticCost, applied, recognised
-from rescrl_jax.model.problem import Problem
 
 
 @pytree
@@ -27,10 +28,10 @@ class ScaledCost:
     hard: tuple[bool, ...] = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, problem: Problem, cost: Cost) -> "ScaledCost":
+    def of(cls, problem: Constrained, cost: Cost) -> "ScaledCost":
         hard = tuple(rule.hard or isinstance(cost, NoRelaxation) for rule in problem._rules)
-        xp = checks.array_module(problem._signals, problem._timed, problem._bounds)
-        bound = problem._criterion.widest_miss(problem._bounds)
+        bound = problem._widest_miss()
+        xp = checks.array_module(bound, problem._units)
         is_hard = np.array(hard, bool)
         scale = xp.where(is_hard, 1, problem._units)
         return cls(recognised(cost, len(hard)), scale, xp.where(is_hard, 0, bound), hard)
@@ -98,6 +99,27 @@ class ScaledCost:
         scale = self.scale
         scaled = point / scale, step_size / scale**2, self.bound / scale
         return scale * applied(_prox, self.known, *scaled)
+
+    def multiplier_step(
+        self, multiplier: Array, slack: Array, step_size: Array
+    ) -> tuple[Array, Array]:
+        """A proximal step on the dual, with ξ eliminated: the next λ, and the ξ that it prices.
+
+        With y = λ − step_size·Vg, ξ minimises h(ξ) + ‖(y + step_size·ξ)₊‖²/(2·step_size), and λ is
+        (y + step_size·ξ)₊. For the quadratic cost that is y₊/(1 + step_size/2α).
+        """
+        stepped = multiplier - step_size * slack
+
+        def price(relaxation: Array) -> Array:
+            return jnp.maximum(stepped + step_size * relaxation, 0)
+
+        def penalised(relaxation: Array) -> Array:
+            return self.value(relaxation) + jnp.sum(price(relaxation) ** 2 / (2 * step_size))
+
+        relaxation = self.prox(-jnp.maximum(stepped, 0) / step_size, 1 / step_size)
+        if self.is_general:  # which may gain from tightening a limit that is met
+            relaxation = minimize_in_box(penalised, relaxation, self.bound)
+        return price(relaxation), relaxation
 
     def dual(self, multiplier: AnyArray, guess: AnyArray) -> tuple[Any, Any]:
         """A λ for the dual bound, and an upper bound on the largest −h(ξ) − λ·ξ over Ξ.

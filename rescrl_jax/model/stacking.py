@@ -10,10 +10,11 @@ import scipy.sparse
 
 from rescrl_jax.linalg.layered import Layered
 from rescrl_jax.linalg.transitions import Transitions
+from rescrl_jax.model.constrained import Constrained, require_problem
 from rescrl_jax.model.interface import matrices_of
 from rescrl_jax.model.moves import kernels_for, transitions_from
 from rescrl_jax.model.outcomes import Outcomes
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 from rescrl_jax.model.steps import Timed
 
 
@@ -23,15 +24,16 @@ def stack(problems: Sequence[Problem]) -> Problem:
     The problems need the same constraints, but may differ in size. Added states are never
     reached and added actions are unavailable, so no value changes.
     """
+    for problem in problems:
+        require_table(problem, "stack")
     return jax.tree.map(lambda *leaves: np.stack(leaves), *unify(problems, samples=True))
 
 
-def require_problems(problems: Sequence[Problem]) -> None:
+def require_problems(problems: Sequence[Constrained]) -> None:
     if not problems:
         raise ValueError("the list of problems is empty")
     for number, problem in enumerate(problems):
-        if not isinstance(problem, Problem):
-            raise ValueError(f"problem {number} is a {type(problem).__name__}, not a CMDP")
+        require_problem(problem, f"problem {number}")
 
 
 def _require_same_constraints(problems: Sequence[Problem]) -> None:
@@ -43,8 +45,10 @@ def _require_same_constraints(problems: Sequence[Problem]) -> None:
             )
 
 
-def unify(problems: Sequence[Problem], samples: bool = False) -> list[Problem]:
+def unify(problems: Sequence[Any], samples: bool = False) -> list[Any]:
     """The problems without labels, with one pytree structure and the same shapes."""
+    if not isinstance(problems[0], Problem):
+        return [environment._unlabelled() for environment in problems]
     alike = _of_one_size(list(problems))
     if not samples or not any(problem._outcomes for problem in problems):
         return alike

@@ -18,7 +18,7 @@ from rescrl_jax.model.interface import by_rows
 from rescrl_jax.model.labels import Names, action_labels, labels_at
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 from rescrl_jax.model.sampling import earned_on, from_the_start
 from rescrl_jax.model.steps import Timed
 
@@ -73,6 +73,7 @@ def sample_trajectories(
     >>> played.signals.shape, bool((played.states[:, -1] > 0).all())
     ((5, 10, 2), True)
     """
+    require_table(problem, "sample_trajectories")
     checks.require_key(key)
     trajectories = checks.whole(trajectories, "trajectories", least=1)
     horizon = checks.whole(horizon, "horizon", least=1, most=problem.horizon or 2**31 - 1)

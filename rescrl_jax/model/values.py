@@ -1,14 +1,13 @@
 """Policy evaluation as an algorithm's step needs it: unchecked, and by the fastest kernel."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rescrl_jax.batching.derivatives import with_derivatives_of
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model.interface import (
     criterion_of,
@@ -68,17 +67,6 @@ def evaluation_of(
     return Evaluation(totals[0], problem._signs * totals[1:], slack, values, by_action)
 
 
-def _with_derivatives_of(slow: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """The tuned kernels have no derivatives, so they borrow those of a plain twin."""
-
-    def decorate(fast: Callable[..., Any]) -> Any:
-        both = jax.custom_jvp(fast)
-        both.defjvp(lambda inputs, changes: jax.jvp(slow, inputs, changes))
-        return jax.jit(both)
-
-    return decorate
-
-
 def _evaluate_plainly(problem: Problem, policy: Array, guess: Array | None) -> Evaluation:
     problem = within_precision(problem)
     values, by_action = criterion_of(problem).differentiable_values(policy)
@@ -86,7 +74,8 @@ def _evaluate_plainly(problem: Problem, policy: Array, guess: Array | None) -> E
     return evaluation_of(problem, totals, values, by_action)
 
 
-@_with_derivatives_of(_evaluate_plainly)
+@jax.jit
+@with_derivatives_of(_evaluate_plainly)
 def _evaluate_quickly(problem: Problem, policy: Array, guess: Array | None) -> Evaluation:
     problem = within_precision(problem)
     criterion = criterion_of(problem)
@@ -105,6 +94,7 @@ def _mix(problem: Problem, values: Array, multiplier: Array) -> Array:
     return mixed_signal + problem.discount * expected[..., 0]
 
 
-@_with_derivatives_of(_mix)
+@jax.jit
+@with_derivatives_of(_mix)
 def _mix_quickly(problem: Problem, values: Array, multiplier: Array) -> Array:
     return criterion_of(within_precision(problem)).action_values(values, with_reward(multiplier))

@@ -4,6 +4,7 @@ import numpy as np
 import xarray
 from matplotlib.axes import Axes
 
+from rescrl_jax.core.changes import changes_of
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.model import checks
 from rescrl_jax.plots import style
@@ -17,24 +18,25 @@ def plot_convergence(
     results: xarray.Dataset | Solution,
     ax: Axes | None = None,
     *,
-    variable: str = "gap",
+    variable: str | None = None,
     log: bool | None = None,
     band: str = "range",
     x: str = "step",
 ) -> Axes:
     """Draw a variable's history, which needs a sweep or a solve with `record_every`.
 
-    Seeds and instances give their median, in a band from the least to the most.
+    Seeds and instances give their median, in a band from the least to the most. A dotted line
+    marks where a sweep went on from an earlier one.
 
     Args:
         results: from `sweep`, or from `solve`.
         ax: where to draw. The default is a new figure.
-        variable: "gap", "relaxation", "reward_value" or another field of the history.
+        variable: "gap", "relaxation", "reward_value" or another field of the history. The default
+            is the gap, or on an environment the objective.
         log: draw its size on a logarithmic axis, as is the default for a gap, loss or violation.
         band: "confidence" draws the mean and its 95% interval instead, geometric if `log`.
         x: "step", or "environment_steps" on a logarithmic axis, for the methods that sample.
     """
-    variable = variable.removeprefix("history_")
     results = _history_of(results) if isinstance(results, Solution) else results
     style.require_dataset(results)
     if not results.sizes.get("step"):
@@ -45,13 +47,22 @@ def plot_convergence(
     if x not in X_AXES:
         raise checks.unknown("x", x, X_AXES)
     if x != "step" and f"history_{x}" not in results:
-        raise ValueError(f"the results have no history_{x}: run Online or Sampled, and keep it")
+        raise ValueError(f"the results have no history_{x}: run a method that samples, and keep it")
+    variable = variable.removeprefix("history_") if variable else _default_variable(results)
     if log is None:
         log = variable.removeprefix("average_") in ("gap", "violation", "loss")
     history = style.variable_of(results, f"history_{variable}")
     title = style.title_of(variable, results)
     moves = results.get(f"history_{x}")
-    return draw_history(history, style.axes_or_new(ax), title, log, band, moves)
+    ax = style.axes_or_new(ax)
+    for change in changes_of(results):
+        at = change if moves is None else moves.where(moves["step"] <= change).max()
+        ax.axvline(float(at), color="#555555", linewidth=0.8, linestyle=":")
+    return draw_history(history, ax, title, log, band, moves)
+
+
+def _default_variable(results: xarray.Dataset) -> str:
+    return "objective" if results.attrs.get("criterion") == "environment" else "gap"
 
 
 def _history_of(solution: Solution) -> xarray.Dataset:
@@ -69,7 +80,8 @@ def _history_of(solution: Solution) -> xarray.Dataset:
     }
     constraints = [f"constraint {number}" for number in range(len(solution.relaxation))]
     coords = {"step": np.asarray(solution.history.step), "constraint": constraints}
-    return xarray.Dataset(variables, coords, {"criterion": "unknown"})
+    criterion = "environment" if solution.policy is None else "unknown"
+    return xarray.Dataset(variables, coords, {"criterion": criterion})
 
 
 def draw_history(

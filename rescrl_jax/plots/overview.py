@@ -24,7 +24,7 @@ def shown_part(results: xarray.Dataset, options: Plot) -> tuple[xarray.Dataset, 
         for name, data in results.data_vars.items()
         if data.size
         and data.dtype.kind in "fi"
-        and not ({"state", "step", "draw"} - {x}) & set(data.dims)
+        and not ({"state", "step", "draw", "parameter"} - {x}) & set(data.dims)
     ]
     ranked = sorted(drawable, key=lambda name: (name != "relaxation", name != "reward_value"))
     results = along(results, x)[0]
@@ -45,7 +45,9 @@ def _thinned(results: xarray.Dataset, x: str) -> xarray.Dataset:
 
 def overview(results: xarray.Dataset, exact: xarray.Dataset | None, options: Plot) -> Figure:
     shown, x, variable = shown_part(results, options)
-    with_history = f"history_{options.variable}" in results and results.sizes["step"] > 0
+    is_judged = results.attrs.get("criterion") != "environment"
+    recorded = options.variable if is_judged else "objective"
+    with_history = f"history_{recorded}" in results and results.sizes["step"] > 0
     figure, axes = style.new_figure(2 if variable and with_history else 1)
     if variable:
         if exact is not None:
@@ -62,9 +64,7 @@ def overview(results: xarray.Dataset, exact: xarray.Dataset | None, options: Plo
     if with_history:
         ends = sorted({0, shown.sizes[x] // 2, shown.sizes[x] - 1})
         some = _thinned(shown.isel({x: ends}), "step")
-        plot_convergence(
-            some, axes[-1], variable=options.variable, band=options.band, x=options.against
-        )
+        plot_convergence(some, axes[-1], variable=recorded, band=options.band, x=options.against)
         axes[-1].set_title(_fixed_values(results, some), fontsize="small")
     elif not variable:
         axes[0].text(0.5, 0.5, "No variable that can be drawn was kept.", ha="center")

@@ -47,6 +47,7 @@ _TOTALS = {
     "discounted": "discounted {}",
     "horizon": "{}, total over the horizon",
     "episodic": "{}, total over an episode",
+    "environment": "{}, total over an episode",
     "long_run": "{} per step in the long run",
 }
 

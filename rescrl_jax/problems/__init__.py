@@ -1,10 +1,11 @@
-"""The paper's three problems, four from operations research, and large random ones."""
+"""The paper's problems, four from operations research, large random ones, and one with no table."""
 
 from rescrl_jax.problems.age_of_information import age_of_information
 from rescrl_jax.problems.garnet import garnet
 from rescrl_jax.problems.inventory import inventory
 from rescrl_jax.problems.paper import monitoring_grid, random_cmdp, three_locations
 from rescrl_jax.problems.pavement import pavement
+from rescrl_jax.problems.point_mass import tracking
 from rescrl_jax.problems.queue import queue
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "queue",
     "random_cmdp",
     "three_locations",
+    "tracking",
 ]

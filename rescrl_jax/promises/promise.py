@@ -16,7 +16,7 @@ import pandas as pd
 from rescrl_jax.analysis.values import most_of, precisely
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.solution import Solution, tables_of
-from rescrl_jax.io.building import Asked, Reading, build_problem, read_constraints
+from rescrl_jax.io.building import Asked, Reading, build_problem
 from rescrl_jax.io.cmdp import CMDP
 from rescrl_jax.io.log_model import Log
 from rescrl_jax.io.sources import checked_source
@@ -26,6 +26,7 @@ from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.criteria.choice import choose
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, notes_of, policy_shape
+from rescrl_jax.model.limit_text import read_constraints
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.choosing import MARGINS, as_given, chosen_policy
 from rescrl_jax.promises.flows import Tables

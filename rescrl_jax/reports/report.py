@@ -10,19 +10,20 @@ import numpy as np
 import pandas as pd
 
 from rescrl_jax.analysis.values import precisely
-from rescrl_jax.core.solution import MixedSolution, Solution, Status, with_mixture
+from rescrl_jax.core.solution import ERRORS, MixedSolution, Solution, Status, with_mixture
 from rescrl_jax.io.text import printable
 from rescrl_jax.markov.records import Mixture
+from rescrl_jax.model.constrained import Constrained, require_problem
 from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
 from rescrl_jax.model.interface import (
     constraints_of,
-    criterion_of,
     notes_of,
     policy_shape,
     with_totals,
 )
 from rescrl_jax.model.precision import in_float64
 from rescrl_jax.model.problem import Problem
+from rescrl_jax.reports.estimates import estimate_lines
 from rescrl_jax.reports.policies import visited_table
 from rescrl_jax.reports.tables import number, table_html, table_text
 from rescrl_jax.reports.text import Narrator, Table
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 
 def report(
-    problem: Problem, solution: "Solution | xarray.Dataset", cost: Cost | None = None
+    problem: Constrained, solution: "Solution | xarray.Dataset", cost: Cost | None = None
 ) -> "Report":
     """Tell what a solution means: print it, or read its `limits` and its `policy`.
 
@@ -48,12 +49,12 @@ def report(
         cost: the one that it was solved with. Without it, what being deterministic costs is found
             with the limits held where they were loosened to.
     """
-    if not isinstance(problem, Problem):
-        raise ValueError(f"the problem is a {type(problem).__name__}, but must be a CMDP")
+    require_problem(problem)
     if not isinstance(solution, Solution) and hasattr(solution, "data_vars"):
         solution = _by_its_constraints(solution, problem)
     run = one_run(solution)
-    shapes = policy_shape(problem), (len(problem.constraint_names),)
+    has_table = isinstance(problem, Problem)
+    shapes = policy_shape(problem) if has_table else (), (len(problem.constraint_names),)
     if (np.shape(run.policy), np.shape(run.relaxation)) != shapes:
         raise ValueError(f"the solution is not one run on {problem!r}")
     if run.status == Status.NEEDS_MIXTURE and not run.mixture:
@@ -61,10 +62,10 @@ def report(
     if not isinstance(solution, Solution):
         problem, cost = _as_swept(problem, cost, settings_of(solution))
     rounding = max(1e-9, 8 * float(np.finfo(run.reward_value.dtype).eps))
-    return Report(in_float64(problem), run, rounding, cost)
+    return (Report if has_table else EnvironmentReport)(in_float64(problem), run, rounding, cost)
 
 
-def _by_its_constraints(run: "xarray.Dataset", problem: Problem) -> "xarray.Dataset":
+def _by_its_constraints(run: "xarray.Dataset", problem: Constrained) -> "xarray.Dataset":
     """A sweep of several problems has the constraints of them all, in the order first met."""
     names = list(problem.constraint_names)
     is_among = "constraint" in run.dims and set(names) <= set(run["constraint"].values)
@@ -72,8 +73,8 @@ def _by_its_constraints(run: "xarray.Dataset", problem: Problem) -> "xarray.Data
 
 
 def _as_swept(
-    problem: Problem, cost: Cost | None, settings: dict[str, float]
-) -> tuple[Problem, Cost | None]:
+    problem: Any, cost: Cost | None, settings: dict[str, float]
+) -> tuple[Constrained, Cost | None]:
     """The problem and the cost that a run with these settings solved."""
     if "discount" in settings:
         problem = problem.replace(discount=settings["discount"])
@@ -91,11 +92,17 @@ def one_run(given: "Solution | xarray.Dataset") -> Solution:
     """A solution, or a sweep's single run, as a `Solution` of NumPy arrays."""
     if isinstance(given, Solution):
         return with_mixture(jax.device_get(given), given)
-    names = choose_variables(None, history=False, average=False)
+    is_estimated = ERRORS[0] in getattr(given, "data_vars", ()) and (
+        "policy" not in given or given[ERRORS[0]].notnull().all()
+    )
+    others = ERRORS if is_estimated else ()
+    names = choose_variables(
+        None, history=False, average=False, others=others, has_table=not is_estimated
+    )
     if not set(names) <= set(getattr(given, "data_vars", ())) or given["status"].size != 1:
         raise ValueError("give a Solution, or one whole run of a sweep, chosen with .sel or .isel")
     given = given.squeeze(given["status"].dims)
-    fields: Any = {name: given[name].values for name in names}
+    fields: Any = {"policy": None} | {name: given[name].values for name in names}
     fields["status"] = Status[given["status"].item()]
     if MIXTURE[0] not in given:
         return Solution(**fields)
@@ -123,7 +130,7 @@ class Report:
         limits = constraints_of(self.problem)
         run = self.solution
         totals = np.array([limits.totals, run.relaxed_thresholds, run.constraint_values], float)
-        values = np.where(limits.per_step, criterion_of(self.problem).rate(totals), totals)
+        values = np.where(limits.per_step, totals / limits.steps, totals)
         price = np.array(run.multiplier, float)
         sizes = abs(totals).max(axis=0, initial=0)
         worth = price * np.where(sizes > 0, sizes, 1)
@@ -187,9 +194,26 @@ class Report:
             ]
             return table_html(pd.DataFrame(cells, columns=line.header))
 
-        parts = [
-            *map(shown, filter(None, self._lines)),
-            table_html(self.policy, max_rows=20),
-        ]
+        parts = [shown(line) for line in self._lines if line]
+        if self.solution.policy is not None:
+            parts.append(table_html(self.policy, max_rows=20))
         # The classes keep a notebook from reading users' dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+class EnvironmentReport(Report):
+    """Its values are means over episodes, so `limits` also has each one's standard `error`."""
+
+    @functools.cached_property
+    def limits(self) -> pd.DataFrame:
+        constraints = constraints_of(self.problem)
+        steps = np.where(constraints.per_step, constraints.steps, 1)
+        return super().limits.assign(error=np.asarray(self.solution.constraint_errors) / steps)
+
+    @functools.cached_property
+    def policy(self) -> pd.DataFrame:
+        raise ValueError("an environment's policy has no table. rc.actor gives it as a function")
+
+    @functools.cached_property
+    def _lines(self) -> list[str | Table]:
+        return list(estimate_lines(self.problem, self.solution, self.limits))

@@ -26,6 +26,7 @@ from rescrl_jax.core.protocol import Algorithm, hooks_of, steps_of, window_of
 from rescrl_jax.core.recording import Metrics
 from rescrl_jax.core.settings import layers, setting_of
 from rescrl_jax.model.costs import Cost, CustomCost
+from rescrl_jax.model.environment import Environment, first_move
 from rescrl_jax.model.interface import (
     constraints_of,
     final_values,
@@ -64,19 +65,17 @@ def identify(
     codes = {choice: list(_users_code(job)) for choice, job in _distinct(jobs).items()}
     recorded = list(_metrics(grid, metrics or {}))
     settings = list(_owners((*grid.costs, *grid.algorithms), grid.problems[0]))
+    starts = grid.earlier.digests.ravel() if grid.earlier else ()
     fingerprint = _digest(
-        itertools.chain(_parts(grid, options), settings, *codes.values(), recorded)
+        itertools.chain(_parts(grid, options), settings, *codes.values(), recorded, starts)
     )
     # Signals by transition have a digest of their own after a "+", which old checkpoints lack.
-    if outcomes := jax.tree.leaves(list(map(outcomes_of, grid.problems))):
+    if outcomes := jax.tree.leaves(list(map(outcomes_of, grid.tables))):
         fingerprint = f"{fingerprint}+{_digest(outcomes)}"
 
     sources, keys = np.zeros((2, grid.size), "S16")
     swept = np.full(grid.size, b"", object)
-    models = [
-        _digest([*_model(problem), *jax.tree.leaves(outcomes_of(problem))])
-        for problem in grid.problems
-    ]
+    models = [_digest([*_model(problem), *_outcomes(problem)]) for problem in grid.problems]
     for job in jobs:
         # A swept setting is set to 1, so that the value it was given with does not count.
         placeholders = dict.fromkeys(job.traced, 1.0)
@@ -88,6 +87,8 @@ def identify(
             instance: _short((method + models[instance]).encode()) for instance in job.problems
         }
         sources[runs] = [source_of[instance] for instance in job.instances(runs)]
+        if len(starts):
+            sources[runs] = [_short(sources[run] + starts[run].encode()) for run in runs]
         points = job.points(runs, float)
         rows = _rounded([np.zeros(len(runs)), *(points[name] for name in sorted(points))]).T
         swept[runs] = [row.tobytes() for row in rows]
@@ -143,9 +144,17 @@ def _parts(grid: Grid, options: tuple[Any, ...]) -> Iterator[Any]:
         yield from _model(problem)
 
 
-def _model(problem: Problem) -> Iterator[Any]:
-    matrix = problem.transition_matrix()
+def _outcomes(problem: Problem | Environment) -> list[Any]:
+    return jax.tree.leaves(outcomes_of(problem)) if isinstance(problem, Problem) else []
+
+
+def _model(problem: Problem | Environment) -> Iterator[Any]:
     limits = constraints_of(problem)
+    if isinstance(problem, Environment):  # whose functions are among the user's code
+        yield repr((limits.rules, problem.horizon, problem.evaluation_episodes))
+        yield from (problem.thresholds, limits.units, repr(np.asarray(problem.actions).tolist()))
+        return
+    matrix = problem.transition_matrix()
     yield from (matrix.indptr, matrix.indices, matrix.data, problem.reward, problem.utilities)
     yield from (problem.thresholds, limits.units, problem.discount, problem.initial)
     yield "" if problem.action_mask is None else problem.action_mask
@@ -199,6 +208,8 @@ def _distinct(jobs: Sequence[Job]) -> dict[Hashable, Job]:
 
 def _users_code(job: Job) -> Iterator[str]:
     """What a user's code does in this job. Static fields and class attributes show in it."""
+    if isinstance(job.problem, Environment):
+        yield lowered_text(first_move, job.problem, jax.random.PRNGKey(0), keep_unused=True)
     in_cost = isinstance(job.cost, CustomCost) or not _is_built_in(job.cost)
     in_algorithm = not _is_built_in(job.algorithm) or _has_users_functions(job.algorithm)
     if not (in_cost or in_algorithm):
@@ -215,12 +226,12 @@ def _users_code(job: Job) -> Iterator[str]:
 
 
 def _has_users_functions(algorithm: Algorithm) -> bool:
-    """An optimiser or a policy, whose effect shows only in a whole step."""
+    """An optimiser, a policy or a network, whose effect shows only in a whole step."""
     fields = ((layer, field) for layer in layers(algorithm) for field in dataclasses.fields(layer))
     return any(
         getattr(layer, field.name) is not field.default
         for layer, field in fields
-        if field.name in ("optimizer", "multiplier_optimizer", "policy")
+        if field.name in ("optimizer", "multiplier_optimizer", "policy", "network")
     )
 
 
@@ -237,6 +248,8 @@ def _settings(owner: Any, problem: Problem) -> Iterator[Any]:
         elif field.name == "policy":
             yield from jax.tree.leaves(value)
             yield lowered_text(_first_logits, on_device(value))
+        elif field.name == "network":
+            continue
         elif field.name == "schedule":
             with optax_promotion():
                 traced = lowered_text(value, jnp.int32(0))

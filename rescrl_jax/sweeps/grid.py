@@ -12,10 +12,12 @@ import numpy as np
 from rescrl_jax.core.protocol import checked_algorithm, name_of, require_served
 from rescrl_jax.core.settings import for_constraints
 from rescrl_jax.model import checks
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import Cost, NoRelaxation, with_checked_alpha
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 from rescrl_jax.model.stacking import require_problems
 from rescrl_jax.sweeps.axes import Axis, AxisReader
+from rescrl_jax.sweeps.earlier import Earlier
 from rescrl_jax.sweeps.labels import listed
 
 
@@ -23,13 +25,14 @@ from rescrl_jax.sweeps.labels import listed
 class Grid:
     """Runs are numbered in C order over instance, cost, algorithm and the axes of `over`."""
 
-    problems: list[Problem]
+    problems: list[Any]  # each a `Problem` or an `Environment`
     costs: list[Cost]
     algorithms: list[Any]
     labels: dict[str, list[Any]]  # for those of the first three axes that the user made
     axes: dict[str, Axis]
     constraints: tuple[str, ...]  # of any problem. Numbers by constraint are in this order
     optima: np.ndarray | None = None  # of each run, if the loss is recorded
+    earlier: Earlier | None = None  # the sweep that this one goes on from
 
     @classmethod
     def of(
@@ -79,7 +82,18 @@ class Grid:
         over = (len(axis.labels) for axis in self.axes.values())
         return len(self.problems), len(self.costs), len(self.algorithms), *over
 
-    def constraint_indices(self, problem: Problem) -> list[int]:
+    def going_on_from(self, results: object) -> "Grid":
+        listed_axes = {name: self.labels.get(name) for name in ("instance", "cost", "algorithm")}
+        axes = listed_axes | {name: axis.labels for name, axis in self.axes.items()}
+        earlier = Earlier.of(results, axes, self.over, self.constraints)
+        return dataclasses.replace(self, earlier=earlier)
+
+    @property
+    def tables(self) -> list[Problem]:
+        """The problems that are not environments."""
+        return [problem for problem in self.problems if isinstance(problem, Problem)]
+
+    def constraint_indices(self, problem: Constrained) -> list[int]:
         """The indices of its constraints among those of the sweep."""
         return [self.constraints.index(name) for name in problem.constraint_names]
 
@@ -90,6 +104,7 @@ class Grid:
 
 def _with_swept_discount(problem: Problem, discounts: np.ndarray) -> Problem:
     """An episode's discount of 1 gives way to the swept ones."""
+    require_table(problem, "over['discount']")
     if problem.horizon:
         problem.replace(discount=discounts.min())  # which a chance limit refuses
         return problem

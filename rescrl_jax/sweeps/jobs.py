@@ -1,6 +1,7 @@
 """Splitting a grid into jobs: sets of runs that one compiled program can take in any order."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -12,37 +13,48 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rescrl_jax.algorithms.recognition import may_sample
-from rescrl_jax.core.protocol import Algorithm
+from rescrl_jax.algorithms.recognition import learnt_shapes, may_sample
+from rescrl_jax.aliases import PyTree
+from rescrl_jax.core.protocol import (
+    Algorithm,
+    checked_algorithm,
+    footprint_for,
+    hooks_of,
+    no_parameters_for,
+)
 from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
+from rescrl_jax.core.solution import Start
 from rescrl_jax.model.costs import Cost, checked_cost
-from rescrl_jax.model.interface import footprint_of, is_stack, structure_of
+from rescrl_jax.model.interface import is_stack, structure_of
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.stacking import unify
 from rescrl_jax.sweeps.axes import Axis
+from rescrl_jax.sweeps.earlier import Earlier
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.points import affects
 
-# What differs between a batch's runs: "point", "problem" and "optimum", and the dummy "lanes".
+# What differs between a batch's runs: "point", "problem", "optimum", "start" and "earlier_steps",
+# any of which may be None or empty, and the dummy "lanes".
 RunInputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Job:
     grid: Grid
-    problems: dict[int, Problem]  # by instance, all of one structure
+    problems: dict[int, Any]  # by instance, all of one structure
     cost: Cost
     algorithm: Any
     indices: tuple[np.ndarray, ...]  # the positions that it covers on each axis of the grid
     traced: tuple[str, ...]  # the settings whose values differ between its runs
     repeated: tuple[int, ...]  # the axes that do not affect it; it covers position 0 of them
+    learnt: PyTree = None  # the shapes of its runs' parameters, if they have any
 
     @property
     def size(self) -> int:
         return math.prod(map(len, self.indices))
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> Any:
         return self.problems[self.indices[0][0]]
 
     def runs(self, begin: int, end: int) -> np.ndarray:
@@ -75,7 +87,30 @@ class Job:
         # The lanes give `vmap` an axis even when nothing is swept.
         lanes = np.zeros(len(runs), np.int32)
         optima = None if self.grid.optima is None else self.grid.optima.flat[runs]
-        return {"point": point, "problem": problems, "optimum": optima, "lanes": lanes}
+        inputs = {"point": point, "problem": problems, "optimum": optima, "lanes": lanes}
+        if (earlier := self.grid.earlier) is None or hooks_of(self.algorithm).direct:
+            return inputs | {"start": None, "earlier_steps": None}
+        steps = earlier.steps.flat[runs].astype(np.uint32)
+        return inputs | {"start": self.starts(earlier, runs), "earlier_steps": steps}
+
+    def starts(self, earlier: Earlier, runs: np.ndarray) -> Start:
+        """With a leading axis over these runs. It raises ValueError if they do not fit."""
+        instances = self.instances(runs)
+        kept = self.grid.constraint_indices(self.problem)
+        shapes = self.learnt if self._starts_with_parameters else None
+        if shapes is None and not isinstance(self.problem, Problem):
+            raise no_parameters_for(self.algorithm)
+        by_instance = [
+            earlier.starts(runs[instances == instance], self.grid.problems[instance], kept, shapes)
+            for instance in np.unique(instances)
+        ]
+        order = np.argsort(np.argsort(instances, kind="stable"))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[order], *by_instance)
+
+    @functools.cached_property
+    def _starts_with_parameters(self) -> bool:
+        earlier = self.grid.earlier
+        return bool(earlier and earlier.has_parameters_like(self.learnt, self.runs(0, self.size)))
 
 
 Chunk = tuple[Job, int, int]  # a range of a job's runs
@@ -107,6 +142,8 @@ def _jobs_of(
     static = [name for name in used if numeric_fields(algorithm).get(name)]
     traced = tuple(name for name in used if name not in static)
     unused = [not axis.columns.keys() & used for axis in grid.axes.values()]
+    if grid.earlier and not hooks_of(algorithm).direct:
+        unused = [flag and not grid.earlier.varies_along(i) for i, flag in enumerate(unused, 3)]
     repeated = tuple(i for i, is_unused in enumerate(unused, 3) if is_unused)
     groups_by_axis: list[Any] = [
         [(np.zeros(1, int), {})] if is_unused else _by_static_values(axis, static)
@@ -117,11 +154,12 @@ def _jobs_of(
         static_values = {name: value for _, values in choice for name, value in values.items()}
         variant = with_settings(algorithm, static_values)
         # Runs that share their problem are faster, unless too few do to fill half a batch.
-        is_split = footprint_of(first).fills_a_batch(math.prod(map(len, along)))
+        is_split = footprint_for(variant, first).fills_a_batch(math.prod(map(len, along)))
         groups = [{i: problem} for i, problem in problems.items()] if is_split else [problems]
+        learnt = learnt_shapes(first, cost, checked_algorithm(variant))
         for group in groups:
             indices = tuple(map(np.asarray, (list(group), [cost_index], [algorithm_index], *along)))
-            yield Job(grid, group, cost, variant, indices, traced, repeated)
+            yield Job(grid, group, cost, variant, indices, traced, repeated, learnt)
 
 
 def _fitted(

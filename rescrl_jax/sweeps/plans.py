@@ -14,10 +14,10 @@ from rescrl_jax.batching.machine import cores
 from rescrl_jax.batching.placement import devices_of
 from rescrl_jax.core.devices import gpu_threshold
 from rescrl_jax.core.on_host import SolveOnHost
-from rescrl_jax.core.protocol import hooks_of, steps_of
+from rescrl_jax.core.protocol import footprint_for, hooks_of, steps_of
 from rescrl_jax.core.recording import CHECK_EVERY, Metrics, Recording
 from rescrl_jax.core.settings import setting_of
-from rescrl_jax.model.interface import footprint_of, structure_of
+from rescrl_jax.model.interface import structure_of
 from rescrl_jax.model.memory import memory_limit, require_memory
 from rescrl_jax.sweeps import sizing
 from rescrl_jax.sweeps.jobs import Chunk, Job
@@ -101,7 +101,8 @@ def plan_work(
         return make if make() else None
 
     def plan(job: Job, devices: tuple[jax.Device, ...]) -> Work:
-        is_tiny_on_gpu = devices[0].platform != "cpu" and footprint_of(job.problem).kind == "tiny"
+        is_tiny = footprint_for(job.algorithm, job.problem).kind == "tiny"
+        is_tiny_on_gpu = is_tiny and devices[0].platform != "cpu"
         check_every = _TINY_GPU_CHECKS if is_tiny_on_gpu else CHECK_EVERY
         recording = Recording.plan(job.algorithm, *options, check_every=check_every)
         new_solver = solver_of(job)
@@ -152,7 +153,8 @@ def _suits_a_gpu(group: list[Job], hardware: Hardware) -> bool:
     problem = group[0].problem
     algorithm = group[0].algorithm
     has_plain_steps = steps_of(algorithm) > 0 and not setting_of(algorithm, "trajectories")
-    return sum(job.size for job in group) >= gpu_threshold(problem, hardware.cores, has_plain_steps)
+    needed = gpu_threshold(problem, algorithm, hardware.cores, has_plain_steps)
+    return sum(job.size for job in group) >= needed
 
 
 def _merged(group: list[Job], hardware: Hardware) -> list[Job]:

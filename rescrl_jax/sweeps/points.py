@@ -10,9 +10,9 @@ from rescrl_jax.aliases import Scalar
 from rescrl_jax.core.protocol import Algorithm, hooks_of
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import numeric_fields, setting_of, with_settings
+from rescrl_jax.model.constrained import C, Constrained
 from rescrl_jax.model.costs import Cost, NoRelaxation
-from rescrl_jax.model.interface import replace_named, with_scale
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.interface import replace_named, with_discount, with_scale, with_threshold
 
 OF_THE_PROBLEM = "alpha", "discount", "threshold", "scale"  # the settings that move the optimum
 
@@ -28,8 +28,8 @@ def affects(name: str, cost: Cost, algorithm: Algorithm) -> bool:
 
 
 def apply_point(
-    point: Mapping[str, Any], problem: Problem, cost: Any, algorithm: Any
-) -> tuple[Problem, Cost, Algorithm]:
+    point: Mapping[str, Any], problem: C, cost: Any, algorithm: Any
+) -> tuple[C, Cost, Algorithm]:
     """Give each setting its traced value. Only what is swept differs between runs."""
     # A value for one constraint comes last, as it overrides that for all.
     for name, value in sorted(point.items(), key=lambda item: ("." in item[0], item[0])):
@@ -38,10 +38,9 @@ def apply_point(
             alpha = replace_named(problem, cost.alpha, member, value) if member else value
             cost = dataclasses.replace(cost, alpha=alpha)
         elif kind == "discount":
-            problem = dataclasses.replace(problem, discount=value)
+            problem = with_discount(problem, value)
         elif kind == "threshold":
-            thresholds = replace_named(problem, problem.thresholds, member, value)
-            problem = dataclasses.replace(problem, thresholds=thresholds)
+            problem = with_threshold(problem, member, value)
         elif kind == "scale":
             problem = with_scale(problem, member, value)
         elif kind != "seed":
@@ -49,7 +48,7 @@ def apply_point(
     return problem, cost, algorithm
 
 
-def with_value(algorithm: Algorithm, problem: Problem, name: str, value: Scalar) -> Algorithm:
+def with_value(algorithm: Algorithm, problem: Constrained, name: str, value: Scalar) -> Algorithm:
     """`name` is a field, or "field.member" for one constraint or one number of a schedule."""
     field, _, member = name.partition(".")
     if not member:

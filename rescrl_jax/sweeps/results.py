@@ -4,20 +4,21 @@ import functools
 import importlib.metadata
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rescrl_jax import __version__
-from rescrl_jax.core.protocol import name_of
+from rescrl_jax.core.parameters import layout_of, size_of
+from rescrl_jax.core.protocol import hooks_of, name_of
 from rescrl_jax.core.solution import (
     STATUS_NAMES,
     Solution,
 )
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.interface import notes_of
 from rescrl_jax.model.labels import Slots, as_texts, labels_at
-from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
 from rescrl_jax.sweeps.plans import Work
@@ -27,11 +28,11 @@ from rescrl_jax.sweeps.variables import MIXTURE, dimensions_of, value_of
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _dimensions(name: str, grid: Grid) -> tuple[str, ...]:
-    return dimensions_of(name, any(problem.horizon for problem in grid.problems))
+    return dimensions_of(name, any(problem.horizon for problem in grid.tables))
 
 
 def _require_free_names(grid: Grid, names: Sequence[str]) -> None:
@@ -47,7 +48,11 @@ def _require_free_names(grid: Grid, names: Sequence[str]) -> None:
 class Results:
     """A row for each run of the grid. What a run lacks, such as states or records, stays NaN."""
 
-    def __init__(self, grid: Grid, names: Sequence[str], steps: range, dtype: np.dtype) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], names: Sequence[str], steps: range, dtype: np.dtype
+    ) -> None:
+        grid = jobs[0].grid
+        self._jobs = jobs
         _require_free_names(grid, names)
         self.grid = grid
         self.names = names
@@ -56,9 +61,10 @@ class Results:
             "step": len(steps),
             "constraint": len(grid.constraints),
             "draw": 1 + len(grid.constraints),
-            "time": max(problem.horizon or 0 for problem in grid.problems),
-            "state": max(problem.num_states for problem in grid.problems),
-            "action": max(problem.num_actions for problem in grid.problems),
+            "time": max((problem.horizon or 0 for problem in grid.tables), default=0),
+            "state": max((problem.num_states for problem in grid.tables), default=0),
+            "action": max((problem.num_actions for problem in grid.tables), default=0),
+            "parameter": max(size_of(job.learnt) for job in jobs),
         }
         self._shapes = {name: tuple(sizes[d] for d in _dimensions(name, grid)) for name in names}
         integers = ("status", "steps_taken", "mixture_actions")
@@ -76,7 +82,7 @@ class Results:
             fill = np.nan if dtype.kind == "f" else -1 if name in MIXTURE else 0
             self._rows[name] = np.full((self.grid.size, *self._shapes[name]), fill, dtype)
 
-    def add(self, runs: np.ndarray, solution: Solution, problem: Problem) -> None:
+    def add(self, runs: np.ndarray, solution: Solution, problem: Constrained) -> None:
         """Write a batch's solutions, whose extra lanes are padding."""
         values = {}
         constraints = self.grid.constraint_indices(problem)
@@ -104,17 +110,34 @@ class Results:
     def read(self, runs: np.ndarray) -> dict[str, np.ndarray]:
         return {name: rows[runs] for name, rows in self._rows.items()}
 
-    def repeat(self, job: Job) -> None:
-        """Copy a job's results along the axes that do not affect it."""
-        if not job.repeated:
-            return
-        source = np.ix_(*job.indices)
-        whole = [np.arange(n) for n in self.grid.shape]
-        covered = [whole[i] if i in job.repeated else index for i, index in enumerate(job.indices)]
-        target = np.ix_(*covered)
-        for rows in self._rows.values():
-            table = rows.reshape(self.grid.shape + rows.shape[1:])
-            table[target] = table[source]
+    def _by_job(self) -> Iterator[tuple[Job, Any]]:
+        """Each job, and an index of all the runs that it answers for, in the grid's shape."""
+        whole = [np.arange(size) for size in self.grid.shape]
+        for job in self._jobs:
+            covered = (whole[i] if i in job.repeated else at for i, at in enumerate(job.indices))
+            yield job, np.ix_(*covered)
+
+    def complete(self) -> None:
+        """Copy each job's results along the axes that do not affect it, and count its steps on."""
+        tables = {
+            name: rows.reshape(self.grid.shape + rows.shape[1:])
+            for name, rows in self._rows.items()
+        }
+        for job, covered in self._by_job():
+            for table in tables.values() if job.repeated else ():
+                table[covered] = table[np.ix_(*job.indices)]
+            if self.grid.earlier and "steps_taken" in tables and not hooks_of(job.algorithm).direct:
+                tables["steps_taken"][covered] += self.grid.earlier.steps[covered]
+
+    def _layouts(self) -> np.ndarray:
+        """Of each run's parameters, or "" if it has none."""
+        layouts = np.full(self.grid.shape, "", object)
+        for job, covered in self._by_job():
+            if job.learnt is not None:
+                layouts[covered] = layout_of(job.learnt)
+        # A checkpoint of an earlier release kept none.
+        layouts.flat[np.isnan(self._rows["parameters"]).all(axis=1)] = ""
+        return layouts
 
     def to_dataset(self, attributes: Mapping[str, Any]) -> "xarray.Dataset":
         import xarray
@@ -129,6 +152,8 @@ class Results:
             )
             for name, rows in self._rows.items()
         }
+        if "parameters" in variables:
+            variables["parameter_layout"] = tuple(axes), self._layouts().reshape(shape)
         for name, axis in grid.axes.items():
             axes |= {
                 setting: (name, column)
@@ -141,14 +166,18 @@ class Results:
         if criteria != "discounted":
             attributes = {**attributes, "criterion": criteria}
         attributes = {"format_version": FORMAT_VERSION, **attributes, **_meaning(grid)}
-        dataset = xarray.Dataset(variables, axes, attributes)
+        dataset = self._with_inner_labels(xarray.Dataset(variables, axes, attributes))
+        return grid.earlier.followed_by(dataset) if grid.earlier else dataset
+
+    def _with_inner_labels(self, dataset: "xarray.Dataset") -> "xarray.Dataset":
+        grid = self.grid
         inner = {
             "constraint": np.array(grid.constraints, str),
             "step": self._steps,
             "draw": None,
             "time": None,
-            "state": _common({problem.state_names for problem in grid.problems}),
-            "action": _common({problem.action_names for problem in grid.problems}),
+            "state": _common({problem.state_names for problem in grid.tables}),
+            "action": _common({problem.action_names for problem in grid.tables}),
         }
         if {"state", "action"} <= set(dataset.dims):
             dataset = dataset.assign_coords(_slot_names(grid))
@@ -190,7 +219,7 @@ def settings_of(run: "xarray.Dataset") -> dict[str, float]:
 
 def _slot_names(grid: Grid) -> dict[str, Any]:
     """Where actions are held in slots, a coordinate with their names as text."""
-    slots, *others = (problem.action_names for problem in grid.problems)
+    slots, *others = (problem.action_names for problem in grid.tables)
     if not isinstance(slots, Slots) or any(other != slots for other in others):
         return {}
     texts = np.array([*as_texts(slots.names), ""], object)

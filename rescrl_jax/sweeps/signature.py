@@ -1,6 +1,7 @@
 """What a job's programs depend on, and the loop's three parts traced for a batch of its runs."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +19,10 @@ from rescrl_jax.batching.hints import compiler_options
 from rescrl_jax.batching.stored import tracing_once, uniquely_named
 from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.core import loop
-from rescrl_jax.core.protocol import name_of, steps_of
+from rescrl_jax.core.protocol import footprint_for, name_of, steps_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import Solution
 from rescrl_jax.linalg.neighbours import Untranslatable
-from rescrl_jax.model.interface import footprint_of
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.points import apply_point, key_of
@@ -38,7 +38,17 @@ def _setup(shared: SharedInputs, by_run: RunInputs) -> loop.Setup:
     problem, method = shared
     problem = by_run["problem"] if problem is None else problem
     problem, cost, algorithm = apply_point(by_run["point"], problem, *method.tree)
-    return loop.Setup.of(problem, cost, algorithm, method.code, by_run["optimum"])
+    return loop.Setup.of(problem, cost, algorithm, method.code, by_run["optimum"], _key(by_run))
+
+
+def _key(by_run: RunInputs) -> Array | None:
+    """A run that goes on from another must not draw the same numbers again."""
+    key = key_of(by_run["point"])
+    if by_run["earlier_steps"] is None:
+        return key
+    return jax.random.fold_in(
+        jax.random.PRNGKey(0) if key is None else key, by_run["earlier_steps"]
+    )
 
 
 class Parts:
@@ -53,7 +63,7 @@ class Parts:
 
     def start(self, shared: SharedInputs, by_run: RunInputs) -> loop.Run:
         def one_run(by_run: RunInputs) -> loop.Run:
-            run = loop.start(_setup(shared, by_run), self._recording, key_of(by_run["point"]))
+            run = loop.start(_setup(shared, by_run), self._recording, _key(by_run), by_run["start"])
             leaves, self._state_structure = jax.tree.flatten(run.state)
             return run._replace(state=leaves)
 
@@ -92,9 +102,11 @@ class Parts:
 
 def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> SharedInputs:
     """What the job's runs have in common: the problem if they share it, the cost and algorithm."""
-    point = {name: values[0] for name, values in job.points(job.runs(0, 1), dtype).items()}
-    key = jax.eval_shape(key_of, point) if "seed" in point else None
-    code = key_of_run(apply_point(point, job.problem, job.cost, job.algorithm), recording, key)
+    first = jax.tree.map(operator.itemgetter(0), cast(job.inputs(job.runs(0, 1), dtype), dtype))
+    inputs = apply_point(first["point"], job.problem, job.cost, job.algorithm)
+    has_key = "seed" in first["point"] or first["start"] is not None
+    key: Any = jax.eval_shape(jax.random.PRNGKey, 0) if has_key else None
+    code = key_of_run(inputs, recording, key, first["start"])
     method = Recognised.of((job.cost, job.algorithm), code)
     return cast((job.problem if len(job.problems) == 1 else None, method), dtype)
 
@@ -132,7 +144,7 @@ class Signature:
         by_run = cast(job.inputs(job.runs(0, 1), dtype), dtype)
         by_run = jax.tree.map(lambda leaf: describe(leaf, (width,)), by_run)
         shapes, structure = jax.tree.flatten((shared, by_run))
-        footprint = footprint_of(job.problem)
+        footprint = footprint_for(job.algorithm, job.problem)
         return cls(
             structure=structure,
             shapes=tuple(shapes),
@@ -154,8 +166,11 @@ class Signature:
 
     def __str__(self) -> str:
         (problem, method), by_run = self.inputs
-        states = (problem or by_run["problem"]).num_states
-        return f"{name_of(method.tree[1])} on {states:,} states ({self.dtype})"
+        problem = problem or by_run["problem"]
+        size = (
+            f"{problem.num_states:,} states" if isinstance(problem, Problem) else "an environment"
+        )
+        return f"{name_of(method.tree[1])} on {size} ({self.dtype})"
 
     def sharding(self, by_run: bool) -> NamedSharding:
         return NamedSharding(Mesh(np.array(self.devices), ("run",)), _BY_RUN if by_run else _SHARED)

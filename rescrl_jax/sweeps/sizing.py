@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from rescrl_jax.batching.widths import WIDEST_BATCH, gpu_width
-from rescrl_jax.core.protocol import numbers_held, steps_of
+from rescrl_jax.core.parameters import size_of
+from rescrl_jax.core.protocol import footprint_for, numbers_held, steps_of
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.settings import setting_of
-from rescrl_jax.model.interface import constraints_of, footprint_of, policy_shape
+from rescrl_jax.model.interface import constraints_of, policy_shape
 from rescrl_jax.sweeps.jobs import Job
 
 _CPU_BATCH_BYTES = 2**28
@@ -29,9 +30,14 @@ def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     problem = job.problem
     pairs = math.prod(policy_shape(problem))
     count = len(constraints_of(problem))
-    numbers = footprint_of(problem).workspace + pairs * (10 + 2 * count) + 60 * (1 + count) ** 2
+    numbers = (
+        footprint_for(job.algorithm, problem).workspace
+        + pairs * (10 + 2 * count)
+        + 60 * (1 + count) ** 2
+    )
     numbers += recording.numbers(problem)
     numbers += numbers_held(job.algorithm, problem)
+    numbers += 8 * size_of(job.learnt)
     if len(job.problems) > 1:
         numbers += 2 * sum(map(np.size, jax.tree.leaves(problem)))
     return int(numbers * dtype.itemsize)
@@ -45,7 +51,9 @@ def _fitting(width: int, run_bytes: int, room: float) -> int:
 
 def cpu_width(job: Job, run_bytes: int, cores: int) -> int:
     """Runs on one device at a time. Rollouts gain little from a batch, so theirs is not padded."""
-    wanted = footprint_of(job.problem).cpu_width(job.size, cores, steps_of(job.algorithm) > 0)
+    wanted = footprint_for(job.algorithm, job.problem).cpu_width(
+        job.size, cores, steps_of(job.algorithm) > 0
+    )
     if setting_of(job.algorithm, "trajectories"):
         wanted = min(wanted, 1 << (math.ceil(job.size / cores) - 1).bit_length())
     return _fitting(wanted, run_bytes, _CPU_BATCH_BYTES)
@@ -74,7 +82,9 @@ def gpu_batches(
     chunks = min(runs, hosts * math.ceil(runs / (widest * len(devices) * hosts)))
     needed = math.ceil(math.ceil(runs / chunks) / len(devices))
     if stop_early:
-        batches = min(_MOST_BATCHES, max(1, needed // footprint_of(job.problem).gpu_capacity))
+        batches = min(
+            _MOST_BATCHES, max(1, needed // footprint_for(job.algorithm, job.problem).gpu_capacity)
+        )
         needed = math.ceil(needed / batches)
     # Padding lets sweeps of similar sizes share a program, but would leave later devices idle.
     width = batch_size or (min(widest, gpu_width(needed)) if len(devices) == 1 else needed)

@@ -11,6 +11,7 @@
 import contextlib
 import dataclasses
 import importlib
+import itertools
 import os
 import threading
 import warnings
@@ -25,14 +26,15 @@ from numpy.typing import DTypeLike
 
 from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.batching.collector import collector_paused
-from rescrl_jax.core.protocol import Algorithm, hooks_of, steps_of
+from rescrl_jax.core.protocol import Algorithm, hooks_of, is_neural, require_table_for, steps_of
 from rescrl_jax.core.recording import LOSSES, checked_history
+from rescrl_jax.core.solution import ERRORS
 from rescrl_jax.model import checks
+from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import require_an_end
 from rescrl_jax.model.interface import is_compiled
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps import hosts
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
@@ -68,7 +70,7 @@ if TYPE_CHECKING:
 
 
 def sweep(
-    problem: Problem | Sequence[Problem] | Mapping[Any, Problem],
+    problem: Constrained | Sequence[Constrained] | Mapping[Any, Constrained],
     cost: Cost | Sequence[Cost] | Mapping[Any, Cost] | None = None,
     algorithm: Algorithm | Sequence[Algorithm] | Mapping[Any, Algorithm] | None = None,
     *,
@@ -77,7 +79,7 @@ def sweep(
     average: bool = False,
     stop_early: bool = False,
     keep: Iterable[str] | None = None,
-    dtype: DTypeLike = "float64",
+    dtype: DTypeLike | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: Listener | bool = False,
     batch_size: int | None = None,
@@ -85,11 +87,12 @@ def sweep(
     record_average: bool = False,
     metrics: Mapping[str, Callable[..., Any]] | None = None,
     record_loss: bool = False,
+    start: "xarray.Dataset | None" = None,
 ) -> "xarray.Dataset":
     """Run `solve` at every point of a grid, on every core, device and host.
 
     Args:
-        problem: a CMDP. A list makes the axis `instance`, and a dict gives it your labels.
+        problem: a CMDP or an Environment. A list makes the axis `instance`, and a dict labels it.
         cost: a cost, or a list or dict for the axis `cost`. The default is `NoRelaxation()`.
         algorithm: likewise for the axis `algorithm`. The default is `Exact()`.
         over: values for "seed", "alpha", "discount", "alpha.NAME", "threshold.NAME", "scale.NAME"
@@ -99,7 +102,7 @@ def sweep(
         average: as in `solve`, giving `average_relaxation` and so on.
         stop_early: as in `solve`. `steps_taken` says when each run ended.
         keep: the variables to store. The default is all but "history_policy".
-        dtype: "float64" or "float32".
+        dtype: "float64" or "float32". The default is float64, unless every run trains a network.
         checkpoint: a folder for finished runs. The same call resumes from it, and one with more
             values on an axis makes only the new runs. Ctrl-C and SIGTERM save the runs under way.
             It serves one sweep at a time.
@@ -110,32 +113,35 @@ def sweep(
         record_average: as in `solve`, giving `history_average_gap` and so on.
         metrics: as in `solve`, giving `history_NAME` for each.
         record_loss: as in `solve`, giving `history_loss` and `history_regret`.
+        start: an earlier sweep's results. Each run goes on from the one with the same coordinates,
+            and a new axis repeats them. Steps count on, and the history begins with the earlier.
 
     Returns:
         A Dataset whose variables are the fields of `Solution`.
     """
-    dtype = _checked_dtype(dtype)
     record_every = checked_history(record_every, record_average, metrics, record_loss)
     average = average or record_average
     if batch_size is not None:
         batch_size = checks.whole(batch_size, "batch_size", least=1)
     if checks.is_traced((problem, cost, algorithm)):
         raise ValueError("sweep runs on the host: under jax.jit or jax.vmap, use solve")
-    processes = jax.process_count()
+    grid = Grid.of(problem, cost, algorithm, over)
+    for instance in grid.problems:
+        require_table_for(instance, average=average, stop_early=stop_early, record_loss=record_loss)
+    runs = Runs(grid.problems, grid.costs, grid.algorithms, grid.over)
+    runs.warn_of_unused({"record_every": record_every, "stop_early": stop_early, "start": start})
+    grid = grid if start is None else grid.going_on_from(start)
+    dtype = _precision(dtype, grid)
 
     with jax.enable_x64(dtype == np.float64):
-        grid = Grid.of(problem, cost, algorithm, over)
-        runs = Runs(grid.problems, grid.costs, grid.algorithms, grid.over)
-        runs.warn_of_unused({"record_every": record_every, "stop_early": stop_early})
-        has_history = record_every is not None
-        metric_names = [*(metrics or ()), *(LOSSES if record_loss else ())]
-        others = _other_variables(grid, has_history, record_average, metric_names)
-        names = choose_variables(keep, has_history, average, others)
-        results = _empty_results(grid, names, record_every, dtype)
         if record_loss:
             grid = dataclasses.replace(grid, optima=optima_of(grid, sweep))
-
         jobs = make_jobs(grid)
+        has_history = record_every is not None
+        metric_names = [*(metrics or ()), *(LOSSES if record_loss else ())]
+        others = _other_variables(jobs, has_history, record_average, metric_names)
+        names = choose_variables(keep, has_history, average, others, has_table=bool(grid.tables))
+        results = _empty_results(jobs, names, record_every, dtype)
         warn_if_unstable(jobs)
         keeps_policies = "history_policy" in names
         options = RecordingOptions(
@@ -145,45 +151,76 @@ def sweep(
         if batch_size and all(planned.new_solver for planned in work):
             warnings.warn("batch_size has no effect: the host solves run by run.", stacklevel=2)
         workers = count_workers(work, sum(results.bytes_by_variable().values()))
-        for instance in grid.problems:
-            require_an_end(instance)
+        _require_solvable(jobs)
         results.allocate()
 
-        chunks = [chunk for planned in work for chunk in planned.chunks]
         identity = Identity("")
-        if checkpoint is not None or processes > 1:
+        if checkpoint is not None or jax.process_count() > 1:
             # Its repr is hashed, so any change to it would orphan existing checkpoints.
-            settings = (names, record_every, bool(average), bool(stop_early), dtype.name)
+            hashed = [name for name in names if keep is not None or name != "parameters"]
+            settings = (hashed, record_every, bool(average), bool(stop_early), dtype.name)
             identity = identify(grid, jobs, settings, metrics)
-        with _store(checkpoint, identity) as store:
-            # This also keeps each process from saving until all have tidied the folder.
-            if processes > 1:
-                hosts.require_agreement(identity.fingerprint, chunks)
-            local_chunks = chunks[jax.process_index() :: processes]
-            kernels = _compute(work, local_chunks, results, store, workers, progress)
-        if processes > 1:
-            hosts.exchange(results, chunks)
-    for job in jobs:
-        results.repeat(job)
-    return with_is_optimal(results.to_dataset(provenance(work, processes, kernels)))
+        kernels = _compute_everywhere(work, results, checkpoint, identity, workers, progress)
+    results.complete()
+    return with_is_optimal(results.to_dataset(provenance(work, jax.process_count(), kernels)))
 
 
-def _checked_dtype(dtype: DTypeLike) -> np.dtype:
+def _precision(dtype: DTypeLike | None, grid: Grid) -> np.dtype:
+    if dtype is None:
+        runs = itertools.product(grid.algorithms, grid.problems)
+        dtype = "float32" if all(itertools.starmap(is_neural, runs)) else "float64"
     if not any(dtype == kind for kind in ("float64", "float32", np.float64, np.float32)):
         raise ValueError(f"dtype is {dtype!r}, but must be 'float64' or 'float32'")
     return np.dtype(dtype)
 
 
+def _require_solvable(jobs: Sequence[Job]) -> None:
+    """Refuse now what would otherwise stop the sweep halfway."""
+    grid = jobs[0].grid
+    for instance in grid.problems:
+        require_an_end(instance)
+    for job in jobs:
+        if grid.earlier and not hooks_of(job.algorithm).direct:
+            job.starts(grid.earlier, job.runs(0, job.size))
+
+
+def _compute_everywhere(
+    work: Sequence[Work],
+    results: Results,
+    checkpoint: str | os.PathLike[str] | None,
+    identity: Identity,
+    workers: int,
+    progress: Listener | bool,
+) -> set[str]:
+    """Each process takes its share of the chunks, and then all exchange their results."""
+    processes = jax.process_count()
+    chunks = [chunk for planned in work for chunk in planned.chunks]
+    with _store(checkpoint, identity) as store:
+        # This also keeps each process from saving until all have tidied the folder.
+        if processes > 1:
+            hosts.require_agreement(identity.fingerprint, chunks)
+        local_chunks = chunks[jax.process_index() :: processes]
+        kernels = _compute(work, local_chunks, results, store, workers, progress)
+    if processes > 1:
+        hosts.exchange(results, chunks)
+    return kernels
+
+
 def _other_variables(
-    grid: Grid, history: bool, averages: bool, metrics: Iterable[str]
+    jobs: Sequence[Job], history: bool, averages: bool, metrics: Iterable[str]
 ) -> list[str]:
-    """Those that only some sweeps have: recorded averages, metrics and mixtures."""
+    """Those that only some sweeps have."""
+    grid = jobs[0].grid
     names = list(RECORDED_AVERAGES) if averages else []
     if history:
         from_hooks = [name for algorithm in grid.algorithms for name in hooks_of(algorithm).metrics]
         names += [f"history_{name}" for name in dict.fromkeys([*from_hooks, *metrics])]
     if not all(map(is_compiled, grid.problems)):
         names += MIXTURE
+    if len(grid.tables) < len(grid.problems):
+        names += ERRORS
+    if any(job.learnt is not None for job in jobs):
+        names.append("parameters")
     return names
 
 
@@ -199,16 +236,16 @@ def _store(
 
 
 def _empty_results(
-    grid: Grid, names: Sequence[str], record_every: int | None, dtype: np.dtype
+    jobs: Sequence[Job], names: Sequence[str], record_every: int | None, dtype: np.dtype
 ) -> Results:
-    longest = int(max(grid.over.get("steps", list(map(steps_of, grid.algorithms)))))
+    longest = max(steps_of(job.algorithm) for job in jobs)
     steps = range(record_every, longest + 1, record_every) if record_every else range(0)
-    results = Results(grid, names, steps, dtype)
+    results = Results(jobs, names, steps, dtype)
     sizes = results.bytes_by_variable()
     largest = max(sizes, key=sizes.__getitem__)
     require_memory(
         sum(sizes.values()),
-        f"the results of {grid.size:,} runs",
+        f"the results of {results.grid.size:,} runs",
         f"{largest!r} alone takes {sizes[largest] / 1e9:,.2f} GB: store less with keep= or a "
         "larger record_every, sweep fewer values",
     )

@@ -67,6 +67,8 @@ class Matcher:
 
     def _agrees(self, chunk: Rows, run: int, row: int) -> bool:
         fresh = self._rerun(np.array([run]))
+        if "parameters" not in chunk:  # which earlier releases did not keep
+            fresh = {name: rows for name, rows in fresh.items() if name != "parameters"}
         if {*fresh, "runs"} != set(chunk["variables"]):
             return False
         pairs = [(new[0], chunk[name][row]) for name, new in fresh.items() if new.dtype.kind == "f"]

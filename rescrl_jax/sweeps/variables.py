@@ -8,6 +8,7 @@ import numpy as np
 
 from rescrl_jax.core.solution import (
     CONSTRAINT_FIELDS,
+    ERRORS,
     OPTIMAL,
     Average,
     History,
@@ -23,20 +24,27 @@ MIXTURE = ("mixture_weights", "mixture_actions")
 
 
 def _names(kind: type, prefix: str = "") -> list[str]:
-    skipped = ("history", "average", "step", "metrics")
+    skipped = ("history", "average", "step", "metrics", "parameters", *ERRORS)
     return [prefix + field.name for field in dataclasses.fields(kind) if field.name not in skipped]
 
 
 _RECORDED = _names(History, "history_")
 _AVERAGED = _names(Average, "average_")
 RECORDED_AVERAGES = [f"history_{name}" for name in _AVERAGED if name != "average_policy"]
-_STANDARD = {*_names(Solution), *_RECORDED, *_AVERAGED, *RECORDED_AVERAGES}
+_OF_AVERAGES = [*_AVERAGED, *RECORDED_AVERAGES]
+_STANDARD = {*_names(Solution), *_RECORDED, *_AVERAGED, *RECORDED_AVERAGES, *ERRORS}
 
 
 def choose_variables(
-    keep: Iterable[str] | None, history: bool, average: bool, others: Sequence[str] = ()
+    keep: Iterable[str] | None,
+    history: bool,
+    average: bool,
+    others: Sequence[str] = (),
+    has_table: bool = True,
 ) -> list[str]:
     available = _names(Solution) + _RECORDED * history + _AVERAGED * average + list(others)
+    if not has_table:
+        available = [name for name in available if name not in ("policy", "history_policy")]
     if keep is None:
         return [name for name in available if name != "history_policy"]
     keep = [keep] if isinstance(keep, str) else list(keep)
@@ -44,7 +52,7 @@ def choose_variables(
     if not keep:
         raise ValueError("keep is empty, so nothing would be stored")
     for name in keep:
-        if name not in available and name in _STANDARD:
+        if name not in available and name in {*_RECORDED * (not history), *_OF_AVERAGES}:
             needs = "average=True" if name in _AVERAGED else "record_average=True"
             needs = "record_every" if name in _RECORDED else needs
             raise ValueError(f"keep has {name!r}, which needs {needs}")
@@ -57,6 +65,8 @@ def dimensions_of(name: str, has_horizon: bool) -> tuple[str, ...]:
     """Those that follow the sweep's own axes."""
     if name in MIXTURE:
         return ("draw", "state")[: 1 + MIXTURE.index(name)]
+    if name == "parameters":
+        return ("parameter",)
     steps = ("step",) * name.startswith("history_")
     field = name.removeprefix("history_").removeprefix("average_") if name in _STANDARD else ""
     if field == "policy":

@@ -84,6 +84,7 @@ class Exact:
         work=lambda state: state.evaluations,
         host=_host_solver,
         criteria=tuple(ASKED_BY),
+        differentiable=lambda method: False,  # the optimum has derivatives, but not the search
     )
 
     def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> _State:

@@ -14,13 +14,14 @@ from rescrl_jax.algorithms.learned.gradients import exact_gradient, sampled_grad
 from rescrl_jax.algorithms.settings import (
     first_policy,
     fitted,
+    learnt_at,
     optax_promotion,
     with_checked_numbers,
 )
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
-from rescrl_jax.core.solution import Point
+from rescrl_jax.core.solution import Start
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
@@ -103,6 +104,8 @@ class ParametricPD:
         check=lambda method: method._checked(),
         workspace=lambda method, m: (method.trajectories or 0) * method.horizon * (10 + 2 * m),
         needs=(("horizon", "trajectories"),),
+        parameters=lambda state: state.parameters,
+        differentiable=lambda method: method.trajectories is None,
     )
 
     def _checked(self) -> Self:
@@ -137,16 +140,15 @@ class ParametricPD:
         )
 
     def start_from(
-        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Point
+        self, problem: Problem, cost: Cost | ScaledCost, key: Array | None, point: Start
     ) -> _State:
-        if self.policy is not None:
-            raise ValueError(
-                "a solution holds no parameters, so a FeaturePolicy cannot start from it"
-            )
         state = self.init(problem, cost, key)
-        logits = jnp.log(jnp.maximum(point.policy, 1e-12))
         duals = state.duals._replace(relaxation=point.relaxation, multiplier=point.multiplier)
-        return state._replace(policy=point.policy, parameters=logits, duals=duals)
+        if self.policy is None:
+            parameters = jnp.log(jnp.maximum(point.policy, 1e-12))
+        else:
+            parameters = learnt_at(point, "a FeaturePolicy")
+        return state._replace(policy=point.policy, parameters=parameters, duals=duals)
 
     def step(self, problem: Problem, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)

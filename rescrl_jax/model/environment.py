@@ -1,0 +1,234 @@
+"""A problem with no table: a simulator in JAX, with limits on an episode's totals."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import ArrayLike
+
+from rescrl_jax.aliases import AnyArray, PyTree
+from rescrl_jax.batching.lanes import any_run
+from rescrl_jax.batching.user_code import Recognised, Trace
+from rescrl_jax.model import checks, simulators
+from rescrl_jax.model.constrained import Constrained, Thresholds, read_limits
+from rescrl_jax.model.constraints import Constraint
+from rescrl_jax.model.limit_text import read_constraints
+from rescrl_jax.model.notes import Notes
+from rescrl_jax.model.problem import checked_constraints
+from rescrl_jax.model.simulators import Reset, Simulator, Step
+
+Act = Callable[[Array, PyTree, Array], Array]  # (key, observation, step) -> action
+_EVALUATION_STEPS = 100_000
+_FEWEST_EPISODES = 64
+_MOST_EPISODES = 2048
+
+
+class Estimate(NamedTuple):
+    """What a policy earns, as means over sampled episodes."""
+
+    reward_value: Array  # ()
+    constraint_values: Array  # (constraint,) in the user's signs
+    slack: Array  # (constraint,) Vg, positive where a constraint is met
+    reward_error: Array  # () the standard error of the mean
+    constraint_errors: Array  # (constraint,)
+
+
+@jax.tree_util.register_pytree_node_class
+class Environment(Constrained):
+    """A value is the mean total of an episode, which ends at `terminated` or after `horizon` steps.
+
+    Both functions are pure JAX, and are written for one episode.
+
+    Args:
+        reset: `key -> (observation, state)`. Each is any pytree of arrays.
+        step: `(key, state, action) -> (observation, state, signals, terminated)`. The signals are
+            a dict of numbers, with "reward" among them.
+        actions: how many there are, or the (low, high) of continuous ones, which may be infinite.
+        horizon: the most steps in an episode.
+        constraints: texts such as "heat<=25", or named constraints whose signal is a signal's
+            name, as in `{"heat": at_most("heat", 25, hard=True)}`.
+        minimize: a signal whose negative takes the place of the reward.
+        maximize: a signal that takes the place of the reward.
+        evaluation_episodes: how many fresh ones judge an answer. The default is 100,000 steps'
+            worth, but from 64 to 2,048. A record of the history plays an eighth as many.
+    """
+
+    criterion = "environment"
+
+    def __init__(
+        self,
+        reset: Reset,
+        step: Step,
+        *,
+        actions: int | tuple[ArrayLike, ArrayLike],
+        horizon: int,
+        constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        evaluation_episodes: int | None = None,
+    ) -> None:
+        if minimize and maximize:
+            raise ValueError("give a signal to minimize or one to maximize, not both")
+        self._horizon = checks.whole(horizon, "horizon", least=1)
+        if evaluation_episodes is None:
+            affordable = _EVALUATION_STEPS // self.horizon
+            evaluation_episodes = min(max(affordable, _FEWEST_EPISODES), _MOST_EPISODES)
+        self.evaluation_episodes = checks.whole(evaluation_episodes, "evaluation_episodes", least=2)
+        limits = checked_constraints(read_constraints(constraints))
+        self._rules, self.thresholds, self._scales = read_limits(limits)
+        self._notes = Notes(goal=minimize or maximize or "reward", sign=-1 if minimize else 1)
+        self._actions = simulators.checked_actions(actions)
+        totalled = [(self._notes.goal, self._notes.sign)]
+        totalled += [(_signal_name(name, limit), limit.sign) for name, limit in limits.items()]
+        self._code: Simulator | Recognised = Simulator(reset, step, tuple(totalled))
+        jax.eval_shape(lambda key: first_move(self, key), jax.random.PRNGKey(0))
+
+    @classmethod
+    def from_gymnax(
+        cls,
+        env: object,
+        params: object = None,
+        *,
+        signals: Callable[[PyTree, Array, PyTree], Mapping[str, Array]] | None = None,
+        **options: Any,
+    ) -> Self:
+        """A gymnax environment. The horizon is its time limit, unless a shorter one is given.
+
+        `signals(state, action, next_state)` gives a dict of more, beside the reward.
+        """
+        return cls(
+            **simulators.of_gymnax(env, params, signals, options.pop("horizon", None)), **options
+        )
+
+    @classmethod
+    def from_brax(cls, env: object, *, horizon: int, **options: Any) -> Self:
+        """A Brax or CRAX environment, with no wrapper. The signals are its state's metrics."""
+        return cls(**simulators.of_brax(env), horizon=horizon, **options)
+
+    def replace(self, *, thresholds: Thresholds) -> Self:
+        """A copy with other thresholds, by name or in order. They may be traced."""
+        return self._with_thresholds(thresholds)
+
+    @property
+    def horizon(self) -> int:
+        return self._horizon
+
+    @property
+    def actions(self) -> int | tuple[np.ndarray, np.ndarray]:
+        """How many there are, or the (low, high) of continuous ones."""
+        return self._actions.count or self._actions.bounds
+
+    def reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        """The first observation and state of an episode."""
+        return self._simulator.first(key)
+
+    def step(self, key: Array, state: PyTree, action: Array) -> tuple[PyTree, PyTree, Array, Array]:
+        """The observation, the state, the signals and whether the episode has terminated.
+
+        The signals are one vector: the reward and then each constraint's, negated for `at_most`.
+        """
+        return self._simulator.advance(key, state, self._actions.admitted(action))
+
+    def evaluate(self, act: Act, key: Array, episodes: int | None = None) -> Estimate:
+        """Play fresh episodes with `act(key, observation, step)`, as `rc.actor` gives it."""
+        episodes = self.evaluation_episodes if episodes is None else episodes
+        totals = self._play(act, key, checks.whole(episodes, "episodes", least=2))
+        means = totals.mean(axis=0)
+        errors = totals.std(axis=0, ddof=1) / episodes**0.5
+        slack = means[1:] - self._bounds
+        return Estimate(means[0], self._signs * means[1:] + 0.0, slack, errors[0], errors[1:])
+
+    def _play(self, act: Act, key: Array, episodes: int) -> Array:
+        """(episode, signal) totals."""
+        reset_key, play_key = jax.random.split(key)
+        observations, states = jax.vmap(self.reset)(jax.random.split(reset_key, episodes))
+
+        def advance(play: _Play) -> _Play:
+            act_keys, step_keys = jax.random.split(
+                jax.random.fold_in(play_key, play.step), (2, episodes)
+            )
+            actions = jax.vmap(act, (0, 0, None))(act_keys, play.observations, play.step)
+            observations, states, signals, ended = jax.vmap(self.step)(
+                step_keys, play.states, actions
+            )
+            totals = play.totals + jnp.where(play.is_live[:, None], signals, 0)
+            return _Play(play.step + 1, observations, states, totals, play.is_live & ~ended)
+
+        def unfinished(play: _Play) -> Array:
+            return (play.step < self.horizon) & any_run(play.is_live.any())
+
+        zeros = jnp.zeros((episodes, 1 + len(self._rules)))
+        first = _Play(jnp.int32(0), observations, states, zeros, jnp.ones(episodes, bool))
+        return lax.while_loop(unfinished, advance, first).totals
+
+    @property
+    def _simulator(self) -> Simulator:
+        return self._code.tree if isinstance(self._code, Recognised) else self._code
+
+    @property
+    def _structure(self) -> Hashable:
+        return jax.tree.structure(self)
+
+    def _total(self, rate: AnyArray) -> Any:
+        return rate * self.horizon
+
+    def _widest_miss(self) -> Any:
+        return np.full(len(self._rules), np.inf, self.thresholds.dtype)
+
+    def _unlabelled(self, samples: bool = False) -> Self:
+        """Its functions are traced anew, and are known by the result."""
+        if isinstance(self._code, Recognised):
+            return self
+        jitted = self._changed(_code=self._code.jitted(), _notes=Notes())
+        trace = Trace(functools.partial(first_move, jitted), jax.random.PRNGKey(0))
+        return jitted._changed(_code=Recognised.of(jitted._code, trace))
+
+    def tree_flatten(self) -> tuple[list[Any], Hashable]:
+        static = tuple((name, value) for name, value in vars(self).items() if name not in _LEAVES)
+        return [getattr(self, name) for name in _LEAVES], static
+
+    @classmethod
+    def tree_unflatten(cls, static: Sequence[tuple[str, object]], leaves: Sequence[object]) -> Self:
+        environment = object.__new__(cls)
+        vars(environment).update(static, **dict(zip(_LEAVES, leaves, strict=True)))
+        return environment
+
+    def __repr__(self) -> str:
+        return (
+            f"Environment(actions={self._actions}, horizon={self.horizon}, "
+            f"constraints={self.constraint_names})"
+        )
+
+
+_LEAVES = "thresholds", "_scales", "_code"
+
+
+class _Play(NamedTuple):
+    step: Array
+    observations: PyTree  # each by episode
+    states: PyTree
+    totals: Array  # (episode, signal)
+    is_live: Array  # (episode,)
+
+
+def first_move(environment: Environment, key: Array) -> PyTree:
+    """All of the user's code, to check it and to know it by."""
+    observation, state = environment.reset(key)
+    action = jnp.zeros_like(environment._actions.shape)
+    # Behind the barrier, parts of the state that start equal can be told apart.
+    after = environment.step(key, *lax.optimization_barrier((state, action)))
+    simulators.require_alike(after[0], observation, "observation")
+    return observation, state, after
+
+
+def _signal_name(name: str, limit: Constraint) -> str:
+    if not isinstance(limit.signal, str) or limit.final is not None:
+        raise ValueError(
+            f"the constraint {name!r} must name a signal that `step` gives, as in "
+            f"rc.at_most({name!r}, 25), and has no final value"
+        )
+    return limit.signal

@@ -1,0 +1,196 @@
+"""A user's `reset` and `step`, checked, and those of gymnax and Brax."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rescrl_jax.aliases import PyTree
+from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.model import checks
+from rescrl_jax.parsing import column_key
+
+Reset = Callable[[Array], tuple[PyTree, PyTree]]
+Step = Callable[[Array, Any, Array], tuple[PyTree, PyTree, Mapping[str, Any], Any]]
+_STATIC = {"static": True}
+
+
+@dataclass(frozen=True)
+class Actions:
+    """A choice among `count`, or with no count a point in a box. It is hashable."""
+
+    count: int = 0
+    dimensions: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.reshape(self.low, self.dimensions), np.reshape(self.high, self.dimensions)
+
+    @property
+    def shape(self) -> jax.ShapeDtypeStruct:
+        dtype = jnp.int32 if self.count else jnp.result_type(float)
+        return jax.ShapeDtypeStruct(self.dimensions, dtype)
+
+    def admitted(self, action: Array) -> Array:
+        """The action as `step` gets it: of one type, and within the box."""
+        if jnp.shape(action) != self.dimensions:
+            raise ValueError(
+                f"the action has shape {jnp.shape(action)}, but must have shape {self.dimensions}"
+            )
+        action = jnp.asarray(action, self.shape.dtype)
+        return action if self.count else jnp.clip(action, *self.bounds)
+
+    def __str__(self) -> str:
+        return str(self.count or f"continuous {self.dimensions}")
+
+
+def checked_actions(given: object) -> Actions:
+    if isinstance(given, numbers.Real):
+        return Actions(count=checks.whole(given, "actions", least=1))
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise ValueError(f"actions is {given!r}, but must be how many there are, or (low, high)")
+    low, high = np.broadcast_arrays(*(checks.as_floats(end, "actions") for end in given))
+    checks.require(low < high, low, "the actions' low", "under their high")
+    return Actions(0, low.shape, tuple(low.ravel().tolist()), tuple(high.ravel().tolist()))
+
+
+@pytree
+@dataclass(frozen=True)
+class Simulator:
+    reset: Reset = field(metadata=_STATIC)
+    step: Step = field(metadata=_STATIC)
+    # The name and the sign of the reward's signal, and then of each constraint's.
+    totalled: tuple[tuple[str, int], ...] = field(metadata=_STATIC)
+
+    def jitted(self) -> "Simulator":
+        """With new functions, which JAX will trace once and cannot have seen before."""
+        return dataclasses.replace(
+            self,
+            reset=jax.jit(lambda key: self.reset(key)),
+            step=jax.jit(lambda key, state, action: self.step(key, state, action)),
+        )
+
+    def first(self, key: Array) -> tuple[PyTree, PyTree]:
+        given = _unpacked(self.reset(key), "reset", "observation", "state")
+        return jax.tree.map(_as_array, given)
+
+    def advance(
+        self, key: Array, state: PyTree, action: Array
+    ) -> tuple[PyTree, PyTree, Array, Array]:
+        # A step may write into the dicts of the state that it is given.
+        given = self.step(key, jax.tree.map(lambda leaf: leaf, state), action)
+        observation, next_state, signals, terminated = _unpacked(
+            given, "step", "observation", "state", "signals", "terminated"
+        )
+        observation, next_state = jax.tree.map(_as_array, (observation, next_state))
+        require_alike(next_state, state, "state")
+        next_state = jax.tree.map(
+            lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype),
+            next_state,
+            jax.tree.map(_as_array, state),
+        )
+        if not isinstance(signals, Mapping):
+            raise ValueError("the signals of `step` must be a dict, such as {'reward': ...}")
+        earned = jnp.stack([sign * _signal(signals, name) for name, sign in self.totalled])
+        return observation, next_state, earned, _one_number(terminated, "terminated") != 0
+
+
+def _as_array(leaf: Any) -> Array:
+    """With a dtype of its own, which a Python number lacks."""
+    array = jnp.asarray(leaf)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def _unpacked(given: object, function: str, *parts: str) -> tuple[Any, ...]:
+    if not isinstance(given, tuple | list) or len(given) != len(parts):
+        raise ValueError(f"`{function}` must return {len(parts)} values: {', '.join(parts)}")
+    return tuple(given)
+
+
+def _signal(signals: Mapping[str, Any], name: str) -> Array:
+    """Names match whatever their case and underscores, as a table's headers do."""
+    alike = [given for given in signals if column_key(str(given)) == column_key(name)]
+    if name not in signals and len(alike) != 1:
+        raise checks.unknown("signal of `step`:", name, signals)
+    return _one_number(signals[name if name in signals else alike[0]], f"the signal {name!r}")
+
+
+def _one_number(value: Any, what: str) -> Array:
+    if math.prod(jnp.shape(value)) != 1:
+        raise ValueError(f"{what} has shape {jnp.shape(value)}, but must be one number")
+    return jnp.asarray(value, float).reshape(())
+
+
+def require_alike(stepped: PyTree, first: PyTree, what: str) -> None:
+    """What `step` gives must fit where `reset`'s was, with nothing lost."""
+    if jax.tree.structure(stepped) != jax.tree.structure(first):
+        raise ValueError(
+            f"the {what} from `step` is {jax.tree.structure(stepped)}, but that from `reset` is "
+            f"{jax.tree.structure(first)}"
+        )
+    pairs = zip(jax.tree.leaves_with_path(stepped), jax.tree.leaves(first), strict=True)
+    for (path, new), old in pairs:
+        old = jnp.asarray(old)
+        is_rounded = jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(
+            old.dtype, jnp.inexact
+        )
+        if new.shape != old.shape or is_rounded:
+            raise ValueError(
+                f"the {what}{jax.tree_util.keystr(path)} from `step` is {new.dtype} of shape "
+                f"{new.shape}, but that from `reset` is {old.dtype} of shape {old.shape}"
+            )
+
+
+def of_gymnax(
+    env: Any,
+    params: Any,
+    signals: Callable[[PyTree, Array, PyTree], Mapping[str, Array]] | None,
+    horizon: int | None,
+) -> dict[str, Any]:
+    """Arguments of `Environment`."""
+    if not hasattr(type(env), "step_env"):
+        raise ValueError(f"{type(env).__name__} is not a gymnax environment with no wrapper")
+    params = env.default_params if params is None else params
+    limit = int(params.max_steps_in_episode)
+
+    def step(key: Array, state: PyTree, action: Array) -> Any:
+        # `step` would reset an episode that ends, and so hide its last state.
+        observation, next_state, reward, terminated, *_ = env.step_env(key, state, action, params)
+        others = signals(state, action, next_state) if signals else {}
+        return observation, next_state, {"reward": reward, **others}, terminated
+
+    space = env.action_space(params)
+    if hasattr(space, "n"):
+        actions: Any = int(space.n)
+    else:
+        actions = np.broadcast_to(space.low, space.shape), np.broadcast_to(space.high, space.shape)
+    return {
+        "reset": lambda key: env.reset_env(key, params),
+        "step": step,
+        "actions": actions,
+        "horizon": limit if horizon is None else checks.whole(horizon, "horizon", 1, limit),
+    }
+
+
+def of_brax(env: Any) -> dict[str, Any]:
+    """Arguments of `Environment`. Brax's actions are from −1 to 1."""
+
+    def reset(key: Array) -> tuple[PyTree, PyTree]:
+        state = env.reset(key)
+        return state.obs, state
+
+    def step(key: Array, state: Any, action: Array) -> Any:
+        state = env.step(state, action)
+        return state.obs, state, {**state.metrics, "reward": state.reward}, state.done
+
+    ones = np.ones(env.action_size)
+    return {"reset": reset, "step": step, "actions": (-ones, ones)}

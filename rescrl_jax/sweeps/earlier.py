@@ -1,0 +1,209 @@
+"""The earlier sweep that a sweep goes on from: which of its runs starts which, and its history."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rescrl_jax.algorithms import registry
+from rescrl_jax.aliases import PyTree
+from rescrl_jax.core.changes import changes_of
+from rescrl_jax.core.parameters import have_same_arrays, shapes_of, size_of
+from rescrl_jax.core.protocol import hooks_of
+from rescrl_jax.core.solution import LearnedPoint, Point, Start
+from rescrl_jax.model.constrained import Constrained
+from rescrl_jax.model.interface import policy_shape
+from rescrl_jax.model.labels import Names, Slots, as_texts
+from rescrl_jax.model.problem import Problem
+
+if TYPE_CHECKING:
+    import xarray
+
+_CUMULATIVE = ("history_regret", "history_environment_steps")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    results: "xarray.Dataset"  # with its constraints in the later sweep's order
+    axes: tuple[str, ...]  # that tell its runs apart
+    source: np.ndarray  # in the later grid's shape, the number of the run that starts each
+
+    @classmethod
+    def of(
+        cls,
+        results: Any,
+        axes: Mapping[str, Any],
+        columns: Mapping[str, np.ndarray],
+        constraints: Sequence[str],
+    ) -> "Earlier":
+        """`axes` has the labels of each axis of the later grid, or None for one that it lacks."""
+        if not hasattr(results, "data_vars"):
+            raise ValueError(f"start must be a Dataset from sweep, not a {type(results).__name__}")
+        for name in ("relaxation", "multiplier", "steps_taken"):
+            _require_kept(results, name)
+        known = results["constraint"].values.tolist() if "constraint" in results.dims else None
+        if known is None or set(known) != set(constraints):
+            raise ValueError(
+                f"the start's constraints are {known}, but must be {list(constraints)}"
+            )
+        results = results.isel(constraint=[known.index(name) for name in constraints])
+        earlier_axes = tuple(map(str, results["steps_taken"].dims))
+        shape = [1 if labels is None else len(labels) for labels in axes.values()]
+        positions = []
+        for name in earlier_axes:
+            along = _positions(results, name, axes.get(name), columns)
+            on_its_axis = [-1 if other == name else 1 for other in axes]
+            positions.append(np.broadcast_to(along.reshape(on_its_axis), shape))
+        numbers = np.arange(results["steps_taken"].size).reshape(results["steps_taken"].shape)
+        return cls(results, earlier_axes, np.broadcast_to(numbers[tuple(positions)], shape))
+
+    def rows(self, name: str, runs: np.ndarray) -> np.ndarray:
+        """A variable's values in the runs that start these."""
+        values = self.results[name].transpose(*self.axes, ...).values
+        return values.reshape(self._count, *values.shape[len(self.axes) :])[self.source.flat[runs]]
+
+    @property
+    def _count(self) -> int:
+        return self.results["steps_taken"].size
+
+    @functools.cached_property
+    def steps(self) -> np.ndarray:
+        """In the later grid's shape, the steps behind each start. A direct method takes none."""
+        taken = self.results["steps_taken"]
+        entries = map(registry.find, np.unique(self.results["method"]))
+        direct = [entry.label for entry in entries if entry and hooks_of(entry.load()).direct]
+        taken = taken.where(~self.results["method"].isin(direct), 0).transpose(*self.axes)
+        return taken.values.ravel()[self.source]
+
+    @functools.cached_property
+    def end(self) -> int:
+        """The step at which the later sweep begins."""
+        recorded = self.results["step"].values if "step" in self.results.dims else ()
+        return int(max([self.steps.max(), *recorded]))
+
+    @functools.cached_property
+    def digests(self) -> np.ndarray:
+        """In the later grid's shape, of all that each run takes from its start."""
+        names = [name for name in (*LearnedPoint._fields, "steps_taken") if name in self.results]
+        _, runs, inverse = np.unique(self.source, return_index=True, return_inverse=True)
+        by_run = zip(*(self.rows(name, runs).astype(float) for name in names), strict=True)
+        contents = (b"".join(part[~np.isnan(part)].tobytes() for part in run) for run in by_run)
+        digests = np.array([hashlib.sha256(content).hexdigest() for content in contents])
+        return digests[inverse].reshape(self.source.shape)
+
+    def varies_along(self, dimension: int) -> bool:
+        return bool((self.digests != self.digests.take([0], dimension)).any())
+
+    def has_parameters_like(self, shapes: PyTree, runs: np.ndarray) -> bool:
+        if shapes is None or "parameters" not in self.results:
+            return False
+        layouts = set(self.rows("parameter_layout", runs))
+        return all(layout and have_same_arrays(shapes_of(layout), shapes) for layout in layouts)
+
+    def starts(
+        self, runs: np.ndarray, problem: Constrained, kept: Sequence[int], shapes: PyTree
+    ) -> Start:
+        """Of runs on this problem, which has the `kept` constraints. `shapes` may be None."""
+        policy: Any = self._policies(runs, problem) if isinstance(problem, Problem) else None
+        duals = (self.rows(name, runs)[:, kept] for name in ("relaxation", "multiplier"))
+        point = Point(policy, *duals)  # type: ignore[arg-type]
+        if shapes is None:
+            return point
+        return LearnedPoint(*point, self.rows("parameters", runs)[:, : size_of(shapes)])
+
+    def _policies(self, runs: np.ndarray, problem: Problem) -> np.ndarray:
+        """Laid out as the problem's own. A run that had overflowed stays NaN."""
+        _require_kept(self.results, "policy")
+        tables = self.rows("policy", runs).astype(float)
+        tables = tables.reshape(len(runs), -1, *tables.shape[-2:])  # with an axis of time
+        # A sweep of several problems pads its tables with NaN.
+        if (is_known := ~np.isnan(tables).all(axis=0)).any():
+            tables = tables[:, *(slice(index.max() + 1) for index in np.nonzero(is_known))]
+        tables = tables[..., self._order("state", problem.state_names), :]
+        tables = tables[..., self._order("action", problem.action_names)]
+        shape = policy_shape(problem)
+        if np.array_equal(tables, np.broadcast_to(tables[:, :1], tables.shape), equal_nan=True):
+            tables = np.repeat(tables[:, :1], problem.horizon or 1, axis=1)
+        if tables.shape[1:] != (problem.horizon or 1, *shape[-2:]):
+            found = tables.shape[1 if tables.shape[1] > 1 else 2 :]
+            raise ValueError(f"the start's policy has shape {found}, but must have shape {shape}")
+        if problem.action_mask is not None and (tables * ~problem.action_mask > 0).any():
+            raise ValueError("the start's policy takes an action that is now unavailable")
+        return tables.reshape(len(runs), *shape)
+
+    def _order(self, dimension: str, names: Names) -> Any:
+        """Where the start has each of these labels. With no labels, the order is taken as it is."""
+        labels = as_texts(self.results[dimension].values.tolist())
+        if names is None or isinstance(names, Slots) or labels == as_texts(range(len(labels))):
+            return slice(None)
+        position = {label: i for i, label in enumerate(labels)}
+        if missing := [name for name in as_texts(names) if name not in position]:
+            raise ValueError(f"the start's policy has no {dimension} {missing[0]!r}")
+        if dimension == "action" and len(names) < len(labels):
+            raise ValueError(f"the start's policy has the actions {labels}, not {list(names)}")
+        return [position[name] for name in as_texts(names)]
+
+    def followed_by(self, later: "xarray.Dataset") -> "xarray.Dataset":
+        """The later results, whose steps count on and whose history begins with this one."""
+        changes = json.dumps([*changes_of(self.results), self.end])
+        later = later.assign_attrs(changes=changes)
+        if "step" not in later.dims:
+            return later
+        later = later.assign_coords(step=later["step"] + self.end)
+        if "step" not in self.results.dims:
+            return later
+        count = self.results.sizes["step"]
+        joined = later.reindex(step=np.append(self.results["step"], later["step"]))
+        for name in filter(functools.partial(self._continues_in, later), map(str, later)):
+            history = joined[name].values
+            rows = history.reshape(
+                self.source.size, *history.shape[joined[name].dims.index("step") :]
+            )
+            rows[:, :count] = self.rows(name, np.arange(self.source.size))
+            if name in _CUMULATIVE:
+                rows[:, count:] += np.nan_to_num(rows[:, :count]).max(1, keepdims=True, initial=0)
+            joined[name].values = rows.reshape(history.shape)
+        return joined
+
+    def _continues_in(self, later: "xarray.Dataset", name: str) -> bool:
+        """Whether both have this history, with the same labels."""
+        if name not in self.results or "step" not in later[name].dims:
+            return False
+        old, new = self.results[name], later[name]
+        inner = new.dims[new.dims.index("step") + 1 :]
+        return old.ndim == len(self.axes) + 1 + len(inner) and all(
+            as_texts(old[dimension].values.tolist()) == as_texts(new[dimension].values.tolist())
+            for dimension in inner
+        )
+
+
+def _require_kept(results: "xarray.Dataset", name: str) -> None:
+    if name not in results:
+        raise ValueError(f"the start has no {name!r}, which the earlier sweep must keep")
+
+
+def _positions(
+    results: "xarray.Dataset", axis: str, labels: Any, columns: Mapping[str, np.ndarray]
+) -> np.ndarray:
+    """Where the start has each label of one of its axes."""
+    earlier = results[axis].values
+    if labels is None:
+        if len(earlier) > 1:
+            raise ValueError(
+                f"the start has the axis {axis!r}, which this sweep lacks. Sweep over it again, or "
+                f"choose one of its runs with .sel({axis}=...)"
+            )
+        return np.zeros(1, int)
+    positions = results.indexes[axis].get_indexer(list(labels))
+    if (positions < 0).any():
+        missing = np.asarray(labels).tolist()[positions.argmin()]
+        raise ValueError(f"the start has no run with {axis} = {missing!r}")
+    for name, values in columns.items():
+        is_its_column = name in results.coords and results[name].dims == (axis,)
+        if is_its_column and not np.array_equal(results[name].values[positions], values):
+            raise ValueError(f"the start has other values of {name!r} along the axis {axis!r}")
+    return positions
