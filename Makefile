@@ -14,8 +14,9 @@ figures: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow"
 
-# Emulated GPU kernels, several processes, derivatives and long runs.
+# Emulated GPU kernels, several processes, derivatives, long runs and other people's simulators.
 test-slow: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --editable '.[slow-tests]'
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile -m slow
 
 # What depends most on the version of JAX.

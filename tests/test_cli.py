@@ -103,7 +103,8 @@ def test_json_is_strict_when_the_limits_cannot_be_met():
     text = rescrl(f"{SOLVE} --hard 'harm<=-1' --json", 3).stdout
     solution = json.loads(text, parse_constant=pytest.fail)
     assert (solution["status"], solution["objective"]) == ("INFEASIBLE", None)
-    assert {own.name for own in fields(rc.Solution)} - set(solution) == {"history", "average"}
+    absent = {"history", "average", "parameters", "reward_error", "constraint_errors"}
+    assert {field.name for field in fields(rc.Solution)} - set(solution) == absent
     assert "cannot be met: harm" in rescrl(f"{SOLVE} --hard 'harm<=-1'", 3).stdout
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
@@ -32,6 +33,7 @@ ALGORITHMS = {
     "Sampled": rc.Sampled(rc.ResOPGPD(0.1, 30), 2, 10),
     "Online": rc.Online(rc.ResOPGPD(0.1, 30), 2, 10),
     **{kind.name: kind(0.1, 30) for kind in map(vars(rc.baselines).get, rc.baselines.__all__)},
+    "ResPPO": rc.ResPPO(30 * 16, environments=4, rollout=4, epochs=1, minibatches=1, width=4),
     "NaturalPD": natural_gradient()(0.1, 30),
 }
 
@@ -39,7 +41,7 @@ ALGORITHMS = {
 @pytest.mark.filterwarnings("ignore:over.*changes nothing", "ignore:record_every has no effect")
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_contract(name, tmp_path):
-    algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True}
+    algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True, "dtype": "float64"}
     over = {"alpha": [0.5, 0.05], "seed": [3, 7]}
     results = rc.sweep(PROBLEM, COST, algorithm, over=over, checkpoint=tmp_path, **options)
 
@@ -48,8 +50,11 @@ def test_contract(name, tmp_path):
     key = jax.random.key(7) if hooks_of(algorithm).uses_key else None
     alone = rc.solve(PROBLEM, COST, algorithm, key=key)
     for field in dataclasses.fields(rc.Solution):
-        if field.name not in ("status", "history", "average"):
-            assert_allclose(run[field.name], getattr(alone, field.name), atol=1e-9)
+        value = getattr(alone, field.name)
+        if field.name == "parameters" and value is not None:
+            value = ravel_pytree(value)[0]
+        if field.name not in ("status", "history", "average") and value is not None:
+            assert_allclose(run[field.name], value, atol=1e-9)
     assert run.status == rc.Status(int(alone.status)).name
     assert_allclose(run.history_gap[-1:], alone.gap, atol=1e-9)
     assert list(results.step) == list(range(10, algorithm.steps + 1, 10))

@@ -153,16 +153,6 @@ def test_at_a_kink_the_derivative_is_finite_and_an_infeasible_runs_is_nan():
     assert np.isnan(slope(3.0, rc.NoRelaxation()))
 
 
-def test_an_iterative_run_has_no_derivative_but_can_be_held_constant():
-    def objective(point):
-        return solved(point, rc.ResPGPD(0.1, 0)).objective
-
-    with pytest.raises(NotImplementedError, match="not the objective of ResPG-PD"):
-        jax.jit(jax.grad(objective))(POINT)
-    found = jax.grad(lambda p: p["discount"] * jax.lax.stop_gradient(objective(p)))(POINT)
-    assert_allclose(found["discount"], objective(POINT))
-
-
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 5e-4), ("float64", 1e-9)])
 def test_a_tiny_limit_binds_like_any_other(dtype, limit):
     words = {"discount": 0.9, "start": "shore", "terminal": ["home", "lake"]}

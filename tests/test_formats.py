@@ -54,9 +54,11 @@ def test_the_config_resumes_from_the_checkpoint_to_the_results(tmp_path):
 def test_results_save_and_load_whole_and_other_files_are_refused(tmp_path):
     results = rc.load_results(FOLDER / "results.nc").rename({"threshold.harm": "threshold.$/5%"})
     rc.save_results(results, tmp_path / "again.nc")
-    xarray.testing.assert_identical(rc.load_results(tmp_path / "again.nc"), results)
-    xarray.Dataset(attrs={"format_version": 3}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
-    with pytest.raises(ValueError, match="format version 3: upgrade"):
+    xarray.testing.assert_identical(
+        rc.load_results(tmp_path / "again.nc"), results.assign_attrs(format_version=3)
+    )
+    xarray.Dataset(attrs={"format_version": 4}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match="format version 4: upgrade"):
         rc.load_results(tmp_path / "later.nc")
     with pytest.raises(ValueError, match="not a sound netCDF"):
         rc.load_results(FOLDER / "config.toml")
@@ -85,7 +87,7 @@ def test_one_flipped_bit_in_results_is_refused(tmp_path, stored):
             "gap": 4.56,
         },
         {"alpha": [0.123, 1], "constraint": ["downtime", "ü"], "method": "ResOPG-PD"},
-        {"device": "1 x cpu", "format_version": 1, "short": "x", "empty": ""},
+        {"device": "1 x cpu", "format_version": 3, "short": "x", "empty": ""},
     )
     path = tmp_path / "results.nc"
     rc.save_results(results, path)

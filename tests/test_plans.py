@@ -75,7 +75,9 @@ def test_a_single_solve_stays_on_the_cpu_unless_it_is_large_or_placed(monkeypatc
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
     def is_moved(problem, inputs=()):
-        return not isinstance(solving._placed(problem, inputs), contextlib.nullcontext)
+        return not isinstance(
+            solving._placed(problem, rc.ResOPGPD(0.1, 1), inputs), contextlib.nullcontext
+        )
 
     assert is_moved(GRID)
     assert not is_moved(rc.problems.garnet(20_000))

@@ -114,12 +114,15 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
 
 def _evict(folder: Path) -> None:
     """Keep the most recently used entries that fit. Those of killed writers age like any other."""
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
+    entries = []
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another process may have just renamed it
+            entries.append((path.stat(), path))
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         total += status.st_size
         if total > MOST_BYTES:
-            os.unlink(path)
+            path.unlink(missing_ok=True)
 
 
 def _source_files() -> dict[str, tuple[int, int]]:

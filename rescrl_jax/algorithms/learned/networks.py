@@ -80,6 +80,11 @@ def features(inputs: Arrays, observation: Array, step: Array) -> Array:
     return jnp.append(jnp.clip(standard, -_LARGEST_INPUT, _LARGEST_INPUT), time)
 
 
+def time_left(features: Array) -> Array:
+    """As a share of the horizon, or 1 if there is none."""
+    return (1 - features[-1]) / 2
+
+
 def first_head(actions: Any) -> Arrays:
     """The trained part of the distribution of actions that is no part of the network."""
     if isinstance(actions, int):

@@ -103,11 +103,11 @@ class ResPPO:
     rollout: int = field(default=32, metadata=STATIC)
     epochs: int = field(default=4, metadata=STATIC)
     minibatches: int = field(default=4, metadata=STATIC)
-    learning_rate: Any = 3e-3
+    learning_rate: Any = 0.01
     multiplier_step: Any = 0.1
-    proportional: Any = 4.0
+    proportional: Any = 50.0
     clip: Any = 0.2
-    trace_decay: Any = 0.9
+    trace_decay: Any = 0.95
     entropy: Any = 0.0
     width: int = field(default=32, metadata=STATIC)
     network: Callable[[int], Network] | None = field(default=None, metadata=STATIC)
@@ -302,8 +302,9 @@ class ResPPO:
         return self._apply(networks.outputs_for(parameters["head"]), parameters["actor"], features)
 
     def _values(self, parameters: Parameters, features: Array) -> Array:
-        """(signal,) each in its own size."""
-        return self._apply(len(parameters["sizes"]), parameters["critic"], features)
+        """(signal,) each in its own size. The network need only learn a rate, as time runs out."""
+        outputs = self._apply(len(parameters["sizes"]), parameters["critic"], features)
+        return networks.time_left(features) * outputs
 
     def _apply(self, count: int, weights: PyTree, features: Array) -> Array:
         outputs = self._network(count).apply(weights, features)
