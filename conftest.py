@@ -46,3 +46,14 @@ def optimisation(request):
     """Compiling takes most of a test's time, so XLA optimises only where a mark asks for it."""
     wanted = request.node.get_closest_marker("optimised") is not None
     jax.config.update("jax_disable_most_optimizations", not wanted)
+
+
+@pytest.fixture
+def usual_promotion():
+    """JAX's defaults, which other libraries and the examples are written for."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.enable_x64(False),
+    ):
+        yield

@@ -18,9 +18,13 @@ from rescrl_jax.algorithms.recognition import key_of_run, learnt_shapes, may_sam
 from rescrl_jax.algorithms.unused import Runs
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.callback import call_host
-from rescrl_jax.batching.derivatives import with_derivatives_of, without_derivatives
+from rescrl_jax.batching.derivatives import (
+    closure_with_derivatives_of,
+    with_derivatives_of,
+    without_derivatives,
+)
 from rescrl_jax.batching.placement import devices_of
-from rescrl_jax.batching.user_code import Recognised, compiled_for
+from rescrl_jax.batching.user_code import Recognised, compiled_for, reads_tracers
 from rescrl_jax.core import differentiable_loop, loop
 from rescrl_jax.core.devices import gpu_threshold
 from rescrl_jax.core.on_host import not_finite, run_on_host, solution_shapes
@@ -179,16 +183,19 @@ def _program(
     if isinstance(algorithm, Exact) and not steps:
         return compiled_for(method.code, _optimum_with_derivatives, options)
     program = compiled_for(method.code, _run, options)
-    if not checks.is_traced(arguments):
+    is_closure = reads_tracers(method.code)
+    if not (is_closure or checks.is_traced(arguments)):
         return program
     is_smooth = isinstance(problem, Problem) and hooks_of(algorithm).differentiable(algorithm)
     if is_smooth and not options.calls_host:
         counts = steps, int(window_of(algorithm))
         twin = compiled_for(method.code, _differentiable_run, options.recording, *counts)
+        if is_closure:
+            return closure_with_derivatives_of(twin, program)
         return with_derivatives_of(twin)(program)
     return without_derivatives(
-        f"{name_of(algorithm)} cannot be differentiated, as it samples or searches. Put "
-        "jax.lax.stop_gradient around its solution."
+        f"{name_of(algorithm)} cannot be differentiated, as it samples or searches. To hold its "
+        "solution constant, apply jax.lax.stop_gradient to its inputs."
     )(program)
 
 

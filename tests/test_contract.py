@@ -41,7 +41,7 @@ ALGORITHMS = {
 @pytest.mark.filterwarnings("ignore:over.*changes nothing", "ignore:record_every has no effect")
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_contract(name, tmp_path):
-    algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True, "dtype": "float64"}
+    algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True}
     over = {"alpha": [0.5, 0.05], "seed": [3, 7]}
     results = rc.sweep(PROBLEM, COST, algorithm, over=over, checkpoint=tmp_path, **options)
 

@@ -70,7 +70,8 @@ OVER = {"alpha": [0.25, 0.5], "seed": [0, 1]}
 
 @pytest.fixture(scope="module")
 def swept():
-    return rc.sweep(workshop(), COST, CoinPD(), over=OVER, record_every=50)
+    with jax.enable_x64(False):
+        return rc.sweep(workshop(), COST, CoinPD(), over=OVER, record_every=50)
 
 
 def test_a_users_own_method_finds_the_closed_form(swept):
@@ -139,7 +140,7 @@ def test_a_report_and_the_plots_give_the_estimates(swept):
 
 
 def test_a_checkpoint_resumes_and_knows_the_users_code(swept, tmp_path):
-    options = {"over": OVER, "record_every": 50, "checkpoint": tmp_path}
+    options = {"over": OVER, "record_every": 50, "checkpoint": tmp_path, "dtype": "float32"}
     rc.sweep(workshop(), COST, CoinPD(), **options)
     seen = []
     again = rc.sweep(
@@ -163,7 +164,7 @@ def test_a_threshold_is_an_axis_and_a_sweep_goes_on_under_another(swept):
 
 def test_a_missed_hard_limit_is_not_feasible():
     task = workshop(constraints={"heat": rc.at_least("heat", 5, hard=True)})
-    found = rc.solve(task, COST, CoinPD(steps=1))
+    found = rc.solve(task, None, CoinPD(steps=1))
     assert found.status == rc.Status.NOT_CONVERGED
     assert_allclose(found.violation, 5 - found.constraint_values[0])
 
@@ -250,4 +251,4 @@ def test_a_parametric_run_gives_back_its_weights():
     assert_allclose(jax.nn.softmax(logits), solution.policy)
     resumed = dataclasses.replace(method, steps=0)
     later = rc.solve(rc.problems.three_locations(), COST, resumed, start=solution)
-    assert_allclose(jax.tree.leaves(later.parameters)[0], logits)
+    assert_allclose(jax.nn.softmax(later.parameters), solution.policy)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import disruption
 import frozen_lake
 import learn_alpha
 import many_rewards
-import neural_policy
 import rescrl_jax as rc
 import shared_budget
+import tune_by_gradient
 import tune_with_optuna
 
 
@@ -53,15 +54,32 @@ def test_tuning_finds_better_step_sizes_than_most():
 
 @pytest.mark.optimised
 @pytest.mark.slow
-def test_resilient_multipliers_settle_where_plain_ones_grow(tmp_path):
-    with (  # JAX's defaults, as the example is written for them
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.enable_x64(False),
-    ):
-        (plain, _), (resilient, costs) = neural_policy.main(tmp_path / "plot.png", 700, seeds=1)
-    assert plain[0, -1].sum() > 1.7 * plain[0, 350].sum()
-    # At α = 0.3 the equilibrium has λ = 2α·(cost − limit).
-    wanted = 0.6 * np.subtract(costs[0, 0, -100:].mean(axis=0), neural_policy.LIMITS)
-    assert_allclose(resilient[0, 0, -100:].mean(axis=0), wanted, rtol=0.1)
-    assert (tmp_path / "plot.png").exists()
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_resilient_multipliers_settle_where_plain_ones_grow(tmp_path, usual_promotion):
+    import neural_policy
+
+    results = neural_policy.main(tmp_path / "plot.png", seeds=2)
+    plain, resilient = results.isel(cost=0), results.isel(cost=1)
+    assert (plain.multiplier > 40).all()
+    assert (resilient.reward_value >= 475).all()
+    # A balanced pole takes 250 pushes each way, and λ = 2α·(limit − pushes).
+    assert_allclose(resilient.multiplier.mean("seed"), [2, 1.2], rtol=0.15)
+
+
+@pytest.mark.optimised
+@pytest.mark.slow
+def test_only_the_resilient_method_recovers_while_the_corridor_is_closed(tmp_path):
+    assert rc.solve(disruption.walled_grid(is_open=True)).is_optimal
+    assert rc.solve(disruption.walled_grid(is_open=False)).status == rc.Status.INFEASIBLE
+    closes, opens = disruption.main(tmp_path / "plot.png", seeds=2).values()
+    assert np.isfinite(closes.sel(cost="resilient")).all()
+    assert np.isinf(closes.sel(cost="plain")).all()
+    assert (opens.sel(cost="resilient") < opens.sel(cost="plain")).all()
+
+
+@pytest.mark.optimised
+@pytest.mark.slow
+def test_gradient_descent_improves_the_step_sizes(tmp_path, usual_promotion):
+    with jax.enable_x64(True):
+        scores = tune_by_gradient.main(tmp_path / "plot.png", trials=1)["gradient descent"]
+    assert scores.min() < scores[0, 0] - 2

@@ -103,7 +103,7 @@ def test_plain_xarray_reads_new_results_as_earlier_releases_do(tmp_path):
     rc.save_results(results, tmp_path / "again.nc")
     plain = xarray.load_dataset(tmp_path / "again.nc", engine="h5netcdf")
     xarray.testing.assert_equal(plain, results)
-    assert plain.attrs == results.attrs
+    assert plain.attrs == results.attrs | {"format_version": 3}
 
 
 def test_a_users_algorithm_resumes(tmp_path):

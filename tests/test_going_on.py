@@ -11,7 +11,8 @@ from oracles import clarabel, quadratic
 from rescrl_jax.cli.main import app
 
 PROBLEM, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
-DISRUPTED = PROBLEM.replace(thresholds=[2, 9], transitions=0.9 * PROBLEM.transitions + 0.1 / 3)
+MOVES = PROBLEM.transition_matrix().toarray().reshape(3, 2, 3)
+DISRUPTED = PROBLEM.replace(thresholds=[2, 9], transitions=0.9 * MOVES + 0.1 / 3)
 OVER = {"alpha": [0.1, 0.2], "seed": [0, 1]}
 POINT = ("policy", "relaxation", "multiplier")
 
@@ -83,20 +84,20 @@ def test_an_exact_answer_is_a_start():
     assert (later.steps_taken == 100).all()
 
 
-def test_states_and_limits_are_matched_by_name(first):
-    order = [2, 0, 1]
-    utilities, thresholds = np.asarray(PROBLEM.utilities), np.asarray(PROBLEM.thresholds)
-    renumbered = rc.CMDP.from_arrays(
-        np.asarray(PROBLEM.transitions)[order][:, :, order],
-        np.asarray(PROBLEM.reward)[order],
-        0.9,
-        {
-            PROBLEM.constraint_names[i]: rc.at_least(utilities[i][order], thresholds[i])
-            for i in (1, 0)
-        },
-        state_names=[PROBLEM.state_names[i] for i in order],
-    )
-    assert_allclose(run(renumbered, start=first).objective, run(start=first).objective)
+def test_states_and_limits_are_matched_by_name():
+    def named(states, limits):
+        utilities = np.asarray(PROBLEM.utilities)[:, states]
+        return rc.CMDP.from_arrays(
+            MOVES[states][:, :, states],
+            np.asarray(PROBLEM.reward)[states],
+            0.9,
+            {f"S{i}": rc.at_least(utilities[i], 7 + i) for i in limits},
+            state_names=["abc"[state] for state in states],
+        )
+
+    plain, renumbered = named([0, 1, 2], [0, 1]), named([2, 0, 1], [1, 0])
+    first = run(plain)
+    assert_allclose(run(renumbered, start=first).objective, run(plain, start=first).objective)
 
 
 @pytest.mark.parametrize(

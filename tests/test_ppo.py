@@ -22,17 +22,6 @@ ROOT = Path(__file__).parents[1]
 ALPHAS = np.array([0.003, 0.3])
 
 
-@pytest.fixture
-def usual_promotion():
-    """Other libraries are written for JAX's defaults."""
-    with (
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.enable_x64(False),
-    ):
-        yield
-
-
 def test_the_tracking_optimum_is_the_best_of_simulated_linear_policies():
     """With two steps, an affine policy for each is general enough, and small enough to search."""
     words = {"target": [1.0], "beacons": [[-1.0]], "limits": [0.5], "horizon": 2}
@@ -74,7 +63,7 @@ def test_bad_settings_are_refused(settings, message):
 @pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
-def test_it_nears_the_tracking_optimum_in_any_units(unit, tmp_path):
+def test_it_nears_the_tracking_optimum_in_any_units(unit, tmp_path, usual_promotion):
     task, over = rc.problems.tracking(unit=unit), {"alpha": ALPHAS / unit, "seed": range(2)}
     results = rc.sweep(task, rc.QuadraticCost(1), rc.ResPPO(), over=over)
     best = point_mass.optimum(ALPHAS / unit, unit=unit)
@@ -89,7 +78,7 @@ def test_it_nears_the_tracking_optimum_in_any_units(unit, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.optimised
-def test_it_serves_every_cost():
+def test_it_serves_every_cost(usual_promotion):
     costs = {
         "none": rc.NoRelaxation(),
         "quadratic": rc.QuadraticCost(0.5),
@@ -130,6 +119,35 @@ def test_a_flax_network_learns_gymnaxs_cartpole_and_goes_on(usual_promotion):
     idle = rc.ResPPO(1, learning_rate=0, network=network)
     assert rc.solve(task, None, idle, start=found).reward_value > 190
     assert task.evaluate(rc.actor(found, idle), KEY).reward_value > 190
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Brax System")
+def test_a_crax_task_has_the_totals_of_its_own_steps_and_can_be_trained(usual_promotion):
+    from crax import envs
+
+    robot = envs.get_environment("safe_velocity_swimmer", level=3)
+    task = rc.Environment.from_brax(robot, horizon=20, constraints=["cost<=1"])
+    action = jnp.ones(robot.action_size)
+
+    @jax.jit
+    @jax.vmap
+    def totals(key):
+        def advance(state, _):
+            state = robot.step(state, action)
+            return state, jnp.stack([state.reward, state.metrics["cost"]])
+
+        return jax.lax.scan(advance, robot.reset(key), length=20)[1].sum(axis=0)
+
+    expected = totals(jax.random.split(KEY, 256)).mean(axis=0)
+    found = task.evaluate(lambda *_: action, KEY, 256)
+    assert expected[1] > 0
+    assert abs(found.reward_value - expected[0]) < 6 * found.reward_error
+    assert abs(found.constraint_values[0] - expected[1]) < 6 * found.constraint_errors[0]
+    solution = rc.solve(task, rc.QuadraticCost(1.0), rc.ResPPO(40_000))
+    assert solution.status == rc.Status.FEASIBLE
+    assert solution.objective > found.reward_value - min(found.slack[0], 0) ** 2
 
 
 @pytest.mark.slow

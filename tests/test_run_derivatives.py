@@ -94,7 +94,9 @@ def test_every_kernel_has_derivatives_in_every_number(structure):
     else:
         point["discount"] = 0.9
     if structure in ("tiny", "panels"):
-        point["transitions"] = problem.transitions
+        point["transitions"] = (
+            problem.transition_matrix().toarray().reshape(*problem.reward.shape, -1)
+        )
     numbers = list(point)
     point |= {"step_size": 0.01, "alpha": 0.1, "multiplier": [0.3]}
     point["policy"] = rc.first_policy(problem)
@@ -176,5 +178,7 @@ def test_a_method_with_no_derivative_says_so_and_can_be_held_constant(method, de
 
     with pytest.raises(NotImplementedError, match="cannot be differentiated"):
         derivative(objective)(0.1)
-    held = derivative(lambda alpha: alpha * lax.stop_gradient(objective(alpha)))(0.1)
-    assert_allclose(held, objective(0.1))
+    held = derivative(lambda alpha: alpha * objective(lax.stop_gradient(alpha)))
+    assert_allclose(held(0.1), objective(0.1))
+    held = jax.jit(derivative(lambda alpha: alpha * lax.stop_gradient(objective(alpha))))
+    assert_allclose(held(0.1), objective(0.1))

@@ -16,7 +16,7 @@ from rescrl_jax.model.constrained import C
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.interface import by_rows, is_compiled, policy_shape
 from rescrl_jax.model.precision import on_device
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 from rescrl_jax.model.scaled_cost import ScaledCost
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def optax_promotion() -> AbstractContextManager[Any]:
 
 def first_policy(problem: Problem, key: Array | None = None) -> Array:
     """Uniform over the available actions, or with a key drawn uniformly from their simplex."""
-    shape = policy_shape(problem)
+    shape = policy_shape(require_table(problem, "first_policy"))
     weights = jnp.ones(shape)
     if key is not None:
         # The draw has a fixed dtype, so that a seed means the same start in both precisions.

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rescrl_jax.aliases import PyTree
 from rescrl_jax.core.parameters import parameters_in
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.solution import Solution, Status
 from rescrl_jax.model import checks
 from rescrl_jax.model.environment import Act
+from rescrl_jax.model.precision import on_device
 
 if TYPE_CHECKING:
     import xarray
@@ -46,7 +48,12 @@ def actor(run: "Solution | xarray.Dataset", algorithm: Algorithm | None = None) 
         return functools.partial(_draw_from, jnp.nan_to_num(jnp.asarray(_values(table))))
     if algorithm is None:
         algorithm = _built_in_learner(parameters)
-    return functools.partial(algorithm.act, jax.device_put(parameters))  # type: ignore[attr-defined]
+    return functools.partial(_act, algorithm, parameters)
+
+
+def _act(algorithm: Any, parameters: PyTree, key: Array, observation: PyTree, step: Array) -> Array:
+    """In JAX's current precision, whatever that of the run was."""
+    return algorithm.act(on_device(parameters), key, observation, step)
 
 
 def _values(table: "Array | xarray.DataArray") -> "Array | np.ndarray":

@@ -9,7 +9,7 @@ from rescrl_jax.core.solution import OPTIMAL, Solution, Status
 from rescrl_jax.model import checks
 from rescrl_jax.model.endless import EndlessError, require_an_end
 from rescrl_jax.model.interface import constraints_of, is_stack, with_only
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 from rescrl_jax.solving import solve
 
 
@@ -32,7 +32,7 @@ def conflicts(problem: Problem) -> Conflicts:
     >>> found.status.name, found.names
     ('INFEASIBLE', ('S1', 'S2'))
     """
-    if not isinstance(problem, Problem) or is_stack(problem) or checks.is_traced(problem):
+    if is_stack(require_table(problem, "conflicts")) or checks.is_traced(problem):
         raise ValueError("conflicts takes one CMDP, outside jax.jit and jax.vmap")
     require_an_end(problem)
     constraints = constraints_of(problem)

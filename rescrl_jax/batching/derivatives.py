@@ -32,6 +32,19 @@ def with_derivatives_of(plain: Callable[..., Any]) -> Callable[[F], F]:
     return functools.partial(_with_rule, rule)
 
 
+def closure_with_derivatives_of(plain: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """Likewise for two that close over traced values, which a rule sees only as arguments."""
+
+    def call(*arguments: PyTree) -> PyTree:
+        tuned, for_tuned = jax.closure_convert(lambda *given: function(*given), *arguments)
+        twin, for_twin = jax.closure_convert(lambda *given: plain(*given), *arguments)
+        decorate = with_derivatives_of(lambda given, _, closed: twin(*given, *closed))
+        both = decorate(lambda given, closed, _: tuned(*given, *closed))
+        return both(arguments, for_tuned, for_twin)
+
+    return call
+
+
 def without_derivatives(message: str) -> Callable[[F], F]:
     """The function may be part of a differentiated program, if nothing asks for its derivatives."""
 

@@ -114,6 +114,15 @@ class Code:
         return self._text
 
 
+def reads_tracers(key: object) -> bool:
+    """Whether any function in this key has closed over a value that JAX is tracing."""
+    if isinstance(key, Code):
+        return reads_tracers(key.key)
+    if isinstance(key, tuple):
+        return any(map(reads_tracers, key))
+    return isinstance(key, Trace) and key._program is None
+
+
 _KNOWN: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 
 

@@ -51,6 +51,7 @@ def certify_differentiably(
 ) -> Solution:
     """`certify`, with derivatives. The gap's hold the best response fixed (Danskin's theorem)."""
     solution = certify(*lax.stop_gradient((problem, cost, point, tolerance, guess)))
+    solution = lax.stop_gradient(solution)  # as a cost may close over what is differentiated
     policy, relaxation, multiplier = point
     limits = constraints_of(problem)
     values = evaluate_rows(problem, policy)

@@ -96,7 +96,7 @@ class Hooks:
         parameters: `state -> pytree` of what it has learnt, which comes back in the solution.
             With `act`, the default is the state's `parameters`.
         neural: a step is large, as a network's update is. So a CPU takes one run on each core, and
-            the default precision is float32. That holds for any algorithm on an environment.
+            the default precision is JAX's own. That holds for any algorithm on an environment.
         differentiable: `algorithm -> bool`: whether `jax.grad` may go through its steps.
     """
 

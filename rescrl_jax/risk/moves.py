@@ -11,7 +11,7 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.criteria.choice import ASKED_BY
 from rescrl_jax.model.interface import final_values, matrices_of, notes_of, outcomes_of, signal_of
 from rescrl_jax.model.outcomes import Outcomes
-from rescrl_jax.model.problem import Problem
+from rescrl_jax.model.problem import Problem, require_table
 
 _MOST_UNITS = 2**40  # in one step, so that totals stay exact
 _MOST_DIGITS = 9  # from the largest amount down to a decimal unit
@@ -120,7 +120,7 @@ def unit_of(problem: Problem, name: str, unit: float | None) -> float:
 
 
 def _require_totals(problem: Problem, name: str) -> None:
-    if not isinstance(problem, Problem) or checks.is_traced(problem):
+    if checks.is_traced(require_table(problem, "a total's distribution")):
         raise ValueError("the problem must be a CMDP, outside jax.jit and jax.vmap")
     if problem.long_run or problem.discount < 1:
         why = (

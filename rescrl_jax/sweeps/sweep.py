@@ -102,7 +102,8 @@ def sweep(
         average: as in `solve`, giving `average_relaxation` and so on.
         stop_early: as in `solve`. `steps_taken` says when each run ended.
         keep: the variables to store. The default is all but "history_policy".
-        dtype: "float64" or "float32". The default is float64, unless every run trains a network.
+        dtype: "float64" or "float32". The default is float64. If every run trains a network it is
+            JAX's own precision, which is float32 unless you have switched on `jax_enable_x64`.
         checkpoint: a folder for finished runs. The same call resumes from it, and one with more
             values on an axis makes only the new runs. Ctrl-C and SIGTERM save the runs under way.
             It serves one sweep at a time.
@@ -168,7 +169,11 @@ def sweep(
 def _precision(dtype: DTypeLike | None, grid: Grid) -> np.dtype:
     if dtype is None:
         runs = itertools.product(grid.algorithms, grid.problems)
-        dtype = "float32" if all(itertools.starmap(is_neural, runs)) else "float64"
+        # A simulator is written for JAX's current precision, and JAX cannot always trace code that
+        # holds a NumPy constant in both.
+        dtype = (
+            jax.numpy.result_type(float) if all(itertools.starmap(is_neural, runs)) else "float64"
+        )
     if not any(dtype == kind for kind in ("float64", "float32", np.float64, np.float32)):
         raise ValueError(f"dtype is {dtype!r}, but must be 'float64' or 'float32'")
     return np.dtype(dtype)

@@ -1,15 +1,20 @@
 """`Exact`, as the loop sees it."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from rescrl_jax.algorithms.exact.columns import generate_columns, mixed_policy
+from rescrl_jax.algorithms.exact.derivatives import tangent_of
 from rescrl_jax.algorithms.exact.on_host import HostSolver
 from rescrl_jax.algorithms.settings import fitted, with_checked_numbers
+from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.batching.pytrees import pytree
+from rescrl_jax.core.certificate import certify
 from rescrl_jax.core.protocol import STATIC, Hooks, tolerance_of, unserved
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost
@@ -27,6 +32,36 @@ class _State(NamedTuple):
     multiplier: Array
     warm_start: Array  # the values of the last policy that was evaluated
     evaluations: Array
+
+
+@jax.custom_jvp
+def _optimum(problem: Problem, cost: ScaledCost, tolerance: Scalar) -> _State:
+    search = generate_columns(problem, cost, tolerance)
+    relaxation = search.master.relaxation
+    if not cost.is_general:
+        # Tightening gains nothing, though at α = 0 it also costs nothing.
+        relaxation = jnp.minimum(relaxation, 0)
+    return _State(
+        policy=mixed_policy(problem, search),
+        relaxation=cost.project(relaxation),
+        multiplier=jnp.maximum(search.master.duals[1:], 0),
+        warm_start=search.values,
+        evaluations=search.rounds,
+    )
+
+
+@_optimum.defjvp
+def _with_tangent(inputs: PyTree, changes: PyTree) -> tuple[_State, _State]:
+    """For a differentiated method that starts from the optimum, as CRPO's λ does."""
+    state = _optimum(*inputs)
+    problem, cost, tolerance = inputs
+    verdict = certify(*lax.stop_gradient((problem, cost, state[:3], tolerance)))
+    solution = dataclasses.replace(
+        verdict, policy=state.policy, relaxation=state.relaxation, multiplier=state.multiplier
+    )
+    moved = tangent_of(solution, (problem, cost.unscaled), (changes[0], changes[1].unscaled))
+    still = jnp.zeros_like(state.warm_start)
+    return state, _State(moved.policy, moved.relaxation, moved.multiplier, still, moved.steps_taken)
 
 
 # With this many runs of a small problem, the batched engine has made up for its compiling.
@@ -88,19 +123,7 @@ class Exact:
     )
 
     def init(self, problem: Problem, cost: Cost | ScaledCost, key: Array | None) -> _State:
-        problem, cost = fitted(problem, cost)
-        search = generate_columns(problem, cost, tolerance_of(self))
-        relaxation = search.master.relaxation
-        if not cost.is_general:
-            # Tightening gains nothing, though at α = 0 it also costs nothing.
-            relaxation = jnp.minimum(relaxation, 0)
-        return _State(
-            policy=mixed_policy(problem, search),
-            relaxation=cost.project(relaxation),
-            multiplier=jnp.maximum(search.master.duals[1:], 0),
-            warm_start=search.values,
-            evaluations=search.rounds,
-        )
+        return _optimum(*fitted(problem, cost), tolerance_of(self))
 
     # The loop uses neither of these. They let a loop written by hand treat all algorithms alike.
     steps = 0
