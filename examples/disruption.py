@@ -27,7 +27,7 @@ def walled_grid(is_open):
 
 
 def main(picture="disruption.png", seeds=8):
-    phases = ("start", True, 1500), ("closes", False, 1500), ("opens", True, 4000)
+    phases = ("start", True, 1500), ("closes", False, 1500), ("opens", True, 1500)
     options = {"over": {"seed": range(seeds)}, "record_every": 11}
     results, recovery = None, {}
     for event, is_open, steps in phases:

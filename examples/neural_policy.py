@@ -21,8 +21,9 @@ def main(picture="neural_policy.png", seeds=4):
     print(rc.report(task, results.sel(cost="resilient", seed=0)))
 
     figure = Figure(figsize=(11, 4.2), layout="constrained")
-    for ax, name in zip(figure.subplots(1, 2), costs, strict=True):
-        rc.plots.plot_convergence(results.sel(cost=name), ax, variable="multiplier").set_title(name)
+    for ax, name in zip(figure.subplots(1, 2, sharey=True), costs, strict=True):
+        rc.plots.plot_convergence(results.sel(cost=name), ax, variable="multiplier", log=True)
+        ax.set_title(name)
     figure.savefig(picture, dpi=110)
     return results
 

@@ -127,8 +127,10 @@ def test_a_flax_network_learns_gymnaxs_cartpole_and_goes_on(usual_promotion):
 def test_a_crax_task_has_the_totals_of_its_own_steps_and_can_be_trained(usual_promotion):
     from crax import envs
 
-    robot = envs.get_environment("safe_velocity_swimmer", level=3)
-    task = rc.Environment.from_brax(robot, horizon=20, constraints=["cost<=1"])
+    robot = envs.get_environment("safe_velocity_hopper", backend="spring")
+    task = rc.Environment.from_brax(
+        robot, horizon=20, constraints=["cost<=1"], evaluation_episodes=256
+    )
     action = jnp.ones(robot.action_size)
 
     @jax.jit
