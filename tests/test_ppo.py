@@ -137,8 +137,9 @@ def test_a_crax_task_has_the_totals_of_its_own_steps_and_can_be_trained(usual_pr
     @jax.vmap
     def totals(key):
         def advance(state, _):
-            state = robot.step(state, action)
-            return state, jnp.stack([state.reward, state.metrics["cost"]])
+            after = robot.step(state, action)
+            earned = (1 - state.done) * jnp.stack([after.reward, after.metrics["cost"]])
+            return after.replace(done=jnp.maximum(state.done, after.done)), earned
 
         return jax.lax.scan(advance, robot.reset(key), length=20)[1].sum(axis=0)
 

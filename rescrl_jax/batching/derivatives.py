@@ -25,7 +25,8 @@ def with_derivatives_of(plain: Callable[..., Any]) -> Callable[[F], F]:
         varying = _varying(tangents)
 
         def of_the_varying(changed: dict[int, Array]) -> PyTree:
-            return plain(*structure.unflatten(changed.get(i, old) for i, old in enumerate(leaves)))
+            merged = (changed.get(place, old) for place, old in enumerate(leaves))
+            return plain(*jax.tree.unflatten(structure, merged))
 
         return jax.jvp(of_the_varying, ({i: leaves[i] for i in varying},), (varying,))
 

@@ -5,7 +5,7 @@ import os
 import jax
 
 
-def join_hosts(
+def join_cluster(
     distributed: bool, coordinator: str | None, count: int | None, rank: int | None
 ) -> None:
     given = [value is not None for value in (coordinator, count, rank)]

@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option
 from rescrl_jax.algorithms.exact.method import Exact
 from rescrl_jax.analysis.comparison import compare
 from rescrl_jax.cli import options
-from rescrl_jax.cli.cluster import join_hosts
+from rescrl_jax.cli.cluster import join_cluster
 from rescrl_jax.cli.outcome import NO_POLICY
 from rescrl_jax.cli.outputs import require_writable
 from rescrl_jax.cli.summary import show_conflicts, show_runs, show_statuses
@@ -56,7 +56,7 @@ def run(
         Path | None, Option(help="The results.nc of an earlier sweep, to go on from.")
     ] = None,
     distributed: Annotated[
-        bool, Option("--distributed", help="Share the sweep between hosts, as under Slurm.")
+        bool, Option("--distributed", help="Share the sweep between machines, as under Slurm.")
     ] = False,
     coordinator: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Process 0's address, without Slurm.")
@@ -67,7 +67,7 @@ def run(
     """Run a sweep. If it is interrupted, the same command resumes it."""
     from rescrl_jax.configs.config import load_config  # pydantic is slow to import
 
-    join_hosts(distributed, coordinator, num_processes, process_id)
+    join_cluster(distributed, coordinator, num_processes, process_id)
     loaded = load_config(config, overrides or ())
     loaded.arguments["start"] = start and load_results(start)
     checkpoint = kept or out / "checkpoint"

@@ -363,7 +363,7 @@ def _judge(setup: Setup, run: Run, *, is_answer: bool) -> Solution:
 
 def _certify(setup: Setup, point: Point, guess: Array | None = None) -> Solution:
     judge = certify_differentiably if setup.differentiable else certify
-    solution = judge(setup.problem, setup.cost, tuple(point), tolerance_of(setup.algorithm), guess)
+    solution = judge(setup.problem, setup.cost, point, tolerance_of(setup.algorithm), guess)
     return dataclasses.replace(solution, policy=solution.policy.reshape(setup.shape))
 
 

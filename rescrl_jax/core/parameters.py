@@ -26,10 +26,11 @@ def unflattened(vector: AnyArray, shapes: PyTree) -> PyTree:
     """The inverse of `flattened`. The vector may be padded at its end."""
     leaves, structure = jax.tree.flatten(shapes)
     ends = np.cumsum([leaf.size for leaf in leaves])
-    return structure.unflatten(
+    arrays = (
         vector[end - leaf.size : end].reshape(leaf.shape).astype(_available(leaf.dtype))
         for leaf, end in zip(leaves, ends, strict=True)
     )
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _available(dtype: np.dtype) -> np.dtype:

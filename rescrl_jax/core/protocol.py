@@ -68,55 +68,33 @@ def _played(state: PyTree) -> PyTree:
 class Hooks:
     """What an algorithm may tell the loop, as its class attribute `hooks`. All are optional.
 
-    Args:
-        check: `algorithm -> algorithm`. It raises ValueError for bad settings before any work.
-        direct: `init` finds the answer, so there are no steps to take or record.
-        uses_key: whether the key matters. If not, a sweep over seeds makes one run.
-        tolerances: the default `tolerance` in float32 and in float64.
-        averaged: `state -> point`, with the `policy`, `relaxation` and `multiplier` that
-            `average=True` takes the mean of. The default is the state's `played` point if it has
-            one, or else the state.
-        values_guess: `state -> array or None`: values by (state, 1 + constraint) near those of
-            its policy, from which the certificate starts.
-        work: `state -> count`, to report as `steps_taken`.
-        workspace: `(algorithm, constraints) -> count` of the numbers that a step holds besides
-            a policy's evaluation, for the memory limit.
-        tables: `(algorithm, problem) -> count` of any further numbers, which grow with the
-            problem. It raises ValueError for a problem that is too large.
-        stable_up_to: the η·α past which its gradient step on ξ is unstable, for `sweep`'s
-            warning. It needs `step_size`, and `proximal` switches it off.
-        needs: pairs of fields, of which the first matters only if the second is set. A sweep
-            warns of an axis that changes nothing.
-        host: `(algorithm, problem, runs) -> solver or None`, to answer without compiling. `runs`
-            is how many are wanted, or None if they are traced or bound to a device. A solver is
-            called as `solver(problem, cost, algorithm, dtype, watch)` for one run after another,
-            with NumPy's float64, and gives each one's `Solution`. It calls `watch(gap)` as it goes.
-        criteria: those that it serves. "episodic" and "long_run" need a host solver.
-        metrics: a dict of `state -> number`, which the history keeps by those names.
-        parameters: `state -> pytree` of what it has learnt, which comes back in the solution.
-            With `act`, the default is the state's `parameters`.
-        neural: a step is large, as a network's update is. So a CPU takes one run on each core, and
-            the default precision is JAX's own. That holds for any algorithm on an environment.
-        differentiable: `algorithm -> bool`: whether `jax.grad` may go through its steps.
+    The table in docs/algorithms.md says what each takes and means.
     """
 
+    # Before a run
     check: Callable[[Any], Any] = lambda algorithm: algorithm
-    direct: bool = False
+    direct: bool = False  # `init` finds the answer
     uses_key: bool = True
-    tolerances: tuple[float, float] = (1e-4, 1e-6)
+    tolerances: tuple[float, float] = (1e-4, 1e-6)  # in float32 and in float64
+    # Of a state
     averaged: Callable[[Any], Any] = _played
     values_guess: Callable[[Any], Array | None] = lambda state: None
     work: Callable[[Any], Array] | None = None
+    # Counts of numbers, for the memory limit
     workspace: Callable[[Any, int], int] = lambda algorithm, constraints: 0
     tables: Callable[[Any, Any], int] = lambda algorithm, problem: 0
+    # For a sweep's warnings
     stable_up_to: float | None = None
     needs: tuple[tuple[str, str], ...] = ()
+    # What it solves, and whether it can without compiling
     host: Callable[[Any, Any, int | None], Any] = lambda algorithm, problem, runs: None
     criteria: tuple[str, ...] = ("discounted", "horizon")
+    # What it gives back, from a state
     metrics: Mapping[str, Callable[[Any], Any]] = dataclasses.field(
         default_factory=dict, hash=False
     )
     parameters: Callable[[Any], PyTree] | None = None
+    # What a step is like
     neural: bool = False
     differentiable: Callable[[Any], bool] = lambda algorithm: True
 

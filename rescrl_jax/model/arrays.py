@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -15,8 +15,8 @@ from rescrl_jax.model.memory import require_problem_fits
 from rescrl_jax.model.outcomes import Listed, Outcomes
 
 # A table as a user may give it: dense, sparse, or one sparse matrix for each action.
-TableLike = ArrayLike | scipy.sparse.sparray | Sequence[scipy.sparse.sparray]
-Rows = AnyArray | scipy.sparse.sparray  # (S·A, S), with row s·A + a
+TableLike: TypeAlias = ArrayLike | scipy.sparse.sparray | Sequence[scipy.sparse.sparray]
+Rows: TypeAlias = AnyArray | scipy.sparse.sparray  # (S·A, S), with row s·A + a
 
 
 @dataclass(frozen=True)

@@ -132,11 +132,9 @@ def _one_number(value: Any, what: str) -> Array:
 
 def require_alike(stepped: PyTree, first: PyTree, what: str) -> None:
     """What `step` gives must fit where `reset`'s was, with nothing lost."""
-    if jax.tree.structure(stepped) != jax.tree.structure(first):
-        raise ValueError(
-            f"the {what} from `step` is {jax.tree.structure(stepped)}, but that from `reset` is "
-            f"{jax.tree.structure(first)}"
-        )
+    found: object = jax.tree.structure(stepped)
+    if found != (expected := jax.tree.structure(first)):
+        raise ValueError(f"the {what} from `step` is {found}, but that from `reset` is {expected}")
     pairs = zip(jax.tree.leaves_with_path(stepped), jax.tree.leaves(first), strict=True)
     for (path, new), old in pairs:
         old = jnp.asarray(old)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -23,7 +23,8 @@ class ByStep:
     values: Any
 
 
-SignalLike = arrays.TableLike | ByStep | Listed  # every form in which a signal may be given
+# Every form in which a signal may be given.
+SignalLike: TypeAlias = arrays.TableLike | ByStep | Listed
 
 
 def by_step(values: Sequence[object] | AnyArray) -> ByStep:

@@ -7,7 +7,7 @@ noise flatters them.
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -138,7 +138,9 @@ def promise(
     return Promise(tightened, solution, frame, holds, float(confidence), estimates[0], logged[0])
 
 
-def _hard_limits(constraints: object) -> dict[str, Constraint]:
+def _hard_limits(
+    constraints: Mapping[str, Constraint] | Iterable[str] | None,
+) -> dict[str, Constraint]:
     given = read_constraints(constraints)
     if not given or not all(
         isinstance(getattr(limit, "signal", 0), str) for limit in given.values()

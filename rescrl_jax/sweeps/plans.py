@@ -22,7 +22,7 @@ from rescrl_jax.model.memory import memory_limit, require_memory
 from rescrl_jax.sweeps import sizing
 from rescrl_jax.sweeps.jobs import Chunk, Job
 
-_CORES_OF_A_HOST = 8  # every process must cut the same chunks, whatever its own number of cores
+_CORES_OF_A_PROCESS = 8  # every process must cut the same chunks, whatever its own number of cores
 # A certificate's 65 or so launches take as long as some hundreds of a tiny problem's steps.
 _TINY_GPU_CHECKS = 1000
 GPU_WORKERS = 2  # one prepares a batch while the other's runs
@@ -32,7 +32,7 @@ class Hardware(NamedTuple):
     devices: tuple[jax.Device, ...]  # of each process
     cpus: tuple[jax.Device, ...]  # for runs that are too few for those devices, if they are GPUs
     is_named: bool  # by the user, so that every run takes `devices`
-    hosts: int
+    processes: int
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device] | None) -> "Hardware":
@@ -41,12 +41,12 @@ class Hardware(NamedTuple):
             devices=tuple(devices or jax.local_devices()),
             cpus=devices_of("cpu"),
             is_named=bool(devices),
-            hosts=jax.process_count(),
+            processes=jax.process_count(),
         )
 
     @property
     def cores(self) -> int:
-        return cores() if self.hosts == 1 else _CORES_OF_A_HOST * self.hosts
+        return cores() if self.processes == 1 else _CORES_OF_A_PROCESS * self.processes
 
 
 class RecordingOptions(NamedTuple):
@@ -119,7 +119,7 @@ def plan_work(
             boundaries = _boundaries(size, job)
         else:
             width, boundaries = sizing.gpu_batches(
-                job, run_bytes, devices, hardware.hosts, batch_size, recording.stop_early
+                job, run_bytes, devices, hardware.processes, batch_size, recording.stop_early
             )
         chunks = [(job, *span) for span in itertools.pairwise(boundaries)]
         return Work(job, recording, dtype, devices, new_solver, width, run_bytes, chunks)
@@ -148,7 +148,7 @@ def _differing_in_problem(jobs: Sequence[Job]) -> list[list[Job]]:
 
 def _suits_a_gpu(group: list[Job], hardware: Hardware) -> bool:
     """Those who start a process for each GPU of a cluster have chosen them."""
-    if hardware.is_named or not hardware.cpus or hardware.hosts > 1:
+    if hardware.is_named or not hardware.cpus or hardware.processes > 1:
         return True
     problem = group[0].problem
     algorithm = group[0].algorithm
@@ -160,7 +160,10 @@ def _suits_a_gpu(group: list[Job], hardware: Hardware) -> bool:
 def _merged(group: list[Job], hardware: Hardware) -> list[Job]:
     """One job for all the problems, unless each keeps every device busy by itself."""
     first = group[0]
-    if len(group) == 1 or first.size >= sizing.BUSY_GPU * len(hardware.devices) * hardware.hosts:
+    if (
+        len(group) == 1
+        or first.size >= sizing.BUSY_GPU * len(hardware.devices) * hardware.processes
+    ):
         return group
     problems = {i: problem for job in group for i, problem in job.problems.items()}
     indices = (np.array(list(problems)), *first.indices[1:])

@@ -238,13 +238,13 @@ def versions() -> str:
     return ", ".join([f"rescrl-jax {__version__}", *others])
 
 
-def provenance(work: Sequence[Work], hosts: int, kernels: set[str]) -> dict[str, str]:
+def provenance(work: Sequence[Work], processes: int, kernels: set[str]) -> dict[str, str]:
     """The Dataset's attributes that say what computed it."""
 
     def device(planned: Work) -> str:
         if planned.new_solver:
-            return f"{hosts} x cpu"
-        return f"{hosts * len(planned.devices)} x {planned.devices[0].device_kind}"
+            return f"{processes} x cpu"
+        return f"{processes * len(planned.devices)} x {planned.devices[0].device_kind}"
 
     compiled = [planned for planned in work if not planned.new_solver]
     attributes = {

@@ -63,13 +63,13 @@ def gpu_batches(
     job: Job,
     run_bytes: int,
     devices: tuple[jax.Device, ...],
-    hosts: int,
+    processes: int,
     batch_size: int | None,
     stop_early: bool,
 ) -> tuple[int, list[int]]:
-    """The width of a batch over one host's devices, and the runs at which the chunks are cut.
+    """The width of a batch over one process's devices, and the runs at which the chunks are cut.
 
-    Chunks are as wide as memory allows, and every host gets equally many. Each is one batch, unless
+    Chunks are as wide as memory allows, and every process gets equally many. Each is one batch, unless
     runs stop early. Then it is several that each fill the GPU, and they grow fewer as runs end.
     """
     runs = job.size
@@ -79,7 +79,7 @@ def gpu_batches(
     if batch_size:
         batches = max(1, min(_MOST_BATCHES, widest // batch_size)) if stop_early else 1
         widest = batch_size * batches
-    chunks = min(runs, hosts * math.ceil(runs / (widest * len(devices) * hosts)))
+    chunks = min(runs, processes * math.ceil(runs / (widest * len(devices) * processes)))
     needed = math.ceil(math.ceil(runs / chunks) / len(devices))
     if stop_early:
         batches = min(

@@ -35,7 +35,7 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import require_an_end
 from rescrl_jax.model.interface import is_compiled
 from rescrl_jax.model.memory import require_memory
-from rescrl_jax.sweeps import hosts
+from rescrl_jax.sweeps import distributed
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
 from rescrl_jax.sweeps.fingerprint import Identity, identify
@@ -203,11 +203,11 @@ def _compute_everywhere(
     with _store(checkpoint, identity) as store:
         # This also keeps each process from saving until all have tidied the folder.
         if processes > 1:
-            hosts.require_agreement(identity.fingerprint, chunks)
+            distributed.require_agreement(identity.fingerprint, chunks)
         local_chunks = chunks[jax.process_index() :: processes]
         kernels = _compute(work, local_chunks, results, store, workers, progress)
     if processes > 1:
-        hosts.exchange(results, chunks)
+        distributed.exchange(results, chunks)
     return kernels
 
 
