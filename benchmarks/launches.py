@@ -32,7 +32,7 @@ from rescrl_jax.codegen import card, evaluation, launch, trial
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.programs import BatchProgram, Ends
+from rescrl_jax.sweeps.programs import ADVANCE, BatchProgram, Ends
 from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from speed import cases
 
@@ -157,10 +157,10 @@ def ours(problem, step_size, device, setting, dtype="float64"):
     ):
         shared = shared_inputs(job, recording, np.dtype(dtype))
         signature = Signature.of(job, shared, recording, RUNS, np.dtype(dtype), (device,))
-        program = BatchProgram(signature).prepare(ends := Ends("start", "finish"))
+        program = BatchProgram(signature).prepare(ends := Ends())
         program.choose_path(None, ends, None)
-    program.part("finish"), program.part("start")
-    return Module(program.part("advance").as_text()), sources, sum(translating)
+    program.part(ends.last), program.part(ends.first)
+    return Module(program.part(ADVANCE).as_text()), sources, sum(translating)
 
 
 def plain(problem, step_size, device):

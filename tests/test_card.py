@@ -12,7 +12,7 @@ import rescrl_jax as rc
 from rescrl_jax.codegen import trial
 from rescrl_jax.sweeps import chunks, sizing
 from rescrl_jax.sweeps.pace import Pace
-from rescrl_jax.sweeps.programs import BatchProgram
+from rescrl_jax.sweeps.programs import ADVANCE, BatchProgram
 from test_plans import GRID, planned
 
 
@@ -61,7 +61,7 @@ def calls(monkeypatch):
             seen.append((uploaded, int(shared[1][1] - shared[1][0]) * len(state.done)))
             return part(program, name)(shared, inputs, state)
 
-        return advance if name == "advance" else part(program, name)
+        return advance if name == ADVANCE else part(program, name)
 
     monkeypatch.setattr(BatchProgram, "part", watched)
     return seen

@@ -19,7 +19,8 @@ from rescrl_jax.configs.config import load_config
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import make_jobs
-from rescrl_jax.sweeps.signature import Parts, Signature, shared_inputs
+from rescrl_jax.sweeps.parts import Parts
+from rescrl_jax.sweeps.signature import Signature, shared_inputs
 
 CONFIG = """
 stop_early = true

@@ -81,7 +81,7 @@ class PrimalDual:
             multiplier=scheduled(settings.multiplier_step_size),
         )
 
-    def _cost_gradient(self, cost: ScaledCost, relaxation: Array) -> Scalar:
+    def _explicit_cost_gradient(self, cost: ScaledCost, relaxation: Array) -> Scalar:
         """∇h(ξ), or 0 if a proximal step accounts for h instead."""
         return 0 if self._is_proximal(cost) else cost.gradient(relaxation)
 

@@ -11,6 +11,9 @@ With z = (π, ξ, λ), and Q the action value of r + λ·u under π:
 
 A step moves twice from the reported iterate ẑ: along the last gradient to predict z, and then
 along the gradient at z. So it evaluates only one policy.
+
+Vg is each constraint's slack and u its utility. Ξ is a box around 0, and Λ is [0, max_multiplier].
+Where η·α makes this step on ξ unstable, or h has a kink, a proximal step replaces it.
 """
 
 from dataclasses import dataclass
@@ -92,7 +95,7 @@ class ResOPGPD(PrimalDual):
     ) -> tuple[Point, Array | None]:
         """G(z), and the warm start for the next evaluation."""
         values = evaluate_rows(problem, point.policy, warm_start)
-        cost_gradient = self._cost_gradient(cost, point.relaxation)
+        cost_gradient = self._explicit_cost_gradient(cost, point.relaxation)
         gradient = Point(
             policy=values.lagrangian_action_values(point.multiplier),
             relaxation=-cost_gradient - point.multiplier,

@@ -9,6 +9,9 @@ All three move at once, from the old z = (π, ξ, λ). Q is the action value of 
     π ← proj_simplex(π + η·Q), in each state
     ξ ← proj_Ξ(ξ + η·(−∇h(ξ) − λ))
     λ ← proj_Λ(λ − η·(Vg − ξ))
+
+Vg is each constraint's slack and u its utility. Ξ is a box around 0, and Λ is [0, max_multiplier].
+Where η·α makes this step on ξ unstable, or h has a kink, a proximal step replaces it.
 """
 
 from dataclasses import dataclass
@@ -40,7 +43,7 @@ class _State(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class ResPGPD(PrimalDual):
-    """The resilient policy gradient primal-dual method: z ← move(z, G(z)).
+    """The resilient policy gradient primal-dual method: a projected step along the gradient.
 
     With η = 1/√T its average converges at the rate 1/√T (Theorem 3). Its last iterate may circle
     the optimum for ever. The arguments are those of `ResOPGPD`.
@@ -65,9 +68,9 @@ class ResPGPD(PrimalDual):
     def step(self, problem: Problem, cost: Cost | ScaledCost, state: _State) -> _State:
         problem, cost = fitted(problem, cost)
 
-        # G(z) = (Q, −∇h(ξ) − λ, Vg − ξ)
+        # The gradient is (Q, −∇h(ξ) − λ, Vg − ξ)
         values = evaluate_rows(problem, state.policy, state.warm_start)
-        cost_gradient = self._cost_gradient(cost, state.relaxation)
+        cost_gradient = self._explicit_cost_gradient(cost, state.relaxation)
         gradient = Point(
             policy=values.lagrangian_action_values(state.multiplier),
             relaxation=-cost_gradient - state.multiplier,
@@ -75,7 +78,7 @@ class ResPGPD(PrimalDual):
         )
         warm_start = next_warm_start(problem, values)
 
-        # z ← move(z, G(z)): up in π and ξ, down in λ, and each projected back onto its set.
+        # Step up in π and ξ, down in λ, and each projected back onto its set.
         eta = self._step_sizes(problem, state.steps)
         stepped = state.relaxation + eta.relaxation * gradient.relaxation
         stepped = self._stabilised(cost, stepped, at=state.relaxation, step_size=eta.relaxation)

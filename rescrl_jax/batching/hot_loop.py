@@ -14,7 +14,7 @@ from rescrl_jax.batching.lanes import count_lanes, lanewise, widen
 from rescrl_jax.batching.switch import instead_of
 from rescrl_jax.batching.widths import Footprint
 
-# A GPU waits for the host at each iteration of a loop whose length is not known at compile time.
+# A GPU waits for the CPU at each iteration of a loop whose length is not known at compile time.
 # So each iteration of that loop takes this many steps, in an inner loop of fixed length.
 GPU_BLOCK = 25
 

@@ -122,7 +122,7 @@ class Master:
         self.is_phase_one = bool((self._missed() > 2e-12 * self._units()).any())
         if self.is_phase_one:
             terms = Terms(
-                reward=0.0,
+                reward_weight=0.0,
                 bounds=goal.bounds - self._tolerated,
                 inverse_curvature=np.zeros((len(goal.bounds),) * 2),
                 caps=goal.hard / goal.shortfall_units,
@@ -139,7 +139,7 @@ class Master:
         bounds = self.goal.bounds - self._tolerated
         # The point must start feasible, so a hard limit is lowered by what rounding leaves missed.
         # After that it stays where it is.
-        if self._active_set is not None and self._active_set.terms.reward:
+        if self._active_set is not None and self._active_set.terms.reward_weight:
             bounds = np.where(soft, bounds, self._active_set.terms.bounds)
         else:
             bounds -= self._missed()
@@ -148,7 +148,10 @@ class Master:
         inverse_curvature, caps = cost.responses()
         solved = self._run(
             Terms(
-                reward=1.0, bounds=bounds, inverse_curvature=np.diag(inverse_curvature), caps=caps
+                reward_weight=1.0,
+                bounds=bounds,
+                inverse_curvature=np.diag(inverse_curvature),
+                caps=caps,
             )
         )
         multiplier = np.maximum(self._last_set.multiplier, 0)
@@ -176,7 +179,7 @@ class Master:
             inverse_curvature = np.zeros_like(curvature)
             inverse_curvature[within] = np.linalg.inv((curvature + np.diag(ridge))[within])
             terms = Terms(
-                reward=1.0,
+                reward_weight=1.0,
                 bounds=bounds + current - inverse_curvature @ slope,
                 inverse_curvature=inverse_curvature,
                 caps=np.full(len(soft), np.inf),

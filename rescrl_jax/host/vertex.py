@@ -15,7 +15,10 @@ Members = list[tuple[float, np.ndarray]]  # a mixture's weights and choices
 
 @dataclass
 class Vertex:
-    """In the states that own some of `pairs`, they have all the flow. Others follow `choice`."""
+    """In the states that own some of `pairs`, they have all the flow. Others follow `choice`.
+
+    It is not always a vertex of the linear program, as a curved cost can stop inside a face.
+    """
 
     program: Program
     choice: np.ndarray

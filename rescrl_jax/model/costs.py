@@ -1,8 +1,10 @@
 """The price h(ξ) of relaxing the constraints.
 
-Each cost has `value(ξ)` and `prox(point, step_size)`, the ξ that minimises
-h(ξ) + ‖ξ − point‖²/(2·step_size). `alpha` is one number, or one for each constraint: in their
-order, or as a dict by name.
+Each cost has `value(ξ)` and `prox(point, step_size, bound)`, the ξ within ±bound that minimises
+h(ξ) + ‖ξ − point‖²/(2·step_size). For the certificate, `_dual(λ, bound, guess)` gives λ capped at
+h's steepest slope, and an upper bound on the largest −h(ξ) − λ·ξ.
+
+`alpha` is one number, or one for each constraint: in their order, or as a dict by name.
 """
 
 import dataclasses
@@ -147,8 +149,8 @@ def recognised(cost: Cost, count: int) -> Recognised:
 
 
 def applied(function: Callable[..., Any], cost: Recognised, *arrays: AnyArray) -> Any:
-    """`function(cost, *arrays)`. A loop in a `CustomCost` would be compiled at each plain call."""
-    if not isinstance(cost.tree, CustomCost) or checks.is_traced((cost, arrays)):
+    """`function(cost, *arrays)`. A loop in a general cost would be compiled at each plain call."""
+    if not cost.tree._is_general or checks.is_traced((cost, arrays)):
         return function(cost.tree, *arrays)
     return compiled_for(cost.code, _unwrapped, function)(cost, *arrays)
 

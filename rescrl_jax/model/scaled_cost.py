@@ -22,7 +22,7 @@ from rescrl_jax.model.costs import Cost, NoRelaxation, QuadraticCost, applied, r
 class ScaledCost:
     """h with the constraints' scales, over the box Ξ. Algorithms receive this as their `cost`."""
 
-    known: Recognised  # the user's cost
+    recognised: Recognised  # the user's cost
     scale: Array  # (constraint,)
     bound: Array  # (constraint,) Ξ is |ξ| ≤ bound, which is 0 for a hard constraint
     hard: tuple[bool, ...] = field(metadata={"static": True})
@@ -38,7 +38,7 @@ class ScaledCost:
 
     @property
     def unscaled(self) -> Cost:
-        return self.known.tree
+        return self.recognised.tree
 
     @property
     def has_kink(self) -> bool:
@@ -66,7 +66,7 @@ class ScaledCost:
 
     def value(self, relaxation: AnyArray) -> Any:
         """h(ξ)."""
-        return applied(_value, self.known, relaxation / self.scale)
+        return applied(_value, self.recognised, relaxation / self.scale)
 
     def best_relaxation(self, slack: AnyArray) -> Any:
         """The cheapest ξ ≤ slack, with which a policy pays for the soft limits that it misses."""
@@ -74,7 +74,7 @@ class ScaledCost:
         if not self.is_general:
             return xp.where(np.array(self.hard, bool), 0, xp.minimum(slack, 0))
         scaled = self.project(slack) / self.scale, self.bound / self.scale
-        return self.scale * applied(_least, self.known, *scaled)
+        return self.scale * applied(_least, self.recognised, *scaled)
 
     def gradient(self, relaxation: Array) -> Array:
         """∇h(ξ)."""
@@ -88,7 +88,7 @@ class ScaledCost:
 
     def derivatives(self, relaxation: AnyArray) -> tuple[Any, Any]:
         """∇h(ξ) and ∇²h(ξ)."""
-        return applied(_derivatives, self.known, relaxation, self.scale)
+        return applied(_derivatives, self.recognised, relaxation, self.scale)
 
     def project(self, relaxation: AnyArray) -> Any:
         """The nearest point of Ξ."""
@@ -98,7 +98,7 @@ class ScaledCost:
         """The ξ in Ξ that minimises h(ξ) + ‖ξ − point‖²/(2·step_size)."""
         scale = self.scale
         scaled = point / scale, step_size / scale**2, self.bound / scale
-        return scale * applied(_prox, self.known, *scaled)
+        return scale * applied(_prox, self.recognised, *scaled)
 
     def multiplier_step(
         self, multiplier: Array, slack: Array, step_size: Array
@@ -129,7 +129,7 @@ class ScaledCost:
         scale = self.scale
         xp = checks.array_module(multiplier, scale)
         scaled = multiplier * scale, self.bound / scale, guess / scale
-        capped, conjugate = applied(_dual, self.known, *scaled)
+        capped, conjugate = applied(_dual, self.recognised, *scaled)
         return xp.where(np.array(self.hard, bool), multiplier, capped / scale), conjugate
 
 

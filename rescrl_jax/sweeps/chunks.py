@@ -19,7 +19,7 @@ from rescrl_jax.core.solution import Solution
 from rescrl_jax.model.checks import is_traced
 from rescrl_jax.sweeps.host_runs import certified_on_host
 from rescrl_jax.sweeps.jobs import Job, RunInputs
-from rescrl_jax.sweeps.programs import BatchProgram, Ends
+from rescrl_jax.sweeps.programs import ADVANCE, UNCERTIFIED, BatchProgram, Ends
 from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.signature import cast
 from rescrl_jax.sweeps.snapshots import restored
@@ -66,7 +66,7 @@ class Runner:
 
     def _finish(self, batch: _Batch) -> Solution:
         finished = self.program.part(self.ends.last)(self.shared, batch.inputs, batch.state)
-        if self.ends.last != "ending":
+        if self.ends.last != UNCERTIFIED:
             return finished
         return certified_on_host(self.job, batch.runs, jax.device_get(finished))
 
@@ -136,7 +136,7 @@ class Runner:
         self.report(unreported)
 
     def _advance_batch(self, batch: _Batch, span: np.ndarray) -> _Batch:
-        advance = self.program.part("advance")
+        advance = self.program.part(ADVANCE)
         began = time.perf_counter()
         state = advance((self.shared, span), batch.inputs, batch.state)
         state.steps.block_until_ready()

@@ -20,6 +20,8 @@ from rescrl_jax.sweeps.axes import Axis, AxisReader
 from rescrl_jax.sweeps.earlier import Earlier
 from rescrl_jax.sweeps.labels import listed
 
+FIRST_OVER_AXIS = 3  # after instance, cost and algorithm
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -75,7 +77,8 @@ class Grid:
     @functools.cached_property
     def dimension_of(self) -> dict[str, int]:
         """The index in `shape` of each swept setting's axis."""
-        return {name: i for i, axis in enumerate(self.axes.values(), 3) for name in axis.columns}
+        numbered = enumerate(self.axes.values(), FIRST_OVER_AXIS)
+        return {name: i for i, axis in numbered for name in axis.columns}
 
     @property
     def shape(self) -> tuple[int, ...]:

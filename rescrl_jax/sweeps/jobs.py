@@ -30,7 +30,7 @@ from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.stacking import unify
 from rescrl_jax.sweeps.axes import Axis
 from rescrl_jax.sweeps.earlier import Earlier
-from rescrl_jax.sweeps.grid import Grid
+from rescrl_jax.sweeps.grid import FIRST_OVER_AXIS, Grid
 from rescrl_jax.sweeps.points import affects
 
 # What differs between a batch's runs: "point", "problem", "optimum", "start" and "earlier_steps",
@@ -128,7 +128,7 @@ def make_jobs(grid: Grid) -> list[Job]:
     for instances in by_structure.values():
         unified = unify([grid.problems[i] for i in instances], samples)
         problems = dict(zip(instances, unified, strict=True))
-        for cost, algorithm in np.ndindex(grid.shape[1:3]):
+        for cost, algorithm in np.ndindex(len(grid.costs), len(grid.algorithms)):
             jobs += _jobs_of(grid, problems, cost, algorithm)
     return jobs
 
@@ -143,8 +143,11 @@ def _jobs_of(
     traced = tuple(name for name in used if name not in static)
     unused = [not axis.columns.keys() & used for axis in grid.axes.values()]
     if grid.earlier and not hooks_of(algorithm).direct:
-        unused = [flag and not grid.earlier.varies_along(i) for i, flag in enumerate(unused, 3)]
-    repeated = tuple(i for i, is_unused in enumerate(unused, 3) if is_unused)
+        unused = [
+            flag and not grid.earlier.varies_along(i)
+            for i, flag in enumerate(unused, FIRST_OVER_AXIS)
+        ]
+    repeated = tuple(i for i, is_unused in enumerate(unused, FIRST_OVER_AXIS) if is_unused)
     groups_by_axis: list[Any] = [
         [(np.zeros(1, int), {})] if is_unused else _by_static_values(axis, static)
         for axis, is_unused in zip(grid.axes.values(), unused, strict=True)

@@ -20,30 +20,43 @@ from rescrl_jax.core.loop import Run
 from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.pace import Pace
-from rescrl_jax.sweeps.signature import SPAN, Parts, SharedInputs, Signature
+from rescrl_jax.sweeps.parts import Parts, SharedInputs
+from rescrl_jax.sweeps.signature import SPAN, Signature
 
 _FEW_RUNS = 16  # which NumPy certifies in less time than narrow batches save
 _FEW_BATCHES = 2
 
 
-class Ends(NamedTuple):
-    """The names of the parts that begin and end a job's runs."""
+class Part(NamedTuple):
+    """One compiled program."""
 
-    first: str
-    last: str  # "ending" leaves the certificate to NumPy
+    name: str  # of its method of `Parts`
+    optimised: bool = True
+
+
+ADVANCE = Part("advance")
+UNCERTIFIED = Part("finish_uncertified", optimised=False)
+
+
+class Ends(NamedTuple):
+    """The parts that begin and end a job's runs."""
+
+    first: Part = Part("start")
+    last: Part = Part("finish")
 
     @classmethod
     def of(cls, job: Job, signature: Signature, width: int) -> "Ends":
         """For a few small runs, compiling these takes far longer than running them."""
         is_few = job.size <= max(_FEW_RUNS, _FEW_BATCHES * width)
         if not (is_few and signature.small and signature.takes_steps):
-            return cls("start", "finish")
+            return cls()
         # With records or checks, the last certificate must agree with those in the program.
         recording = signature.recording
         is_plain = not (recording.block or recording.average or signature.iterates)
         suits_numpy = signature.dtype == np.float64 and job.problem.criterion == "discounted"
         on_host = job.size <= _FEW_RUNS and is_plain and suits_numpy
-        return cls("unoptimised start", "ending" if on_host else "unoptimised finish")
+        last = UNCERTIFIED if on_host else Part("finish", optimised=False)
+        return cls(Part("start", optimised=False), last)
 
 
 class BatchProgram:
@@ -57,7 +70,7 @@ class BatchProgram:
         self.pace = Pace()
         self.kernel = "xla" if is_tuned() else "reference"  # the path that it takes
         self._functions = Parts(signature.recording)
-        self._compiled: dict[str, Future] = {}
+        self._compiled: dict[Part, Future] = {}
         self._has_kernels = signature.takes_steps and trial.is_available(signature.platform)
         self._key = program_key(signature, self._has_kernels)
         self._run_shapes: PyTree = None  # of what `start` gives
@@ -71,14 +84,14 @@ class BatchProgram:
             if self._has_kernels and kernel_setting() != "warp":
                 self._candidate = self._generated()
             if self.signature.takes_steps and not self._candidate:
-                self._load_or_compile("advance")
-        for name in ends:
-            self._load_or_compile(name)
+                self._load_or_compile(ADVANCE)
+        for part in ends:
+            self._load_or_compile(part)
         return self
 
-    def part(self, name: str) -> Compiled:
+    def part(self, part: Part) -> Compiled:
         """Wait until it is compiled."""
-        return self._compiled[name].result()
+        return self._compiled[part].result()
 
     def choose_path(
         self, shared: SharedInputs, ends: Ends, first_batch: Callable[[], RunInputs]
@@ -91,7 +104,7 @@ class BatchProgram:
 
         def contenders() -> Any:
             with kernels_as("xla"):
-                by_xla = self._trace("advance").lower().compile()
+                by_xla = self._trace(ADVANCE).lower().compile()
             by_run = first_batch()
             step_generated = functools.partial(_stepped, generated.result())
             step_by_xla = functools.partial(_stepped, by_xla)
@@ -100,62 +113,61 @@ class BatchProgram:
 
         sizes = signature.shapes, signature.recording.block, len(signature.devices)
         if trial.passes(str(signature), kernel.source, sizes, signature.devices[0], contenders):
-            self._compiled["advance"] = generated
+            self._compiled[ADVANCE] = generated
             self.kernel = "generated"
         else:
-            self._load_or_compile("advance")
+            self._load_or_compile(ADVANCE)
         self._candidate = None
 
-    def _key_of(self, name: str) -> str | None:
-        return self._key and f"{self._key}-{name.replace(' ', '-')}"
+    def _key_of(self, part: Part) -> str | None:
+        return self._key and f"{self._key}-{part.name}-{part.optimised}"
 
-    def _inputs(self, name: str) -> tuple[Any, ...]:
+    def _inputs(self, part: Part) -> tuple[Any, ...]:
         shared, by_run = self.signature.inputs
-        if name.endswith("start"):
+        if part.name == "start":
             return shared, by_run
-        if name == "advance":
+        if part == ADVANCE:
             return (shared, SPAN), by_run, self._run_shapes
         return shared, by_run, self._run_shapes
 
-    def _load(self, name: str) -> Compiled | None:
-        if stored := load_program(self._key_of(name), *self._inputs(name)):
-            self._compiled[name] = Future()
-            self._compiled[name].set_result(stored)
+    def _load(self, part: Part) -> Compiled | None:
+        if stored := load_program(self._key_of(part), *self._inputs(part)):
+            self._compiled[part] = Future()
+            self._compiled[part].set_result(stored)
         return stored
 
-    def _load_or_compile(self, name: str) -> None:
-        if name in self._compiled or self._load(name):
+    def _load_or_compile(self, part: Part) -> None:
+        if part in self._compiled or self._load(part):
             return
-        with self._kernels_for(name), noting_kernels() as kernels:
-            lowered = (self._start if name.endswith("start") else self._trace(name)).lower()
+        with self._kernels_for(part), noting_kernels() as kernels:
+            lowered = (self._start if part.name == "start" else self._trace(part)).lower()
         if kernels:
             self.kernel = "warp"
-        is_brief = name == "ending" or name.startswith("unoptimised")
-        options = unoptimised_options(self.signature.platform) if is_brief else None
-        self._compiled[name] = _in_background(compile_program, self._key_of(name), lowered, options)
+        options = None if part.optimised else unoptimised_options(self.signature.platform)
+        self._compiled[part] = _in_background(compile_program, self._key_of(part), lowered, options)
 
-    def _kernels_for(self, name: str) -> contextlib.AbstractContextManager[Any]:
+    def _kernels_for(self, part: Part) -> contextlib.AbstractContextManager[Any]:
         """What runs once for a batch does not repay a kernel's compiling and trial."""
-        runs_once = self._has_kernels and name != "advance"
+        runs_once = self._has_kernels and part != ADVANCE
         return kernels_as("xla") if runs_once else contextlib.nullcontext()
 
     @functools.cached_property
     def _start(self) -> Traced:
         signature = self.signature
-        with self._kernels_for("start"):
+        with self._kernels_for(Part("start")):
             return signature.trace(self._functions.start, signature.small, *signature.inputs)
 
-    def _trace(self, name: str, **options: bool) -> Traced:
+    def _trace(self, part: Part, **options: bool) -> Traced:
         self._start  # noqa: B018, as its trace gives the structure of the state
         signature = self.signature
-        function = getattr(self._functions, name.split()[-1])
-        brief = signature.small and not (name == "advance" and signature.iterates)
-        return signature.trace(functools.partial(function, **options), brief, *self._inputs(name))
+        function = getattr(self._functions, part.name)
+        brief = signature.small and not (part == ADVANCE and signature.iterates)
+        return signature.trace(functools.partial(function, **options), brief, *self._inputs(part))
 
     def _generated(self) -> tuple[Future, Kernel] | None:
         """`advance` with the step as one kernel, and that kernel, which is yet to be tried."""
         try:
-            traced = self._trace("advance", generated=True)
+            traced = self._trace(ADVANCE, generated=True)
         except Untranslatable:
             return None
         with trial.guarded(str(self.signature)), noting_kernels() as kernels:

@@ -1,4 +1,4 @@
-"""What a job's programs depend on, and the loop's three parts traced for a batch of its runs."""
+"""What a job's programs depend on, and how they are traced for its devices."""
 
 import functools
 import operator
@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
 from jax.typing import ArrayLike
@@ -18,86 +17,17 @@ from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hints import compiler_options
 from rescrl_jax.batching.stored import tracing_once, uniquely_named
 from rescrl_jax.batching.user_code import Recognised
-from rescrl_jax.core import loop
 from rescrl_jax.core.protocol import footprint_for, name_of, steps_of
 from rescrl_jax.core.recording import Recording
-from rescrl_jax.core.solution import Solution
 from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.model.problem import Problem
-from rescrl_jax.sweeps.jobs import Job, RunInputs
-from rescrl_jax.sweeps.points import apply_point, key_of
+from rescrl_jax.sweeps.jobs import Job
+from rescrl_jax.sweeps.parts import Parts, SharedInputs
+from rescrl_jax.sweeps.points import apply_point
 
 SPAN = jax.ShapeDtypeStruct((3,), np.int32)  # see `loop.advance`
 _SHARED = PartitionSpec()
 _BY_RUN = PartitionSpec("run")
-# The problem, unless it differs between the runs, and then the cost and the algorithm.
-SharedInputs = tuple[Problem | None, Recognised]
-
-
-def _setup(shared: SharedInputs, by_run: RunInputs) -> loop.Setup:
-    problem, method = shared
-    problem = by_run["problem"] if problem is None else problem
-    problem, cost, algorithm = apply_point(by_run["point"], problem, *method.tree)
-    return loop.Setup.of(problem, cost, algorithm, method.code, by_run["optimum"], _key(by_run))
-
-
-def _key(by_run: RunInputs) -> Array | None:
-    """A run that goes on from another must not draw the same numbers again."""
-    key = key_of(by_run["point"])
-    if by_run["earlier_steps"] is None:
-        return key
-    return jax.random.fold_in(
-        jax.random.PRNGKey(0) if key is None else key, by_run["earlier_steps"]
-    )
-
-
-class Parts:
-    """The loop's parts for a batch. The first argument of each is what its runs share.
-
-    Between them the algorithm's state is a flat list, so a stored program holds no user's class.
-    """
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._state_structure: Any = None  # known once `start` has been traced
-
-    def start(self, shared: SharedInputs, by_run: RunInputs) -> loop.Run:
-        def one_run(by_run: RunInputs) -> loop.Run:
-            run = loop.start(_setup(shared, by_run), self._recording, _key(by_run), by_run["start"])
-            leaves, self._state_structure = jax.tree.flatten(run.state)
-            return run._replace(state=leaves)
-
-        return jax.vmap(one_run)(by_run)
-
-    def advance(
-        self,
-        shared_and_span: tuple[SharedInputs, Array],
-        by_run: RunInputs,
-        run: loop.Run,
-        generated: bool = False,
-    ) -> loop.Run:
-        shared, span = shared_and_span
-
-        def one_run(setup: loop.Setup, run: loop.Run) -> loop.Run:
-            run = loop.advance(setup, self._recording, run, tuple(span), generated)
-            return run._replace(state=jax.tree.leaves(run.state))
-
-        return self._over_runs(one_run, shared, by_run, run)
-
-    def finish(self, shared: SharedInputs, by_run: RunInputs, run: loop.Run) -> Solution:
-        def one_run(setup: loop.Setup, run: loop.Run) -> Solution:
-            return loop.finish(setup, self._recording, run)
-
-        return self._over_runs(one_run, shared, by_run, run)
-
-    def ending(self, shared: SharedInputs, by_run: RunInputs, run: loop.Run) -> loop.Ending:
-        return self._over_runs(loop.ending, shared, by_run, run)
-
-    def _over_runs(
-        self, part: Callable[..., Any], shared: SharedInputs, by_run: RunInputs, run: loop.Run
-    ) -> Any:
-        run = run._replace(state=self._state_structure.unflatten(run.state))
-        return jax.vmap(lambda by_run, run: part(_setup(shared, by_run), run))(by_run, run)
 
 
 def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> SharedInputs:
@@ -107,8 +37,8 @@ def shared_inputs(job: Job, recording: Recording, dtype: np.dtype) -> SharedInpu
     has_key = "seed" in first["point"] or first["start"] is not None
     key: Any = jax.eval_shape(jax.random.PRNGKey, 0) if has_key else None
     code = key_of_run(inputs, recording, key, first["start"])
-    method = Recognised.of((job.cost, job.algorithm), code)
-    return cast((job.problem if len(job.problems) == 1 else None, method), dtype)
+    cost_and_algorithm = Recognised.of((job.cost, job.algorithm), code)
+    return cast((job.problem if len(job.problems) == 1 else None, cost_and_algorithm), dtype)
 
 
 @dataclass(frozen=True)
@@ -165,12 +95,13 @@ class Signature:
         return self.devices[0].platform
 
     def __str__(self) -> str:
-        (problem, method), by_run = self.inputs
+        (problem, cost_and_algorithm), by_run = self.inputs
+        _, algorithm = cost_and_algorithm.tree
         problem = problem or by_run["problem"]
         size = (
             f"{problem.num_states:,} states" if isinstance(problem, Problem) else "an environment"
         )
-        return f"{name_of(method.tree[1])} on {size} ({self.dtype})"
+        return f"{name_of(algorithm)} on {size} ({self.dtype})"
 
     def sharding(self, by_run: bool) -> NamedSharding:
         return NamedSharding(Mesh(np.array(self.devices), ("run",)), _BY_RUN if by_run else _SHARED)

@@ -69,8 +69,8 @@ def gpu_batches(
 ) -> tuple[int, list[int]]:
     """The width of a batch over one process's devices, and the runs at which the chunks are cut.
 
-    Chunks are as wide as memory allows, and every process gets equally many. Each is one batch, unless
-    runs stop early. Then it is several that each fill the GPU, and they grow fewer as runs end.
+    Chunks are as wide as memory allows, and every process gets equally many. Each is one batch,
+    unless runs stop early. Then it is several that each fill the GPU, and fewer as runs end.
     """
     runs = job.size
     room = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4

@@ -4,7 +4,8 @@
 2. `make_jobs` groups the runs that one compiled program can take.
 3. `plan_work` gives each job its devices and a batch width, and cuts it into chunks.
 4. `_compute` reads what a checkpoint holds, and `_run_all` gives the other chunks to threads.
-   A `Runner` steps a chunk's batches through a compiled program. A `HostRunner` uses NumPy.
+   A `HostRunner` solves them in NumPy. A `Runner` (`chunks.py`) steps them through a compiled
+   `BatchProgram` (`programs.py`), which is `core/loop.py` under `vmap` (`parts.py`).
 5. `Results` holds a row for each run, and labels the rows as a Dataset.
 """
 
@@ -89,7 +90,7 @@ def sweep(
     record_loss: bool = False,
     start: "xarray.Dataset | None" = None,
 ) -> "xarray.Dataset":
-    """Run `solve` at every point of a grid, on every core, device and host.
+    """Run `solve` at every point of a grid, on every core, device and machine.
 
     Args:
         problem: a CMDP or an Environment. A list makes the axis `instance`, and a dict labels it.

@@ -173,7 +173,7 @@ class _MasterProblem:
         # What a unit of each weight adds to the equations.
         self.entries = jnp.pad(self.first.columns[:, 1:], ((0, 0), (1, 0)), constant_values=1)
         if not self.is_general_cost:
-            # A built-in cost has one term for each constraint, whose slope is a straight line.
+            # A quadratic or linear cost has a term for each constraint, with a straight slope.
             zero = jnp.zeros_like(self.bounds)
             slope, curvature = jax.jvp(self.cost.gradient, (zero,), (zero + 1,))
             self.slope_at_zero = self.phase_slope(slope)
