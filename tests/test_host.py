@@ -18,6 +18,9 @@ from numpy.testing import assert_allclose
 import rescrl_jax as rc
 from oracles import QUIRKS, awkward_problem, clarabel, dense_values, earned, quadratic
 from rescrl_jax.core import progress
+from rescrl_jax.host import search
+from rescrl_jax.host.criteria import passes
+from rescrl_jax.host.dual import near_prices
 from rescrl_jax.markov import ordering as host_ordering
 from rescrl_jax.markov import systems as host
 from rescrl_jax.model.interface import constraints_of
@@ -110,6 +113,34 @@ def test_forty_limits(states):
     assert solution.status == rc.Status.CONVERGED
     assert_allclose(solution.objective, clarabel(problem, quadratic(1e6)), rtol=1e-6)
     assert_usable(problem, solution)
+
+
+def test_the_interior_point_saves_most_evaluations():
+    solution = rc.solve(rc.problems.pavement(), rc.QuadraticCost(1e5))
+    assert solution.is_optimal
+    assert solution.steps_taken <= 15  # column generation alone takes over 50
+
+
+def test_a_horizons_dual_start_is_near_the_optimal_prices(monkeypatch):
+    starts = []
+    monkeypatch.setattr(search, "near_prices", lambda *given: starts.append(near_prices(*given)))
+    solution = rc.solve(
+        rc.problems.pavement().replace(horizon=24, discount=1), rc.QuadraticCost(1e5)
+    )
+    (_, prices), *_ = starts
+    assert np.linalg.norm(prices[1:] - solution.multiplier) < 0.05 * np.linalg.norm(
+        solution.multiplier
+    )
+
+
+def test_compiled_passes_take_the_same_path_as_numpys(monkeypatch):
+    problem, cost = rc.problems.queue(30).replace(horizon=24, discount=1), rc.QuadraticCost(100.0)
+    plain = rc.solve(problem, cost)
+    monkeypatch.setattr(passes, "_STEPS_TO_COMPILE", 0)
+    compiled = rc.solve(problem, cost)
+    assert compiled.is_optimal
+    assert compiled.steps_taken <= plain.steps_taken + 2
+    assert_allclose(compiled.objective, plain.objective, rtol=1e-9)
 
 
 def test_many_limits_where_nothing_can_be_factorised(monkeypatch):
