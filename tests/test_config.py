@@ -133,3 +133,15 @@ def test_a_module_beside_the_config_is_found(tmp_path, monkeypatch):
     text += 'algorithm = { name = "beside_it:Mine", step_size = 0.1, steps = 3 }'
     (tmp_path / "sweep.toml").write_text(text)
     assert load_config(tmp_path / "sweep.toml").arguments["algorithm"] == rc.ResPGPD(0.1, 3)
+
+
+def any_keys(states=3, **others):
+    return rc.problems.random_cmdp(states=states, **others)
+
+
+def test_an_imported_function_may_take_any_keys(tmp_path):
+    path = tmp_path / "config.toml"
+    path.write_text(
+        '[problem]\nname = "test_config:any_keys"\nactions = 7\n[algorithm]\nname = "Exact"'
+    )
+    assert load_config(path).arguments["problem"].num_actions == 7

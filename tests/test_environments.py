@@ -181,6 +181,17 @@ def test_a_nan_gets_a_status_that_names_its_signal():
         rc.actor(found, CoinPD())
 
 
+RATE = {"heat": rc.at_most("heat", 0.25, per_step=True)}
+
+
+def test_a_rate_is_a_total_over_the_horizon():
+    assert workshop(constraints=RATE).evaluate(lambda *_: 1, KEY, 2).slack == 1 - HORIZON
+
+
+def ending_early(key, state, action):
+    return *step(key, state, action)[:3], state > 1
+
+
 def changed(position, value):
     def wrong(*arguments):
         parts = list(step(*arguments))
@@ -203,6 +214,8 @@ def changed(position, value):
         ({"step": changed(3, jnp.zeros(2, bool))}, "terminated has shape"),
         ({"actions": 0}, "actions"),
         ({"actions": ([1.0], [0.0])}, "under their high"),
+        ({"actions": [0, 1]}, "give 2 for two actions"),
+        ({"step": ending_early, "constraints": RATE}, "episodes may end early"),
         ({"horizon": 0}, "horizon"),
         ({"constraints": {"heat": rc.at_most(np.ones(2), 1)}}, "must name a signal"),
     ],

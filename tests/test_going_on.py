@@ -84,6 +84,14 @@ def test_an_exact_answer_is_a_start():
     assert (later.steps_taken == 100).all()
 
 
+@pytest.mark.parametrize("kind", [rc.baselines.NPGPD, rc.ParametricPD])
+def test_a_softmax_method_recovers_from_a_start_with_no_dice(kind):
+    moves = np.ones((1, 2, 1))
+    before, after = (rc.CMDP.from_arrays(moves, [pay], 0.5) for pay in ([1, 0], [0, 1]))
+    later = rc.sweep(after, None, kind(0.1, 400), start=rc.sweep(before))
+    assert later.reward_value > 1.99
+
+
 def test_states_and_limits_are_matched_by_name():
     def named(states, limits):
         utilities = np.asarray(PROBLEM.utilities)[:, states]

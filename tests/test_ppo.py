@@ -94,6 +94,22 @@ def test_it_serves_every_cost(usual_promotion):
 
 @pytest.mark.slow
 @pytest.mark.optimised
+def test_it_prices_a_rare_failure_that_ends_the_episode(usual_promotion):
+    def step(key, state, action):
+        falls = (action == 1) & (jax.random.uniform(key) < 0.02)
+        return state, state, {"reward": action, "fall": falls}, falls
+
+    words = {"actions": 2, "horizon": 20, "constraints": ["fall<=0.1"]}
+    task = rc.Environment(lambda key: (0.0, 0.0), step, **words)
+    results = rc.sweep(task, None, rc.ResPPO(), over={"seed": range(6)})
+    results = results[["reward_value", "multiplier"]].median("seed")
+    # Each unit of reward risks 0.02 of a fall, so the optimum is 5, at the price 50.
+    assert_allclose(results.reward_value, 5, rtol=0.25)
+    assert 25 < results.multiplier < 100
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_on_a_table_it_has_the_true_certificate():
     problem, cost = rc.problems.three_locations(), rc.QuadraticCost(0.1)
     found, best = rc.solve(problem, cost, rc.ResPPO()), rc.solve(problem, cost)

@@ -152,6 +152,16 @@ def test_the_certificate_the_history_and_the_average_have_derivatives():
 
 
 @pytest.mark.slow
+def test_adam_has_derivatives_where_a_state_is_never_visited():
+    problem = out_of_reach(PROBLEM).replace(horizon=3, initial=[1, 0, 0])
+
+    def function(point):
+        return rc.solve(problem, COST, rc.ParametricPD(point["rate"], STEPS)).objective
+
+    assert_gradient_is_right(function, {"rate": 0.05})
+
+
+@pytest.mark.slow
 def test_a_batch_of_hessians():
     def function(point):
         method = rc.ResOPGPD(point[0], STEPS)

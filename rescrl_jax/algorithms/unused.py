@@ -76,6 +76,8 @@ class Runs(NamedTuple):
             return f"a run has only {longest:,} steps" if value > longest else None
         if name in ("key", "seed") and not any(hook.uses_key for hook in hooks):
             return f"no algorithm here ({self._names}) uses a seed"
+        if name == "horizon" and self.problems[0].criterion == "environment":
+            return "an environment's is its own. For several, give a list of environments"
         if name == "horizon" and all(problem.horizon for problem in self.problems):
             return (
                 "it is the length of a rollout, and a finite horizon is sampled to its end. For "

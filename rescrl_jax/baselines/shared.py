@@ -135,8 +135,11 @@ class Lagrangian(Baseline):
 
 
 def logits_of(policy: Array) -> Array:
-    """Multiplicative methods keep log π, as a probability that underflows never recovers."""
-    return jnp.log(jnp.maximum(policy, jnp.finfo(policy.dtype).tiny))
+    """Multiplicative methods keep log π, as a probability that underflows never recovers.
+
+    For that reason an action that a start never takes is given a small chance.
+    """
+    return jnp.log(jnp.where(policy > 0, policy, 1e-6))
 
 
 def softmax(problem: rc.CMDP, logits: Array) -> tuple[Array, Array]:

@@ -311,9 +311,11 @@ def _call(
     if ":" not in name and name not in spellings:
         raise checks.unknown(f"{place}.name", name, known)
     make = spellings.get(name) or _imported(name, f"{place}.name")
-    parameters = inspect.signature(make).parameters
+    declared = inspect.signature(make).parameters.values()
+    parameters = {p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any_key = any(p.kind is p.VAR_KEYWORD for p in declared)
     for key in arguments:
-        if key not in parameters:
+        if key not in parameters and not takes_any_key:
             raise checks.unknown("key", f"{place}.{key}", [f"{place}.{p}" for p in parameters])
     for key, parameter in parameters.items():
         if key not in arguments and parameter.default is parameter.empty:

@@ -44,8 +44,7 @@ _ADVICE = {
     Status.NEEDS_MIXTURE: "The optimum was found, but no single table of probabilities that earns "
     "it. Draw one policy of the mixture at the start, and keep to it.",
     Status.FEASIBLE: "The policy meets its limits, after any loosening, but is not known to be "
-    "the best. A deterministic one may be better by up to the gap, and a larger effort may find "
-    "it. On an environment, try more steps.",
+    "the best. More work may find a better one: a larger effort, or more steps.",
 }
 # The fields whose names begin so have a last axis of constraints.
 CONSTRAINT_FIELDS = ("relaxation", "multiplier", "constraint_", "relaxed_thresholds")

@@ -86,6 +86,12 @@ class Environment(Constrained):
         totalled += [(_signal_name(name, limit), limit.sign) for name, limit in limits.items()]
         self._code: Simulator | Recognised = Simulator(reset, step, tuple(totalled))
         jax.eval_shape(lambda key: first_move(self, key), jax.random.PRNGKey(0))
+        rates = [name for name, limit in limits.items() if limit.per_step]
+        if rates and self._simulator.may_terminate(self._actions.shape):
+            raise ValueError(
+                f"{rates[0]!r} is per step, but episodes may end early, so a rate is no fixed "
+                "total. Subtract the rate from the signal in `step`, and limit that total to 0."
+            )
 
     @classmethod
     def from_gymnax(

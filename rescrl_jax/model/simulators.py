@@ -58,6 +58,8 @@ def checked_actions(given: object) -> Actions:
         return Actions(count=checks.whole(given, "actions", least=1))
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise ValueError(f"actions is {given!r}, but must be how many there are, or (low, high)")
+    if isinstance(given, list) and all(isinstance(end, int) for end in given):
+        raise ValueError(f"actions is {given}: give 2 for two actions, or a tuple for a range")
     low, high = np.broadcast_arrays(*(checks.as_floats(end, "actions") for end in given))
     checks.require(low < high, low, "the actions' low", "under their high")
     return Actions(0, low.shape, tuple(low.ravel().tolist()), tuple(high.ravel().tolist()))
@@ -78,6 +80,16 @@ class Simulator:
             reset=jax.jit(lambda key: self.reset(key)),
             step=jax.jit(lambda key, state, action: self.step(key, state, action)),
         )
+
+    def may_terminate(self, action: jax.ShapeDtypeStruct) -> bool:
+        """Unless `step` gives a plain False."""
+        flags = []
+
+        def first_step(key: Array, action: Array) -> None:
+            flags.append(self.step(key, self.first(key)[1], action)[3])
+
+        jax.eval_shape(first_step, jax.random.PRNGKey(0), action)
+        return checks.is_traced(flags) or bool(flags[0])
 
     def first(self, key: Array) -> tuple[PyTree, PyTree]:
         given = _unpacked(self.reset(key), "reset", "observation", "state")

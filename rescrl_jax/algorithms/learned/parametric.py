@@ -19,6 +19,7 @@ from rescrl_jax.algorithms.settings import (
     with_checked_numbers,
 )
 from rescrl_jax.aliases import PyTree
+from rescrl_jax.batching.derivatives import with_derivatives_of
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.core.protocol import DEFAULT_WINDOW, STATIC, Hooks
 from rescrl_jax.core.solution import Start
@@ -27,6 +28,8 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.interface import constraints_of
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
+
+_REVIVED = 1e-6  # the chance of an action that a start never takes, as a softmax cannot leave 0
 
 
 @pytree
@@ -145,7 +148,9 @@ class ParametricPD:
         state = self.init(problem, cost, key)
         duals = state.duals._replace(relaxation=point.relaxation, multiplier=point.multiplier)
         if self.policy is None:
-            parameters = jnp.log(jnp.maximum(point.policy, 1e-12))
+            parameters = jnp.log(
+                jnp.where(point.policy > 0, jnp.maximum(point.policy, 1e-12), _REVIVED)
+            )
         else:
             parameters = learnt_at(point, "a FeaturePolicy")
         return state._replace(policy=point.policy, parameters=parameters, duals=duals)
@@ -171,6 +176,7 @@ class ParametricPD:
             lambda parameters: self._logits(problem, parameters), state.parameters
         )
         (gradient,) = pull_back(logit_gradient)
+        gradient = _clear_of_zero(gradient)
         with optax_promotion():
             updates, optimizer_state = self.optimizer(self.learning_rate).update(
                 gradient, state.optimizer_state, state.parameters
@@ -201,3 +207,13 @@ class ParametricPD:
             )
         mask = problem.action_mask
         return logits if mask is None else jnp.where(mask, logits, -jnp.inf)
+
+
+def _nudged(gradient: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.where(abs(leaf) < 1e-15, 1e-15, leaf), gradient)
+
+
+@with_derivatives_of(_nudged)
+def _clear_of_zero(gradient: PyTree) -> PyTree:
+    """It changes only under differentiation, where Adam's square root of 0 would give NaN."""
+    return gradient

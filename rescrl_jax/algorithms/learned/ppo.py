@@ -4,6 +4,8 @@
   spoiling the critic.
 - ξ is eliminated, and λ takes a proximal step on the dual, which is stable at any α. The policy
   sees the λ of a longer step, as a proportional term that damps the swings.
+- A rare cost is absent from most rollouts. So the proportional term is cut where it would be mostly
+  noise, and advantages are scaled by their recent spread, and not by each rollout's own.
 - Each signal is measured by its own recent size, so no setting has units.
 """
 
@@ -41,9 +43,10 @@ from rescrl_jax.model.policies import with_reward
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
-_SMOOTHING = 0.05  # the weight of the newest rollout in a signal's size
+_SMOOTHING = 0.05  # the weight of the newest rollout in a running mean
 _LENGTH_SMOOTHING = 0.2  # and in the length of an episode
 _MOST_GROWTH = 1000  # λ's step grows with λ, until the limits outweigh the reward so many times
+_MOST_NOISE = 0.25  # the share of a price by which sampling error may move the proportional term
 _OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
 _TRAINED = "actor", "head", "critic"
 # Beside those are the running "inputs", the "box" of actions and the signals' "sizes".
@@ -58,6 +61,8 @@ class _State(NamedTuple):
     optimizer_state: optax.OptState
     episodes: Episodes
     recent_lengths: Array  # the recent episodes' steps and their number, both smoothed
+    slack_variance: Array  # (constraint,) of a rollout's estimate, over the signal's size squared
+    advantage_variance: Array  # over the Lagrangian's size squared. Both are running means
     updates: Array
     environment_steps: Array
     key: Array
@@ -67,7 +72,7 @@ class _Samples(NamedTuple):
     features: Array
     draws: Array
     log_probabilities: Array  # before the update
-    advantages: Array
+    advantages: Array  # centred, and in the size of the Lagrangian until they are standardised
     targets: Array  # of the critic's heads, in each signal's size
 
 
@@ -87,7 +92,8 @@ class ResPPO:
         minibatches: in a pass. Each is a block of the environments, so this must divide them.
         learning_rate: Adam's, which falls to 0 in a straight line.
         multiplier_step: the share by which missing a limit by its whole size moves its price.
-        proportional: the policy's λ is that of a step so many times longer.
+        proportional: the policy's λ is that of a step so many times longer, or less if the
+            limit's signal is noisy.
         clip: PPO's ε.
         trace_decay: the λ of generalised advantage estimation. There is no discount.
         entropy: the weight of a bonus for it, beside advantages of standard deviation 1.
@@ -108,7 +114,7 @@ class ResPPO:
     proportional: Any = 50.0
     clip: Any = 0.2
     trace_decay: Any = 0.95
-    entropy: Any = 0.0
+    entropy: Any = 0.003
     width: int = field(default=32, metadata=STATIC)
     network: Callable[[int], Network] | None = field(default=None, metadata=STATIC)
 
@@ -158,6 +164,8 @@ class ResPPO:
             optimizer_state=_OPTIMIZER.init({name: parameters[name] for name in _TRAINED}),
             episodes=episodes,
             recent_lengths=jnp.zeros(2),
+            slack_variance=zeros,
+            advantage_variance=jnp.zeros(()),
             updates=jnp.zeros(()),
             environment_steps=jnp.zeros(()),
             key=key,
@@ -177,7 +185,13 @@ class ResPPO:
         )
 
     def act(self, parameters: Parameters, key: Array, observation: PyTree, step: Array) -> Array:
-        return self._choose(parameters, key, networks.as_vector(observation), step)[1]
+        vector = networks.as_vector(observation)
+        if len(vector) != (size := len(parameters["inputs"]["mean"])):
+            raise ValueError(
+                f"the observation has {len(vector)} numbers, but the policy takes {size}. For a "
+                "batch, use jax.vmap"
+            )
+        return self._choose(parameters, key, vector, step)[1]
 
     def step(
         self, problem: Problem | Environment, cost: Cost | ScaledCost, state: _State
@@ -189,22 +203,32 @@ class ResPPO:
         choose = functools.partial(self._choose, state.parameters)
         episodes, rollout = roll_out(world, state.episodes, choose, rollout_key, self.rollout)
 
+        def running_mean(old: Array, new: Array) -> Array:
+            return old + jnp.maximum(_SMOOTHING, 1 / (1 + state.updates)) * (new - old)
+
         # An episode's mean total is the mean signal of a step times an episode's mean length.
         recent_lengths, length = _episode_length(state.recent_lengths, rollout, world)
-        slack = length * rollout.signals.mean(axis=(0, 1))[1:] - bounds
-        newest = jnp.maximum(_SMOOTHING, 1 / (1 + state.updates))
+        totals = length * rollout.signals.mean(axis=0)  # (episode, signal)
+        slack = totals.mean(axis=0)[1:] - bounds
         seen = length * abs(rollout.signals).mean(axis=(0, 1))
-        sizes = (1 - newest) * state.parameters["sizes"] + newest * seen
+        sizes = running_mean(state.parameters["sizes"], seen)
         sizes = jnp.maximum(sizes, with_reward(abs(bounds), weight=0))
+        units = _or_one(sizes)
+        variance = (totals / units[None]).var(axis=0)[1:] / self.environments
+        slack_variance = running_mean(state.slack_variance, variance)
 
-        dual_step = self._dual_step(_or_one(sizes), state.multiplier)
+        dual_step = self._dual_step(units, state.multiplier)
         multiplier, relaxation = cost.multiplier_step(state.multiplier, slack, dual_step)
-        prices, _ = cost.multiplier_step(state.multiplier, slack, self.proportional * dual_step)
+        longer_step = self._proportional_gain(slack_variance) * dual_step
+        prices, _ = cost.multiplier_step(state.multiplier, slack, longer_step)
 
         observations = rollout.observations.reshape(self._samples, -1)
         inputs = networks.updated_inputs(state.parameters["inputs"], observations)
         parameters = state.parameters | {"inputs": inputs}
-        samples = self._samples_of(parameters, rollout, episodes, prices, _or_one(sizes))
+        samples = self._samples_of(parameters, rollout, episodes, prices, units)
+        advantage_variance = running_mean(state.advantage_variance, samples.advantages.var())
+        spread = _or_one(jnp.sqrt(advantage_variance))
+        samples = samples._replace(advantages=samples.advantages / spread)
         rate = self.learning_rate * jnp.maximum(1 - state.updates / max(self.steps, 1), 0)
         trained, optimizer_state = self._train(parameters, state.optimizer_state, samples, rate)
         parameters |= trained | {"sizes": sizes}
@@ -216,6 +240,8 @@ class ResPPO:
             optimizer_state=optimizer_state,
             episodes=episodes,
             recent_lengths=recent_lengths,
+            slack_variance=slack_variance,
+            advantage_variance=advantage_variance,
             updates=state.updates + 1,
             environment_steps=(state.updates + 1) * self._samples,
             key=key,
@@ -225,6 +251,10 @@ class ResPPO:
         """(constraint,) in units of the reward over the square of each signal's."""
         priced = jnp.minimum(jnp.sum(multiplier * sizes[1:]), _MOST_GROWTH * sizes[0])
         return self.multiplier_step * (sizes[0] + priced) / sizes[1:] / sizes[1:]
+
+    def _proportional_gain(self, slack_variance: Array) -> Array:
+        noise = self.proportional * self.multiplier_step * jnp.sqrt(slack_variance)
+        return self.proportional / jnp.maximum(1, noise / _MOST_NOISE)
 
     def _samples_of(
         self, parameters: Parameters, rollout: Rollout, after: Episodes, prices: Array, sizes: Array
@@ -244,7 +274,7 @@ class ResPPO:
 
         _, by_signal = lax.scan(accumulate, 0 * errors[0], (errors, goes_on), reverse=True)
         advantages = by_signal @ with_reward(prices)
-        advantages = (advantages - advantages.mean()) / _or_one(advantages.std())
+        advantages = (advantages - advantages.mean()) / (sizes @ with_reward(prices))
         outputs = _each(self._outputs, parameters, features[:-1])
         return _Samples(
             features[:-1],
