@@ -79,7 +79,7 @@ def test_files_of_version_2_open_whole():
     resumed = rc.sweep(**arguments, checkpoint="checkpoint", progress=lambda *at: seen.append(at))
     assert seen[0] == (4, 4)
     xarray.testing.assert_equal(resumed, stored)
-    assert stored.attrs["format_version"] == 3
+    assert stored.attrs["format_version"] == 2
     run = stored.sel(instance="episode").isel({"threshold.wear": 0})
     assert run.status == "NEEDS_MIXTURE"
     assert_allclose(run.mixture_weights, [0.75, 0.25])

@@ -14,7 +14,7 @@ import xarray
 
 import rescrl_jax as rc
 from rescrl_jax.batching.switch import kernels_as
-from rescrl_jax.cli.cluster import join_hosts
+from rescrl_jax.cli.cluster import join_cluster
 from rescrl_jax.configs.config import load_config
 from rescrl_jax.core.recording import Recording
 from rescrl_jax.sweeps.grid import Grid
@@ -122,9 +122,9 @@ def test_a_host_waits_past_the_collectives_time_limit():
 def test_the_coordinator_binds_where_it_is_told(monkeypatch):
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
-    join_hosts(True, "127.0.0.1:7654", 2, 0)
+    join_cluster(True, "127.0.0.1:7654", 2, 0)
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "127.0.0.2:7654")
-    join_hosts(True, "127.0.0.1:7654", 2, 0)
+    join_cluster(True, "127.0.0.1:7654", 2, 0)
     assert [call["coordinator_bind_address"][:9] for call in calls] == ["127.0.0.1", "127.0.0.2"]
 
 

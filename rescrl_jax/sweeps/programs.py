@@ -160,9 +160,10 @@ class BatchProgram:
     def _trace(self, part: Part, **options: bool) -> Traced:
         self._start  # noqa: B018, as its trace gives the structure of the state
         signature = self.signature
-        function = getattr(self._functions, part.name)
+        method = getattr(self._functions, part.name)
+        function = functools.wraps(method)(functools.partial(method, **options))
         brief = signature.small and not (part == ADVANCE and signature.iterates)
-        return signature.trace(functools.partial(function, **options), brief, *self._inputs(part))
+        return signature.trace(function, brief, *self._inputs(part))
 
     def _generated(self) -> tuple[Future, Kernel] | None:
         """`advance` with the step as one kernel, and that kernel, which is yet to be tried."""
