@@ -1,6 +1,6 @@
 """The time to a first answer: each in a new process, with no compilation cache.
 
-python benchmarks/first_answer.py [TABLE ...] [--model NAME ...] [--baseline CHECKOUT]
+python benchmarks/first_answer.py [TABLE ...] [--model NAME ...]
 
 A solver is timed after its imports, from plain arrays to the answer. A command is timed whole.
 """
@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 import rescrl_jax as rc
-from common import best_of, in_new_process, seconds, table
+from common import best_of, in_new_process, table
 from models import CRITERIA, MANY_LIMITS, MODELS, RESTATED, battery, slippery_grid
 from peers import with_clarabel, with_highs
 from rescrl_jax.core.solution import OPTIMAL
@@ -286,19 +286,7 @@ def command():
     )
 
 
-def figures(baseline=None):
-    """`baseline` is a checkout of another version, to time beside this one."""
-    names = "figure4", "figure7", "figure10"
-    commands = [f"-m rescrl_jax run configs/{name}.toml --out {{out}}/{name}" for name in names]
-    ours = seconds(lambda: _python_with_empty_cache(commands))
-    row = {"this version": f"{ours:.1f}"}
-    if baseline is not None:
-        theirs = seconds(lambda: _python_with_empty_cache(commands, baseline))
-        row |= {"the baseline": f"{theirs:.1f}", "share": f"{ours / theirs:.0%}"}
-    table("The three commands of `make figures`: seconds", list(row), [row.values()])
-
-
-TABLES = {f.__name__: f for f in (quadratic, hard, criteria, many, grid, alphas, command, figures)}
+TABLES = {f.__name__: f for f in (quadratic, hard, criteria, many, grid, alphas, command)}
 
 
 def main():
@@ -310,11 +298,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}")
     parser.add_argument("--model", action="append", choices=MODELS, help="only these models")
-    parser.add_argument("--baseline", type=Path, help="a checkout to compare `figures` with")
     given = parser.parse_args()
     if unknown := set(given.tables) - set(TABLES):
         parser.error(f"unknown table {unknown.pop()!r}")
     chosen = {"quadratic": given.model, "hard": given.model, "alphas": given.model}
-    chosen["figures"] = given.baseline
     for name in given.tables or TABLES:
         TABLES[name](*[chosen[name]] if chosen.get(name) else [])

@@ -1,6 +1,8 @@
 """`Exact` on seeded awkward problems, each held against the optimum of its tame twin.
 
 PYTHONPATH=tests python benchmarks/honesty.py [CRITERION ...] [derivatives]
+
+That is the whole audit. `run.py honesty` takes a tenth of it.
 """
 
 import itertools
@@ -79,7 +81,7 @@ def tally(title, keys, findings, function, tasks):
     table(title, [*keys, *findings], rows)
 
 
-def main(parts=(*SIZES, "derivatives"), share=1):
+def main(parts=(*SIZES, "derivatives"), share=0.1):
     tasks = [
         (criterion, kind, states, range(first, min(first + PART, int(share * count))))
         for criterion, kind in itertools.product(filter(SIZES.get, parts), KINDS)
@@ -93,4 +95,4 @@ def main(parts=(*SIZES, "derivatives"), share=1):
 
 
 if __name__ == "__main__":
-    main(*filter(None, [sys.argv[1:]]))
+    main(*filter(None, [sys.argv[1:]]), share=1)

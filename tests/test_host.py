@@ -155,7 +155,9 @@ def test_many_limits_where_nothing_can_be_factorised(monkeypatch):
 def test_a_chain_that_mixes_slowly_but_would_fill_in(monkeypatch, widest):
     monkeypatch.setattr(host_ordering, "_WIDEST_CUT", widest)
     base = rc.problems.garnet(300, 2, constraints=1)
-    sticky = 0.02 * base.transition_matrix() + 0.98 * scipy.sparse.kron(np.eye(300), [[1], [1]])
+    sticky = 0.02 * base.transition_matrix() + 0.98 * scipy.sparse.kron(
+        scipy.sparse.eye_array(300), [[1], [1]]
+    )
     limit = {"u": rc.at_least(base.utilities[0], 620, hard=True)}
     problem = rc.CMDP.from_arrays(sticky, base.reward, 0.999, limit)
     solution = rc.solve(problem)

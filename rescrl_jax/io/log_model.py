@@ -217,7 +217,7 @@ def _states(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     # pandas writes 1.0 for 1 in a column that has a gap, as a shifted one has.
     every = np.array([*texts, *more], object)
     number = pd.factorize(np.array([_WHOLE_NUMBER.sub(r"\1", text) for text in every], object))[0]
-    next_state = np.append(number[len(texts) :], UNSEEN)[next_state]
+    next_state = np.append(number[len(texts) :], [UNSEEN])[next_state]
     distinct = every[np.unique(number, return_index=True)[1]]
     return number[state], (next_state if sheet.has("next_state") else None), distinct
 

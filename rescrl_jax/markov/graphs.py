@@ -21,7 +21,7 @@ def entries_in(matrix: csr_array | csc_array, rows: np.ndarray) -> np.ndarray:
 def distinct(numbers: np.ndarray) -> np.ndarray:
     """`np.unique`, which is several times slower on a few numbers."""
     numbers = np.sort(numbers)
-    return numbers[numbers != np.append(-1, numbers[:-1])]
+    return numbers[numbers != np.append([-1], numbers[:-1])]
 
 
 def scaled(matrix: csr_array, by_row: np.ndarray) -> csr_array:
@@ -45,7 +45,7 @@ def reached(graph: csr_array, sources: np.ndarray) -> np.ndarray:
     count = graph.shape[0]
     # One more node, with an edge to every source, makes it a single search.
     targets = np.append(graph.indices, np.flatnonzero(sources)).astype(np.int32)
-    starts = np.append(graph.indptr, len(targets)).astype(np.int32)
+    starts = np.append(graph.indptr, [len(targets)]).astype(np.int32)
     joined = csr_array((np.ones(len(targets)), targets, starts), (count + 1,) * 2)
     found = np.zeros(count + 1, bool)
     found[scipy.sparse.csgraph.breadth_first_order(joined, count, return_predecessors=False)] = True

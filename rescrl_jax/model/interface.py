@@ -80,7 +80,7 @@ def with_default_start(problem: P, candidates: np.ndarray) -> P:
 def final_values(problem: Problem) -> Any:
     """(state, 1 + constraint) in the user's signs, or None without a horizon."""
     # Adding 0 turns −0 into 0.
-    return problem._timed and problem._timed.final * np.append(1, problem._signs)[None] + 0.0
+    return problem._timed and problem._timed.final * np.append([1], problem._signs)[None] + 0.0
 
 
 def signal_of(problem: Problem, index: int) -> Any:

@@ -96,7 +96,7 @@ class Outcomes:
             return xp.bincount(groups, terms, **{"minlength" if xp is np else "length": size})
 
         # A transition's last entry has the cumulative share 1, so the next entry begins another.
-        is_first = xp.append(1.0, self.shares[:-1]) == 1
+        is_first = xp.append(True, self.shares[:-1] == 1)
         weights = self.shares - xp.where(is_first, 0, xp.roll(self.shares, 1))
         transition = xp.cumsum(is_first.astype(np.int32)) - 1
         means = sums(transition, weights * self.values, len(self.values))[transition]
