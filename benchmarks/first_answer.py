@@ -28,7 +28,7 @@ from peers import with_clarabel, with_highs
 from rescrl_jax.core.solution import OPTIMAL
 
 ROOT = Path(__file__).parents[1]
-PEER_SECONDS = 60  # after which a peer is stopped
+PEER_SECONDS = 20  # after which a peer is stopped
 AGREEMENT = 1e-6  # of two objectives, as a share
 SOLVERS = {
     "ours": "`Exact`",

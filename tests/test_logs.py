@@ -227,3 +227,9 @@ def test_the_command_with_a_horizon_and_no_dice(tmp_path):
     assert "Every limit holds, at a confidence of 0.9" in told
     assert "the logged policy's is" in told
     assert set(pd.read_csv(tmp_path / "p.csv")["probability"]) == {1}
+
+
+def test_a_policy_that_dwells_at_the_edge_of_the_log_is_not_vouched_for():
+    """A short log never reaches the most worn states, into which running on would lead."""
+    world = WORLDS["swaps"]()
+    assert not any(outcome(world, seed, 800)["broken"] for seed in range(25))

@@ -107,7 +107,9 @@ class Posterior:
                     initial,
                 )
             )
-        return np.concatenate(totals)
+        drawn = np.concatenate(totals)
+        # A Gamma weight of a tiny shape is all but 0, and must not break a limit of exactly 0.
+        return np.where(abs(drawn) < 1e-12 * abs(self._worst), 0, drawn)
 
     def _taken(self, tables: Tables, chosen: np.ndarray | bool) -> Steps:
         counts = np.bincount(self._kind, np.broadcast_to(chosen, self._kind.shape))
@@ -144,7 +146,8 @@ class Posterior:
         """Each goes to the worst successor that is seen from its state under any action.
 
         But a share goes to the worst of all states: that of the state's steps which went where no
-        other did, which estimates the chance of a successor not yet seen (Good 1953).
+        other did, which estimates the chance of a successor not yet seen (Good 1953). At least one
+        step counts so. The policy has no action for an unseen state, so that share earns the worst.
         """
         steps = self._steps
         states, actions = self._log.steps.shape
@@ -156,12 +159,13 @@ class Posterior:
         worst_seen = np.zeros(states, int)
         worst_seen[links.row[best_first]] = links.col[best_first]  # the last write to a state wins
         state = pairs // actions
-        novelty = np.bincount(links.row, links.data == 1)[state] / links.sum(axis=1)[state]
+        singletons = np.bincount(links.row, links.data == 1)[state]
+        novelty = np.maximum(singletons, 1) / links.sum(axis=1)[state]
         anywhere = np.where(values[worst_seen] < values[worst_state], worst_seen, worst_state)
         halves = Steps(
             pair=np.tile(pairs, 2),
             successor=np.append(worst_seen[state], anywhere[state]),
-            earned=np.tile(self._worst_by_pair()[pairs], 2),
+            earned=np.append(self._worst_by_pair()[pairs], np.full(len(pairs), self._worst)),
             times=_PRIOR * np.append(1 - novelty, novelty),
         )
         return halves.where(halves.times > 0)
