@@ -11,7 +11,7 @@ import numpy as np
 
 import baselines
 import rescrl_jax as rc
-from common import best_of, seconds, table
+from common import best_of, table
 
 ALPHAS = np.geomspace(0.01, 1, 256)
 
@@ -92,8 +92,7 @@ def measure(name, workers):
         "split": split,
         "ours": lambda: our_sweep(problem, step_size, steps),
     }
-    first = {who: seconds(function) for who, function in contenders.items()}
-    best = best_of(contenders, 5)
+    best = best_of(contenders, 6)
     counts = {"numpy": few, "plain": few * 256, "split": few * 256, "ours": steps * 256}
     each = {who: 1e9 * best[who] / count for who, count in counts.items()}
     ours = our_sweep(problem, step_size, steps).isel(alpha=slice(None, None, 8))
@@ -103,7 +102,6 @@ def measure(name, workers):
         *(f"{time:,.0f}" for time in each.values()),
         f"**{each['plain'] / each['ours']:.0f}×**",
         f"{each['split'] / each['ours']:.0f}×",
-        f"{max(0, first['ours'] - best['ours']):.1f}",
         f"{max(np.abs(a.values - b).max() for a, b in pairs):.0e}",
     ]
 
@@ -114,6 +112,6 @@ def main():
     table(
         "ResOPG-PD, 256 α: nanoseconds for one step of one run",
         ["problem", "NumPy loop", "plain JAX", "plain JAX, split over the cores", "`sweep`"]
-        + ["against plain", "against split", "compile (s)", "iterates differ by"],
+        + ["against plain", "against split", "iterates differ by"],
         rows,
     )

@@ -96,8 +96,11 @@ class Runner:
         """On the devices, so that no call has to move them again."""
         if self.cancelled.is_set():
             raise CancelledError
-        dtype = self.program.signature.dtype
-        return self._placed(cast(self.job.inputs(self._padded(runs), dtype), dtype))
+        signature = self.program.signature
+        inputs = cast(self.job.inputs(self._padded(runs), signature.dtype), signature.dtype)
+        # One CPU reads NumPy's arrays as they are, and placing them slows short runs by a fifth.
+        is_local = signature.platform == "cpu" and len(signature.devices) == 1
+        return inputs if is_local and not signature.takes_steps else self._placed(inputs)
 
     def _placed(self, by_run: PyTree) -> PyTree:
         return jax.device_put(by_run, self.program.signature.sharding(by_run=True))
