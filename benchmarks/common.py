@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -29,14 +30,20 @@ def best_of(functions, repeats=3):
 
 
 def in_new_process(module, function, *arguments):
-    """Call `module.function` in a process of its own. Give its result and its peak memory in GB."""
+    """Call `module.function` in a new process with no cache. Give its result and its peak GB."""
     code = (
         f"import json, {module} as m, common;"
         f"print(json.dumps([m.{function}(*{arguments!r}), common.peak_memory()]))"
     )
     folder = Path(__file__).parent
+    unstored = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     out = subprocess.run(
-        [sys.executable, "-c", code], cwd=folder, check=True, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-c", code],
+        cwd=folder,
+        env=unstored,
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
     )
     return json.loads(out.stdout.splitlines()[-1])
 

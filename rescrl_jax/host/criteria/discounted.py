@@ -1,5 +1,6 @@
 """Discounted totals. A discount is a chance of 1 − γ of ending at each step, so all end."""
 
+import weakref
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -55,7 +56,8 @@ class DiscountedModel(Model, Program):
 
     @cached_property
     def system_of(self) -> Callable[[scipy.sparse.csr_array], PolicySystem]:
-        return Systems(lambda: self.summing() @ self.transitions, self.discount)
+        model = weakref.proxy(self)  # a cycle would keep large arrays long after a solve
+        return Systems(lambda: model.summing() @ model.transitions, self.discount)
 
     def elsewhere(self, weights: np.ndarray) -> tuple[np.ndarray, Program] | None:
         if self._live.all():
