@@ -1,4 +1,4 @@
-"""Print the tables in docs/benchmarks.md, on whatever device JAX finds. Linux only.
+"""Print the figures in docs/benchmarks.md, on whatever device JAX finds. Linux only.
 
 python benchmarks/run.py [NAME ...]
 """
