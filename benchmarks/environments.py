@@ -22,7 +22,8 @@ SIZES = {
 
 def tracking():
     rows = []
-    cases = [(name, 300_000) for name in SIZES] + [(name, 2_000_000) for name in [*SIZES][::3]]
+    cases = [(name, 300_000) for name in SIZES]
+    cases += [(name, 2_000_000) for name in ("as it comes", "6 dimensions, 4 limits")]
     for name, steps in cases:
         words = SIZES[name]
         over = {"alpha": ALPHAS / words.get("unit", 1), "seed": SEEDS}

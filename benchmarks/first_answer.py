@@ -266,18 +266,16 @@ def alphas(names=tuple(MODELS)):
     table("`sweep` over two decades of α: seconds", ["model", "one α", "fifty", "ratio"], rows)
 
 
-def _python_with_empty_cache(commands, checkout=ROOT):
-    """Run each command in a checkout, whose package comes first. "{out}" is a new folder."""
+def _python_with_empty_cache(command):
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
-        for command in commands:
-            words = [sys.executable, *(word.format(out=folder) for word in shlex.split(command))]
-            subprocess.run(words, cwd=checkout, env=environment, check=True, capture_output=True)
+        words = [sys.executable, *shlex.split(command)]
+        subprocess.run(words, cwd=ROOT, env=environment, check=True, capture_output=True)
 
 
 def command():
     commands = f"-m rescrl_jax {README_SOLVE}", "-c 'import jax, pandas, scipy.sparse.linalg'"
-    runs = {c: lambda c=c: _python_with_empty_cache([c]) for c in commands}
+    runs = {c: lambda c=c: _python_with_empty_cache(c) for c in commands}
     ours, imports = best_of(runs, 5).values()
     table(
         "The README's `rescrl solve`: seconds",

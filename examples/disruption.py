@@ -27,11 +27,11 @@ def walled_grid(is_open):
 
 
 def main(picture="disruption.png", seeds=8):
-    phases = ("start", True, 1500), ("closes", False, 1500), ("opens", True, 1500)
+    phases = ("start", True), ("closes", False), ("opens", True)
+    method = rc.ResOPGPD(0.05, 1500)
     options = {"over": {"seed": range(seeds)}, "record_every": 11}
     results, recovery = None, {}
-    for event, is_open, steps in phases:
-        method = rc.ResOPGPD(0.05, steps)
+    for event, is_open in phases:
         results = rc.sweep(walled_grid(is_open), COSTS, method, start=results, **options)
         if event != "start":
             recovery[event] = rc.settling_step(results, BOUND, since_change=True).step

@@ -51,9 +51,11 @@ def test_contract(name, tmp_path):
     alone = rc.solve(PROBLEM, COST, algorithm, key=key)
     for field in dataclasses.fields(rc.Solution):
         value = getattr(alone, field.name)
-        if field.name == "parameters" and value is not None:
+        if value is None and field.name in ("parameters", "reward_error", "constraint_errors"):
+            continue
+        if field.name == "parameters":
             value = ravel_pytree(value)[0]
-        if field.name not in ("status", "history", "average") and value is not None:
+        if field.name not in ("status", "history", "average"):
             assert_allclose(run[field.name], value, atol=1e-9)
     assert run.status == rc.Status(int(alone.status)).name
     assert_allclose(run.history_gap[-1:], alone.gap, atol=1e-9)

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,11 @@ from scipy.optimize import minimize
 from typer.testing import CliRunner
 
 import rescrl_jax as rc
+from manual import ROOT
 from rescrl_jax.cli.main import app
 from rescrl_jax.problems import point_mass
 from test_environments import KEY, workshop
 
-ROOT = Path(__file__).parents[1]
 ALPHAS = np.array([0.003, 0.3])
 
 
