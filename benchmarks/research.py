@@ -87,7 +87,10 @@ def users():
 
 def baselines():
     problem, size, steps = cases()["grid"]
-    kinds = [rc.ResOPGPD, *(getattr(rc.baselines, name) for name in rc.baselines.__all__)]
+    kinds = [
+        rc.ResOPGPD,
+        *(getattr(rc.baselines, name) for name in rc.baselines.__all__ if "PPO" not in name),
+    ]
     best = best_of({kind.name: sweeper(problem, kind(size, steps)) for kind in kinds}, 5)
     times = {name: 1e9 * seconds / steps / len(ALPHAS) for name, seconds in best.items()}
     rows = [[name, f"{t:,.0f}", f"{t / times['ResOPG-PD']:.2f}×"] for name, t in times.items()]

@@ -8,7 +8,7 @@ from .algorithms.exact.method import Exact as Exact
 from .algorithms.learned.duals import ResilientDuals as ResilientDuals
 from .algorithms.learned.parametric import FeaturePolicy as FeaturePolicy
 from .algorithms.learned.parametric import ParametricPD as ParametricPD
-from .algorithms.learned.ppo import ResPPO as ResPPO
+from .algorithms.learned.resilient import ResPPO as ResPPO
 from .algorithms.online import Online as Online
 from .algorithms.resopg import ResOPGPD as ResOPGPD
 from .algorithms.respg import ResPGPD as ResPGPD

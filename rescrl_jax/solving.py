@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import json
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -34,9 +35,10 @@ from rescrl_jax.core.methods import DirectSolver, Method, checked_algorithm, met
 from rescrl_jax.core.numpy_judge import MOST_NUMPY_SECONDS, NumpyJudge, numpy_seconds
 from rescrl_jax.core.on_host import not_finite, run_on_host, solution_shapes
 from rescrl_jax.core.parameters import flattened, layout_of, parameters_in, unflattened
-from rescrl_jax.core.progress import watching
+from rescrl_jax.core.progress import counting, watching
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.recording import Metrics, Recording, RunOptions
+from rescrl_jax.core.records import Callback
 from rescrl_jax.core.settings import for_constraints
 from rescrl_jax.core.solution import (
     Point,
@@ -46,6 +48,7 @@ from rescrl_jax.core.solution import (
     with_float32_thresholds,
 )
 from rescrl_jax.core.starts import Learnt, start_for, trained_on, training_in
+from rescrl_jax.core.stretches import RunData, finished_in_stretches
 from rescrl_jax.model import checks
 from rescrl_jax.model.constrained import Constrained, require_problem
 from rescrl_jax.model.costs import Cost, NoRelaxation, checked_cost
@@ -78,6 +81,7 @@ def solve(
     record_average: bool = False,
     metrics: Metrics | None = None,
     record_loss: bool = False,
+    callback: Callback | None = None,
 ) -> Solution:
     """Maximise Vr(ρ) − h(ξ) subject to Vg ≥ ξ, over the policy and the relaxation together.
 
@@ -93,7 +97,8 @@ def solve(
         stop_early: stop once the certificate holds. It is checked at every record, or else
             every 100 steps.
         key: for a random first policy, and any other randomness of the algorithm.
-        progress: show the gap of a long solve on the host as it closes, or call `progress(gap)`.
+        progress: show how far a long run has got. A function is called with the fraction of the
+            steps that have been taken, or with the gap of a direct solver on the host.
         start: an earlier solution, or anything with its `policy`, `relaxation` and `multiplier`,
             as a warm start. It is matched to the problem by its labels. Steps, schedules
             and averages are counted anew.
@@ -101,6 +106,7 @@ def solve(
         metrics: JAX functions from a record's `Solution` to a number, for `history.metrics`.
         record_loss: keep `history.loss` and `history.regret`, against `Exact`'s optimum. They
             are NaN if it finds none. It takes one more evaluation in every step.
+        callback: called with a flat dict for each record, as soon as it is made.
 
     >>> import rescrl_jax as rc
     >>> solution = rc.solve(rc.problems.three_locations(), rc.QuadraticCost(alpha=0.08))
@@ -116,8 +122,9 @@ def solve(
     kind, method = kind_of(problem), method_of(algorithm)
     kind.require_served(method)
     method.require_cost(cost)
+    method.require_start(start is not None)
     options = RunOptions(
-        record_every, average, stop_early, record_average, metrics, record_loss
+        record_every, average, stop_early, record_average, metrics, record_loss, callback
     ).checked()
     options.require_served(problem)
     checks.require_key(key)
@@ -133,7 +140,18 @@ def solve(
     training = None if solution.parameters is None else kind.training().text
     notes = problem.notes
     labels = Labels(notes.state_names, notes.action_names, problem.constraint_names, training)
+    if problem.policy_shape is None:
+        labels = dataclasses.replace(labels, units=_signs_and_steps(problem))
     return in_threshold_units(problem, solution).replace(labels=labels)
+
+
+def _signs_and_steps(problem: Constrained) -> str:
+    """As a Dataset's attribute `constraint_units` has them."""
+    facts = {
+        rule.name: {"sign": rule.sign, "steps": problem.horizon if rule.per_step else 1}
+        for rule in problem.constraints.rules
+    }
+    return json.dumps(facts)
 
 
 def _solved(
@@ -153,12 +171,18 @@ def _solved(
             dtype = jnp.result_type(float)
             found = run_on_host(solver, in_float64(inputs), recording, dtype, watch)
         return found.mapped(jax.device_put)
-    if progress:
-        message = "progress has no effect: a compiled run cannot report. `sweep` can show a bar."
+    is_compiled_whole = traced or is_transformed() or not method.steps
+    if is_compiled_whole and options.callback and method.steps:
+        raise ValueError("callback cannot be called under jax.jit, vmap or grad. Use `sweep`.")
+    if is_compiled_whole and progress:
+        message = "progress has no effect: the run is one compiled call. `sweep` can show a bar."
         warnings.warn(message, stacklevel=3)
     kind.require_solvable()
     static = _StaticOptions(recording, calls_host=solver is not None)
-    run = functools.partial(_compiled_run, static, inputs, key, start, options.record_loss)
+    listeners = _Listeners(not is_compiled_whole and progress, options.callback)
+    run = functools.partial(
+        _compiled_run, static, inputs, key, start, options.record_loss, listeners
+    )
     if kind.is_neural(method) or not would_lose_digits():
         return run()
     with jax.enable_x64(True):
@@ -172,6 +196,7 @@ def _compiled_run(
     key: Array | None,
     start: object,
     record_loss: bool,
+    listeners: _Listeners,
 ) -> Solution:
     problem, cost, algorithm = inputs
     method = method_of(algorithm)
@@ -184,15 +209,25 @@ def _compiled_run(
     code = key_of_run((bare, cost, algorithm), metrics, key, point, options.calls_host)
     known = Recognised.of((cost, algorithm), code)
     optimum = _optimum(problem, cost) if record_loss and steps else None
-    with _placed(problem, method, (inputs, key, point)):
-        data = on_device((bare, known, point, optimum))
-        if _suits_numpy(options.recording, bare, known) and optimum is None:
-            iterates = compiled_for(known.code, _unjudged, options.recording)(*data, key, span)
+    with _placed(problem, method, (inputs, key, point)), problem.session() as session:
+        bare = bare.within(session.number) if session else bare
+        data = RunData(*on_device((bare, known, point, optimum)), key)
+        if session or (steps and any(listeners)):
+            with counting(listeners.progress) as show:
+
+                def watch(fraction: float) -> None:
+                    if session:
+                        session.check()
+                    show(fraction)
+
+                solution = finished_in_stretches(data, options.recording, watch, listeners.callback)
+        elif _suits_numpy(options.recording, bare, known) and optimum is None:
+            iterates = compiled_for(known.code, _unjudged, options.recording)(data, span)
             judge = NumpyJudge(cast(Problem, bare), cost)
             solution = whole_run.finished_in_numpy(judge, options.recording, iterates)
             solution = jax.device_put(solution)
         else:
-            solution = _program(options, problem, known, (data, key))(*data, key, span)
+            solution = _program(options, problem, known, data)(data, span)
     if shapes is None:
         return solution
     return solution.replace(parameters=unflattened(solution.parameters, shapes))
@@ -290,53 +325,28 @@ class _StaticOptions(NamedTuple):
     calls_host: bool
 
 
-def _run(
-    options: _StaticOptions,
-    problem: Constrained,
-    method: Recognised,  # the cost and the algorithm
-    point: Start | None,
-    optimum: Array | None,
-    key: Array | None,
-    span: Array | None,
-) -> Solution:
+class _Listeners(NamedTuple):
+    progress: Callable[[float], None] | bool
+    callback: Callback | None
+
+
+def _run(options: _StaticOptions, data: RunData, span: Array | None) -> Solution:
     if options.calls_host:
-        return _call_host(options, problem, method)
-    cost, algorithm = method.tree
-    setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum, key)
-    run = loop.start(setup, options.recording, key, point)
-    return whole_run.finished(setup, options.recording, run, span)
+        return _call_host(options, data.problem, data.method)
+    recording = options.recording
+    return whole_run.finished(data.setup, recording, data.first_run(recording), span)
 
 
-def _unjudged(
-    recording: Recording,
-    problem: Problem,
-    method: Recognised,
-    point: Start | None,
-    optimum: None,
-    key: Array | None,
-    span: Array,
-) -> loop.Iterate:
-    cost, algorithm = method.tree
-    setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum, key)
-    return whole_run.unjudged(setup, recording, loop.start(setup, recording, key, point), span)
+def _unjudged(recording: Recording, data: RunData, span: Array) -> loop.Iterate:
+    return whole_run.unjudged(data.setup, recording, data.first_run(recording), span)
 
 
 def _differentiable_run(
-    recording: Recording,
-    steps: int,
-    window: int,
-    problem: Problem,
-    method: Recognised,
-    point: Start | None,
-    optimum: Array | None,
-    key: Array | None,
-    span: Array | None,
+    recording: Recording, steps: int, window: int, data: RunData, span: Array | None
 ) -> Solution:
     """`_run` with its counts of steps compiled in, in place of `span`."""
-    cost, algorithm = method.tree
-    setup = loop.Setup.of(problem, cost, algorithm, method.code, optimum)
-    setup = dataclasses.replace(setup, differentiable=True)
-    run = loop.start(setup, recording, key, point)
+    setup = dataclasses.replace(data.setup, differentiable=True)
+    run = loop.start(setup, recording, data.key, data.point)
     return whole_run.finished_differentiably(setup, recording, run, steps, window)
 
 
@@ -362,15 +372,15 @@ def _with_tangent(
     options: _StaticOptions, inputs: PyTree, tangents: PyTree
 ) -> tuple[Solution, Solution]:
     solution = _optimum_with_derivatives(options, *inputs)
-    tangent_of: Any = method_of(inputs[1].tree[1]).tangent_of
+    tangent_of: Any = method_of(inputs[0].method.tree[1]).tangent_of
     return solution, tangent_of(solution, _problem_and_cost(inputs), _problem_and_cost(tangents))
 
 
 def _problem_and_cost(inputs: PyTree) -> tuple[Problem, Cost]:
     """Of `_run`'s arguments, or of their tangents, the two that derivatives are taken for."""
-    problem, method, *_ = inputs
-    cost, _algorithm = method.tree
-    return problem, cost
+    data, _span = inputs
+    cost, _algorithm = data.method.tree
+    return data.problem, cost
 
 
 _optimum_with_derivatives = jax.custom_jvp(_run, nondiff_argnums=(0,))

@@ -20,6 +20,7 @@ from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import layers, numeric_fields, setting_of, with_settings
 from rescrl_jax.core.solution import Point, Start
 from rescrl_jax.model.constrained import Constrained
+from rescrl_jax.model.cost_choice import options_of
 from rescrl_jax.model.costs import Cost, recognised
 from rescrl_jax.model.precision import on_device
 
@@ -55,7 +56,8 @@ def key_of_judge(
     traces = (
         (name, Trace(metric, solution_shapes(problem, Recording()))) for name, metric in metrics
     )
-    return recognised(cost, len(problem.constraints)).code, *traces
+    costs = (recognised(one, len(problem.constraints)).code for one in options_of(cost))
+    return *costs, *traces
 
 
 def may_sample(algorithm: Algorithm) -> bool:

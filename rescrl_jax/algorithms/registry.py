@@ -34,7 +34,7 @@ ALGORITHMS = (
     Entry("ResOPG-PD", "algorithms.resopg", "ResOPGPD", "cross"),
     Entry("AdaptivePD", "algorithms.adaptive", "AdaptivePD"),
     Entry("ParametricPD", "algorithms.learned.parametric", "ParametricPD"),
-    Entry("ResPPO", "algorithms.learned.ppo", "ResPPO"),
+    Entry("ResPPO", "algorithms.learned.resilient", "ResPPO"),
     Entry("Sampled", "algorithms.sampled", "Sampled"),
     Entry("Online", "algorithms.online", "Online"),
     Entry("NPG-PD", "baselines", "NPGPD"),
@@ -43,6 +43,8 @@ ALGORITHMS = (
     Entry("Augmented Lagrangian", "baselines", "AugmentedLagrangian"),
     Entry("ReLOAD", "baselines", "ReLOAD"),
     Entry("CRPO", "baselines", "CRPO"),
+    Entry("PPO-Lagrangian", "baselines.ppo", "PPOLagrangian"),
+    Entry("PPO-PID", "baselines.ppo", "PPOPID"),
 )
 
 

@@ -13,6 +13,7 @@ from rescrl_jax.core.methods import unserved
 from rescrl_jax.core.solution import LearnedPoint, Start
 from rescrl_jax.model import checks
 from rescrl_jax.model.constrained import C
+from rescrl_jax.model.cost_choice import CostChoice
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.precision import on_device
 from rescrl_jax.model.problem import Problem, require_table
@@ -37,7 +38,7 @@ def with_checked_numbers(algorithm: _Settings, *names: str) -> _Settings:
 
 def fitted(problem: C, cost: Cost | ScaledCost) -> tuple[C, ScaledCost]:
     """Turn a user's problem and cost into what the loop passes, for a call made by hand."""
-    if isinstance(cost, ScaledCost):
+    if isinstance(cost, ScaledCost | CostChoice):
         return problem, cost
     if isinstance(problem, Problem) and not problem.is_compiled:
         raise unserved("A loop over `init` and `step`", problem)

@@ -18,7 +18,7 @@ from rescrl_jax.model.costs import NoRelaxation
 _PRICES = ("alpha", "scale", "cost")
 _OF_THE_RELAXATION = ("relaxation_step_size", "relaxation_step", "proximal")
 _OF_THE_MULTIPLIER = ("multiplier_", "max_multiplier")
-_OF_THE_STEPS = ("record_every", "stop_early", "start")
+_OF_THE_STEPS = ("record_every", "stop_early", "start", "callback")
 _PARTS_OF_THE_STEP_SIZE = ("policy_step_size", "relaxation_step_size", "multiplier_step_size")
 
 
@@ -73,7 +73,8 @@ class Runs(NamedTuple):
             return f"{self._names} takes no steps"
         if name == "record_every" and not {"steps", "environment_steps"} & {*self.swept}:
             longest = max(method.steps for method in methods)
-            return f"a run has only {longest:,} steps" if value > longest else None
+            is_empty = value > longest and not any(method.records_last_step for method in methods)
+            return f"a run has only {longest:,} steps" if is_empty else None
         if name in ("key", "seed") and not any(method.uses_key for method in methods):
             return f"no algorithm here ({self._names}) uses a seed"
         if name == "horizon" and self.problems[0].policy_shape is None:

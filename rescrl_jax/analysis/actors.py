@@ -28,16 +28,19 @@ def actor(
     algorithm: Algorithm | None = None,
     *,
     problem: Problem | None = None,
+    deterministic: bool = False,
 ) -> Act:
     """The policy of one run, as a pure function `act(key, observation, step)` that draws an action.
 
-    On a table, the observation is a state's number, and the action is a column's.
+    On a tabular MDP, the observation is a state's number, and the action is an action's.
 
     Args:
         run: from `solve`, or one run of a sweep, as in `results.sel(alpha=0.1, seed=0)`.
         algorithm: the one that ran, if its network or its `act` is your own. Results hold no code.
         problem: the tabular problem whose numbering of states and actions is meant. The default is
             the run's own: that of the problem solved, or of a Dataset's `state` and `action`.
+        deterministic: take the mode of the action's distribution, and ignore the key. That is
+            another policy than the one that was evaluated, so evaluate it before relying on it.
     """
     if not hasattr(run, "multiplier") or np.ndim(run.multiplier) != 1:
         raise ValueError("give a Solution, or one run of a sweep, chosen with .sel or .isel")
@@ -58,15 +61,30 @@ def actor(
             table = checked_table(problem, run)
         elif hasattr(table, "dims"):
             table = table.transpose(..., "state", "action")
-        return functools.partial(_draw_from, jnp.nan_to_num(jnp.asarray(_values(table))))
+        return functools.partial(
+            _draw_from, deterministic, jnp.nan_to_num(jnp.asarray(_values(table)))
+        )
     if algorithm is None:
         algorithm = _built_in_learner(parameters)
-    return functools.partial(_act, algorithm, parameters)
+    if deterministic and not hasattr(algorithm, "mode"):
+        raise ValueError(
+            "deterministic=True needs the algorithm to have mode(parameters, observation, step)"
+        )
+    return functools.partial(_act, algorithm, deterministic, parameters)
 
 
-def _act(algorithm: Any, parameters: PyTree, key: Array, observation: PyTree, step: Array) -> Array:
+def _act(
+    algorithm: Any,
+    deterministic: bool,
+    parameters: PyTree,
+    key: Array,
+    observation: PyTree,
+    step: Array,
+) -> Array:
     """In JAX's current precision, whatever that of the run was."""
     with jax.default_matmul_precision("highest"):
+        if deterministic:
+            return algorithm.mode(on_device(parameters), observation, step)
         return algorithm.act(on_device(parameters), key, observation, step)
 
 
@@ -74,13 +92,15 @@ def _values(table: "Array | xarray.DataArray") -> "Array | np.ndarray":
     return table if isinstance(table, Array) else np.asarray(table)
 
 
-def _draw_from(table: Array, key: Array, state: Array, step: Array) -> Array:
+def _draw_from(deterministic: bool, table: Array, key: Array, state: Array, step: Array) -> Array:
     probabilities = table[step, state] if table.ndim == 3 else table[state]
+    if deterministic:
+        return jnp.argmax(probabilities)
     return jax.random.categorical(key, jnp.log(probabilities))
 
 
 def _built_in_learner(parameters: object) -> Algorithm:
-    from rescrl_jax.algorithms.learned.ppo import ResPPO  # optax is slow to import
+    from rescrl_jax.algorithms.learned.resilient import ResPPO  # optax is slow to import
 
     weights = parameters.get("actor") if isinstance(parameters, Mapping) else None
     if not (isinstance(weights, Mapping) and list(weights) == ["mlp"]):

@@ -1,15 +1,11 @@
-"""Published methods to compare against, written as a user would write them.
+"""Published methods to compare against.
 
-Each gets the resilient treatment: its miss is e = ξ − Vg, and ξ takes a proximal step. With
-`NoRelaxation()` it is a tabular form of the published method, with exact values. Q is the action
-value of r + λ·u.
+Each is extended to a cost of relaxation: its violation is e = ξ − Vg, and ξ takes a proximal step.
+With `NoRelaxation()` it is the published method. The PPO baselines learn from episodes. The others
+are tabular, use exact values, and are written with public names alone. In their equations, Q is
+the action value of r + λ·u.
 """
 
-from rescrl_jax.baselines.augmented import AugmentedLagrangian
-from rescrl_jax.baselines.crpo import CRPO
-from rescrl_jax.baselines.npg import NPGPD
-from rescrl_jax.baselines.pid import PIDLagrangian
-from rescrl_jax.baselines.reload import ReLOAD
-from rescrl_jax.baselines.rpg import RPGPD
+import lazy_loader
 
-__all__ = ["CRPO", "NPGPD", "RPGPD", "AugmentedLagrangian", "PIDLagrangian", "ReLOAD"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

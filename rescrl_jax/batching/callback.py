@@ -11,11 +11,16 @@ from jax.typing import ArrayLike
 from rescrl_jax.aliases import AnyArray, PyTree
 
 
-def call_host(function: Callable[..., PyTree], shapes: PyTree, *inputs: PyTree) -> PyTree:
+def call_host(
+    function: Callable[..., PyTree], shapes: PyTree, *inputs: PyTree, is_described: bool = False
+) -> PyTree:
     """`function(*inputs)` on NumPy arrays. Each run of a `vmap` is taken in turn.
 
     The callback may run on a thread for which `jax.enable_x64` is off, where JAX would round its
     arguments. So eight-byte numbers travel as pairs of four-byte ones.
+
+    `is_described` says that the function's effect is part of the problem's identity, so that a
+    trace which calls it hides nothing.
     """
     inputs = jax.tree.map(jnp.asarray, inputs)
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(inputs)]
@@ -28,6 +33,7 @@ def call_host(function: Callable[..., PyTree], shapes: PyTree, *inputs: PyTree) 
         is_64_bit = np.dtype(shape.dtype).itemsize == 8
         return jax.ShapeDtypeStruct((*shape.shape, 2), np.uint32) if is_64_bit else shape
 
+    on_host.is_described = is_described  # type: ignore[attr-defined]
     leaves, structure = jax.tree.flatten(inputs)
     leaves = [lax.bitcast_convert_type(leaf, packed(leaf).dtype) for leaf in leaves]
     results = jax.pure_callback(

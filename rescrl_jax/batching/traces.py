@@ -112,6 +112,9 @@ class _Describer:
     def _operation(self, equation: JaxprEqn) -> Hashable:
         primitive = equation.primitive
         name = primitive.name
+        callback = getattr(equation.params.get("callback"), "callback_func", None)
+        if getattr(callback, "is_described", False):
+            return primitive
         # A callback with no results, such as a print, cannot change an answer.
         calls_out = bool(equation.outvars) and name.endswith(("callback", "ffi_call"))
         self.has_hidden_code |= calls_out or not _is_covered(primitive)

@@ -30,7 +30,8 @@ from rescrl_jax.io.sources import read_model
 from rescrl_jax.io.text import naming
 from rescrl_jax.model import checks
 from rescrl_jax.model.costs import Cost, CustomCost, LinearCost, NoRelaxation, QuadraticCost
-from rescrl_jax.model.limit_text import parse_limits
+from rescrl_jax.model.environment import Environment
+from rescrl_jax.model.limit_text import Limits, parse_limits
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.sweeps.points import OF_THE_PROBLEM
 
@@ -106,7 +107,7 @@ def _check_plot(config: schema.Config, over: dict[str, Any], swept: dict[str, An
         histories["best"] = f"history_{plot.variable}"
     if plot.variable == "loss":
         histories["variable"] = "history_loss"
-    if plot.against != "step":
+    if plot.against == "environment_steps":
         histories["against"] = f"history_{plot.against}"
     for key, name in histories.items():
         if config.record_every is None or (config.keep and name not in config.keep):
@@ -179,6 +180,8 @@ def _devices(numbers: list[int] | None) -> list[jax.Device] | None:
 def _problem(folder: Path, table: dict[str, Any]) -> Any:
     if "function" in table:
         return _function_problem(schema.validated(schema.FunctionProblem, table, "problem."))
+    if "gymnasium" in table:
+        return _gymnasium_problem(schema.validated(schema.GymnasiumProblem, table, "problem."))
     if "file" not in table:
         if isinstance(seeds := table.get("seed"), list | dict):
             seeds = [checks.whole(seed, "problem.seed") for seed in _values(seeds, "problem.seed")]
@@ -196,6 +199,18 @@ def _named_problem(table: dict[str, Any]) -> CMDP:
     if asked.get("horizon") is None and not asked.get("long_run") and "final_reward" not in asked:
         return problem.replace(thresholds=asked["thresholds"]) if "thresholds" in asked else problem
     return problem.replace(discount=table.get("discount", 1), **asked)
+
+
+def _gymnasium_problem(given: schema.GymnasiumProblem) -> Environment:
+    """Gymnasium has ids of the form "module:Name-v0" too, which are no Python names."""
+    make = _from_toml(given.gymnasium)
+    options = given.model_dump(include={"horizon", "minimize", "maximize", "workers", "version"})
+    return Environment.from_gymnasium(
+        make,
+        constraints=_limits(given).joined({}),
+        evaluation_episodes=given.evaluation_episodes,
+        **options,
+    )
 
 
 def _file_problem(folder: Path, given: schema.FileProblem) -> CMDP:
@@ -251,16 +266,18 @@ def _asked(given: schema.ProblemTable) -> Asked:
 def _built(
     model: ModelFile, given: schema.ProblemTable, *, start: list[str] | None, action_first: bool
 ) -> CMDP:
-    limits = parse_limits(
-        given.constraints, given.hard, given.per_step, given.scale, given.relative
-    )
-    if limits.thresholds:
-        name = next(iter(limits.thresholds))
-        raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
-    constraints = limits.joined(model.constraints)
+    constraints = _limits(given, given.per_step).joined(model.constraints)
     return build_problem(
         CMDP, model, _asked(given), constraints, start, given.minimize, given.maximize, action_first
     )
+
+
+def _limits(given: schema.Signals, per_step: Sequence[str] = ()) -> Limits:
+    limits = parse_limits(given.constraints, given.hard, per_step, given.scale, given.relative)
+    if limits.thresholds:
+        name = next(iter(limits.thresholds))
+        raise ValueError(f"{name!r} has several thresholds: put threshold.{name} under [over]")
+    return limits
 
 
 def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Cost:
@@ -271,7 +288,7 @@ def _cost(over: Mapping[str, Any], table: dict[str, Any]) -> Cost:
 
 def _algorithm(over: Mapping[str, Any], table: dict[str, Any]) -> Algorithm:
     table = dict(table)
-    for key in ("proximal", "published"):
+    for key in ("proximal", "published", "share_network"):
         if not isinstance(table.get(key, False), bool):
             raise ValueError(f"algorithm.{key} is {table[key]!r}, but must be true or false")
     if isinstance(table.get("schedule"), dict):

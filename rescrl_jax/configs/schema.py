@@ -24,21 +24,33 @@ class _StrictTable(BaseModel):
 _Schema = TypeVar("_Schema", bound=_StrictTable)
 
 
-class ProblemTable(_StrictTable):
+class Signals(_StrictTable):
+    """The keys that state the objective and the constraints."""
+
+    horizon: int | None = None
+    constraints: Labels = []
+    hard: Labels = []
+    scale: dict[str, float] = {}
+    relative: bool = False
+    minimize: str | None = None
+    maximize: str | None = None
+
+
+class GymnasiumProblem(Signals):
+    gymnasium: str  # an id, or the "module:function" that makes one environment
+    evaluation_episodes: int | None = None
+    workers: int | None = None
+    version: str | None = None
+
+
+class ProblemTable(Signals):
     """The keys that a problem from a file and one from a function share."""
 
     discount: float | None = None
-    horizon: int | None = None
     long_run: bool = False
     final_reward: dict[str, float] | list[float] | None = None
-    constraints: Labels = []
-    hard: Labels = []
     per_step: Labels = []
-    scale: dict[str, float] = {}
-    relative: bool = False
     must_reach: Labels = []
-    minimize: str | None = None
-    maximize: str | None = None
 
 
 class FileProblem(ProblemTable):
@@ -86,7 +98,7 @@ class Plot(_StrictTable):
     bound: float = 1e-6  # the gap that they are to reach
     tuning_seeds: list[int] | None = None
     variable: Literal["gap", "loss"] = "gap"  # of the history
-    against: Literal["step", "environment_steps"] = "step"  # the history's x axis
+    against: Literal["step", "environment_steps"] | None = None  # the history's x axis
 
 
 Tables = dict[str, Any] | list[dict[str, Any]]

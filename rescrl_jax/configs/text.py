@@ -20,6 +20,7 @@ def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     settings = tomllib.loads(read_text(path))
     if isinstance(settings.get("over"), dict):
         settings["over"] = _flat(settings["over"])
+    _rename_old_keys(settings)
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not (key and equals):
@@ -30,6 +31,19 @@ def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
             value = tomllib.loads(f"value = {text}")["value"]
         _set(settings, key.split("."), value, key)
     return settings
+
+
+def _rename_old_keys(settings: dict[str, Any]) -> None:
+    """Stored configs may give ResPPO's `gae_lambda` by its earlier name."""
+    given = settings.get("algorithm")
+    algorithms = given if isinstance(given, list) else [given]
+    tables = [it for it in algorithms if isinstance(it, dict) and it.get("name") == "ResPPO"]
+    if tables and isinstance(over := settings.get("over"), dict):
+        rows = (row for it in over.values() for row in (it if isinstance(it, list) else [it]))
+        tables += [over, *(row for row in rows if isinstance(row, dict))]
+    for table in tables:
+        if "trace_decay" in table:
+            table["gae_lambda"] = table.pop("trace_decay")
 
 
 _SPACING = {"count", "start", "stop", "log"}

@@ -43,7 +43,8 @@ def estimate(
     width = width if is_answer else max(2, width // _RECORD_SHARE)
 
     def played(number: Array | int) -> Tally:
-        return play(environment, act, jax.random.fold_in(key, number), width, refills=True)
+        round_key = jax.random.fold_in(key, number)
+        return play(environment, jax.vmap(act), round_key, width, refills=True).tally
 
     tally = test.until_decided(played) if is_answer and any(cost.hard) else played(0)
     solution = uncertified(environment, cost, tally.mean[0], constraints.signs * tally.mean[1:])
@@ -55,6 +56,26 @@ def estimate(
         constraint_bounds=constraints.signs * test.pessimistic(tally) + 0.0,
         episodes=tally.episodes,
     )
+
+
+def reconciled(
+    environment: Environment, cost: ScaledCost, solution: Solution, multiplier: Array
+) -> Array:
+    """The nearest λ that is a marginal cost −∇h(ξ), for a ξ within one standard error.
+
+    Where the evaluation is precise that is −∇h(ξ) itself, and otherwise training's estimate counts.
+    A hard constraint has no such cost, so its λ stays.
+    """
+    constraints = environment.constraints
+    slack = constraints.signs * solution.constraint_values - constraints.bounds
+
+    def marginal_cost(slack: Array) -> Array:
+        relaxation = cost.best_relaxation(slack)
+        return jnp.where(relaxation < slack, 0, jnp.maximum(-cost.gradient(relaxation), 0))
+
+    ends = jnp.stack([marginal_cost(slack + side * solution.constraint_errors) for side in (1, -1)])
+    nearest = jnp.clip(multiplier, ends.min(axis=0), ends.max(axis=0))
+    return jnp.where(np.array(cost.hard, bool) | ~jnp.isfinite(nearest), multiplier, nearest)
 
 
 def uncertified(problem: Constrained, cost: ScaledCost, reward: Array, totals: Array) -> Solution:

@@ -20,8 +20,10 @@ from rescrl_jax.core.parameters import unflattened
 from rescrl_jax.core.recording import LOSSES
 from rescrl_jax.core.solution import Average, History, Solution, in_threshold_units
 from rescrl_jax.model.checks import array_module
+from rescrl_jax.model.cost_choice import for_chosen
 from rescrl_jax.model.criteria.criterion import Compiled
 from rescrl_jax.model.policies import policy_of
+from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 class Judged(NamedTuple):
@@ -42,8 +44,12 @@ def judge(
         subject = subject._replace(parameters=unflattened(subject.parameters, shapes))
     key = setup.judging_key
     key = None if key is None else jax.random.fold_in(key, 0 if is_answer else subject.steps)
-    judging = Judging(setup.cost, setup.algorithm, key, is_answer, setup.differentiable)
-    solution = setup.kind.judge(subject, judging)
+
+    def under(cost: ScaledCost) -> Solution:
+        judging = Judging(cost, setup.algorithm, key, is_answer, setup.differentiable)
+        return setup.kind.judge(subject, judging)
+
+    solution = for_chosen(under, setup.cost)
 
     shown = in_threshold_units(setup.problem, solution)
     shown = shown.replace(policy=subject.policy, steps_taken=subject.steps)

@@ -10,6 +10,7 @@ iterate. The *window* is the last `algorithm.window` steps, over which ξ's rang
 """
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from rescrl_jax.core.kinds.registry import kind_of
 from rescrl_jax.core.methods import Method, method_of, require_array
 from rescrl_jax.core.parameters import flattened, unflattened
 from rescrl_jax.core.protocol import STATIC, Algorithm
-from rescrl_jax.core.recording import LOSSES, Recording
+from rescrl_jax.core.recording import LOSSES, SPENT, Recording
 from rescrl_jax.core.solution import (
     LearnedPoint,
     Point,
@@ -37,6 +38,7 @@ from rescrl_jax.core.solution import (
 from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.linalg.structure import for_one_kernel
 from rescrl_jax.model.constrained import Constrained
+from rescrl_jax.model.cost_choice import for_chosen, for_each_option
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.model.values import evaluate_rows
@@ -48,7 +50,7 @@ class Setup:
     """What stays the same through a run."""
 
     problem: Any  # a `Constrained`, by rows
-    cost: ScaledCost
+    cost: ScaledCost  # or a `CostChoice` of them, if the method `shares`
     algorithm: Any
     code: Hashable = field(metadata=STATIC)  # so that an edited algorithm is traced again
     shape: tuple[int, ...] | None = field(metadata=STATIC)  # of a policy, as the user sees it
@@ -68,7 +70,8 @@ class Setup:
     ) -> "Setup":
         offer_solve_kernel()
         rows = problem.within_precision().by_rows()
-        scaled, judging_key = ScaledCost.of(rows, cost), kind_of(problem).judging_key(key)
+        scaled = for_each_option(functools.partial(ScaledCost.of, rows), cost)
+        judging_key = kind_of(problem).judging_key(key)
         return cls(rows, scaled, algorithm, code, problem.policy_shape, optimum, judging_key)
 
     @property
@@ -127,7 +130,8 @@ Carry = tuple[PyTree, Sums | None, Array | None, Array, Array]
 def _fitted_start(setup: Setup, point: Start) -> Start:
     """With its policy by rows, its ξ within Ξ, and its vector of parameters as their pytree."""
     policy = point.policy.reshape(-1, setup.shape[-1]) if setup.shape else point.policy
-    fitted = Point(policy, setup.cost.project(point.relaxation), point.multiplier)
+    relaxation = for_chosen(lambda cost: cost.project(point.relaxation), setup.cost)
+    fitted = Point(policy, relaxation, point.multiplier)
     if not isinstance(point, LearnedPoint):
         return fitted
     shapes = jax.eval_shape(Setup.first_parameters, setup)
@@ -284,7 +288,7 @@ def iterate_of(setup: Setup, run: Run) -> Iterate:
 
 def checked_metrics(metrics: Mapping[str, Scalar]) -> dict[str, Array]:
     for name, value in metrics.items():
-        if shape := jnp.shape(value):
+        if name != SPENT and (shape := jnp.shape(value)):
             raise ValueError(f"the metric {name!r} has shape {shape}, but must be one number")
     return {name: jnp.asarray(value, float) for name, value in metrics.items()}
 
@@ -307,7 +311,7 @@ def step(setup: Setup, carry: Carry) -> Carry:
 def loss_of(setup: Setup, reward: Array, slack: Array) -> Array:
     """The optimum less Vr − h(ξ), at the best ξ ≤ Vg. Missing a hard constraint is no gain."""
     assert setup.optimum is not None
-    relaxation_cost = setup.cost.value(setup.cost.best_relaxation(slack))
+    relaxation_cost = for_chosen(lambda cost: cost.value(cost.best_relaxation(slack)), setup.cost)
     return jnp.maximum(setup.optimum - reward + relaxation_cost, 0)
 
 
@@ -316,7 +320,8 @@ def _summands(setup: Setup, state: PyTree) -> Sums:
     criterion = setup.problem.evaluator
     occupancy = criterion.differentiable_occupancy if setup.differentiable else criterion.occupancy
     visits = occupancy(point.policy)
-    return Sums(visits, point.relaxation, point.multiplier, setup.cost.value(point.relaxation))
+    relaxation_cost = for_chosen(lambda cost: cost.value(point.relaxation), setup.cost)
+    return Sums(visits, point.relaxation, point.multiplier, relaxation_cost)
 
 
 def with_no_steps(setup: Setup, run: Run) -> Run:

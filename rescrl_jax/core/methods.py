@@ -44,6 +44,11 @@ class Method(abc.ABC):
     may_learn: bool = False  # whether `parameters` may give any
     metrics: Mapping[str, Callable[[PyTree], Scalar]] = {}
     needs: tuple[tuple[str, str], ...] = ()
+    records_last_step: bool = False
+    reconciles_multiplier: bool = False
+    # Whether a sweep's runs that differ only in the cost, thresholds or scales are one batch, in
+    # which they exchange values (see `batching/sharing.py`).
+    shares: bool = False
     # `(solution, (problem, cost), their tangents)` gives its tangent, with no derivative of steps.
     tangent_of: Callable[..., Solution] | None = None
 
@@ -71,6 +76,10 @@ class Method(abc.ABC):
 
     def require_cost(self, cost: object) -> None:  # noqa: B027
         """Refuse one that it cannot take, before any work."""
+
+    def require_start(self, has_start: bool) -> None:
+        if self.shares and not (has_start or getattr(self.algorithm, "environment_steps", 1)):
+            raise ValueError("with a budget of 0, share_network needs a trained network as start=")
 
     def values_guess(self, state: PyTree) -> Array | None:
         return None
@@ -141,6 +150,9 @@ class _Hooked(Method):
         self.may_learn = hooks.parameters is not None or hasattr(algorithm, "act")
         self.metrics = hooks.metrics
         self.needs = hooks.needs
+        self.records_last_step = hooks.records_last_step
+        self.reconciles_multiplier = hooks.reconciles_multiplier
+        self.shares = getattr(algorithm, "share_network", False) is True
 
     @property
     def algorithm(self) -> Any:

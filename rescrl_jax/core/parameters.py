@@ -46,6 +46,12 @@ def shapes_of(layout: str) -> PyTree:
     return _rebuilt(json.loads(layout))
 
 
+def unshared_size(shapes: PyTree) -> int:
+    """How many numbers at the end of the vector are a run's own, if it shares its network."""
+    is_shared = isinstance(shapes, Mapping) and {"actor", "scales", "weights"} <= shapes.keys()
+    return shapes["weights"].size if is_shared else 0
+
+
 def have_same_arrays(first: PyTree, second: PyTree) -> bool:
     """Whether one's vector can fill the other: the same names and shapes, in any precision."""
 

@@ -49,3 +49,13 @@ def watching(listener: Callable[[float], None] | bool) -> Iterator[Callable[[flo
 
     with ticking() as tick:
         yield show
+
+
+@contextlib.contextmanager
+def counting(listener: Callable[[float], None] | bool) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the fraction of the steps that have been taken."""
+    if listener is not True:
+        yield listener or (lambda fraction: None)
+        return
+    with ticking() as tick:
+        yield lambda fraction: tick(lambda: f"{fraction:.0%} of the steps")

@@ -33,6 +33,7 @@ class Algorithm(Protocol[Problem_contra, State]):
     - `act(parameters, key, observation, step)`: an action, which lets it run on an environment.
       Its state then has `parameters`, a pytree of floats, and needs no `policy`. It may have
       `worst_totals`: the lowest total of each of `step`'s signals in any training episode.
+    - `mode(parameters, observation, step)`: the action of `rc.actor(..., deterministic=True)`.
     - `hooks`: an `rc.Hooks`, for all else that the loop can do for it.
 
     The state is any pytree of arrays with the attributes `policy` (state, action), `relaxation`
@@ -88,6 +89,8 @@ class Hooks:
         default_factory=dict, hash=False
     )
     parameters: Callable[[Any], PyTree] | None = None
+    records_last_step: bool = False  # even if `record_every` does not divide the steps
+    reconciles_multiplier: bool = False  # with the answer's episodes, on an environment
     # What a step is like
     neural: bool = False
     differentiable: Callable[[Any], bool] = lambda algorithm: True

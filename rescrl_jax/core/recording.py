@@ -6,15 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from rescrl_jax.aliases import Scalar
 from rescrl_jax.core.kinds.registry import kind_of
 from rescrl_jax.core.methods import Method
+from rescrl_jax.core.records import Callback
 from rescrl_jax.core.solution import History, Solution
 from rescrl_jax.model import checks
 from rescrl_jax.model.constrained import Constrained
 
 CHECK_EVERY = 100  # steps between checks for `stop_early`, unless a history sets the pace
 LOSSES = "loss", "regret"  # the metrics of `record_loss`
+SPENT = "constraint_spent"  # the one metric that has a number for each constraint
+CUMULATIVE = {"regret", "environment_steps", SPENT}  # the metrics that a warm start counts on
 Metrics = Mapping[str, Callable[[Solution], Scalar]]
 
 
@@ -27,6 +32,7 @@ class RunOptions(NamedTuple):
     record_average: bool = False
     metrics: Metrics | None = None
     record_loss: bool = False
+    callback: Callback | None = None
     # Only a sweep's `keep` changes these two.
     record_policies: bool = False
     judges_records: bool = True  # whether any field that is kept of a record needs the judge
@@ -45,7 +51,9 @@ class RunOptions(NamedTuple):
         record_every = self.record_every
         if record_every is not None:
             record_every = checks.whole(record_every, "record_every", least=1)
-        for name in ("metrics", "record_average", "record_loss"):
+        if self.callback is not None and not callable(self.callback):
+            raise ValueError(f"callback is {self.callback!r}, but must be a function of a dict")
+        for name in ("metrics", "record_average", "record_loss", "callback"):
             if getattr(self, name) and record_every is None:
                 raise ValueError(f"{name} needs record_every")
         average = bool(self.average or self.record_average)
@@ -64,9 +72,11 @@ class RunOptions(NamedTuple):
         if self.stop_early:
             # Enough blocks to cover the window, and one more if the last block is cut short.
             ranges = -(-int(method.window) // block) + (method.steps % block > 0)
+        has_extra = bool(self.record_every and method.records_last_step and method.steps % block)
         return Recording(
             block=block,
-            records=method.steps // self.record_every if self.record_every else None,
+            records=method.steps // block + has_extra if self.record_every else None,
+            last_step=method.steps if has_extra else None,
             policies=self.record_policies,
             average=self.average,
             stop_early=self.stop_early,
@@ -83,6 +93,7 @@ class Recording:
 
     block: int = 0  # steps between certificates, or 0 for none
     records: int | None = None  # the history's length, or None for no history
+    last_step: int | None = None  # of a last record that does not end a whole block
     policies: bool = False  # in the history
     average: bool = False
     stop_early: bool = False
@@ -96,6 +107,14 @@ class Recording:
     metrics: tuple[tuple[str, Callable[[Solution], Scalar]], ...] = field(
         default=(), compare=False, repr=False
     )
+
+    @property
+    def recorded_steps(self) -> np.ndarray:
+        steps = self.block * np.arange(1, (self.records or 0) + 1, dtype=np.int32)
+        return steps.clip(max=self.last_step) if self.last_step else steps
+
+    def with_steps(self, history: History) -> History:
+        return dataclasses.replace(history, step=self.recorded_steps[: len(history.gap)])  # type: ignore[arg-type]
 
     def numbers(self, problem: Constrained) -> int:
         """About how many numbers one run holds for this, with the copies that a loop makes."""

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,14 +44,14 @@ def finished(setup: Setup, recording: Recording, run: Run, span: Array | None) -
             if span is None
             else loop.take_steps(setup, recording, run, span[0], span[1], span[2])
         )
-        return _with_no_records(setup, recording, run)
+        return with_no_records(setup, recording, run)
     _, end, window_start = span
 
     def one_block(carry: PyTree) -> PyTree:
         now, run, outcome, history = carry
         until = now + jnp.minimum(recording.block, end - now)
         run = loop.take_steps(setup, recording, run, now, until, window_start)
-        outcome, record = _after_block(setup, recording, run, outcome)
+        outcome, record = after_block(setup, recording, run, outcome)
         if recording.records is not None:
             # The last row is spare, for a last block that is cut short.
             row = now // recording.block
@@ -101,12 +101,7 @@ def finished_in_numpy(judge: NumpyJudge, recording: Recording, iterates: Iterate
     average = averages(iterates) if recording.averages else None
     history = at(np.s_[0, :-1], record_of(iterates, judged, average, recording.policies))
     history = jax.tree.map(lambda leaf: leaf.astype(float), history)
-    return solution.replace(history=_with_steps(history, recording))
-
-
-def _with_steps(history: History, recording: Recording) -> History:
-    steps: Any = recording.block * np.arange(1, len(history.gap) + 1, dtype=np.int32)
-    return dataclasses.replace(history, step=steps)
+    return solution.replace(history=recording.with_steps(history))
 
 
 def finished_differentiably(
@@ -120,21 +115,21 @@ def finished_differentiably(
     @jax.checkpoint
     def one_block(carry: tuple[Run, _Latest], _: None) -> tuple[PyTree, History | None]:
         run = _repeat(one_step, carry[0], recording.block)
-        outcome, record = _after_block(setup, recording, run, carry[1])
+        outcome, record = after_block(setup, recording, run, carry[1])
         return (loop.with_new_block(run), outcome), record
 
     blocks, rest = divmod(steps, recording.block) if recording.block else (0, steps)
     if not blocks:
         run = run if steps else loop.with_no_steps(setup, run)
-        return _with_no_records(setup, recording, _repeat(one_step, run, rest))
+        return with_no_records(setup, recording, _repeat(one_step, run, rest))
     first = run, _blank(setup, recording, run)[0]
     (run, outcome), history = lax.scan(one_block, first, length=blocks)
     if rest:
-        outcome, _ = _after_block(setup, recording, _repeat(one_step, run, rest), outcome)
+        outcome, _ = after_block(setup, recording, _repeat(one_step, run, rest), outcome)
     return _solution(setup, recording, outcome.iterate, outcome.solution, history)
 
 
-def _after_block(
+def after_block(
     setup: Setup, recording: Recording, run: Run, before: _Latest | None
 ) -> tuple[_Latest, History | None]:
     iterate = loop.iterate_of(setup, run)
@@ -154,7 +149,7 @@ def _after_block(
 
 def _blank(setup: Setup, recording: Recording, run: Run) -> tuple[_Latest, History | None]:
     shapes = jax.eval_shape(
-        lambda *given: _after_block(given[0], recording, given[1], None), setup, run
+        lambda *given: after_block(given[0], recording, given[1], None), setup, run
     )
     return jax.tree.map(jnp.zeros_like, shapes)
 
@@ -163,7 +158,7 @@ def _rows(record: History | None, count: int) -> History | None:
     return jax.tree.map(lambda leaf: jnp.full((count, *leaf.shape), jnp.nan, float), record)
 
 
-def _with_no_records(setup: Setup, recording: Recording, run: Run) -> Solution:
+def with_no_records(setup: Setup, recording: Recording, run: Run) -> Solution:
     history = None if recording.records is None else _rows(_blank(setup, recording, run)[1], 0)
     return _solution(setup, recording, loop.iterate_of(setup, run), None, history)
 
@@ -178,7 +173,7 @@ def _solution(
     # On an environment, a record's few episodes do not serve the answer.
     if solution is None or not setup.kind.has_certificate:
         solution = judge(setup, iterate.subject, is_answer=True).solution
-    history = history and _with_steps(history, recording)
+    history = history and recording.with_steps(history)
     average = _average(setup, iterate) if recording.average else None
     return answer_of(iterate, solution).replace(history=history, average=average)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from rescrl_jax.files import atomically, require_known_format
+from rescrl_jax.io.shared_networks import with_every_network, with_networks_once
 from rescrl_jax.io.stored_labels import decode_labels, encode_labels
 from rescrl_jax.io.text import naming
 from rescrl_jax.model.labels import as_texts, labels_at
@@ -28,7 +29,9 @@ def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> Non
 
     # netCDF names cannot hold a slash, which a constraint's name can bring into an axis.
     names = {n: str(n).replace("%", "%25").replace("/", "%2F") for n in results.coords}
-    stored = results.rename({old: new for old, new in names.items() if old != new})
+    stored = with_networks_once(results).rename(
+        {old: new for old, new in names.items() if old != new}
+    )
     for name in {"state", "action"} & stored.coords.keys():
         labels = stored[name].values.ravel().tolist()
         if stored[name].dtype == object:  # whole numbers stay so, and other values become text
@@ -53,7 +56,7 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
         if "format_version" not in stored.attrs:
             raise ValueError("it has no format_version, so rescrl-jax did not write it")
         require_known_format(stored.attrs["format_version"], FORMAT_VERSION)
-        stored = with_is_optimal(_with_labels(stored))
+        stored = with_is_optimal(_with_labels(with_every_network(stored)))
     return stored.rename({n: unquote(str(n)) for n in stored.coords if "%" in str(n)})
 
 

@@ -4,8 +4,10 @@ import abc
 import copy
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
@@ -14,6 +16,9 @@ from rescrl_jax.aliases import AnyArray
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint, Rule
 from rescrl_jax.model.notes import Notes
+
+if TYPE_CHECKING:
+    from rescrl_jax.model.gym.bridge import Session
 
 Thresholds = Mapping[str, ArrayLike] | ArrayLike  # by the constraints' names, or in their order
 
@@ -46,6 +51,19 @@ class Constrained(abc.ABC):
     @abc.abstractmethod
     def unlabelled(self, samples: bool = False) -> Self:
         """As compiled code takes it: with no labels, and with outcomes only if it `samples`."""
+
+    @property
+    def needs_session(self) -> bool:
+        """Whether part of its state is outside JAX, so that each run needs a `session`."""
+        return False
+
+    def session(self, runs_at_once: int = 1) -> AbstractContextManager["Session | None"]:
+        """Holds that state. The cores are shared between so many sessions."""
+        return nullcontext()
+
+    def within(self, session: Array | np.int32) -> Self:
+        """As compiled code takes it in the session of this number."""
+        return self
 
     def by_rows(self) -> Self:
         """As algorithms see it."""
@@ -91,6 +109,10 @@ class Constrained(abc.ABC):
         scales = self.constraints.with_named(self._scales, name, scale)
         return self._changed(_scales=scales, _rules=rules)
 
+    def leaves_of_model(self) -> list[Any]:
+        """Its arrays, except for the thresholds and the scales."""
+        return jax.tree.leaves(self._changed(thresholds=None, _scales=None))
+
     def with_notes(self, **changes: Any) -> Self:
         return self._changed(notes=dataclasses.replace(self.notes, **changes))
 
@@ -106,7 +128,9 @@ class Constrained(abc.ABC):
         for index, value in checked.items():
             if (name := self._rules[index].name) in self.notes.chances:
                 is_chance = (value >= 0) & (value <= 1)
-                checks.require(is_chance, value, f"the threshold of {name!r}", "a chance in [0, 1]")
+                checks.require(
+                    is_chance, value, f"the threshold of {name!r}", "a probability in [0, 1]"
+                )
         return self._changed(thresholds=with_columns(self.thresholds, checked))
 
 

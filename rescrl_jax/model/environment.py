@@ -1,7 +1,8 @@
-"""A problem with no table: a simulator in JAX, with limits on an episode's totals."""
+"""A simulator, with constraints on the expected totals of an episode."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,15 +18,20 @@ from rescrl_jax.batching.user_code import Recognised, traces_in
 from rescrl_jax.model import adapters, checks, simulators
 from rescrl_jax.model.constrained import Constrained, Thresholds, read_limits
 from rescrl_jax.model.constraints import Constraint, checked_constraints
+from rescrl_jax.model.gym.bridge import Bridge, Session, session_of
 from rescrl_jax.model.limit_text import read_constraints
 from rescrl_jax.model.memory import require_few_constraints
 from rescrl_jax.model.notes import Notes
-from rescrl_jax.model.playing import Act, play
+from rescrl_jax.model.playing import Act, Batch, Vectorised, play
+from rescrl_jax.model.precision import is_transformed, on_device
 from rescrl_jax.model.simulators import Actions, Reset, Simulator, Step
 
 _EVALUATION_STEPS = 100_000
 _FEWEST_EPISODES = 64
 _MOST_EPISODES = 2048
+_MOST_COPIES = 256  # of a Gymnasium environment
+_MOST_LISTED = 2**18  # episodes whose totals `evaluate` gives, unless it is asked for more
+_Constraints = Mapping[str, Constraint] | Sequence[str] | None
 
 
 class Estimate(NamedTuple):
@@ -37,6 +43,10 @@ class Estimate(NamedTuple):
     reward_error: Array  # () the standard error of the mean
     constraint_errors: Array  # (constraint,)
     episodes: Array  # () how many were played
+    # Each episode's own totals. Under a JAX transformation, rows past the last episode are NaN.
+    episode_rewards: Array  # (episode,)
+    episode_constraint_values: Array  # (episode, constraint)
+    episode_lengths: Array  # (episode,)
 
 
 class Sizes(NamedTuple):
@@ -79,36 +89,97 @@ class Environment(Constrained):
         *,
         actions: int | tuple[ArrayLike, ArrayLike],
         horizon: int,
-        constraints: Mapping[str, Constraint] | Sequence[str] | None = None,
+        constraints: _Constraints = None,
         minimize: str | None = None,
         maximize: str | None = None,
         evaluation_episodes: int | None = None,
     ) -> None:
+        totalled = self._read_signals(constraints, minimize, maximize)
+        self._set_horizon(horizon, evaluation_episodes)
+        self._actions = simulators.checked_actions(actions)
+        simulator = Simulator(reset, step, totalled).widened(self._actions.shape)
+        self._code: Simulator | Recognised | Bridge = simulator
+        move = functools.partial(_first_move, simulator.first, simulator.advance, self._actions)
+        observation, state, _ = jax.eval_shape(move, jax.random.PRNGKey(0))
+        self.sizes = Sizes(size_of(observation), size_of(state))
+        if self.constraints.per_step.any() and simulator.may_terminate(self._actions.shape):
+            self._refuse_rates()
+
+    def _read_signals(
+        self, constraints: _Constraints, minimize: str | None, maximize: str | None
+    ) -> tuple[tuple[str, int], ...]:
+        """Set the constraints and the objective. Give the name and sign of each one's signal."""
         if minimize and maximize:
             raise ValueError("give a signal to minimize or one to maximize, not both")
+        named = checked_constraints(read_constraints(constraints))
+        require_few_constraints(len(named))
+        self._rules, self.thresholds, self._scales = read_limits(named)
+        self.notes = Notes(goal=minimize or maximize or "reward", sign=-1 if minimize else 1)
+        signals = ((_signal_name(name, given), given.sign) for name, given in named.items())
+        return (self.notes.goal, self.notes.sign), *signals
+
+    def _set_horizon(self, horizon: int, evaluation_episodes: int | None) -> None:
         self._horizon = checks.whole(horizon, "horizon", least=1)
         if evaluation_episodes is None:
             affordable = _EVALUATION_STEPS // self.horizon
             evaluation_episodes = min(max(affordable, _FEWEST_EPISODES), _MOST_EPISODES)
         self.evaluation_episodes = checks.whole(evaluation_episodes, "evaluation_episodes", least=2)
-        limits = checked_constraints(read_constraints(constraints))
-        require_few_constraints(len(limits))
-        self._rules, self.thresholds, self._scales = read_limits(limits)
-        self.notes = Notes(goal=minimize or maximize or "reward", sign=-1 if minimize else 1)
-        self._actions = simulators.checked_actions(actions)
-        totalled = [(self.notes.goal, self.notes.sign)]
-        totalled += [(_signal_name(name, limit), limit.sign) for name, limit in limits.items()]
-        simulator = Simulator(reset, step, tuple(totalled)).widened(self._actions.shape)
-        self._code: Simulator | Recognised = simulator
-        move = functools.partial(_first_move, simulator.first, simulator.advance, self._actions)
-        observation, state, _ = jax.eval_shape(move, jax.random.PRNGKey(0))
-        self.sizes = Sizes(size_of(observation), size_of(state))
-        rates = [name for name, limit in limits.items() if limit.per_step]
-        if rates and self._simulator.may_terminate(self._actions.shape):
-            raise ValueError(
-                f"{rates[0]!r} is per step, but episodes may end early, so a rate is no fixed "
-                "total. Subtract the rate from the signal in `step`, and limit that total to 0."
-            )
+
+    def _refuse_rates(self) -> None:
+        name = next(rule.name for rule in self._rules if rule.per_step)
+        raise ValueError(
+            f"{name!r} is per step, but episodes may end early, so a rate is no fixed total. "
+            "Subtract the rate from the signal in `step`, and constrain that total to 0."
+        )
+
+    @classmethod
+    def from_gymnasium(
+        cls,
+        make: str | Callable[[], object],
+        *,
+        constraints: _Constraints = None,
+        horizon: int | None = None,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        evaluation_episodes: int | None = None,
+        workers: int | None = None,
+        version: str | None = None,
+    ) -> Self:
+        """A Gymnasium environment, which is stepped in worker processes.
+
+        The signals are the reward, the numbers in `info`, and the "cost" of Safety-Gymnasium's
+        six-part step. An episode ends when it is terminated or truncated, or at the horizon.
+
+        Args:
+            make: a registered id, or a function that makes one new environment.
+            horizon: the default is the environment's time limit.
+            evaluation_episodes: as for `Environment`, but each needs a copy of the environment. The
+                default is from 64 to 256.
+            workers: processes for each run. The default shares the cores between the runs. With 0,
+                the environment is stepped in this process, where it can be debugged.
+            version: identifies the environment in checkpoints and results, in place of a digest of
+                its code. Runs then outlive an edit that you vouch for by keeping the version.
+        """
+        try:
+            from rescrl_jax.model.gym.source import Source
+        except ModuleNotFoundError as error:
+            error.add_note("Install the extra: pip install 'rescrl-jax[gymnasium]'")
+            raise
+        self = object.__new__(cls)
+        source = Source(make, self._read_signals(constraints, minimize, maximize), workers, version)
+        if horizon is None and source.time_limit is None:
+            raise ValueError("the environment has no time limit, so give a horizon")
+        if horizon is not None and source.time_limit:
+            checks.whole(horizon, "horizon", least=1, most=source.time_limit)
+        self._set_horizon(source.time_limit if horizon is None else horizon, evaluation_episodes)  # type: ignore[arg-type]
+        if evaluation_episodes is None:
+            self.evaluation_episodes = min(self.evaluation_episodes, _MOST_COPIES)
+        self._actions, self._code = source.actions, Bridge(source)
+        one_hot = sum(map(len, jax.tree.leaves(source.categories)))
+        self.sizes = Sizes(size_of(source.observation_shapes) + one_hot, state=1)
+        if self.constraints.per_step.any():
+            self._refuse_rates()
+        return self
 
     @classmethod
     def from_gymnax(
@@ -146,6 +217,50 @@ class Environment(Constrained):
         """How many there are, or the (low, high) of continuous ones."""
         return self._actions.count or self._actions.bounds
 
+    @property
+    def action_space(self) -> Actions:
+        return self._actions
+
+    @property
+    def observation_shapes(self) -> PyTree:
+        if isinstance(self._code, Bridge):
+            return self._code.source.observation_shapes
+        return jax.eval_shape(lambda key: self.reset(key)[0], jax.random.PRNGKey(0))
+
+    @property
+    def categories(self) -> PyTree:
+        """For Gymnasium, the values of each Discrete part of an observation, and none for a Box."""
+        return self._code.source.categories if isinstance(self._code, Bridge) else None
+
+    @property
+    def batch(self) -> Batch:
+        return self._code if isinstance(self._code, Bridge) else Vectorised(self.reset, self.step)
+
+    @property
+    def needs_session(self) -> bool:
+        return isinstance(self._code, Bridge)
+
+    @contextlib.contextmanager
+    def session(self, runs_at_once: int = 1) -> Iterator[Session | None]:
+        if not isinstance(self._code, Bridge):
+            yield None
+            return
+        if is_transformed():
+            raise ValueError("a Gymnasium environment cannot run under jax.jit, vmap or grad")
+        with session_of(self._code.source, runs_at_once) as session:
+            yield session
+
+    def within(self, session: Array | np.int32) -> Self:
+        assert isinstance(self._code, Bridge)
+        return self._changed(_code=self._code.within(session))
+
+    def computed(self, function: Callable[[Self], PyTree]) -> PyTree:
+        """`function(self)`, in a session of its own if it needs one."""
+        with self.session() as session:
+            if session is None:
+                return function(self)
+            return jax.block_until_ready(function(on_device(self.within(session.number))))
+
     def reset(self, key: Array) -> tuple[PyTree, PyTree]:
         """The first observation and state of an episode."""
         return self._simulator.first(key)
@@ -164,7 +279,13 @@ class Environment(Constrained):
         """
         width = self.evaluation_episodes if episodes is None else episodes
         width = checks.whole(width, "episodes", least=2)
-        tally = play(self, act, key, width, refills=episodes is None)
+        listed = width if episodes else max(width, min(width * self.horizon, _MOST_LISTED))
+        options = {"refills": not episodes, "kept": listed}
+        tally, outcomes, _ = self.computed(
+            lambda it: play(it, jax.vmap(act), key, width, **options)
+        )  # type: ignore[arg-type]
+        if not checks.is_traced(tally):
+            outcomes = jax.tree.map(lambda rows: rows[: int(tally.episodes)], outcomes)
         means, errors = tally.mean, tally.standard_error
         return Estimate(
             reward_value=means[0],
@@ -173,10 +294,18 @@ class Environment(Constrained):
             reward_error=errors[0],
             constraint_errors=errors[1:],
             episodes=tally.episodes,
+            episode_rewards=outcomes.totals[:, 0],
+            episode_constraint_values=self.constraints.signs[None] * outcomes.totals[:, 1:] + 0.0,
+            episode_lengths=outcomes.lengths,
         )
 
     @property
     def _simulator(self) -> Simulator:
+        if isinstance(self._code, Bridge):
+            raise ValueError(
+                "a Gymnasium environment has no `reset` and `step` in JAX. Use ResPPO or a PPO "
+                "baseline on it, and `evaluate` for a policy of your own."
+            )
         return self._code.tree if isinstance(self._code, Recognised) else self._code
 
     @property
@@ -185,7 +314,7 @@ class Environment(Constrained):
 
     def unlabelled(self, samples: bool = False) -> Self:
         """Its functions are traced anew, and are known by the result."""
-        if isinstance(self._code, Recognised):
+        if not isinstance(self._code, Simulator):
             return self
         jitted = self._changed(_code=self._code.jitted(), notes=Notes())
         move = functools.partial(_first_move, jitted.reset, jitted.step, self._actions)
@@ -235,8 +364,10 @@ class _Added:
         return "..."
 
 
-def trace_of(environment: Environment) -> Trace:
-    """What its functions now compute."""
+def code_of(environment: Environment) -> Trace | str:
+    """What its functions now compute, or for Gymnasium a digest of their code."""
+    if isinstance(environment._code, Bridge):
+        return environment._code.source.digest()
     return next(traces_in(environment.unlabelled()._code.code))  # type: ignore[union-attr]
 
 

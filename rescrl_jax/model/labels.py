@@ -73,6 +73,8 @@ class Labels:
     constraints: Names = None
     # See `Training`. JAX does not compare it, so that solutions can be stacked.
     trained_on: str | None = dataclasses.field(default=None, repr=False)
+    # On an environment, what a plot needs to draw the thresholds. JAX does not compare it either.
+    units: str | None = dataclasses.field(default=None, repr=False)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Labels):

@@ -30,6 +30,7 @@ class Actions:
     dimensions: tuple[int, ...] = ()
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    first: int = 0  # of the choices
 
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -163,15 +164,18 @@ def _unpacked(given: object, function: str, *parts: str) -> tuple[Any, ...]:
     return tuple(given)
 
 
+def signal_key(signals: Mapping[str, object], name: str) -> str:
+    """Names match whatever their case and underscores, as a CSV's headers do."""
+    if name in signals:
+        return name
+    alike = [given for given in signals if column_key(str(given)) == column_key(name)]
+    if len(alike) != 1:
+        raise checks.unknown("signal of `step`:", name, signals)
+    return alike[0]
+
+
 def _signal(signals: Mapping[str, Any], name: str) -> Array:
-    """Names match whatever their case and underscores, as a table's headers do."""
-    key = name
-    if name not in signals:
-        alike = [given for given in signals if column_key(str(given)) == column_key(name)]
-        if len(alike) != 1:
-            raise checks.unknown("signal of `step`:", name, signals)
-        (key,) = alike
-    return _one_number(signals[key], f"the signal {name!r}")
+    return _one_number(signals[signal_key(signals, name)], f"the signal {name!r}")
 
 
 def _one_number(value: Any, what: str) -> Array:

@@ -16,7 +16,7 @@ def plot_comparison(
     found: Comparison,
     ax: Axes | Sequence[Axes] | None = None,
     *,
-    x: str = "step",
+    x: str | None = None,
     band: str = "range",
 ) -> style.FigureAxes:
     """Draw what `compare` found, with a band over the seeds and a line at its bound.

@@ -1,4 +1,4 @@
-"""The chance of each total, and its limit."""
+"""The probability of each total, and its threshold."""
 
 import numpy as np
 import pandas as pd
@@ -6,11 +6,11 @@ from matplotlib.axes import Axes
 
 from rescrl_jax.plots import style
 
-_UNSEEN = 1e-5  # the chance in each tail that is left off the axis
+_UNSEEN = 1e-5  # the probability in each tail that is left off the axis
 
 
 def plot_distribution(chances: pd.Series, ax: Axes | None = None) -> style.FigureAxes:
-    """Draw what `distribution` gives, with its mean, its limit and the totals that break it."""
+    """Draw the result of `distribution`, with its mean, its threshold and the violations."""
     if not isinstance(chances, pd.Series):
         raise ValueError("plot_distribution draws what rc.distribution returns")
     ax = style.axes_or_new(ax)
@@ -23,8 +23,8 @@ def plot_distribution(chances: pd.Series, ax: Axes | None = None) -> style.Figur
     is_broken = np.zeros(len(totals), bool)
     if limit is not None:
         is_broken = (totals - limit) * (1 if chances.attrs["at_most"] else -1) > 1e-9 * width
-        ax.axvline(limit, color="k", linestyle="--", linewidth=1, label=f"limit: {limit:.5g}")
-    broken = f"breaks it: {100 * values[is_broken].sum():.3g}%"
+        ax.axvline(limit, color="k", linestyle="--", linewidth=1, label=f"threshold: {limit:.5g}")
+    broken = f"violation: {100 * values[is_broken].sum():.3g}%"
     for side, colour, label in (
         (~is_broken, style.colour(0), None),
         (is_broken, style.colour(1), broken),
@@ -42,4 +42,4 @@ def plot_distribution(chances: pd.Series, ax: Axes | None = None) -> style.Figur
                 label=label,
             )
     ax.axvline(mean, color="#555555", linestyle=":", linewidth=1, label=f"mean: {mean:.5g}")
-    return style.finish(ax, f"total of {style.literal(chances.index.name)}", "chance")
+    return style.finish(ax, f"total of {style.literal(chances.index.name)}", "probability")

@@ -22,8 +22,9 @@ def plot_policy(
 ) -> style.FigureAxes:
     """Draw what a policy does in the states that it visits.
 
-    Over one part it stacks the actions' chances. Over two, a cell has the colour of its likeliest
-    action, and a dot if it has others too. States that share a place are weighed by their visits.
+    Over one component of the state it stacks the actions' probabilities. Over two, a cell has the
+    colour of its most probable action, and a dot if the policy is stochastic there. States that
+    share a cell are weighted by their occupancy.
 
     Args:
         told: from `report`.
@@ -66,7 +67,7 @@ def plot_policy(
     ax.legend(
         handles=handles, title="action", fontsize="small", loc="upper left", bbox_to_anchor=(1, 1)
     )
-    ax.set(xlabel=style.literal(x), ylabel=style.literal(y or "chance"))
+    ax.set(xlabel=style.literal(x), ylabel=style.literal(y or "probability"))
     return cast(style.FigureAxes, ax)
 
 

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import scipy.special
 import xarray
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from rescrl_jax.files import atomically
@@ -33,14 +34,19 @@ MARKERS = "osD^v"
 DASHES = ("-", "--", ":", "-.")
 BAND_AXES = ("seed", "instance")
 MOST_SERIES = 28
+LOGARITHMIC = "gap", "violation", "loss"  # the variables that are drawn on a log axis
+FLOOR = 1e-16  # what 0 is drawn as there
+_MOST_INSIDE = 6  # entries of a legend within the Axes
 _TITLES = {
     "alpha": "cost weight α",
     "relaxation": "relaxation ξ",
     "multiplier": "multiplier λ",
     "reward_value": "reward",
-    "constraint_values": "value",
+    "constraint_values": "constraint value",
     "gap": "certified gap",
     "loss": "true loss",
+    "kl": "KL divergence of an update",
+    "constraint_spent": "total over all training steps",
     "step_size": "step size η",
 }
 _TOTALS = {
@@ -106,10 +112,14 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def finish(ax: Axes, x: str, y: str) -> FigureAxes:
+    """A long legend goes beside the Axes, where it covers nothing."""
     ax.set(xlabel=x, ylabel=y)
     ax.grid(alpha=0.25)
-    if handles := ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small", ncols=1 + len(handles) // 10)
+    count = len(ax.get_legend_handles_labels()[0])
+    if count > _MOST_INSIDE:
+        ax.legend(fontsize="small", ncols=1 + count // 20, loc="upper left", bbox_to_anchor=(1, 1))
+    elif count:
+        ax.legend(fontsize="small")
     return cast(FigureAxes, ax)
 
 
@@ -128,8 +138,12 @@ def variable_of(results: xarray.Dataset, name: str) -> xarray.DataArray:
 
 class Series(NamedTuple):
     where: dict[str, int]
-    label: str
+    parts: dict[str, str]  # of its label, by dimension
     method: str
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.parts.values())
 
 
 def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
@@ -151,9 +165,45 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
 
     for positions in itertools.product(*(range(data.sizes[name]) for name in names)):
         where = dict(zip(names, positions, strict=True))
-        shown = [describe(name, i) for name, i in where.items() if data.sizes[name] > 1]
+        parts = {name: describe(name, i) for name, i in where.items() if data.sizes[name] > 1}
         method = data.isel(where).coords.get("method")
-        yield Series(where, ", ".join(shown), "" if method is None else str(method.item()))
+        yield Series(where, parts, "" if method is None else str(method.item()))
+
+
+def line_styles(series: Sequence[Series], ax: Axes) -> list[dict[str, Any]]:
+    """Keywords for `ax.plot`, for each series.
+
+    Many series that differ along several dimensions get a colour for the first, and a shade for the
+    rest. The legend then explains the colours and the shades, and not every combination.
+    """
+    if len(series) <= _MOST_INSIDE or len(series[0].parts) < 2:
+        return [
+            {
+                "color": colour(i),
+                "linestyle": DASHES[i % 4],
+                "label": it.label or literal(it.method),
+            }
+            for i, it in enumerate(series)
+        ]
+    lead = min(series[0].parts, key=lambda name: (name != "algorithm", name != "constraint"))
+    hues = [it.parts[lead] for it in series]
+    shades = [", ".join(text for name, text in it.parts.items() if name != lead) for it in series]
+    colours = {label: colour(i) for i, label in enumerate(dict.fromkeys(hues))}
+    positions = {label: i for i, label in enumerate(dict.fromkeys(shades))}
+
+    def shaded(base: str, shade: str) -> dict[str, Any]:
+        lightness = 0.65 * (1 - positions[shade] / max(1, len(positions) - 1))
+        mixed = lightness + (1 - lightness) * np.array(to_rgb(base))
+        return {
+            "color": tuple(mixed),
+            "linestyle": DASHES[(len(positions) - 1 - positions[shade]) % 4],
+        }
+
+    for label, base in colours.items():
+        ax.plot([], [], color=base, label=label)
+    for shade in positions:
+        ax.plot([], [], label=shade, **shaded("black", shade))
+    return [shaded(colours[hue], shade) for hue, shade in zip(hues, shades, strict=True)]
 
 
 def colour(number: int) -> str:

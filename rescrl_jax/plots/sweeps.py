@@ -10,6 +10,7 @@ from rescrl_jax.algorithms.registry import mark_of
 from rescrl_jax.io.results import run_columns
 from rescrl_jax.model import checks
 from rescrl_jax.plots import style
+from rescrl_jax.plots.thresholds import distinct_thresholds, in_scales
 
 
 def default_axis(results: xarray.Dataset) -> str | None:
@@ -44,7 +45,8 @@ def plot_sweep(
     """Draw a variable against an axis, in the paper's style.
 
     ResPG-PD gets bars over the range of ξ in its window, ResOPG-PD crosses, and `Exact` a curve.
-    Seeds and instances give their median, in a band from the least to the most.
+    Seeds and instances are drawn as their median, in a band from the minimum to the maximum. ξ is
+    divided by the constraints' scales, and a gap, loss or violation has a logarithmic axis.
 
     Args:
         results: from `sweep`.
@@ -57,17 +59,26 @@ def plot_sweep(
     """
     results, x = along(results, x)
     ax = style.axes_or_new(ax)
+    unit = ""
+    if variable == "relaxation":
+        scaled = [in_scales(dataset) for dataset in (results, exact) if dataset is not None]
+        if len({words for _, words in scaled}) == 1:
+            (results, unit), exact = scaled[0], None if exact is None else scaled[1][0]
+    is_log_y = variable.removeprefix("average_") in style.LOGARITHMIC
+    if is_log_y:
+        ax.set_yscale("log")
     for dataset in (results, exact):
         if dataset is not None:
-            _draw(
-                along(dataset, x)[0].sortby(x), ax, variable, x, band, is_reference=dataset is exact
-            )
+            shown = along(dataset, x)[0].sortby(x)
+            if is_log_y:
+                shown[variable] = abs(style.variable_of(shown, variable)).clip(min=style.FLOOR)
+            _draw(shown, ax, variable, x, band, is_reference=dataset is exact)
     values = results[x].values
     if log is None:
         log = values.dtype.kind == "f" and 0 < 30 * values.min() <= values.max()
     if log:
         ax.set_xscale("log")
-    return style.finish(ax, style.title_of(x), style.title_of(variable, results))
+    return style.finish(ax, style.title_of(x), style.title_of(variable, results) + unit)
 
 
 def _has_other_columns(results: xarray.Dataset, x: str) -> bool:
@@ -90,13 +101,14 @@ def _draw(
     by_constraint = constraints > 1 and len(methods) * constraints == len(series)
     dotted = [method for method in methods if mark_of(method) != "cross"]
     dotted.sort(key=lambda method: mark_of(method) != "dot")
-    for number, (where, label, method) in enumerate(series):
+    for number, line in enumerate(series):
+        where, label, method = line.where, line.label, line.method
         colour = style.colour(where["constraint"] if by_constraint else number)
         if is_reference and len(series) == 1:
             colour = "#555555"
         if data.sizes.get("algorithm", 1) == 1:
             label = ", ".join(filter(None, [style.literal(method), label]))
-        low, middle, high = style.spread(data.isel(where), x, band)
+        low, middle, high = style.spread(data.isel(where), x, band, ax.get_yscale() == "log")
         if np.isnan(middle).all():
             continue
         look: dict[str, Any] = {"color": colour, "label": label}
@@ -131,10 +143,12 @@ def plot_tradeoff(
     *,
     constraint: str | None = None,
     x: str | None = None,
+    band: str = "range",
 ) -> style.FigureAxes:
     """Draw the reward against one constraint's value, as the axis `x` varies.
 
-    The defaults are the first constraint, and α. Infeasible runs are left out.
+    The defaults are the first constraint, and α. Infeasible runs are left out. Bars show the spread
+    over seeds and instances, as `band` does in `plot_sweep`. A dashed line marks the threshold.
     """
     results, x = along(results, x)
     ax = style.axes_or_new(ax)
@@ -148,12 +162,18 @@ def plot_tradeoff(
     reward = reward.where(totals.sel(constraint=constraint, drop=True).notnull())
     if "status" in results:
         reward = reward.where(results["status"] != "INFEASIBLE")
-    for number, (where, label, _) in enumerate(style.split(reward, x)):
-        x_points = style.spread(totals.sel(constraint=constraint).isel(where), x)[1]
-        y_points = style.spread(reward.isel(where), x)[1]
-        ax.plot(x_points, y_points, "o-", color=style.colour(number), markersize=4, label=label)
+    for number, line in enumerate(style.split(reward, x)):
+        across = style.spread(totals.sel(constraint=constraint).isel(line.where), x, band)
+        up = style.spread(reward.isel(line.where), x, band)
+        colour = style.colour(number)
+        ax.plot(across[1], up[1], "o-", color=colour, markersize=4, label=line.label)
+        if np.any(up[2] > up[0]) or np.any(across[2] > across[0]):
+            ax.hlines(up[1], across[0], across[2], color=colour, alpha=0.5, linewidth=1)
+            ax.vlines(across[1], up[0], up[2], color=colour, alpha=0.5, linewidth=1)
         if number == 0:
-            _name_points(ax, x_points, y_points, results[x].values, "α" if x == "alpha" else "")
+            _name_points(ax, across[1], up[1], results[x].values, "α" if x == "alpha" else "")
+    if len(values := distinct_thresholds(results.sel(constraint=constraint))) == 1:
+        ax.axvline(values[0], color="black", linewidth=0.9, linestyle="--", label="threshold")
     ax.margins(0.15)
     ax.ticklabel_format(useOffset=False)
     x_label = style.total_of(style.literal(constraint), results)

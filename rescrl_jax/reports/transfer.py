@@ -100,7 +100,7 @@ def evaluated_on(environment: Environment, run: Solution, act: Act) -> Solution:
         cost = ScaledCost.of(environment, NoRelaxation())
         return estimate(environment, cost, act, key=jax.random.PRNGKey(0), is_answer=True)
 
-    found = jax.device_get(judged(on_device(environment)))
+    found = jax.device_get(on_device(environment).computed(judged))
     names = "reward_value constraint_values reward_error constraint_errors constraint_bounds"
     fields = {name: getattr(found, name) for name in (*names.split(), "episodes", "status")}
     return _uncertified(environment, run, **fields)

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,11 @@ from rescrl_jax.sweeps.fingerprint import Identity
 from rescrl_jax.sweeps.folders import LOCK_PREFIX, claimed
 from rescrl_jax.sweeps.results import versions
 from rescrl_jax.sweeps.snapshots import UNREADABLE, Snapshot
-from rescrl_jax.sweeps.upgrade import Matcher, Rows
+from rescrl_jax.sweeps.upgrade import Matcher, Rows, Witness
 
-FORMAT_VERSION = 2  # version 1 judged an environment's hard constraints by a weaker rule
+# Version 1 judged an environment's hard constraints by a weaker rule. Until version 3, ResPPO
+# trained by other rules.
+FORMAT_VERSION = 3
 # The folder may also hold the user's own files.
 _OWN_FILES = [f"{kind}-{'[0-9]' * 12}*" for kind in ("chunk", "state")]
 
@@ -37,13 +39,13 @@ class Checkpoint:
         self._folder = folder
         self._identity = identity
 
-    def load(self, rerun: Callable[[np.ndarray], Rows]) -> Iterator[tuple[Rows, bool]]:
+    def load(self, witness: Witness) -> Iterator[tuple[Rows, bool]]:
         """The sound chunks, in this sweep's numbering, and whether each is from another sweep.
 
-        A damaged one is passed over, so its runs are computed again. `rerun` is for `Matcher`.
+        A damaged one is passed over, so its runs are computed again.
         """
         current = self._identity.fingerprint
-        matcher = Matcher(self._identity, rerun)
+        matcher = Matcher(self._identity, witness)
         repeated = 0
         for path in sorted(self._folder.glob("chunk-*.npz")):
             try:

@@ -1,11 +1,12 @@
 """Taking one chunk of runs from start to finish."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,16 @@ from rescrl_jax.aliases import AnyArray, PyTree
 from rescrl_jax.core.loop import Run
 from rescrl_jax.core.solution import History, Solution, Status
 from rescrl_jax.model.checks import is_traced
+from rescrl_jax.model.gym.bridge import Session
 from rescrl_jax.model.precision import cast
+from rescrl_jax.sweeps.callbacks import Announcer
 from rescrl_jax.sweeps.jobs import Job, RunInputs
 from rescrl_jax.sweeps.judges import Judges, Lanes
 from rescrl_jax.sweeps.programs import ADVANCE, ANSWER, START, BatchProgram
 from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.snapshots import restored
+
+T = TypeVar("T")
 
 
 class _Batch(NamedTuple):
@@ -43,6 +48,9 @@ class Runner:
     width: int  # over all devices
     report: Callable[[float], None]  # takes the work just done, in runs
     cancelled: threading.Event
+    announce: Announcer | None = None
+    runs_at_once: int = 1  # that share the cores
+    session: Session | None = None  # of the chunk under way
 
     @property
     def dtype(self) -> np.dtype:
@@ -54,11 +62,25 @@ class Runner:
 
     def solve(self, runs: np.ndarray, saver: Saver) -> _Finished:
         """The records go straight to the saver's results."""
+        with self.job.problem.session(self.runs_at_once) as session:
+            yield from dataclasses.replace(self, session=session)._solve(runs, saver)
+
+    def _check_session(self, computed: T) -> T:
+        """Raise any exception of the environment, before what it spoiled can be used."""
+        if self.session:
+            jax.block_until_ready(computed)
+            self.session.check()
+        return computed
+
+    def _solve(self, runs: np.ndarray, saver: Saver) -> _Finished:
+        if self.job.method.shares:  # which are computed together, even if some are not needed
+            runs = self.job.runs(0, self.job.size)
         if not self.job.method.steps:
             for members in self._in_batches(runs):
                 lanes = Lanes(members, self.inputs(members))
                 iterates = self.program.part(ANSWER)(self.shared, lanes.inputs)
-                yield members, self.judges.answers(lanes, iterates, None, np.zeros(self.width, int))
+                answers = self.judges.answers(lanes, iterates, None, np.zeros(self.width, int))
+                yield members, self._check_session(answers)
                 self.report(len(members))
             return
         steps, resumed = self._resume(runs, saver)
@@ -99,6 +121,8 @@ class Runner:
             raise CancelledError
         signature = self.program.signature
         inputs = cast(self.job.inputs(self._padded(runs), signature.dtype), signature.dtype)
+        if self.session:
+            inputs["session"] = np.full(self.width, self.session.number)
         # One CPU reads NumPy's arrays as they are, and placing them slows short runs by a fifth.
         is_local = signature.platform == "cpu" and len(signature.devices) == 1
         return inputs if is_local and not signature.takes_steps else self._placed(inputs)
@@ -116,20 +140,31 @@ class Runner:
         steps = self.job.method.steps
         unreported = float(sum(len(batch.lanes.runs) for batch in batches))
         while batches:
-            stopping = self.cancelled.is_set()
-            if saver.is_due(stopping) and now:
-                batches = self._regrouped(batches, is_forced=True)
-                saver.save_unfinished(now, [(b.lanes.runs, _to_save(b, saver)) for b in batches])
-            if stopping:
+            if self.cancelled.is_set():
+                self._save(batches, now, saver, stopping=True)
                 raise CancelledError
+            batches = self._save(batches, now, saver, stopping=False)
             end = min(steps, now + self._stretch(now))
-            for number, batch in enumerate(batches):
-                batches[number] = yield from self._advance_batch(batch, now, end, saver)
+            before = list(batches)
+            try:
+                for number, batch in enumerate(before):
+                    batches[number] = yield from self._advance_batch(batch, now, end, saver)
+            except Exception:  # of the user's environment or callback
+                if len(before) == 1:
+                    self._save(before, now, saver, stopping=True)
+                raise
             now = end
             batches = self._regrouped(batches, is_forced=False)
             left = sum(batch.is_live.sum() for batch in batches) * (1 - now / steps)
             self.report(unreported - left)
             unreported = left
+
+    def _save(self, batches: list[_Batch], now: int, saver: Saver, stopping: bool) -> list[_Batch]:
+        """Save the runs under way if that is due, for which they are regrouped."""
+        if saver.is_due(stopping) and now:
+            batches = self._regrouped(batches, is_forced=True)
+            saver.save_unfinished(now, [(b.lanes.runs, _to_save(b, saver)) for b in batches])
+        return batches
 
     def _stretch(self, now: int) -> int:
         """How many steps the next call takes."""
@@ -149,7 +184,7 @@ class Runner:
         advance = self.program.part(ADVANCE)
         began = time.perf_counter()
         state, iterates = advance((self.shared, span), lanes.inputs, batch.state)
-        state.steps.block_until_ready()
+        self._check_session(state.steps.block_until_ready())
         self.program.pace.note(end - begin, time.perf_counter() - began)
 
         block = recording.block or method.steps + 1
@@ -157,20 +192,22 @@ class Runner:
         whole = end // block - first  # the slots that hold the end of a block
         is_last = end == method.steps
         used = whole + (is_last and end % block > 0)
-        judged = self.judges.judged(lanes, iterates, used)
+        judged = self._check_session(self.judges.judged(lanes, iterates, used))
         slots = np.full(self.width, used - 1)  # in which each run ends, if it does
         ends = np.full(len(lanes.runs), is_last)
         if recording.stop_early and judged and whole:
             is_decided = np.asarray(judged.solution.status)[:, :whole] != Status.NOT_CONVERGED.value
             slots = np.where(is_decided.any(axis=1), is_decided.argmax(axis=1), slots)
             ends |= is_decided.any(axis=1)[: len(ends)]
-        if recording.records and whole:
-            history = self.judges.records(lanes, iterates, judged, whole)
+        if recording.records and (recorded := used if recording.last_step else whole):
+            history = self.judges.records(lanes, iterates, judged, recorded)
             if recording.stop_early:
                 history = _until(history, slots[: len(ends)], batch.is_live)
             saver.results.add_records(lanes.runs[batch.is_live], history, first, self.job.problem)
+            if self.announce:
+                self.announce(self.job, recording, lanes.runs[batch.is_live], history, first)
         if (ends := ends & batch.is_live).any():
-            answers = self.judges.answers(lanes, iterates, judged, slots)
+            answers = self._check_session(self.judges.answers(lanes, iterates, judged, slots))
             yield lanes.runs[ends], answers if ends.all() else _take(answers, np.flatnonzero(ends))
         return _Batch(lanes, state, batch.is_live & ~ends)
 

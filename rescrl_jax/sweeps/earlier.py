@@ -11,6 +11,7 @@ import numpy as np
 
 from rescrl_jax.algorithms import registry
 from rescrl_jax.core.changes import changes_of
+from rescrl_jax.core.recording import CUMULATIVE
 from rescrl_jax.core.solution import LearnedPoint, Point
 from rescrl_jax.core.starts import Learnt, training_in
 from rescrl_jax.model.constrained import Constrained
@@ -19,8 +20,6 @@ from rescrl_jax.model.matching import fitted_policies, labels_of
 
 if TYPE_CHECKING:
     import xarray
-
-_CUMULATIVE = ("history_regret", "history_environment_steps")
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,13 @@ class Earlier:
             variable = variable.sel(constraint=self.constraints)
         values = variable.values
         return values.reshape(self._count, *values.shape[len(self.axes) :])[self.source.flat[runs]]
+
+    def last_record(self, name: str, runs: np.ndarray) -> np.ndarray:
+        """With an axis of one step. It is 0 for a run that has no record."""
+        rows = self.rows(name, runs)
+        rows = np.concatenate([np.zeros((len(rows), 1, *rows.shape[2:])), rows], axis=1)
+        from_the_end = np.argmax(~np.isnan(rows[:, ::-1]), axis=1, keepdims=True)
+        return np.take_along_axis(rows[:, ::-1], from_the_end, axis=1)
 
     @property
     def _count(self) -> int:
@@ -154,8 +160,8 @@ class Earlier:
                 self.source.size, *history.shape[joined[name].dims.index("step") :]
             )
             rows[:, :count] = self.rows(name, np.arange(self.source.size))
-            if name in _CUMULATIVE:
-                rows[:, count:] += np.nan_to_num(rows[:, :count]).max(1, keepdims=True, initial=0)
+            if name.removeprefix("history_") in CUMULATIVE:
+                rows[:, count:] += self.last_record(name, np.arange(self.source.size))
             joined[name].values = rows.reshape(history.shape)
         return joined
 

@@ -24,6 +24,7 @@ from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.recording import Metrics
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import setting_of
+from rescrl_jax.model.cost_choice import options_of
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.sweeps.grid import Grid
 from rescrl_jax.sweeps.jobs import Job
@@ -67,7 +68,8 @@ def identify(
         _, cost, algorithm = apply_point(placeholders, job.problem, job.cost, job.algorithm)
         common = repr((options, grid.constraints, sorted(job.traced), sorted(metrics or ())))
         code = codes[_choice(job)]
-        method = _digest([common, *_settings(cost), *_settings(algorithm), *code])
+        costs = (part for one in options_of(cost) for part in _settings(one))
+        method = _digest([common, *costs, *_settings(algorithm), *code])
         runs = job.runs(0, job.size)
         is_users = not registry.is_built_in(job.algorithm)
         is_unverifiable[runs] = is_users and job.method.host_solver(job.problem, 1) is not None
@@ -81,12 +83,21 @@ def identify(
         rows = _rounded([np.zeros(len(runs)), *(points[name] for name in sorted(points))]).T
         swept[runs] = [row.tobytes() for row in rows]
         keys[runs] = list(map(run_key, sources[runs], swept[runs]))
+        if job.method.shares:  # so each run depends on all the others
+            company = _short(keys[runs].tobytes())
+            keys[runs] = [run_key(key, company) for key in keys[runs]]
     varies = bool(_traces(parts)) or any(map(_was_hashed_otherwise, grid.algorithms))
     return Identity(fingerprint, sources, keys, swept, is_unverifiable, grid.shape, varies)
 
 
 def _was_hashed_otherwise(algorithm: Algorithm) -> bool:
-    """Version 1 left proximal=False out, as its default. Until version 3 a schedule was traced."""
+    """Version 1 left proximal=False out, as its default. Until version 3 a schedule was traced.
+
+    Until then too, ResPPO had numbers as the defaults of its learning rate and entropy bonus.
+    """
+    defaults = {"learning_rate": 0.01, "entropy": 0.003}
+    if any(np.array_equal(setting_of(algorithm, name), old) for name, old in defaults.items()):
+        return True
     has_schedule = setting_of(algorithm, "schedule") is not None
     return has_schedule or setting_of(algorithm, "proximal") is False
 
@@ -156,7 +167,7 @@ def _settings(owner: Any) -> Iterator[object]:
         default: Any = field.default
         if value is default or np.array_equal(value, default):
             continue
-        yield field.name
+        yield field.metadata.get("hashed_as", field.name)
         if field.metadata.get("wraps"):
             yield from _settings(value)
         elif isinstance(value, Schedule) and not callable(value.shape):

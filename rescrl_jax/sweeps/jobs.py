@@ -16,14 +16,16 @@ from numpy.typing import DTypeLike
 
 from rescrl_jax.algorithms.recognition import key_of_run, learnt_shapes, may_sample
 from rescrl_jax.aliases import PyTree
+from rescrl_jax.batching.pytrees import size_of
 from rescrl_jax.batching.widths import Footprint
 from rescrl_jax.core.kinds.kind import Kind
 from rescrl_jax.core.kinds.registry import kind_of
 from rescrl_jax.core.methods import Method, checked_algorithm, method_of
-from rescrl_jax.core.protocol import Algorithm
+from rescrl_jax.core.parameters import unshared_size
 from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
-from rescrl_jax.core.solution import Point, Start
+from rescrl_jax.core.solution import LearnedPoint, Point, Start
 from rescrl_jax.core.starts import start_for
+from rescrl_jax.model.cost_choice import CostChoice
 from rescrl_jax.model.costs import Cost, checked_cost
 from rescrl_jax.model.labels import Labels
 from rescrl_jax.model.precision import cast
@@ -31,10 +33,10 @@ from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.axes import Axis
 from rescrl_jax.sweeps.earlier import Earlier
 from rescrl_jax.sweeps.grid import FIRST_OVER_AXIS, Grid
-from rescrl_jax.sweeps.points import affects, apply_point
+from rescrl_jax.sweeps.points import COST_INDEX, SHAREABLE, affects, apply_point
 
-# What differs between a batch's runs: "point", "problem", "optimum", "start" and "earlier_steps",
-# any of which may be None or empty, and the dummy "lanes".
+# What differs between a batch's runs: "point", "problem", "optimum", "start", "earlier_steps"
+# and "session", any of which may be None or empty, and the dummy "lanes".
 RunInputs = dict[str, Any]
 
 
@@ -42,7 +44,7 @@ RunInputs = dict[str, Any]
 class Job:
     grid: Grid
     problems: dict[int, Any]  # by instance, all of one structure
-    cost: Cost
+    cost: Any  # a `Cost`, or a `CostChoice` if its runs share a network
     algorithm: Any
     indices: tuple[np.ndarray, ...]  # the positions that it covers on each axis of the grid
     traced: tuple[str, ...]  # the settings whose values differ between its runs
@@ -95,7 +97,10 @@ class Job:
         """These runs' values of the settings in which the job's runs differ."""
         grid = self.grid
         where = np.unravel_index(runs, grid.shape)
-        values = {name: grid.over[name][where[grid.dimension_of[name]]] for name in self.traced}
+        swept = (name for name in self.traced if name != COST_INDEX)
+        values = {name: grid.over[name][where[grid.dimension_of[name]]] for name in swept}
+        if COST_INDEX in self.traced:
+            values[COST_INDEX] = where[1]
         return {
             name: column.astype(np.uint32 if name == "seed" else dtype)
             for name, column in values.items()
@@ -113,6 +118,7 @@ class Job:
         lanes = np.zeros(len(runs), np.int32)
         optima = None if self.grid.optima is None else self.grid.optima.flat[runs]
         inputs = {"point": point, "problem": problems, "optimum": optima, "lanes": lanes}
+        inputs["session"] = lanes if self.problem.needs_session else None  # its runner sets it
         if (earlier := self.grid.earlier) is None or not self.method.iterates:
             return inputs | {"start": None, "earlier_steps": None}
         steps = earlier.steps.flat[runs].astype(np.uint32)
@@ -133,7 +139,15 @@ class Job:
 
         by_instance = list(map(on_instance, np.unique(instances)))
         order = np.argsort(np.argsort(instances, kind="stable"))
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[order], *by_instance)
+        starts = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *by_instance)
+        if self.method.shares and isinstance(starts, LearnedPoint):
+            networks = starts.parameters[:, : size_of(self.learnt) - unshared_size(self.learnt)]
+            if not all(np.array_equal(row, networks[0], equal_nan=True) for row in networks):
+                raise ValueError(
+                    "runs that share a network must start from one network, but the start has "
+                    "several for them. Choose one, as in start=results.isel(alpha=0, drop=True)."
+                )
+        return starts
 
     @functools.cached_property
     def _starts_with_parameters(self) -> bool:
@@ -164,57 +178,77 @@ def make_jobs(grid: Grid) -> list[Job]:
         unified = kind_of(alike[0]).unified(alike, samples)
         problems = dict(zip(instances, unified, strict=True))
         for cost, algorithm in np.ndindex(len(grid.costs), len(grid.algorithms)):
-            jobs += _jobs_of(grid, problems, cost, algorithm)
+            if not method_of(grid.algorithms[algorithm]).shares:
+                jobs += _jobs_of(grid, problems, [cost], algorithm)
+            elif cost == 0:
+                jobs += _jobs_of(grid, problems, list(range(len(grid.costs))), algorithm)
     return jobs
 
 
 def _jobs_of(
-    grid: Grid, problems: dict[int, Problem], cost_index: int, algorithm_index: int
+    grid: Grid, problems: dict[int, Problem], cost_indices: list[int], algorithm_index: int
 ) -> Iterator[Job]:
     first = next(iter(problems.values()))
-    cost, algorithm = _fitted(grid, first, grid.costs[cost_index], grid.algorithms[algorithm_index])
-    method_of(algorithm).require_cost(cost)
+    kept = grid.constraint_indices(first)
+    algorithm = with_constraints_kept(grid.algorithms[algorithm_index], kept)
+    method = method_of(algorithm)
+    costs = tuple(_fitted(grid.costs[index], first, kept) for index in cost_indices)
+    for one in costs:
+        method.require_cost(one)
+    cost: Any = costs[0] if len(costs) == 1 else CostChoice(costs)
     used = [name for name in grid.over if affects(name, cost, algorithm)]
     static = [name for name in used if numeric_fields(algorithm).get(name)]
-    traced = tuple(name for name in used if name not in static)
+    traced = tuple(name for name in used if name not in static) + (COST_INDEX,) * (len(costs) > 1)
     unused = [not axis.columns.keys() & used for axis in grid.axes.values()]
-    if grid.earlier and method_of(algorithm).iterates:
+    if grid.earlier and method.iterates:
         unused = [
             flag and not grid.earlier.varies_along(i)
             for i, flag in enumerate(unused, FIRST_OVER_AXIS)
         ]
     repeated = tuple(i for i, is_unused in enumerate(unused, FIRST_OVER_AXIS) if is_unused)
+    unshareable = [name for name in used if name.partition(".")[0] not in SHAREABLE]
     groups_by_axis: list[Any] = [
-        [(np.zeros(1, int), {})] if is_unused else _by_static_values(axis, static)
+        [(np.zeros(1, int), {})]
+        if is_unused
+        else _by_values(axis, unshareable if method.shares else static)
         for axis, is_unused in zip(grid.axes.values(), unused, strict=True)
     ]
     for choice in itertools.product(*groups_by_axis):
         along = [rows for rows, _ in choice]
-        static_values = {name: value for _, values in choice for name, value in values.items()}
-        variant = with_settings(algorithm, static_values)
-        # Runs that share their problem are faster, unless too few do to fill half a batch.
-        footprint = kind_of(first).footprint(method_of(variant))
-        is_split = footprint.fills_a_batch(math.prod(map(len, along)))
-        groups = [{i: problem} for i, problem in problems.items()] if is_split else [problems]
+        values = {name: value for _, by_name in choice for name, value in by_name.items()}
+        variant = with_settings(algorithm, {name: values[name] for name in static})
         learnt = learnt_shapes(first, cost, checked_algorithm(variant))
-        for group in groups:
-            indices = tuple(map(np.asarray, (list(group), [cost_index], [algorithm_index], *along)))
+        for group in _by_problem(problems, method_of(variant), math.prod(map(len, along))):
+            indices = tuple(map(np.asarray, (list(group), cost_indices, [algorithm_index], *along)))
             yield Job(grid, group, cost, variant, indices, traced, repeated, learnt)
 
 
-def _fitted(
-    grid: Grid, problem: Problem, cost: Any, algorithm: Algorithm
-) -> tuple[Cost, Algorithm]:
-    """With their numbers for this problem's own constraints."""
-    kept = grid.constraint_indices(problem)
+def _by_problem(
+    problems: dict[int, Problem], method: Method, runs_of_each: int
+) -> Iterable[dict[int, Problem]]:
+    """The problems that one job takes together."""
+    if not method.shares:
+        # Runs that share their problem are faster, unless too few do to fill half a batch.
+        footprint = kind_of(next(iter(problems.values()))).footprint(method)
+        is_split = footprint.fills_a_batch(runs_of_each)
+        return [{i: problem} for i, problem in problems.items()] if is_split else [problems]
+    groups: dict[Hashable, dict[int, Problem]] = defaultdict(dict)
+    for instance, problem in problems.items():
+        model = problem.leaves_of_model()
+        groups[tuple(np.asarray(leaf).tobytes() for leaf in model)][instance] = problem
+    return groups.values()
+
+
+def _fitted(cost: Any, problem: Problem, kept: list[int]) -> Cost:
+    """With its weights for this problem's own constraints."""
     if np.ndim(getattr(cost, "alpha", 0)):
         cost = dataclasses.replace(cost, alpha=cost.alpha[kept])
-    return checked_cost(cost, problem.constraint_names), with_constraints_kept(algorithm, kept)
+    return checked_cost(cost, problem.constraint_names)
 
 
-def _by_static_values(axis: Axis, static: list[str]) -> list[tuple[np.ndarray, dict[str, Any]]]:
-    """The axis's positions, in groups that share the values that are compiled in."""
-    names = [name for name in axis.columns if name in static]
+def _by_values(axis: Axis, settings: list[str]) -> list[tuple[np.ndarray, dict[str, Any]]]:
+    """The axis's positions, in groups that have the same values of these settings."""
+    names = [name for name in axis.columns if name in settings]
     if not names:
         return [(np.arange(len(axis.labels)), {})]
     groups = defaultdict(list)

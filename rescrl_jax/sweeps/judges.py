@@ -19,12 +19,12 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.host_runs import certified_on_host
 from rescrl_jax.sweeps.jobs import Job, RunInputs
-from rescrl_jax.sweeps.points import OF_THE_PROBLEM, apply_point
+from rescrl_jax.sweeps.points import COST_INDEX, OF_THE_PROBLEM, apply_point
 from rescrl_jax.sweeps.programs import BatchProgram, Part, program_for
 from rescrl_jax.sweeps.signature import Signature, judge_inputs
 
 _FEW_RUNS = 16  # of a large problem, which the host's solver certifies one by one
-_RESTATING = "discount", "threshold", "scale"  # the settings that change the problem itself
+_RESTATING = set(OF_THE_PROBLEM) - {"alpha"}  # the settings that change the problem itself
 _SECONDS_TO_RESTATE = 1e-4
 
 
@@ -106,7 +106,7 @@ class Judges:
         of_records = programs.of(Part("judge_records"), subjects, slots) if is_judged else None
         of_answers = of_records if job.kind.has_certificate else None
         if of_answers is None:
-            part = Part("judge_answers", optimised=job.method.steps == 0)
+            part = Part("judge_answers", optimised=job.method.steps == 0 or job.method.shares)
             of_answers = programs.of(part, subjects, 1)
         if not recording.average:
             return cls(recording, of_records, of_answers, None)
@@ -158,14 +158,14 @@ def _own_inputs(job: Job, by_run: RunInputs) -> RunInputs:
     """Those that the judge reads. A certificate reads no setting of the method, and no seed."""
     if not job.kind.has_certificate:
         return by_run | {"start": None}
-    point = {name: by_run["point"][name] for name in _traced(job, OF_THE_PROBLEM)}
+    point = {name: by_run["point"][name] for name in _traced(job, (*OF_THE_PROBLEM, COST_INDEX))}
     return by_run | {"point": point, "start": None, "earlier_steps": None}
 
 
 def _can_be_on_host(job: Job, recording: Recording, dtype: np.dtype, is_judged: bool) -> bool:
     needs_jax = is_judged and (recording.metrics or job.grid.optima is not None)
     is_served = job.kind.has_certificate and job.problem.criterion == "discounted"
-    return is_served and dtype == np.float64 and not needs_jax
+    return is_served and dtype == np.float64 and not needs_jax and COST_INDEX not in job.traced
 
 
 def _suits_numpy(job: Job, recording: Recording, width: int, is_judged: bool) -> bool:

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rescrl_jax.aliases import PyTree
+from rescrl_jax.batching import sharing
 from rescrl_jax.batching.user_code import Recognised
 from rescrl_jax.core import judging, loop
 from rescrl_jax.core.judging import Judged
 from rescrl_jax.core.kinds.kind import Subject
+from rescrl_jax.core.methods import method_of
 from rescrl_jax.core.recording import Recording
+from rescrl_jax.model.cost_choice import CostChoice
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.sweeps.jobs import RunInputs
 from rescrl_jax.sweeps.points import apply_point, key_of
@@ -27,9 +30,16 @@ def _setup(shared: SharedInputs, by_run: RunInputs) -> loop.Setup:
     """One run's own: `apply_point` puts its swept values in their places."""
     problem, cost_and_algorithm = shared
     problem = by_run["problem"] if problem is None else problem
+    if by_run["session"] is not None:
+        problem = problem.within(by_run["session"])
     problem, cost, algorithm = apply_point(by_run["point"], problem, *cost_and_algorithm.tree)
     code = cost_and_algorithm.code
     return loop.Setup.of(problem, cost, algorithm, code, by_run["optimum"], _key(by_run))
+
+
+def _batched(shared: SharedInputs, one_run: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    _cost, algorithm = shared[1].tree
+    return jax.vmap(one_run, axis_name=sharing.AXIS if method_of(algorithm).shares else None)
 
 
 def _key(by_run: RunInputs) -> Array | None:
@@ -58,7 +68,7 @@ class Parts:
             leaves, self._state_structure = jax.tree.flatten(run.state)
             return run._replace(state=leaves)
 
-        return jax.vmap(one_run)(by_run)
+        return _batched(shared, one_run)(by_run)
 
     def advance(
         self,
@@ -75,7 +85,7 @@ class Parts:
             run, iterates = loop.advance(setup, self._recording, run, span, generated)
             return run._replace(state=jax.tree.leaves(run.state)), iterates
 
-        return jax.vmap(one_run)(by_run, run)
+        return _batched(shared, one_run)(by_run, run)
 
     def answer(self, shared: SharedInputs, by_run: RunInputs) -> loop.Iterate:
         """In one slot, the first iterate of a method that takes no steps."""
@@ -126,4 +136,7 @@ def _over_slots(
             jnp.int32(0), count, lambda i, out: loop.with_slot(out, i, of_slot(setup, i)), empty
         )
 
-    return jax.vmap(one_run)(by_run)
+    # Runs that share a network are many for one batch, and may share a session or differ in cost.
+    cost, algorithm = shared[1].tree
+    is_shared = isinstance(cost, CostChoice) or (algorithm and method_of(algorithm).shares)
+    return lax.map(one_run, by_run) if is_shared else jax.vmap(one_run)(by_run)

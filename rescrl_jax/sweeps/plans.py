@@ -86,6 +86,8 @@ def plan_work(
         make: Any = functools.partial(job.kind.host_solver, job.method, runs)
         return make if make() else None
 
+    turns = itertools.count()  # of the jobs that take one device each
+
     def plan(job: Job, devices: tuple[jax.Device, ...]) -> Work:
         is_tiny = job.footprint.kind == "tiny"
         is_tiny_on_gpu = is_tiny and devices[0].platform != "cpu"
@@ -100,6 +102,10 @@ def plan_work(
             width = 1
             workers = -(-hardware.cores // len(jobs))
             boundaries = _boundaries(sizing.host_chunk_size(job, workers), job)
+        elif job.method.shares or job.problem.needs_session:
+            width = job.size if job.method.shares else 1
+            boundaries = _boundaries(width, job)
+            devices = (devices[next(turns) % len(devices)],)
         elif devices[0].platform == "cpu":
             width = len(devices) * (batch_size or sizing.cpu_width(job, run_bytes, hardware.cores))
             size = sizing.chunk_size(
@@ -150,6 +156,7 @@ def _merged(group: list[Job], hardware: Hardware) -> list[Job]:
     first = group[0]
     if (
         len(group) == 1
+        or first.method.shares
         or first.size >= sizing.BUSY_GPU * len(hardware.devices) * hardware.processes
     ):
         return group

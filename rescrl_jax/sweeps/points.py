@@ -1,10 +1,12 @@
 """What one point of a sweep's settings does to a run."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from rescrl_jax.aliases import Scalar
 from rescrl_jax.core.methods import method_of
@@ -12,9 +14,12 @@ from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.schedule import Schedule
 from rescrl_jax.core.settings import numeric_fields, setting_of, with_settings
 from rescrl_jax.model.constrained import C, Constrained
+from rescrl_jax.model.cost_choice import for_each_option, options_of
 from rescrl_jax.model.costs import Cost, NoRelaxation
 
 OF_THE_PROBLEM = "alpha", "discount", "threshold", "scale"  # the settings that move the optimum
+SHAREABLE = "alpha", "threshold", "scale"  # in which runs that share a network may differ
+COST_INDEX = "cost"  # of a run's own among those of a `CostChoice`
 
 
 def affects(name: str, cost: Cost, algorithm: Algorithm) -> bool:
@@ -22,7 +27,7 @@ def affects(name: str, cost: Cost, algorithm: Algorithm) -> bool:
     if kind == "seed":
         return method_of(algorithm).uses_key
     if kind == "alpha":
-        return not isinstance(cost, NoRelaxation)
+        return not all(isinstance(one, NoRelaxation) for one in options_of(cost))
     fields = numeric_fields(algorithm)
     return kind in OF_THE_PROBLEM or name in fields or kind in fields
 
@@ -35,8 +40,9 @@ def apply_point(
     for name, value in sorted(point.items(), key=lambda item: ("." in item[0], item[0])):
         kind, _, member = name.partition(".")
         if kind == "alpha":
-            alpha = problem.constraints.with_named(cost.alpha, member, value) if member else value
-            cost = dataclasses.replace(cost, alpha=alpha)
+            cost = for_each_option(functools.partial(_with_alpha, problem, member, value), cost)
+        elif kind == COST_INDEX:
+            cost = dataclasses.replace(cost, index=jnp.asarray(value, jnp.int32))
         elif kind == "discount":
             problem = problem.with_discount(value)
         elif kind == "threshold":
@@ -46,6 +52,14 @@ def apply_point(
         elif kind != "seed":
             algorithm = with_value(algorithm, problem, name, value)
     return problem, cost, algorithm
+
+
+def _with_alpha(problem: Constrained, constraint: str, value: Scalar, cost: Cost) -> Cost:
+    """For one constraint, or for all if it is ""."""
+    if isinstance(cost, NoRelaxation):
+        return cost
+    alpha = problem.constraints.with_named(cost.alpha, constraint, value) if constraint else value
+    return dataclasses.replace(cost, alpha=alpha)
 
 
 def with_value(algorithm: Algorithm, problem: Constrained, name: str, value: Scalar) -> Algorithm:

@@ -12,6 +12,7 @@ from jax.stages import Compiled, Traced
 
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.hints import unoptimised_options
+from rescrl_jax.batching.pace import Pace
 from rescrl_jax.batching.stored import compile_program, load_program, lower_program, program_key
 from rescrl_jax.batching.switch import is_tuned, kernel_setting, kernels_as
 from rescrl_jax.codegen import trial
@@ -19,7 +20,6 @@ from rescrl_jax.codegen.launch import Kernel, noting_kernels
 from rescrl_jax.core.loop import Run
 from rescrl_jax.linalg.neighbours import Untranslatable
 from rescrl_jax.sweeps.jobs import RunInputs
-from rescrl_jax.sweeps.pace import Pace
 from rescrl_jax.sweeps.parts import Parts, SharedInputs
 from rescrl_jax.sweeps.signature import COUNT, SPAN, Signature
 

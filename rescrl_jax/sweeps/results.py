@@ -15,6 +15,7 @@ from rescrl_jax.batching.pytrees import size_of
 from rescrl_jax.core.kinds.registry import kind_of
 from rescrl_jax.core.parameters import layout_of
 from rescrl_jax.core.protocol import name_of
+from rescrl_jax.core.recording import Recording
 from rescrl_jax.core.solution import (
     STATUS_NAMES,
     History,
@@ -33,7 +34,7 @@ from rescrl_jax.sweeps.variables import MIXTURE, dimensions_of, value_of
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def _dimensions(name: str, grid: Grid) -> tuple[str, ...]:
@@ -60,17 +61,27 @@ class Results:
     """A row for each run of the grid. What a run lacks, such as states or records, stays NaN."""
 
     def __init__(
-        self, jobs: Sequence[Job], names: Sequence[str], steps: range, dtype: np.dtype
+        self,
+        jobs: Sequence[Job],
+        names: Sequence[str],
+        recordings: Sequence[Recording],
+        dtype: np.dtype,
     ) -> None:
         grid = jobs[0].grid
         self._jobs = jobs
         _require_free_names(grid, names)
         self.grid = grid
         self.names = names
-        self._steps = steps
+        self._recordings = recordings  # of each job
+        longest = max(recordings, key=lambda it: (it.records or 0) - bool(it.last_step))
+        whole_blocks = (longest.records or 0) - bool(longest.last_step)
+        self._whole_steps = range(
+            longest.block, longest.block * whole_blocks + 1, longest.block or 1
+        )[:whole_blocks]
+        self._last_steps = {recording.last_step for recording in recordings if recording.last_step}
         self._inner = InnerAxes(grid)
         sizes = {
-            "step": len(steps),
+            "step": len(self._whole_steps) + len(self._last_steps),
             "constraint": len(grid.constraints),
             "draw": 1 + len(grid.constraints),
             "time": max((problem.horizon or 0 for problem in grid.tables), default=0),
@@ -157,7 +168,8 @@ class Results:
             name: rows.reshape(self.grid.shape + rows.shape[1:])
             for name, rows in self._rows.items()
         }
-        for job, covered in self._by_job():
+        for (job, covered), recording in zip(self._by_job(), self._recordings, strict=True):
+            self._spread_records(job, recording)
             for table in tables.values() if job.repeated else ():
                 table[covered] = table[np.ix_(*job.indices)]
             if self.grid.earlier and "steps_taken" in tables and job.method.iterates:
@@ -167,6 +179,21 @@ class Results:
                 self._inner.arrange(name, table)
             elif name == "relaxed_thresholds":
                 self._convert_to_rates(table)
+
+    @functools.cached_property
+    def _steps(self) -> np.ndarray:
+        return np.sort(np.append(self._whole_steps, list(self._last_steps)).astype(int))
+
+    def _spread_records(self, job: Job, recording: Recording) -> None:
+        """A run's records are written in a row, but other runs may end between two of them."""
+        if not self._last_steps:
+            return
+        runs = job.runs(0, job.size)
+        places = np.searchsorted(self._steps, recording.recorded_steps)
+        for rows in (rows for name, rows in self._rows.items() if _is_recorded(name)):
+            records = rows[runs, : len(places)]
+            rows[runs] = np.nan
+            rows[np.ix_(runs, places)] = records
 
     def _convert_to_rates(self, table: np.ndarray) -> None:
         for instance, problem in enumerate(self.grid.problems):
@@ -227,7 +254,7 @@ class Results:
         sizes = dataset.sizes
         inner: dict[str, Any] = {
             "constraint": np.array(grid.constraints, str),
-            "step": np.asarray(self._steps),
+            "step": self._steps,
             "draw": np.arange(sizes.get("draw", 0)),
             "time": np.arange(sizes.get("time", 0)),
         }
@@ -252,7 +279,27 @@ def _meaning(grid: Grid) -> dict[str, Any]:
     ]
     if swept:
         attributes["swept"] = json.dumps(swept)
-    return attributes
+    return attributes | {"constraint_units": json.dumps(_constraint_units(grid))}
+
+
+def _constraint_units(grid: Grid) -> dict[str, dict[str, float]]:
+    """By constraint, what the plots need of those facts that are the same in every run.
+
+    They are its sign, its scale or that this is its threshold, and the steps in a threshold.
+    """
+    units: dict[str, dict[str, float]] = {}
+    for problem in grid.problems:
+        constraints = problem.constraints
+        columns = constraints.rules, constraints.units, constraints.steps_in_threshold
+        for rule, scale, steps in zip(*columns, strict=True):
+            facts = {"sign": float(rule.sign)}
+            if f"scale.{rule.name}" not in grid.over:
+                facts |= {"relative": 1.0} if rule.relative else {"scale": float(scale)}
+            if not (rule.per_step and "discount" in grid.over):
+                facts["steps"] = float(steps)
+            earlier = units.get(rule.name, facts)
+            units[rule.name] = {key: it for key, it in facts.items() if earlier.get(key) == it}
+    return units
 
 
 def _moves_the_optimum(name: str) -> bool:

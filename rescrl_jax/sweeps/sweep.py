@@ -20,9 +20,9 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -34,12 +34,14 @@ from rescrl_jax.core.kinds.registry import kind_of
 from rescrl_jax.core.methods import DirectSolver, method_of
 from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.recording import LOSSES, Metrics, RunOptions
+from rescrl_jax.core.records import Callback
 from rescrl_jax.core.solution import OF_ESTIMATES
 from rescrl_jax.model import checks
 from rescrl_jax.model.constrained import Constrained
 from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.memory import require_memory
 from rescrl_jax.sweeps import distributed
+from rescrl_jax.sweeps.callbacks import Announcer
 from rescrl_jax.sweeps.checkpoint import Checkpoint, open_checkpoint
 from rescrl_jax.sweeps.chunks import Runner
 from rescrl_jax.sweeps.fingerprint import Identity, identify
@@ -61,6 +63,7 @@ from rescrl_jax.sweeps.results import Results, provenance
 from rescrl_jax.sweeps.saving import Saver
 from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from rescrl_jax.sweeps.termination import delaying_sigterm
+from rescrl_jax.sweeps.upgrade import ADDED_LATER, Rows
 from rescrl_jax.sweeps.variables import (
     MIXTURE,
     RECORDED_AVERAGES,
@@ -98,6 +101,7 @@ def sweep(
     metrics: Metrics | None = None,
     record_loss: bool = False,
     start: xarray.Dataset | None = None,
+    callback: Callback | None = None,
 ) -> xarray.Dataset:
     """Run `solve` at every point of a grid, on every core, device and machine.
 
@@ -126,12 +130,14 @@ def sweep(
         record_loss: as in `solve`, giving `history_loss` and `history_regret`.
         start: an earlier sweep's results. Each run goes on from the one with the same coordinates,
             and a new axis repeats them. Steps count on, and the history begins with the earlier.
+        callback: as in `solve`. Each dict also has its run's coordinates. It is called from other
+            threads, one call at a time.
 
     Returns:
         A Dataset whose variables are the fields of `Solution`.
     """
     options = RunOptions(
-        record_every, average, stop_early, record_average, metrics, record_loss
+        record_every, average, stop_early, record_average, metrics, record_loss, callback
     ).checked()
     if batch_size is not None:
         batch_size = checks.whole(batch_size, "batch_size", least=1)
@@ -150,7 +156,7 @@ def sweep(
             grid = dataclasses.replace(grid, optima=optima_of(grid, sweep))
         jobs = make_jobs(grid)
         names = _variables(jobs, options, keep)
-        results = _empty_results(jobs, names, options.record_every, dtype)
+        results = _empty_results(jobs, names, options, dtype)
         options = _for_what_is_kept(options, names, grid)
         work = plan_work(jobs, options, dtype, Hardware.of(devices), batch_size)
         if batch_size and all(planned.new_solver for planned in work):
@@ -162,7 +168,7 @@ def sweep(
         identity = None
         if checkpoint is not None or jax.process_count() > 1:
             # Its repr is hashed, so any change to it would orphan existing checkpoints.
-            later = () if keep is not None else ("parameters", "constraint_bounds", "episodes")
+            later = () if keep is not None else ADDED_LATER
             hashed = [name for name in names if name not in later]
             settings = (
                 hashed,
@@ -172,9 +178,15 @@ def sweep(
                 dtype.name,
             )
             identity = identify(grid, jobs, settings, metrics)
-        kernels = _compute_everywhere(work, results, checkpoint, identity, workers, progress)
+        listeners = _Listeners(progress, callback and Announcer(callback))
+        kernels = _compute_everywhere(work, results, checkpoint, identity, workers, listeners)
     results.complete()
     return with_is_optimal(results.to_dataset(provenance(work, jax.process_count(), kernels)))
+
+
+class _Listeners(NamedTuple):
+    progress: Listener | bool
+    announce: Announcer | None
 
 
 def _precision(dtype: DTypeLike | None, grid: Grid) -> np.dtype:
@@ -197,6 +209,7 @@ def _require_solvable(jobs: Sequence[Job]) -> None:
     for instance in grid.problems:
         kind_of(instance).require_solvable()
     for job in jobs:
+        job.method.require_start(grid.earlier is not None)
         if grid.earlier and job.method.iterates:
             job.starts(grid.earlier, job.runs(0, job.size))
 
@@ -207,7 +220,7 @@ def _compute_everywhere(
     checkpoint: str | os.PathLike[str] | None,
     identity: Identity | None,
     workers: int,
-    progress: Listener | bool,
+    listeners: _Listeners,
 ) -> set[str]:
     """Each process takes its share of the chunks, and then all exchange their results."""
     processes = jax.process_count()
@@ -217,7 +230,7 @@ def _compute_everywhere(
         if processes > 1 and identity:
             distributed.require_agreement(identity.fingerprint, chunks)
         local_chunks = chunks[jax.process_index() :: processes]
-        kernels = _compute(work, local_chunks, results, store, workers, progress)
+        kernels = _compute(work, local_chunks, results, store, workers, listeners)
     if processes > 1:
         distributed.exchange(results, chunks)
     return kernels
@@ -241,9 +254,8 @@ def _variables(jobs: Sequence[Job], options: RunOptions, keep: Iterable[str] | N
 def _for_what_is_kept(options: RunOptions, names: Sequence[str], grid: Grid) -> RunOptions:
     metrics = {name for algorithm in grid.algorithms for name in method_of(algorithm).metrics}
     metrics -= set(options.metrics or ())
-    is_judged = len(grid.tables) < len(grid.problems) or any(
-        needs_judge(name, metrics) for name in names
-    )
+    is_judged = len(grid.tables) < len(grid.problems) or options.callback is not None
+    is_judged |= any(needs_judge(name, metrics) for name in names)
     return options._replace(record_policies="history_policy" in names, judges_records=is_judged)
 
 
@@ -259,11 +271,9 @@ def _store(
 
 
 def _empty_results(
-    jobs: Sequence[Job], names: Sequence[str], record_every: int | None, dtype: np.dtype
+    jobs: Sequence[Job], names: Sequence[str], options: RunOptions, dtype: np.dtype
 ) -> Results:
-    longest = max(job.method.steps for job in jobs)
-    steps = range(record_every, longest + 1, record_every) if record_every else range(0)
-    results = Results(jobs, names, steps, dtype)
+    results = Results(jobs, names, [options.recording(job.method) for job in jobs], dtype)
     sizes = results.bytes_by_variable()
     largest = max(sizes, key=sizes.__getitem__)
     require_memory(
@@ -281,21 +291,14 @@ def _compute(
     results: Results,
     store: Checkpoint | None,
     workers: int,
-    progress: Listener | bool,
+    listeners: _Listeners,
 ) -> set[str]:
     """Fill in these chunks' results, from the checkpoint or anew. Give the kernels that ran."""
     done = np.zeros(results.grid.size, bool)
     inherited = np.zeros(results.grid.size, bool)  # from the checkpoint of another sweep
     kernels: set[str] = set()
 
-    def rerun(runs: np.ndarray) -> dict[str, np.ndarray]:
-        job = next(
-            planned.job for planned in work if runs[0] in planned.job.runs(0, planned.job.size)
-        )
-        _run_all(work, [(job, runs)], results, store=None, workers=1, report=lambda *_: None)
-        return results.read(runs)
-
-    for saved, is_inherited in store.load(rerun) if store else ():
+    for saved, is_inherited in store.load(_Witness(work, results)) if store else ():
         results.write(saved["runs"], saved)
         if saved["format_version"] < 2:
             results.withdraw_feasible(saved["runs"])
@@ -305,8 +308,39 @@ def _compute(
     resumed = sum(int(done[job.runs(begin, end)].sum()) for job, begin, end in chunks)
     pending = [(job, runs) for job, runs in _joined(chunks, inherited) if not done[runs].all()]
     total = sum(end - begin for _, begin, end in chunks)
-    with track(progress, resumed, max(total, 1)) as report:
-        return kernels | _run_all(work, pending, results, store, workers, report, done)
+    with track(listeners.progress, resumed, max(total, 1)) as report:
+        return kernels | _run_all(
+            work, pending, results, store, workers, report, done, listeners.announce
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Witness:
+    """An `upgrade.Witness`."""
+
+    work: Sequence[Work]
+    results: Results
+
+    def rerun(self, runs: np.ndarray) -> Rows:
+        pending = [(self._job_of(runs[0]), runs)]
+        _run_all(self.work, pending, self.results, store=None, workers=1, report=lambda *_: None)
+        return self.results.read(runs)
+
+    def vouches_for_network(self, run: int, stored: Rows) -> bool | None:
+        from rescrl_jax.sweeps.old_networks import earns_its_stored_values  # which few sweeps need
+
+        if (job := self._job_of(run)).method.name != "ResPPO":
+            return None
+        if is_ours := earns_its_stored_values(job, run, stored):
+            warnings.warn(
+                "the checkpoint has runs that an earlier release's ResPPO trained, by other rules. "
+                "They are kept as they are. To train them again, use another folder.",
+                stacklevel=1,
+            )
+        return is_ours
+
+    def _job_of(self, run: int) -> Job:
+        return next(it.job for it in self.work if run in it.job.runs(0, it.job.size))
 
 
 def _run_all(
@@ -317,12 +351,14 @@ def _run_all(
     workers: int,
     report: Callable[..., None],
     done: np.ndarray | None = None,
+    announce: Announcer | None = None,
 ) -> set[str]:
     """Make each chunk's runs that are not `done`. Give the kernels that ran."""
     needed = {id(job) for job, _ in pending}
     on_gpu = {id(planned.job) for planned in work if planned.on_gpu}
     gpu_slots = threading.Semaphore(GPU_WORKERS)
     cancelled = threading.Event()
+    runs_at_once = min(workers, len(pending))
     kernels: set[str] = set()
 
     def compute(runner: Runner | HostRunner, runs: np.ndarray) -> None:
@@ -336,7 +372,7 @@ def _run_all(
                 for batch, solution in runner.solve(to_do, saver):
                     results.add(batch, solution, runner.job.problem)
                     saver.finished(batch)
-            except CancelledError:
+            except Exception:
                 saver.save_finished()
                 raise
         saver.close()
@@ -345,7 +381,7 @@ def _run_all(
         try:
             with collector_paused():
                 runners = {
-                    id(planned.job): runner_for(planned, report, cancelled)
+                    id(planned.job): runner_for(planned, report, cancelled, announce, runs_at_once)
                     for planned in work
                     if id(planned.job) in needed
                 }
@@ -384,7 +420,11 @@ def _joined(chunks: Sequence[Chunk], inherited: np.ndarray) -> list[tuple[Job, n
 
 
 def runner_for(
-    work: Work, report: Callable[..., None], cancelled: threading.Event
+    work: Work,
+    report: Callable[..., None],
+    cancelled: threading.Event,
+    announce: Announcer | None = None,
+    runs_at_once: int = 1,
 ) -> Runner | HostRunner:
     """For a compiled job, this loads its program or begins to compile it."""
     if work.new_solver:
@@ -395,6 +435,8 @@ def runner_for(
     program = program_for(signature).prepare()
     judges = Judges.of(job, work.recording, program, work.width)
     shared = jax.device_put(shared, signature.sharding(by_run=False))
-    runner = Runner(job, program, judges, shared, work.width, report, cancelled)
+    runner = Runner(
+        job, program, judges, shared, work.width, report, cancelled, announce, runs_at_once
+    )
     program.choose_path(shared, lambda: runner.inputs(job.runs(0, min(job.size, work.width))))
     return runner

@@ -4,23 +4,32 @@ A sweep's identity holds a digest of users' code as it is lowered, which changes
 this package's kernels. So a stored run is made again, and its numbers decide.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
 from rescrl_jax.sweeps.fingerprint import Identity, run_key
 
 Rows = Mapping[str, np.ndarray]  # each variable, by run
-_ADDED_LATER = {"parameters", "constraint_bounds", "episodes"}  # which earlier releases lack
+# The variables that checkpoints of earlier releases lack.
+ADDED_LATER = {"parameters", "constraint_bounds", "episodes"}
+ADDED_LATER |= {"history_entropy", "history_kl", "history_constraint_spent"}
 _AGREEMENT = {4: 1e-3, 8: 1e-7}  # by the bytes in a number, as a share of a run's largest
 
 
-class Matcher:
-    """`rerun` computes some of this sweep's runs, and gives their rows."""
+class Witness(Protocol):
+    def rerun(self, runs: np.ndarray) -> Rows:
+        """Compute some of this sweep's runs, and give their rows."""
 
-    def __init__(self, identity: Identity, rerun: Callable[[np.ndarray], Rows]) -> None:
+    def vouches_for_network(self, run: int, stored: Rows) -> bool | None:
+        """Whether a stored run of an earlier `ResPPO` is this one. None for any other method."""
+
+
+class Matcher:
+    def __init__(self, identity: Identity, witness: Witness) -> None:
         self._identity = identity
-        self._rerun = rerun
+        self._witness = witness
         self._run_of: dict[bytes, int] = {}  # by stored key
         self._matched_sources: set[bytes] = set()
         self._matched_positions: set[tuple[str, int, int]] = set()
@@ -46,10 +55,12 @@ class Matcher:
             run_of = dict(zip(keys, runs, strict=True))
             key = next((key for key in keys if key in row_of), None)
             if key and self._agrees(chunk, int(run_of[key]), row_of[key]):
-                agreeing.append(run_of)
+                agreeing.append((run_of, run_of[key] == chunk["runs"][row_of[key]]))
+        if len(agreeing) > 1:  # then the one that has kept its place in the grid
+            agreeing = [found for found in agreeing if found[1]]
         if len(agreeing) != 1:
             return False
-        self._run_of |= agreeing[0]
+        self._run_of |= agreeing[0][0]
         self._matched_sources.add(stored_source)
         return True
 
@@ -67,9 +78,13 @@ class Matcher:
         return True
 
     def _agrees(self, chunk: Rows, run: int, row: int) -> bool:
-        fresh = self._rerun(np.array([run]))
         stored = set(chunk["variables"]) - {"runs"}
-        if not stored <= fresh.keys() or not fresh.keys() - stored <= _ADDED_LATER:
+        if chunk["format_version"] < 3:
+            values = {name: chunk[name][row] for name in stored}
+            if (verdict := self._witness.vouches_for_network(run, values)) is not None:
+                return verdict
+        fresh = self._witness.rerun(np.array([run]))
+        if not stored <= fresh.keys() or not fresh.keys() - stored <= ADDED_LATER:
             return False
         # Version 1 drew other episodes to judge a policy, so only what was trained can agree.
         if chunk["format_version"] < 2 and "reward_error" in stored:

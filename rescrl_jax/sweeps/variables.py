@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rescrl_jax.core.recording import SPENT
 from rescrl_jax.core.solution import (
     CONSTRAINT_FIELDS,
     OF_ESTIMATES,
@@ -41,6 +42,7 @@ _AVERAGED = _names(Average, "average_")
 RECORDED_AVERAGES = [f"history_{name}" for name in _AVERAGED if name != "average_policy"]
 _OF_AVERAGES = [*_AVERAGED, *RECORDED_AVERAGES]
 _STANDARD = {*_names(Solution), *_RECORDED, *_AVERAGED, *RECORDED_AVERAGES, *OF_ESTIMATES}
+_STANDARD.add(f"history_{SPENT}")
 
 
 def choose_variables(

@@ -26,6 +26,8 @@ PROBLEM = rc.CMDP.from_arrays(
     action_mask=MASK,
 )
 COST = rc.QuadraticCost(0.5)
+BASELINES = [getattr(rc.baselines, name) for name in rc.baselines.__all__]
+TINY = {"environments": 4, "rollout": 4, "epochs": 1, "minibatches": 1, "width": 4}
 ALGORITHMS = {
     "Exact": rc.Exact(),
     "ResPG-PD": rc.ResPGPD(0.1, 30),
@@ -34,14 +36,17 @@ ALGORITHMS = {
     "ParametricPD": rc.ParametricPD(0.1, 30, trajectories=2, horizon=10),
     "Sampled": rc.Sampled(rc.ResOPGPD(0.1, 30), 2, 10),
     "Online": rc.Online(rc.ResOPGPD(0.1, 30), 2, 10),
-    **{kind.name: kind(0.1, 30) for kind in map(vars(rc.baselines).get, rc.baselines.__all__)},
-    "ResPPO": rc.ResPPO(30 * 16, environments=4, rollout=4, epochs=1, minibatches=1, width=4),
+    **{kind.name: kind(0.1, 30) for kind in BASELINES if "PPO" not in kind.name},
+    **{kind.name: kind(30 * 16, **TINY) for kind in (rc.ResPPO, *BASELINES) if "PPO" in kind.name},
     "NaturalPD": natural_gradient()(0.1, 30),
 }
 
 
 @pytest.mark.filterwarnings("ignore:over.*changes nothing", "ignore:record_every has no effect")
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("PPO")) for name in ALGORITHMS],
+)
 def test_contract(name, tmp_path):
     algorithm, options = ALGORITHMS[name], {"record_every": 10, "average": True}
     over = {"alpha": [0.5, 0.05], "seed": [3, 7]}

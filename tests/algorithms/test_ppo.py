@@ -50,7 +50,7 @@ def test_the_tracking_optimum_is_the_best_of_simulated_linear_policies():
     [
         ({"minibatches": 5}, "must divide"),
         ({"learning_rate": -1}, "learning_rate"),
-        ({"trace_decay": 1.5}, "trace_decay"),
+        ({"gae_lambda": 1.5}, "gae_lambda"),
         ({"network": 3}, "network must be"),
     ],
 )

@@ -68,7 +68,9 @@ def plain_loop(name, relaxes, dual_size, published=False, met=None):
     return policy, xi, lam
 
 
-@pytest.mark.parametrize("name", sorted(set(rc.baselines.__all__) - {"CRPO"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(rc.baselines.__all__) - {"CRPO", "PPOLagrangian", "PPOPID"})
+)
 @pytest.mark.parametrize("relaxes", [True, False], ids=["resilient", "published"])
 def test_it_takes_the_published_steps(name, relaxes):
     cost, sizes = rc.QuadraticCost(ALPHA) if relaxes else None, {"b": 0.05, "a": 0.2}

@@ -15,7 +15,7 @@ from notebooks import PROBLEM
 from processes import forget, run_python
 from rescrl_jax.batching import cache
 from rescrl_jax.batching.traces import Trace
-from rescrl_jax.model.environment import trace_of
+from rescrl_jax.model.environment import code_of
 
 HORIZON = 5
 
@@ -114,7 +114,7 @@ def test_code_is_recognised_without_lowering_it_for_any_platform(tmp_path, monke
 
     with monkeypatch.context() as patched:
         patched.setattr(jax.stages.Traced, "lower", None)
-        assert trace_of(paying(noisy)).digest == trace_of(paying(noisy)).digest is not None
+        assert code_of(paying(noisy)).digest == code_of(paying(noisy)).digest is not None
 
 
 def test_a_primitive_of_the_users_has_no_digest():
@@ -127,14 +127,14 @@ DIGESTS = """
 import json, jax, optax, rescrl_jax as rc
 from rescrl_jax.algorithms.recognition import key_of_run
 from rescrl_jax.core.recording import Recording
-from rescrl_jax.model.environment import trace_of
+from rescrl_jax.model.environment import code_of
 cost = rc.CustomCost(lambda x: jax.nn.softplus(x) - jax.nn.softplus(0.0))
 runs = [
     (rc.problems.tracking().unlabelled(), cost, rc.ResPPO()),
     (rc.problems.monitoring_grid(5).unlabelled(), cost, rc.ParametricPD(0.1, 5, trajectories=2)),
 ]
 keys = [key_of_run(run) for run in runs]
-print(json.dumps([repr(keys), trace_of(runs[0][0]).digest]))
+print(json.dumps([repr(keys), code_of(runs[0][0]).digest]))
 """
 
 

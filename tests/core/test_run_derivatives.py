@@ -110,7 +110,11 @@ def test_every_kernel_has_derivatives_in_every_number(structure):
     assert_gradient_is_right(function, {name: jnp.asarray(part) for name, part in point.items()})
 
 
-METHODS = [rc.ResPGPD, rc.ParametricPD, *map(vars(rc.baselines).get, rc.baselines.__all__)]
+METHODS = [
+    rc.ResPGPD,
+    rc.ParametricPD,
+    *(getattr(rc.baselines, name) for name in rc.baselines.__all__ if "PPO" not in name),
+]
 
 
 @pytest.mark.slow

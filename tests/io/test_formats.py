@@ -64,10 +64,10 @@ def test_results_save_and_load_whole_and_other_files_are_refused(tmp_path):
     results = rc.load_results(FOLDER / "results.nc").rename({"threshold.harm": "threshold.$/5%"})
     rc.save_results(results, tmp_path / "again.nc")
     xarray.testing.assert_identical(
-        rc.load_results(tmp_path / "again.nc"), results.assign_attrs(format_version=4)
+        rc.load_results(tmp_path / "again.nc"), results.assign_attrs(format_version=5)
     )
-    xarray.Dataset(attrs={"format_version": 5}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
-    with pytest.raises(ValueError, match="format version 5: upgrade"):
+    xarray.Dataset(attrs={"format_version": 6}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match="format version 6: upgrade"):
         rc.load_results(tmp_path / "later.nc")
     with pytest.raises(ValueError, match="not a sound netCDF"):
         rc.load_results(FOLDER / "config.toml")
@@ -96,7 +96,7 @@ def test_one_flipped_bit_in_results_is_refused(tmp_path, stored):
             "gap": 4.56,
         },
         {"alpha": [0.123, 1], "constraint": ["downtime", "ü"], "method": "ResOPG-PD"},
-        {"device": "1 x cpu", "format_version": 4, "short": "x", "empty": ""},
+        {"device": "1 x cpu", "format_version": 5, "short": "x", "empty": ""},
     )
     path = tmp_path / "results.nc"
     rc.save_results(results, path)
@@ -112,7 +112,7 @@ def test_plain_xarray_reads_new_results_as_earlier_releases_do(tmp_path):
     rc.save_results(results, tmp_path / "again.nc")
     plain = xarray.load_dataset(tmp_path / "again.nc", engine="h5netcdf")
     xarray.testing.assert_equal(plain, results)
-    assert plain.attrs == results.attrs | {"format_version": 4}
+    assert plain.attrs == results.attrs | {"format_version": 5}
 
 
 def test_a_users_algorithm_resumes(tmp_path):
@@ -137,9 +137,17 @@ def test_an_environments_checkpoint_resumes_without_its_unproved_status(tmp_path
     shutil.copytree(NETWORK / "checkpoint", tmp_path, dirs_exist_ok=True)
     task = rc.problems.tracking(horizon=4, limits=(50.0, 50.0))
     method, seen = rc.ResPPO(64, environments=4, rollout=4, minibatches=1, width=4), []
-    resumed = rc.sweep(
-        task, None, method, checkpoint=tmp_path, progress=lambda *at: seen.append(at)
-    )
+    with pytest.raises(ValueError, match="another sweep"):
+        rc.sweep(
+            rc.problems.tracking(horizon=4, limits=(50.0, 50.0), target=(9.0, 9.0)),
+            None,
+            method,
+            checkpoint=tmp_path,
+        )
+    with pytest.warns(UserWarning, match="earlier release's ResPPO"):
+        resumed = rc.sweep(
+            task, None, method, checkpoint=tmp_path, progress=lambda *at: seen.append(at)
+        )
     stored = rc.load_results(NETWORK / "network.nc")
     assert seen[0] == (1, 1)
     assert (stored.status, resumed.status) == ("FEASIBLE", "INCONCLUSIVE")

@@ -139,8 +139,8 @@ def test_the_command_resumes_after_ctrl_c_and_kill(tmp_path):
 @pytest.mark.parametrize("stop_early", [False, True])
 @pytest.mark.slow
 def test_runs_under_way_go_on_from_where_they_were_stopped(stop_early, tmp_path, monkeypatch):
-    monkeypatch.setattr("rescrl_jax.sweeps.pace._SECONDS", 1e-3)
-    monkeypatch.setattr("rescrl_jax.sweeps.pace._MOST_SECONDS", 1e-3)
+    monkeypatch.setattr("rescrl_jax.batching.pace._SECONDS", 1e-3)
+    monkeypatch.setattr("rescrl_jax.batching.pace._MOST_SECONDS", 1e-3)
     seen = []
 
     def swept(stop_at=np.inf, **options):

@@ -14,11 +14,11 @@ import rescrl_jax as rc
 from cards import GRID, planned
 from manual import ROOT
 from rescrl_jax.batching import stored
+from rescrl_jax.batching.pace import Pace
 from rescrl_jax.cli import doctor
 from rescrl_jax.cli.main import app
 from rescrl_jax.codegen import trial
 from rescrl_jax.sweeps import chunks, sizing
-from rescrl_jax.sweeps.pace import Pace
 from rescrl_jax.sweeps.programs import ADVANCE, BatchProgram
 
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import rescrl_jax as rc
 from oracles import awkward_problem, clarabel, dense_values, quadratic
-from rescrl_jax.sweeps.pace import Pace
+from rescrl_jax.batching.pace import Pace
 
 THREE, COST = rc.problems.three_locations(), rc.QuadraticCost(0.1)
 ALPHAS = {"alpha": np.linspace(0.05, 0.2, 70)}

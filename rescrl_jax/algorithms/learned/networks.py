@@ -11,15 +11,14 @@ import numpy as np
 from jax import Array
 
 from rescrl_jax.aliases import PyTree
+from rescrl_jax.model.simulators import Actions
 
 _LARGEST_INPUT = 10  # standard deviations
-_FIRST_LOG_STD = -0.5  # in half widths of the actions' box, or in their own units if it has none
-Actions = int | tuple[np.ndarray, np.ndarray]  # how many, or their (low, high)
 Arrays = Mapping[str, Array]
 
 
 class Network(Protocol):
-    """A function of one vector of features, in the style of a Flax module."""
+    """A function of one step's features, in the style of a Flax module."""
 
     def init(self, key: Array, features: Array) -> PyTree: ...
 
@@ -50,13 +49,25 @@ class MLP:
         return features @ last_weights + last_bias
 
 
+def encoded(observation: PyTree, categories: PyTree) -> PyTree:
+    """With each discrete part one-hot. `categories` lists a part's values, or none if it is not."""
+    if categories is None:
+        return observation
+    if isinstance(categories, Mapping):
+        return {key: encoded(observation[key], part) for key, part in categories.items()}
+    if isinstance(categories, tuple):
+        return tuple(encoded(*pair) for pair in zip(observation, categories, strict=True))
+    values = jnp.asarray(observation, float)
+    return (values[..., None] == jnp.asarray(categories, float)) if len(categories) else values
+
+
 def as_vector(observation: PyTree) -> Array:
     leaves = [jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(observation)]
     return jnp.concatenate([jnp.zeros(0), *leaves])
 
 
 def first_inputs(observation: Array, horizon: int | None) -> Arrays:
-    """What `features` needs: the observations' running moments, and the speed of the clock."""
+    """The observations' running moments, and the speed of the clock."""
     zeros = jnp.zeros_like(observation)
     pace = jnp.asarray(1 / horizon if horizon else 0, float)
     return {"mean": zeros, "variance": zeros, "count": jnp.zeros(()), "pace": pace}
@@ -72,32 +83,35 @@ def updated_inputs(inputs: Arrays, observations: Array) -> Arrays:
     return {**inputs, "mean": inputs["mean"] + share * shift, "variance": variance, "count": count}
 
 
-def features(inputs: Arrays, observation: Array, step: Array) -> Array:
-    """The standardised observation, and the time from −1 to 1, since an episode is finite."""
+def standardised(inputs: Arrays, observation: Array) -> Array:
     # The spread of what never changes is only rounding.
     spread = jnp.sqrt(inputs["variance"]) + 1e-5 * abs(inputs["mean"])
     standard = (observation - inputs["mean"]) / jnp.where(spread > 0, spread, 1)
-    time = 2 * jnp.asarray(step, float) * inputs["pace"] - 1
-    return jnp.append(jnp.clip(standard, -_LARGEST_INPUT, _LARGEST_INPUT), time)
+    return jnp.clip(standard, -_LARGEST_INPUT, _LARGEST_INPUT)
 
 
-def time_left(features: Array) -> Array:
-    """As a share of the horizon, or 1 if there is none."""
-    return (1 - features[-1]) / 2
+def clock(inputs: Arrays, step: Array) -> Array:
+    """The time, from −1 to 1 over the horizon."""
+    return 2 * jnp.asarray(step, float) * inputs["pace"] - 1
+
+
+def first_log_std(dimensions: int) -> float:
+    """The noise has a norm of 1: in half-widths of the actions' box, or else in their own units."""
+    return -math.log(dimensions) / 2
 
 
 def first_head(actions: Actions) -> Arrays:
     """The trained part of the distribution of actions that is no part of the network."""
-    if isinstance(actions, int):
-        return {"logit": jnp.zeros(actions)}
-    return {"log_std": jnp.full(actions[0].size, _FIRST_LOG_STD, float)}
+    if actions.count:
+        return {"logit": jnp.zeros(actions.count)}
+    return {"log_std": jnp.full(len(actions.low), first_log_std(len(actions.low)), float)}
 
 
 def box_of(actions: Actions) -> Arrays:
     """The bounds of continuous actions, and the affine map from the network's outputs to them."""
-    if isinstance(actions, int):
-        return {}
-    low, high = actions
+    if actions.count:
+        return {"first": jnp.asarray(actions.first, float)} if actions.first else {}
+    low, high = actions.bounds
     # With one bound, the first actions lie a unit inside it.
     lower = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
     upper = np.where(np.isfinite(high), high, lower + 2)
@@ -117,9 +131,23 @@ def draw(head: Arrays, outputs: Array, key: Array) -> Array:
     return outputs + jnp.exp(head["log_std"]) * jax.random.normal(key, outputs.shape)
 
 
+def mode(head: Arrays, outputs: Array) -> Array:
+    if "logit" in head:
+        return jnp.argmax(outputs + head["logit"]).astype(jnp.int32)
+    return outputs
+
+
+def overshoot(box: Arrays, outputs: Array) -> Array:
+    """The squared distance of the Gaussian's mean from the box. Clipping hides it from PPO."""
+    if "low" not in box:
+        return jnp.zeros(())
+    mean = box["centre"] + box["radius"] * outputs.reshape(box["centre"].shape)
+    return jnp.sum(((mean - jnp.clip(mean, box["low"], box["high"])) / box["radius"]) ** 2)
+
+
 def action_of(box: Arrays, drawn: Array) -> Array:
-    if not box:
-        return drawn
+    if "low" not in box:
+        return drawn + jnp.asarray(box.get("first", 0), drawn.dtype)
     action = box["centre"] + box["radius"] * drawn.reshape(box["centre"].shape)
     return jnp.clip(action, box["low"], box["high"])
 
@@ -134,8 +162,8 @@ def log_probability(head: Arrays, outputs: Array, drawn: Array) -> Array:
 
 
 def entropy(head: Arrays, outputs: Array) -> Array:
-    """Up to a constant."""
+    """In nats. That of a Gaussian is in the network's own units, and before clipping."""
     if "logit" in head:
         log_probabilities = jax.nn.log_softmax(outputs + head["logit"])
         return -jnp.sum(jnp.exp(log_probabilities) * log_probabilities)
-    return jnp.sum(head["log_std"])
+    return jnp.sum(head["log_std"] + math.log(2 * math.pi * math.e) / 2)

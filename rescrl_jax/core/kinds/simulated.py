@@ -9,11 +9,12 @@ import numpy as np
 
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.cache import digest
-from rescrl_jax.core.estimate import estimate
+from rescrl_jax.core.estimate import estimate, reconciled
 from rescrl_jax.core.kinds.kind import Judging, Kind, Subject, Training
-from rescrl_jax.core.methods import Method
+from rescrl_jax.core.methods import Method, method_of
 from rescrl_jax.core.solution import OF_ESTIMATES, Solution, Status
-from rescrl_jax.model.environment import Environment, trace_of
+from rescrl_jax.model.environment import Environment, code_of
+from rescrl_jax.model.playing import play
 
 _COPIES_OF_AN_EPISODE = 4  # that evaluation holds at once
 
@@ -35,21 +36,27 @@ class Simulated(Kind[Environment]):
         for leaf in jax.tree.leaves(subject.parameters):
             is_finite &= ~jnp.isnan(leaf).any()
         status = jnp.where(is_finite, solution.status, Status.NONFINITE.value)
-        return solution.replace(multiplier=subject.multiplier, status=status)
+        multiplier = subject.multiplier
+        if judging.is_answer and method_of(judging.algorithm).reconciles_multiplier:
+            multiplier = reconciled(self.problem, judging.cost, solution, multiplier)
+        return solution.replace(multiplier=multiplier, status=status)
 
     def probe(self, method: Method, state: PyTree) -> PyTree:
         act = functools.partial(method.algorithm.act, method.parameters(state))
-        return self.problem.evaluate(act, jax.random.PRNGKey(0), episodes=2)
+        return play(
+            self.problem, jax.vmap(act), jax.random.PRNGKey(0), width=2, refills=False
+        ).tally
 
     def identity(self) -> Iterator[object]:
         problem, constraints = self.problem, self.problem.constraints
         yield repr((constraints.rules, problem.horizon, problem.evaluation_episodes))
-        yield from (problem.thresholds, constraints.units, trace_of(problem))
+        yield from (problem.thresholds, constraints.units, code_of(problem))
         yield repr(np.asarray(problem.actions).tolist())
 
     def training(self) -> Training:
         problem = self.problem
-        code = trace_of(problem).digest
+        code = code_of(problem)
+        code = code if isinstance(code, str) else code.digest
         simulator = code and digest(code, problem.horizon, str(problem.actions))
         return super().training()._replace(simulator=simulator)
 

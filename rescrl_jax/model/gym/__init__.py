@@ -1,0 +1,1 @@
+"""Running Gymnasium environments, which are plain Python, from compiled code."""
