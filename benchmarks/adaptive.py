@@ -1,7 +1,7 @@
 """`AdaptivePD` with its defaults on problems in real units, beside ResOPG-PD with a tuned step.
 
 A run has settled once its loss stays under 1e-4 of the objective's size, and no hard constraint is
-missed by that share of its threshold. The optimum is `Exact`'s.
+violated by that fraction of its threshold. The optimum is `Exact`'s.
 """
 
 import dataclasses

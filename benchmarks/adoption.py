@@ -1,4 +1,4 @@
-"""Deterministic policies, and limits on chances."""
+"""Deterministic policies, and chance constraints."""
 
 import sys
 import time
@@ -50,7 +50,7 @@ def chance_table():
     problem = rc.chance_limit(base, "lost", 0.05)
     policy = rc.solve(problem).policy
     chances, seconds = rc.distribution(problem, policy, "lost"), time.perf_counter() - began
-    # The episodes are played here, from the model's own words.
+    # The episodes are simulated here, directly from the model's definition.
     random, count = np.random.default_rng(0), 10**6
     number = np.zeros((7, 14), int)
     number[*np.transpose(problem.state_names)] = range(problem.num_states)

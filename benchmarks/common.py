@@ -21,7 +21,7 @@ def seconds(function):
 
 
 def best_of(functions, repeats=3):
-    """The least time of each function. They take turns, so that drift touches all alike."""
+    """Each function's minimum time. Calls are interleaved, so that drift affects all equally."""
     times = {name: [] for name in functions}
     for _ in range(repeats):
         for name, function in functions.items():

@@ -54,7 +54,11 @@ def main():
         error = abs(gradient(point) - np.array(slopes)).max() / abs(np.array(slopes)).max()
         (time,) = best_of({kernel: lambda g=gradient, x=point: g(x)}, 6).values()
         rows.append([kernel, f"{error:.0e}", f"{time / reference[kernel]:.1f}"])
-    header = ["kernel", "relative distance from differences", "time, in runs of the reference"]
+    header = [
+        "kernel",
+        "relative error against finite differences",
+        "time, in runs of the reference",
+    ]
     table("A gradient in the step size and α", header, rows)
     _, peak = in_new_process("derivatives", "long_gradient")
     print(f"\nA gradient through 100,000 steps on three locations peaks at {peak:.2f} GB.")

@@ -11,7 +11,7 @@ RUNS = (250, 1000, 4000)
 
 
 def sweep(engine, problems, runs):
-    """Seconds for so many runs in all: α from 0.01 to 10 on each of so many random problems."""
+    """Seconds for a sweep over α from 0.01 to 10, with the runs split among random problems."""
     import xarray  # noqa: F401  (`sweep` would import it while it is timed)
 
     some = [rc.problems.random_cmdp(seed) for seed in range(problems)]

@@ -29,7 +29,7 @@ from rescrl_jax.core.solution import OPTIMAL
 
 ROOT = Path(__file__).parents[1]
 PEER_SECONDS = 20  # after which a peer is stopped
-AGREEMENT = 1e-6  # of two objectives, as a share
+AGREEMENT = 1e-6  # relative difference of two objectives
 SOLVERS = {
     "ours": "`Exact`",
     "highs-ds": "HiGHS simplex",
@@ -47,7 +47,7 @@ README_SOLVE = (
 
 class Timing(NamedTuple):
     seconds: float
-    objective: float | None  # None if the solver stood behind no answer
+    objective: float | None  # None if the solver reported no solution
     stopped: bool = False
 
     def __str__(self):
@@ -120,9 +120,9 @@ def _solve(solver, arrays, alpha):
 
 
 def possible_limits(name):
-    """The limits, and whether they had to be loosened.
+    """The thresholds, and whether they had to be relaxed.
 
-    If they cannot all be met, each is put at least 1% beyond what the quadratic cost's answer uses.
+    If they are infeasible, each is set at least 1% above its value in the quadratic-cost solution.
     """
     _set_up_jax()
     arrays, alpha = MODELS[name]()
@@ -200,14 +200,14 @@ def _compare(title, header, rows):
 def quadratic(names=tuple(MODELS)):
     solvers = "ours", *QUADRATIC_PEERS
     _compare(
-        "A quadratic cost: seconds to the first answer, against the fastest peer that is right",
+        "A quadratic cost: seconds to the first answer, against the fastest correct solver",
         ["model", *map(SOLVERS.get, solvers)],
         [_against_peers(name, "solve_model", name, solvers=solvers) for name in names],
     )
 
 
 def _fastest_right(peers, ours):
-    """A peer that was stopped might have been right, so it counts at the time it was given."""
+    """A solver that timed out might have been correct, so it counts at its time limit."""
     errors = [0 if peer.stopped else peer.error(ours) for peer in peers]
     right = [p for p, e in zip(peers, errors, strict=True) if e is not None and e <= AGREEMENT]
     return min(right, key=lambda peer: peer.seconds, default=None)
@@ -219,7 +219,7 @@ def hard(names=tuple(MODELS)):
         limits, loosened = in_new_process("first_answer", "possible_limits", name)[0]
         rows.append(_against_peers(name + " (loosened)" * loosened, "solve_model", name, limits))
     _compare(
-        "Hard limits: seconds to the first answer, against the fastest peer that is right",
+        "Hard constraints: seconds to the first answer, against the fastest correct solver",
         ["model", *SOLVERS.values()],
         rows,
     )
@@ -234,23 +234,23 @@ def _against_peers(label, function, *arguments, solvers=SOLVERS):
 def criteria(names=tuple(CRITERIA)):
     for criterion in names:
         rows = [_against_peers(n, "solve_under", criterion, n) for n in CRITERIA[criterion]]
-        _compare(f"Hard limits over {criterion}: seconds", ["model", *SOLVERS.values()], rows)
+        _compare(f"Hard constraints over {criterion}: seconds", ["model", *SOLVERS.values()], rows)
 
 
 def many(names=tuple(RESTATED)):
     cases = itertools.product(names, MANY_LIMITS)
     rows = [_against_peers(": ".join(case), "solve_restated", *case) for case in cases]
-    _compare("Many hard limits: seconds", ["model", *SOLVERS.values()], rows)
+    _compare("Many hard constraints: seconds", ["model", *SOLVERS.values()], rows)
     ours = measure("solve_battery")
     row = _ours_cell(ours), ours.objective
-    table("A battery, by the hour for a year, with 12 limits", ["seconds", "optimum"], [row])
+    table("A battery, by the hour for a year, with 12 constraints", ["seconds", "optimum"], [row])
 
 
 def grid(sizes=(100, 300)):
     runs = [in_new_process("first_answer", "solve_grid", size) for size in sizes]
     timings = [Timing(*timing) for timing, _ in runs]
     table(
-        "A slippery grid at γ = 0.999, with two limits",
+        "A slippery grid at γ = 0.999, with two constraints",
         ["grid", "seconds", "against the first", "peak GB of the process"],
         [
             [f"{n}×{n}", _ours_cell(t), f"{t.seconds / timings[0].seconds:.1f}×", f"{peak:.2f}"]

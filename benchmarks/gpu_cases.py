@@ -1,7 +1,7 @@
 """One case of the GPU report, in a process of its own: python gpu_cases.py FUNCTION JSON.
 
 It prints a line once it has a first answer, and then waits for a line before it times anything. So
-many cases can compile at once, and each still has the card to itself for its timing.
+many cases can compile at once, and each still has the GPU to itself for its timing.
 """
 
 import json

@@ -17,7 +17,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the card
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the GPU
 
 import jax  # noqa: E402
 
@@ -25,7 +25,7 @@ from common import cores, machine  # noqa: E402
 from gpu_cases import FIRST_STEPS, PROBLEMS  # noqa: E402
 
 SECONDS = 450
-DTYPES, RUNS = ("float64", "float32"), (4096, 65_536, 11, 256)  # the most telling first
+DTYPES, RUNS = ("float64", "float32"), (4096, 65_536, 11, 256)  # the most informative first
 PATHS = ("generated", "warp", "xla", "reference")
 
 
@@ -37,7 +37,7 @@ class Report:
         self._card = threading.Lock()
 
     def run_together(self, cases):
-        """They compile at once. When all have, each has the card in turn."""
+        """They compile at once. Then each is timed alone on the GPU."""
         compiled = threading.Barrier(len(cases))
         with ThreadPoolExecutor(len(cases)) as pool:
             list(pool.map(lambda case: self._run(case, compiled), cases))
@@ -102,9 +102,9 @@ class Report:
                     f"{both[1] / both[0]:.1f}×" if all(both) else "",
                 )
 
-    def write(self, ending="It has not ended."):
+    def write(self, ending="The report is still running."):
         lines = ["# GPU report", "", self.header.replace("×", "x"), ""]
-        lines += ["Kernels are emulated, so no time means anything.", ""] * self.is_emulated
+        lines += ["Kernels are emulated, so the timings are meaningless.", ""] * self.is_emulated
         header = "path, problem, precision, ran as, error against a NumPy loop, verdict"
         lines += markdown("Checks", header, self.check_rows())
         header = "problem, precision, runs, ran as, new process (s), plain JAX (s), "
@@ -128,7 +128,7 @@ def markdown(title, header, rows):
 
 
 def cases(is_emulated):
-    """(function, RESCRL_KERNELS, problem, precision, runs), the most telling first."""
+    """(function, RESCRL_KERNELS, problem, precision, runs), the most informative first."""
     names = list(PROBLEMS)[:1] if is_emulated else PROBLEMS
     paths, sizes = (("generated", "xla"), [11]) if is_emulated else (PATHS, RUNS)
     checks = [("check", *case, 0) for case in itertools.product(paths, names, DTYPES)]

@@ -1,4 +1,4 @@
-"""`Exact` on seeded awkward problems, each held against the optimum of its tame twin.
+"""`Exact` on seeded ill-conditioned problems, each checked against a well-conditioned equivalent.
 
 PYTHONPATH=tests/support python benchmarks/honesty.py [CRITERION ...] [derivatives]
 
@@ -19,7 +19,7 @@ from awkward_derivatives import audit_derivatives
 from awkward_extremes import EXTREMES
 from common import cores, table
 
-# States of the twin, and problems of each kind. The larger ones take the sparse kernel.
+# States of the equivalent problem, and problems of each kind. Larger ones use the sparse kernel.
 SIZES = {"discounted": {6: 24_000, 44: 1_000}}
 SIZES |= {criterion: {7: 2_400, 70: 100} for criterion in awkward_criteria.CRITERIA}
 SIZES |= {name: {0: 250} for name in EXTREMES}
@@ -88,7 +88,13 @@ def main(parts=(*SIZES, "derivatives"), share=0.1):
         for states, count in SIZES[criterion].items()
         for first in range(0, int(share * count), PART)
     ]
-    tally("Awkward problems", ["criterion", "engine", "precision"], FINDINGS, audit_part, tasks)
+    tally(
+        "Ill-conditioned problems",
+        ["criterion", "engine", "precision"],
+        FINDINGS,
+        audit_part,
+        tasks,
+    )
     if "derivatives" in parts:
         findings = "right", "NaN", "wrong", "at a kink or infeasible"
         tally("Their derivatives", ["engine", "precision"], findings, derivatives_part, KINDS)

@@ -1,6 +1,6 @@
-"""What a GPU would be asked to do, from XLA's and NVIDIA's real compilers. It needs no card.
+"""What a GPU would be asked to do, from XLA's and NVIDIA's real compilers. It needs no GPU.
 
-It does need the `cuda` extra. Nothing is run, so each kernel is taken as having passed its trial.
+It does need the `cuda` extra. Nothing is run, so each kernel is taken as having passed its check.
 """
 
 import functools
@@ -37,7 +37,7 @@ from rescrl_jax.sweeps.signature import Signature, shared_inputs
 from speed import cases
 
 RUNS = 2**16
-H100 = {  # the SXM card's published figures
+H100 = {  # the SXM model's published figures
     "threads_per_block_limit": 1024,
     "threads_per_warp": 32,
     "threads_per_core_limit": 2048,
@@ -131,7 +131,7 @@ def _called(line, role):
 
 
 def opaque_call(callback, result):
-    """The launch as XLA sees it. A client with no card cannot hold the Python that goes with it."""
+    """The launch as XLA sees it. A client with no GPU cannot hold the attached Python object."""
     return jax.ffi.ffi_call("xla_buffer_python_gpu_callback", result)
 
 
@@ -254,7 +254,7 @@ def main():
         rows,
     )
     table("One step with a kernel for each evaluation", ["problem", *measures], fallbacks)
-    header = "problem, precision, card, threads for a run, registers, shared bytes, spilled bytes, "
+    header = "problem, precision, GPU, threads for a run, registers, shared bytes, spilled bytes, "
     header += "stack bytes, occupancy, global loads in the loop, global stores in the loop, "
     header += "seconds to generate + compile"
     table("The generated kernel, as NVRTC and ptxas compile it", header.split(", "), kernels)

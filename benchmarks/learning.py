@@ -1,4 +1,4 @@
-"""Learning from samples: `Online`, `Sampled`, `ParametricPD`, and what a sampled move costs."""
+"""Learning from samples: `Online`, `Sampled`, `ParametricPD`, and the time per transition."""
 
 import functools
 
@@ -77,12 +77,16 @@ def online_table():
     budgets = (500, 20), (2000, 50)
     table(
         "Online ResOPG-PD at α = 0.1: the median loss of 64 seeds",
-        ["problem", "step size", "10,000 moves", "100,000 moves"],
+        ["problem", "step size", "10,000 transitions", "100,000 transitions"],
         [[n, size, *(f"{online(n, size, *b):.1e}" for b in budgets)] for n, size in sizes.items()],
     )
     run = functools.partial(in_new_process, "learning", "online", "random_cmdp", 0.1, 2000, 50)
     row = [f"{seconds(functools.partial(run, loss)):.1f}" for loss in (False, True)]
-    table("64 seeds for 100,000 moves, in a new process", ["seconds", "with `record_loss`"], [row])
+    table(
+        "64 seeds for 100,000 transitions, in a new process",
+        ["seconds", "with `record_loss`"],
+        [row],
+    )
 
 
 def moves_table():
@@ -93,7 +97,11 @@ def moves_table():
         best = best_of({n: functools.partial(swept, over={"seed": range(n)}) for n in (4, 64)}, 4)
         moves = 64 * 201 * 8 * 60 * (1 + problem.num_actions)
         rows.append([name, f"{1e9 * best[64] / moves:.0f}", f"{best[4] / best[64]:.2f}"])
-    table("A sampled move", ["problem", "nanoseconds, with 64 seeds", "4 seeds against 64"], rows)
+    table(
+        "A sampled transition",
+        ["problem", "nanoseconds, with 64 seeds", "4 seeds against 64"],
+        rows,
+    )
 
 
 def main():

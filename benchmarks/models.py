@@ -11,11 +11,11 @@ from rescrl_jax.problems.building import starting_in, transitions_of
 
 
 class Arrays(NamedTuple):
-    """Maximise the total reward, while each cost's total is at most its limit."""
+    """Maximise the total reward, while each cost's total is at most its threshold."""
 
     transitions: scipy.sparse.csr_array  # (state · action, state)
     reward: np.ndarray  # (state, action)
-    costs: np.ndarray  # (limit, state, action)
+    costs: np.ndarray  # (constraint, state, action)
     limits: np.ndarray
     initial: np.ndarray
     discount: float
@@ -23,7 +23,7 @@ class Arrays(NamedTuple):
     long_run: bool = False
 
     def problem(self, hard: bool = False) -> rc.CMDP:
-        """Loosening a limit is priced as a share of it."""
+        """Relaxations are measured relative to the thresholds."""
         constraints = {
             f"limit{i}": rc.at_most(cost, limit, hard=hard, scale=1.0 if hard else "threshold")
             for i, (cost, limit) in enumerate(zip(self.costs, self.limits, strict=True))
@@ -58,7 +58,7 @@ def _from_rates(outcomes, reward, costs, rates, initial, discount) -> Arrays:
 
 
 def tandem(size: int = 40, *, admission: bool = True, discount: float = 0.999) -> Arrays:
-    """Two queues in a row, each with three speeds. The limits are on jobs and on power.
+    """Two queues in tandem, each with three speeds. The constraints are on jobs and on power.
 
     A job that joins earns 100. With `admission` the controller may also turn arrivals away.
     """
@@ -80,8 +80,8 @@ def tandem(size: int = 40, *, admission: bool = True, discount: float = 0.999) -
 def slippery_grid(size: int = 100, *, slip: float = 0.2, discount: float = 0.999) -> Arrays:
     """Earn in the middle of a grid, but spend 30% of the time in each of two far areas.
 
-    The limits are on the time spent away from each. A move slips to one side or the other with
-    the chance `slip`, and a wall stops it. The start is uniform.
+    The constraints are on the time spent away from each. The agent slips to one side or the other
+    with probability `slip`, and walls block it. The start is uniform.
     """
     states, moves = size**2, np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
     x, y = np.divmod(np.arange(states)[:, None], size)
@@ -101,7 +101,7 @@ def slippery_grid(size: int = 100, *, slip: float = 0.2, discount: float = 0.999
 def ring(states: int = 1000, limits: int = 40, *, seed: int = 0, discount: float = 0.99) -> Arrays:
     """Five actions, each a random step of up to two places round a ring. Every signal is dense.
 
-    The reward and the costs are uniform on (0, 1), and each cost should average 0.45 a step.
+    The reward and the costs are uniform on (0, 1), and each cost should average 0.45 per step.
     """
     random, actions, shifts = np.random.default_rng(seed), 5, range(-2, 3)
     chances = random.dirichlet(np.ones(len(shifts)), (states, actions))
@@ -115,7 +115,8 @@ def ring(states: int = 1000, limits: int = 40, *, seed: int = 0, discount: float
 def crossing(size: int = 100, *, slip: float = 0.1, risk: float = 0.01, seed: int = 1) -> Arrays:
     """Cross a slippery grid with holes in the fewest steps. A fall ends it, and costs 100.
 
-    The limit is on the chance of a fall. The last cell is the goal, and one more state is "fallen".
+    The constraint is on the probability of a fall. The last cell is the goal, and one more state is
+    "fallen".
     """
     cells, moves = size**2, np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
     holes = np.random.default_rng(seed).random(cells) < 0.08
@@ -132,7 +133,7 @@ def crossing(size: int = 100, *, slip: float = 0.1, risk: float = 0.01, seed: in
 
 
 def clearing(size: int = 100) -> Arrays:
-    """Empty two half-full queues in a row, with the least waiting, within a budget of energy."""
+    """Empty two half-full queues in tandem, with the least waiting, within a budget of energy."""
     arrays = tandem(size)
     busy = np.arange(size**2) > 0
     pairs, (jobs, power) = np.repeat(busy, arrays.reward.shape[1]), arrays.costs * busy[:, None]
@@ -144,13 +145,13 @@ def clearing(size: int = 100) -> Arrays:
 
 
 def per_step(arrays: Arrays, rates=None, **criterion) -> Arrays:
-    """A discounted model under another criterion, with the same limits for each step or these."""
+    """A discounted model under another criterion, with the same per-step thresholds, or these."""
     rates = arrays.limits * (1 - arrays.discount) if rates is None else np.array(rates, float)
     return arrays._replace(limits=rates * criterion.get("horizon", 1), discount=1, **criterion)
 
 
 def as_episode(arrays: Arrays) -> Arrays:
-    """One that ends with the chance 1 − γ at each step, so that its optimum is the same."""
+    """One that ends with probability 1 − γ at each step, so that its optimum is the same."""
     (pairs, _), actions = arrays.transitions.shape, arrays.reward.shape[1]
     blocks = [[arrays.discount * arrays.transitions, np.full((pairs, 1), 1 - arrays.discount)]]
     matrix = scipy.sparse.block_array([*blocks, [None, np.ones((actions, 1))]], format="csr")
@@ -159,7 +160,7 @@ def as_episode(arrays: Arrays) -> Arrays:
 
 
 def battery(hours: int = 8760, periods: int = 12, levels: int = 41) -> rc.CMDP:
-    """Buy and sell power by the hour for a year. Each period has a limit on what is discharged."""
+    """Buy and sell power by the hour for a year. Each period has a constraint on discharge."""
     hour, noise = np.arange(hours), np.random.default_rng(0).normal(0, 8, hours)
     daily, yearly = np.sin(2 * np.pi * (hour - 9) / 24), np.cos(2 * np.pi * hour / 8760)
     prices = 50 + 25 * daily + 10 * yearly + noise
@@ -206,7 +207,7 @@ CRITERIA: dict[str, dict[str, Callable[[], Arrays]]] = {
     },
 }
 
-# Each gives the arrays, and the α of a quadratic cost at which the limits give way a little.
+# Each gives the arrays, and a quadratic cost's α at which the constraints are slightly relaxed.
 MODELS: dict[str, Callable[[], tuple[Arrays, float]]] = {
     "inventory": lambda: (arrays_of(rc.problems.inventory()), 1e7),
     "queue": lambda: (arrays_of(rc.problems.queue()), 1e6),

@@ -1,6 +1,6 @@
 """Clarabel, Moreau and HiGHS on the occupancy measures, called directly at their defaults.
 
-Each gives the optimum, −∞ if it finds the limits impossible, or None if it has no answer.
+Each gives the optimum, −∞ if it finds the problem infeasible, or None if it has no answer.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from models import Arrays
 
 
 class _Program(NamedTuple):
-    """Maximise reward·x over x ≥ 0, with flow·x = start and costs·x within the limits."""
+    """Maximise reward·x over x ≥ 0, with flow·x = start and costs·x within the thresholds."""
 
     reward: np.ndarray
     costs: scipy.sparse.csr_array
@@ -72,7 +72,7 @@ class _Quadratic(NamedTuple):
             -program.reward,
             np.zeros(pairs),
         )
-        if alpha is not None:  # an excess is a share of its limit
+        if alpha is not None:  # an excess is a fraction of its threshold
             blocks = [
                 [program.flow, None],
                 [program.costs, -scipy.sparse.diags_array(abs(arrays.limits))],
@@ -145,7 +145,7 @@ def with_hipo(arrays: Arrays, alpha: float | None = None):
 
 
 def with_highs(arrays: Arrays, method: str):
-    """Hard limits, by the dual simplex "highs-ds" or the interior point "highs-ipm"."""
+    """Hard constraints, by the dual simplex "highs-ds" or the interior point "highs-ipm"."""
     program = _program(arrays)
     rows = program.costs, arrays.limits, program.flow, program.start
     found = scipy.optimize.linprog(-program.reward, *rows, method=method)

@@ -1,4 +1,4 @@
-"""Promises from logs of known worlds, held against the truth, and the time to read a log."""
+"""Coverage of `rc.promise`'s bounds on logs of known MDPs, and the time to read a log."""
 
 import itertools
 import multiprocessing
@@ -33,12 +33,12 @@ def coverage():
     from worlds import CUT_LOGS, WORLDS
 
     logs = [(name, "complete") for name in WORLDS] + CUT_LOGS
-    header = ["world", "layout", "logged by", "steps", "bounds cover", "promise made"]
+    header = ["MDP", "layout", "behaviour policy", "steps", "bounds cover", "accepted"]
     with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
         rows = pool.map(one_row, itertools.product(logs, (True, False), (False, True)))
         table(
-            f"Promises at 0.9, over {LOGS} logs",
-            [*header, "made and broken", "reward lost", "counting breaks a limit"],
+            f"`rc.promise` at a confidence of 0.9, over {LOGS} logs",
+            [*header, "accepted but violated", "reward lost", "plug-in policy violates"],
             list(rows),
         )
 

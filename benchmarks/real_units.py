@@ -23,7 +23,7 @@ def scaled(problem, reward=1.0, constraints=1.0):
 
 
 def costs_for(problem):
-    """Missing each constraint by its threshold costs `WEIGHTS` times the best reward's size."""
+    """Relaxing a constraint by its threshold costs `WEIGHTS` times the best reward's magnitude."""
     size = abs(float(rc.solve(problem, rc.QuadraticCost(1e-12)).reward_value))
     constraints = problem.constraints
     relative = (np.asarray(constraints.units) / np.asarray(constraints.bounds)) ** 2

@@ -32,5 +32,5 @@ def main():
         shares = [(found == "FEASIBLE").mean().item() for found in (threefold, barely, met)]
         shares.append((met == "NOT_CONVERGED").mean().item())
         rows.append([name, *(f"{share:.1%}" for share in shares)])
-    header = ["task", "FEASIBLE, missed threefold", "missed by a hair", "met by 3 standard errors"]
+    header = ["task", "FEASIBLE, violated threefold", "barely violated", "met by 3 standard errors"]
     table(f"Statuses, over {SEEDS} seeds", [*header, "NOT_CONVERGED though met"], rows)

@@ -1,7 +1,7 @@
 """A corridor of the monitoring grid closes in mid-run, and later opens again.
 
-The area S2 lies in a room with one way in. While that is closed, S2's limit cannot be met. The
-resilient method loosens it. The plain method's multiplier winds up, and must unwind afterwards.
+The area S2 lies in a room with one way in. While that is closed, S2's constraint is infeasible.
+The resilient method relaxes it. The plain method's multiplier winds up, and must unwind afterwards.
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
-"""Cross FrozenLake within its time limit, with a true chance of a hole of at most 5%.
+"""Cross FrozenLake within its time limit, with at most a 5% probability of falling in a hole.
 
-A discounted limit of 0.05 is not that: late falls are discounted, so the policy takes more risk.
+A discounted constraint of 0.05 is weaker: late falls are discounted, so the policy takes more risk.
 """
 
 import gymnasium

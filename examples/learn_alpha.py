@@ -1,4 +1,4 @@
-"""Find the weight α at which a limit gives way by a wanted amount, by Newton's method.
+"""Find the cost weight α at which a constraint is relaxed by a target amount, by Newton's method.
 
 The derivative of the exact relaxation takes no second solve.
 """
@@ -23,8 +23,8 @@ def main(wanted=-3.0):
         print(f"α = {jnp.exp(log_alpha):.6f} gives ξ = {error + wanted:.6f}")
         if abs(error) < 1e-8:
             break
-        # Where the policy is deterministic, ξ stands still and its slope is 0. So a step that would
-        # leave the bracket halves it instead.
+        # Where the policy is deterministic, ξ is constant and its slope is 0. So a step that would
+        # leave the bracket is replaced by bisection.
         low, high = (log_alpha, high) if error < 0 else (low, log_alpha)
         log_alpha -= error / slope
         log_alpha = log_alpha if low < log_alpha < high else (low + high) / 2

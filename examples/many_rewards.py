@@ -1,6 +1,6 @@
 """Many rewards (the paper's Section 2.1): explore, while four raters each want 90% of their best.
 
-They cannot all have it. Each is loosened in proportion to the price of pleasing them.
+That is infeasible. Each constraint is relaxed in proportion to its Lagrange multiplier.
 """
 
 import numpy as np

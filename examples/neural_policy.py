@@ -1,7 +1,7 @@
-"""Balance CartPole under two limits that cannot both be met. It needs `pip install gymnax`.
+"""Balance CartPole under two conflicting constraints. It needs `pip install gymnax`.
 
 An episode has at most 500 pushes, but 300 must be to the left and 280 to the right. The plain
-Lagrangian's multipliers grow without end. The resilient ones settle at 2α times each shortfall.
+Lagrangian's multipliers diverge. The resilient ones converge to 2α times each shortfall.
 """
 
 import gymnax

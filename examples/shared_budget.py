@@ -1,7 +1,7 @@
 """Users who share one budget (the paper's Section 2.1, resource allocation).
 
 A server works for one of three users at a time, slowly or fast, and switching takes a step. Each
-user was promised a third of the budget. The total is hard, and the shares may give way.
+user was promised a third of the budget. The total is a hard constraint, and the shares are soft.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ import rescrl_jax as rc
 
 USERS = ("search", "billing", "reports")
 WORTH = np.array([3.0, 2.0, 1.0])  # of a unit of work for each user
-BUDGET = 2.4  # a step
+BUDGET = 2.4  # per step
 
 
 def make_problem():
@@ -29,7 +29,7 @@ def make_problem():
 def main():
     problem = make_problem()
     results = rc.sweep(problem, rc.QuadraticCost(1.0), over={"alpha": [0.001, 0.03, 0.1, 10.0]})
-    print("Spending a step, as the promised shares are held more firmly:")
+    print("Spending per step, as the cost weight α on relaxing the shares grows:")
     print((results.constraint_values * (1 - problem.discount)).to_pandas().round(2))
     return results
 

@@ -1,4 +1,4 @@
-"""Tune ResOPG-PD's three step sizes by gradient descent, beside random search.
+"""Tune ResOPG-PD's three step sizes by gradient descent, compared with random search.
 
 Both have the same budget of runs, in which a value and its three derivatives count as four.
 """

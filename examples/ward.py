@@ -1,7 +1,7 @@
-"""A hospital ward in continuous time, and a rule for it that needs no dice.
+"""A hospital ward in continuous time, solved for a deterministic policy.
 
 Emergencies and planned patients share the beds. The ward may turn planned patients away, and may
-pay overtime to discharge everyone sooner. Rates and money are by the day.
+pay overtime to discharge everyone sooner. Rates and money are per day.
 """
 
 from collections import namedtuple
