@@ -34,17 +34,17 @@ def compare(
 ) -> Comparison:
     """Find each method's best setting on each problem, and how it does there.
 
-    The best settles under `bound` soonest, as a median over seeds. Where none does, it is the one
-    that is least far off over the last fifth of the records.
+    The best setting has the lowest median settling step over seeds (see `settling_step`). If none
+    settles under `bound`, it is the one with the lowest error over the last fifth of the records.
 
     Args:
         results: from a sweep with `record_every`.
-        axis: a swept setting, or a table of them.
+        axis: a swept setting, or a list of settings.
         bound: as in `settling_step`.
         variable: "gap", or "loss" from `record_loss`. The violation counts too, so a run that
-            misses a hard limit has not settled.
+            violates a hard constraint has not settled.
         tuning_seeds: choose on these seeds, and report on the others. Choosing and reporting on
-            the same ones flatters a noisy method.
+            the same ones is biased in favour of a noisy method.
     """
     bound = float(checks.single(checks.non_negative(bound, "bound"), "bound"))
     axes = set(distance_of(results, variable).dims) - {"step", "seed"}
@@ -52,7 +52,7 @@ def compare(
         raise checks.unknown("axis", axis, axes)
     known = results[f"history_{variable}"].notnull()
     if not known.any():
-        why = "Exact takes no steps, and there is no loss where the hard limits cannot be met"
+        why = "Exact is not iterative, and the loss is undefined if hard constraints are infeasible"
         raise ValueError(f"no run has a {variable} to compare: {why}")
     if "algorithm" in results.dims:  # a direct method has no history
         results = results.isel(algorithm=known.any(set(known.dims) - {"algorithm"}).values)

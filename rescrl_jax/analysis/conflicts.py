@@ -1,4 +1,4 @@
-"""Whether a problem's constraints can be met together, and what stands in the way."""
+"""Whether a problem's constraints can be met together, and which of them conflict."""
 
 import itertools
 from typing import TYPE_CHECKING, NamedTuple
@@ -63,12 +63,12 @@ def conflicts(problem: Problem) -> Conflicts:
 
 
 def holding(problem: Problem, held: np.ndarray, goal: np.ndarray | None = None) -> Solution:
-    """The best reward, or best mix of signals, with some limits hard and the rest left out."""
+    """Maximise the reward, or a weighted sum of signals, with only the `held` constraints, hard."""
     return precisely(solve, problem.with_only(held, goal))
 
 
 def best_holding(problem: Problem, held: np.ndarray, goal: np.ndarray | None = None) -> float:
-    """The value of that. In an episode it is infinite if only the others held a loop back."""
+    """The value of `holding`. It is infinite if the dropped constraints alone bounded a cycle."""
     try:
         return certified_value(holding(problem, held, goal))
     except EndlessError:

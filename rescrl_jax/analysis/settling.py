@@ -1,4 +1,4 @@
-"""When runs settle."""
+"""Settling times: the step from which a run's error stays under a bound."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,9 +17,9 @@ class Settling(NamedTuple):
 
 
 def distance_of(results: "xarray.Dataset", variable: str = "gap") -> "xarray.DataArray":
-    """The larger of the violation and |gap| or the loss, which a missed limit can make small.
+    """The larger of the violation and |gap| or the loss, which an infeasible policy can make small.
 
-    Where every limit is soft the loss stands alone, as it has paid for what the policy misses.
+    If every constraint is soft the loss is used alone, as it includes the cost of any violation.
     """
     if not hasattr(results, "data_vars"):
         raise ValueError(
@@ -38,8 +38,8 @@ def distance_of(results: "xarray.Dataset", variable: str = "gap") -> "xarray.Dat
         return distance
     if "history_violation" not in results:
         raise ValueError(
-            "the results have no history_violation, without which a run that misses a hard limit "
-            "would seem to settle. Add it to the sweep's keep."
+            "the results have no history_violation, without which a run that violates a hard "
+            "constraint would seem to settle. Add it to the sweep's keep."
         )
     violation = results["history_violation"]
     return distance.where(~((violation > distance) & can_miss), violation)
@@ -63,12 +63,12 @@ def settling_step(
 ) -> Settling:
     """The first recorded step from which |gap| and the violation both stay at or under `bound`.
 
-    The first crossing would flatter a method that oscillates. Only recorded steps are seen, so
-    record often, and at an odd interval: an unstable run can look right at every even step.
+    The first crossing would favour a method that oscillates. Only recorded steps are seen, so
+    record often, and at an odd interval: an unstable run can look converged at every even step.
     Runs with no history, such as those of `Exact`, get NaN and are not counted.
 
-    With `since_change`, steps are counted from where the sweep last went on from an earlier one,
-    which gives the time to recover.
+    With `since_change`, steps are counted from the sweep's latest warm start, which gives the
+    recovery time.
     """
     distance = distance_of(results)
     if not since_change:

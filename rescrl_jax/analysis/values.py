@@ -1,4 +1,4 @@
-"""What the constraints can reach, and the best reward for each relaxation (the paper's Section 3).
+"""Attainable constraint values, and the primal value function V*(ξ) (the paper's Section 3).
 
 These compute in float64 and return NumPy arrays. On traced input, as under `jax.jit` or `jax.grad`,
 they compute in JAX's current precision and return JAX arrays.
@@ -46,7 +46,7 @@ def precisely(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def most_of(problem: Problem, sign: int = 1) -> Any:
-    """The best total of each constraint's signal, in its sign and whatever the limits.
+    """The best total of each constraint's signal, in the user's sign, ignoring all thresholds.
 
     With `sign` −1 it is the worst. In an episode that can be infinite, or on traced input NaN.
     """
@@ -68,7 +68,7 @@ def most_of(problem: Problem, sign: int = 1) -> Any:
 
 
 def attainable_range(problem: Problem) -> Range:
-    """The least and the most that each constraint's signal can total, ignoring the others."""
+    """The lowest and highest value of each constraint over all policies, ignoring the others."""
     require_table(problem, "attainable_range")
     best = most_of(problem)
     worst = most_of(problem, sign=-1)

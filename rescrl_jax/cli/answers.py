@@ -1,4 +1,4 @@
-"""What `rescrl solve` makes of its runs, besides a report: a trade-off, JSON and a CSV."""
+"""The outputs of `rescrl solve` other than the report: a trade-off table, JSON and a CSV."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ class SolvedRuns:
     runs: list[Solution]  # of NumPy arrays
     axis: str | None  # along which they differ
     axis_values: list[float]  # of the runs on that axis
-    horizon: int | None  # over which plain totals are wanted too
+    horizon: int | None  # over which undiscounted totals are also reported
 
     @property
     def labels(self) -> tuple[np.ndarray, ...]:
@@ -75,10 +75,10 @@ class SolvedRuns:
         if self.problem.notes.logged is not None:
             say(ONLY_COUNTED)
         if axis != "alpha" and pricing:
-            say(f"A limit may have been loosened. {pricing}")
+            say(f"Constraints may have been relaxed. {pricing}")
 
     def plain_totals(self, run: Solution, sign: int) -> list[float]:
-        """The undiscounted totals of the goal and each constraint over `horizon` steps."""
+        """The undiscounted totals of the objective and each constraint over `horizon` steps."""
         problem = self.problem
         policy = np.asarray(run.policy)
         transposed = problem.transition_matrix().T

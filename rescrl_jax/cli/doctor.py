@@ -66,10 +66,10 @@ _EXTRAS = (
 
 def doctor(
     runs: Annotated[
-        int | None, Option(help="How many to time at once. The default is 4096 on a GPU, or 32.")
+        int | None, Option(help="The batch size to time. The default is 4096 on a GPU, else 32.")
     ] = None,
     config: Annotated[
-        Path | None, Argument(help="A sweep's TOML file, to check that in place of the paper's.")
+        Path | None, Argument(help="A sweep's TOML file, to check instead of the paper's problems.")
     ] = None,
 ) -> None:
     """Show the hardware and kernels that sweeps will use, check them, and time them."""
@@ -89,11 +89,11 @@ def doctor(
     is_right = bool(arguments) or _check_paper_problems(runs, device)
     for (name, _), (failure, speed_up) in trial.OUTCOMES.items():
         timed = f", and {speed_up:.3g} times as fast as XLA" if speed_up > 0 else " (emulated)"
-        say(f"The kernel for {name}: {'FAILED' if failure else f'right{timed}'}")
+        say(f"The kernel for {name}: {'FAILED' if failure else f'correct{timed}'}")
         for line in (failure or "").splitlines():
             say(f"  {line}")
     if not is_right:
-        say("A kernel gave wrong numbers. Set RESCRL_KERNELS=reference, and report this output.")
+        say("A kernel gave wrong results. Set RESCRL_KERNELS=reference, and report this output.")
         raise Exit(1)
 
 
@@ -109,14 +109,14 @@ def _check_paper_problems(runs: int, device: jax.Device) -> bool:
         for dtype in _ALLOWED_ERROR
     ]
     say(f"Evaluating {runs:,} policies, against the reference on the same device:")
-    show_table(["problem", "precision", "kernel", "error", "ns for one", "speed-up", "check"], rows)
+    show_table(["problem", "precision", "kernel", "error", "ns each", "speed-up", "check"], rows)
     say()
     method = ResOPGPD(0.05, 1000)
     sweep = {"problem": cases, "cost": QuadraticCost(1), "algorithm": method}
     show_paths(sweep | {"over": {"alpha": np.geomspace(0.01, 1, runs)}, "devices": [device]})
     for name, problem in cases.items() if device.platform != "cpu" else ():
         threshold = gpu_threshold(problem, method_of(method), cores(), has_plain_steps=True)
-        say(f"A sweep of {name} moves to the GPU from {threshold:,} runs, which is an estimate.")
+        say(f"A sweep of {name} uses the GPU from {threshold:,} runs (estimated break-even).")
     return all(row[-1] == "passed" for row in rows)
 
 
@@ -172,7 +172,7 @@ def _advice_without_gpu() -> str:
 
 
 def _driver_and_capability() -> tuple[int, float] | None:
-    """The driver's major version and the oldest GPU's compute capability, if nvidia-smi tells."""
+    """The driver's major version and the oldest GPU's compute capability, from nvidia-smi."""
     command = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
         output = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=20)

@@ -41,7 +41,7 @@ def inspect(
     drop_unlogged: options.DropUnlogged = False,
     terminal_unlogged: options.TerminalUnlogged = False,
 ) -> None:
-    """Show a model's size, and what its constraints can and cannot reach."""
+    """Show a model's size, each constraint's attainable range, and any conflicts."""
     limits = parse_limits(constraints or (), hard or (), per_step or ())
     if limits.thresholds:
         raise ValueError("inspect takes one threshold for each constraint")
@@ -123,4 +123,4 @@ def _show_conflicts(problem: Problem) -> None:
         rows.append([limit_text(problem, i), asked, *rates_of(problem, asked), *cells])
     per_step = ["per step"] * len(rates_of(problem, 0))
     say()
-    show_table(["constraint", "asked", *per_step, "best with the others held", *per_step], rows)
+    show_table(["constraint", "asked", *per_step, "best with the others met", *per_step], rows)

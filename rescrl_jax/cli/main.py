@@ -34,7 +34,7 @@ def _rescrl(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Resilient constrained RL: find a policy, and how far to loosen its constraints."""
+    """Resilient constrained RL: find a policy, and how far to relax its constraints."""
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:

@@ -9,36 +9,40 @@ Model = Annotated[
     Path,
     Argument(help="A CSV with a row for each transition, an .npz, or a PRISM, JANI or DRN file."),
 ]
-Discount = Annotated[float | None, Option(help="Below 1, or 1 for the totals of a whole episode.")]
+Discount = Annotated[float | None, Option(help="Below 1, or 1 for undiscounted episode totals.")]
 FiniteHorizon = Annotated[
-    int | None, Option(metavar="N", help="Total N steps, with a policy for each.")
+    int | None, Option(metavar="N", help="Optimise over N steps, with a policy for each step.")
 ]
-LongRun = Annotated[bool, Option("--long-run", help="Use means per step in the long run.")]
+LongRun = Annotated[bool, Option("--long-run", help="Use the long-run average criterion.")]
 Constraints = Annotated[
     list[str] | None,
-    Option("--constraint", metavar="LIMIT", help="Such as 'damage<=3' or 'cover>=7'. Repeats."),
+    Option("--constraint", metavar="EXPR", help="Such as 'damage<=3' or 'cover>=7'. Repeatable."),
 ]
 Hard = Annotated[
-    list[str] | None, Option(metavar="NAME", help="Never relax this constraint. Repeats.")
+    list[str] | None, Option(metavar="NAME", help="Never relax this constraint. Repeatable.")
 ]
 PerStep = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="This limit is a rate, not a total. Repeats."),
+    Option(metavar="NAME", help="This threshold is per step, not a total. Repeatable."),
 ]
 Start = Annotated[
     list[str] | None,
-    Option(metavar="STATE", help="Start here, or evenly in several. The default is anywhere."),
+    Option(metavar="STATE", help="An initial state; uniform over several. Default: all states."),
 ]
 Terminal = Annotated[
-    list[str] | None, Option(metavar="STATE", help="Nothing follows this state. Repeats.")
+    list[str] | None, Option(metavar="STATE", help="A terminal state. Repeatable.")
 ]
 MustReach = Annotated[
-    list[str] | None, Option(metavar="STATE", help="An episode must end in one of these. Repeats.")
+    list[str] | None, Option(metavar="STATE", help="Episodes must end in one of these. Repeatable.")
 ]
-Minimize = Annotated[str | None, Option(metavar="COLUMN", help="A cost, in place of reward.")]
-Maximize = Annotated[str | None, Option(metavar="COLUMN", help="A gain, in place of reward.")]
+Minimize = Annotated[
+    str | None, Option(metavar="COLUMN", help="A column to minimise, instead of reward.")
+]
+Maximize = Annotated[
+    str | None, Option(metavar="COLUMN", help="A column to maximise, instead of reward.")
+]
 Decimal = Annotated[
-    str | None, Option(metavar="MARK", help="The CSV's decimal mark, if it is unclear.")
+    str | None, Option(metavar="MARK", help="The CSV's decimal mark, if it is ambiguous.")
 ]
 ActionFirst = Annotated[
     bool, Option("--action-first", help="The .npz's transitions are (A, S, S).")
@@ -48,23 +52,22 @@ Query = Annotated[
     str | None, Option(help="For a model checker's file: a formula, or a JANI property's name.")
 ]
 Constants = Annotated[
-    str | None, Option(metavar="N=3,p=0.5", help="Those left open in it or the query.")
+    str | None,
+    Option(metavar="N=3,p=0.5", help="Values for undefined constants in the model or query."),
 ]
-Soft = Annotated[bool, Option("--soft", help="Let the query's bounds give way at a price.")]
-Log = Annotated[bool, Option("--log", help="The CSV has a row for each logged step.")]
-Deterministic = Annotated[
-    bool, Option("--deterministic", help="Take one action in each state, with no dice.")
-]
+Soft = Annotated[bool, Option("--soft", help="Allow the query's bounds to be relaxed.")]
+Log = Annotated[bool, Option("--log", help="The CSV has a row for each logged transition.")]
+Deterministic = Annotated[bool, Option("--deterministic", help="Find a deterministic policy.")]
 PolicyFile = Annotated[Path | None, Option(help="Write the policy to this CSV.")]
 Columns = Annotated[
     list[str] | None,
-    Option("--column", metavar="state=HEADER", help="A log's own name for a column. Repeats."),
+    Option("--column", metavar="state=HEADER", help="The log's name for a column. Repeatable."),
 ]
 DropUnlogged = Annotated[
-    bool, Option("--drop-unlogged", help="Leave out a log's steps into states with no rows.")
+    bool, Option("--drop-unlogged", help="Drop logged transitions into states with no rows.")
 ]
 TerminalUnlogged = Annotated[
-    bool, Option("--terminal-unlogged", help="Nothing follows any state that has no rows.")
+    bool, Option("--terminal-unlogged", help="Treat states with no rows as terminal.")
 ]
 
 

@@ -28,7 +28,7 @@ def require_picture_format(path: Path) -> None:
     from matplotlib.backend_bases import FigureCanvasBase
 
     if not path.suffix:
-        raise ValueError(f"--plot {path} needs an ending that names its format, such as .png")
+        raise ValueError(f"--plot {path} needs an extension that names its format, such as .png")
     endings = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
     if path.suffix.lower() not in endings:
         raise checks.unknown("format for --plot:", path.suffix, endings)

@@ -15,7 +15,7 @@ from rescrl_jax.sweeps.folders import claimed
 def paper(
     out: Annotated[Path, Option(help="The folder for the PNG files.")],
     figure: Annotated[
-        list[int] | None, Option(metavar="N", help="Draw only this figure. Repeats.")
+        list[int] | None, Option(metavar="N", help="Draw only this figure. Repeatable.")
     ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""For `rescrl doctor`: the path that a sweep's steps take, and why they are not one kernel."""
+"""For `rescrl doctor`: the code path that a sweep uses, and what prevents a single GPU kernel."""
 
 import threading
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from rescrl_jax.sweeps.sweep import runner_for
 
 
 def show_paths(arguments: Mapping[str, Any]) -> None:
-    """`arguments` are those of `sweep`. Kernels are tried as it would try them."""
+    """`arguments` are those of `sweep`. Kernels are tested as in a real sweep."""
     given = arguments.get
     dtype = np.dtype(arguments.get("dtype", "float64"))
     with jax.enable_x64(dtype == np.float64):
@@ -33,10 +33,8 @@ def show_paths(arguments: Mapping[str, Any]) -> None:
         plan = plan_work(jobs, options, dtype, Hardware.of(given("devices")), given("batch_size"))
         distinct = {program_of(work.job): work for work in plan}.values()
         rows = dict.fromkeys((*_label(work), *_path(work)) for work in distinct)
-    say(f"The steps of a sweep in {dtype}:")
-    show_table(
-        ["method", "transitions", "device", "path", "can a GPU take it in one launch?"], rows
-    )
+    say(f"Code paths for a sweep in {dtype}:")
+    show_table(["method", "transitions", "device", "path", "runs in one GPU launch?"], rows)
 
 
 def _label(work: Work) -> tuple[str, ...]:
@@ -51,7 +49,7 @@ def _path(work: Work) -> tuple[str, str]:
     if work.new_solver or trial.is_available(work.devices[0].platform):
         path = runner_for(work, lambda runs: None, threading.Event()).kernel
     if not job.method.steps:
-        return path, "it takes no steps"
+        return path, "it is not iterative"
     shared = shared_inputs(job, work.dtype)
     signature = Signature.of(job, shared, work.recording, work.width, work.dtype, work.devices)
     obstacle = signature.obstacle()

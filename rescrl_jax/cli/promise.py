@@ -17,8 +17,8 @@ from rescrl_jax.promises.promise import promise as make_promise
 
 
 def promise(
-    log: Annotated[Path, Argument(help="A CSV with a row for each logged step.")],
-    confidence: Annotated[float, Option(help="That all the bounds hold at once.")] = 0.9,
+    log: Annotated[Path, Argument(help="A CSV with a row for each logged transition.")],
+    confidence: Annotated[float, Option(help="The confidence level for all bounds jointly.")] = 0.9,
     discount: options.Discount = None,
     finite_horizon: options.FiniteHorizon = None,
     long_run: options.LongRun = False,
@@ -31,14 +31,14 @@ def promise(
     maximize: options.Maximize = None,
     decimal: options.Decimal = None,
     deterministic: options.Deterministic = False,
-    seed: Annotated[int, Option(help="Of the split and the draws.")] = 0,
+    seed: Annotated[int, Option(help="The seed for the data split and posterior sampling.")] = 0,
     out: options.PolicyFile = None,
     overwrite: options.Overwrite = False,
     column: options.Columns = None,
     drop_unlogged: options.DropUnlogged = False,
     terminal_unlogged: options.TerminalUnlogged = False,
 ) -> None:
-    """Find a policy from a log, and say whether its limits hold in the world that made the log."""
+    """Find a policy from logged data, with high-confidence bounds on its constraint values."""
     limits = parse_limits(constraints or (), (), per_step or ())
     if limits.thresholds:
         raise ValueError("promise takes one threshold for each constraint")
@@ -63,7 +63,10 @@ def promise(
     )
     show(str(made))
     if not made.holds:
-        complain("no promise", "a limit may not hold" + f", so {out} was not written" * bool(out))
+        complain(
+            "no guarantee",
+            "a constraint may be violated" + f", so {out} was not written" * bool(out),
+        )
         raise Exit(NO_POLICY)
     if out:
         found = answers.SolvedRuns(

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 
 _NOT_THE_CRITERION = (
-    "--horizon only adds plain totals to a discounted answer. To solve for N steps, use "
+    "--horizon only adds undiscounted totals to a discounted solution. To solve for N steps, use "
     "--finite-horizon N."
 )
 
@@ -58,20 +58,21 @@ def solve(
         list[str] | None,
         Option(
             metavar="NUMBER",
-            help="The price of loosening. With none, limits hold. Several give the trade-off.",
+            help="The weight of the relaxation cost. Without it, every constraint is hard. "
+            "Several values give the trade-off.",
         ),
     ] = None,
     cost: Annotated[
-        CostKind | None, Option(help="How loosening is priced (default quadratic).")
+        CostKind | None, Option(help="The form of the relaxation cost (default quadratic).")
     ] = None,
     hard: options.Hard = None,
     per_step: options.PerStep = None,
     scale: Annotated[
         list[str] | None,
-        Option(metavar="NAME=UNIT", help="Price this total's loosening in this unit. Repeats."),
+        Option(metavar="NAME=UNIT", help="Measure this total's relaxation in UNIT. Repeatable."),
     ] = None,
     relative: Annotated[
-        bool, Option("--relative", help="Price loosening as a share of each threshold.")
+        bool, Option("--relative", help="Measure relaxations as fractions of the thresholds.")
     ] = False,
     start: options.Start = None,
     terminal: options.Terminal = None,
@@ -80,12 +81,12 @@ def solve(
     decimal: options.Decimal = None,
     action_first: options.ActionFirst = False,
     horizon: Annotated[
-        int | None, Option(metavar="N", help="Also give the plain totals over N steps.")
+        int | None, Option(metavar="N", help="Also report undiscounted totals over N steps.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the Solution as JSON.")] = False,
     out: options.PolicyFile = None,
     plot: Annotated[
-        Path | None, Option(help="The trade-off's picture. The default is tradeoff.png.")
+        Path | None, Option(help="The file for the trade-off plot. The default is tradeoff.png.")
     ] = None,
     overwrite: options.Overwrite = False,
     finite_horizon: options.FiniteHorizon = None,
@@ -100,7 +101,7 @@ def solve(
     drop_unlogged: options.DropUnlogged = False,
     terminal_unlogged: options.TerminalUnlogged = False,
 ) -> None:
-    """Find which constraints give way, by how much, and what to do in each state.
+    """Find the optimal policy, and how far to relax each constraint.
 
     Several values of --alpha, or of one threshold as in 'damage<=1, 2, 3', give the trade-off.
     """
@@ -135,7 +136,7 @@ def solve(
         asked = Asked(discount, finite_horizon, long_run, must_reach=must_reach)
         given = limits.joined(file.constraints)
         problem = build_problem(CMDP, file, asked, given, start, minimize, maximize, action_first)
-    del file, given  # a large sheet would otherwise stay in memory while the solver runs
+    del file, given  # a large CSV file would otherwise stay in memory while the solver runs
     if horizon and problem.criterion != "discounted":
         raise ValueError(_NOT_THE_CRITERION)
     if axis and not problem.constraints.rules:
@@ -161,17 +162,17 @@ def solve(
         for path in filter(None, (has_policy and out, plot)):
             say(f"Wrote {path}")
     if not has_policy:
-        complain("no policy", "none meets the limits" + f", so {out} was not written" * bool(out))
+        complain(
+            "no policy", "none meets the constraints" + f", so {out} was not written" * bool(out)
+        )
         raise Exit(NO_POLICY)
 
 
 def _refuse_pricing(flags: Mapping[str, object]) -> None:
-    """With no --alpha nothing is loosened, so these options would be ignored."""
+    """With no --alpha nothing is relaxed, so these options would be ignored."""
     for flag, value in flags.items():
         if value:
-            raise ValueError(
-                f"{flag} is for limits that may be loosened: give their price with --alpha"
-            )
+            raise ValueError(f"{flag} applies only to relaxation: give a cost weight with --alpha")
 
 
 def _swept_values(limits: Limits, alphas: list[float]) -> dict[str, list[float]]:
@@ -191,13 +192,13 @@ def _check_horizon(horizon: int, discount: float | None, model: Path) -> None:
 
 
 def _price(problem: Problem, alphas: list[float], kind: CostKind | None) -> tuple[Cost | None, str]:
-    """The cost, if any limit may be loosened, and a sentence that describes it."""
+    """The relaxation cost, if any constraint is soft, and a sentence that describes it."""
     if alphas and problem.constraints.hard.all():
-        complain("warning", "--alpha has no effect: no limit may be loosened")
+        complain("warning", "--alpha has no effect: no constraint can be relaxed")
     if not alphas or problem.constraints.hard.all():
         return None, ""
     make, power = (LinearCost, "") if kind is CostKind.linear else (QuadraticCost, "²")
-    pricing = f"Loosening by x was priced at α·x{power}, with α = {number(alphas[0])}."
+    pricing = f"Relaxing by x costs α·x{power}, with α = {number(alphas[0])}."
     return make(alphas[0]), pricing
 
 
@@ -205,7 +206,7 @@ def _show(found: answers.SolvedRuns, cost: Cost | None, pricing: str) -> None:
     if found.axis:
         found.show_tradeoff(found.axis, pricing)
     else:
-        pricing += " A larger --alpha loosens less, and --hard forbids it."
+        pricing += " A larger --alpha gives less relaxation, and --hard allows none."
         remarks = _plain_totals(found)
         report = Report(
             found.problem,
@@ -231,7 +232,7 @@ def _plain_totals(found: answers.SolvedRuns) -> tuple[str, ...]:
     names = notes.goal, *found.problem.constraint_names
     totals = found.plain_totals(found.runs[0], notes.sign)
     listed = ", ".join(f"{name} {number(total)}" for name, total in zip(names, totals, strict=True))
-    return (f"Plain totals over {found.horizon:,} steps: {listed}",)
+    return (f"Undiscounted totals over {found.horizon:,} steps: {listed}",)
 
 
 def _parse_scale(text: str) -> tuple[str, float]:
@@ -260,7 +261,7 @@ def _unused_name(out: Path | None) -> Path:
 def _draw(results: "xarray.Dataset", problem: Problem, axis: str, path: Path) -> None:
     from rescrl_jax.plots import plot_tradeoff, style
 
-    # A swept threshold's constraint comes first, and a picture has room for four.
+    # A swept threshold's constraint comes first, and the figure has room for four.
     swept = axis.partition(".")[2]
     names = sorted(problem.constraint_names, key=lambda name: name != swept)[:4]
     figure, axes = style.new_figure(len(names), sharey=True)

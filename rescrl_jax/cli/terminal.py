@@ -20,6 +20,6 @@ def show_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> No
 
 
 def show(text: str) -> None:
-    """Text that is safe already. A terminal that lacks the rule under a header gets hyphens."""
+    """Print text that is already escaped. On a non-UTF terminal, table rules become hyphens."""
     is_plain = not (sys.stdout.encoding or "utf").lower().startswith("utf")
     print(text.replace("─", "-") if is_plain else text, flush=True)

@@ -104,6 +104,9 @@ def policies(experiment: Experiment) -> Figure:
         ax.set(title=f"ResOPG-PD, {title}", xlabel="x", ylabel="y")
     keys = [Patch(color=colour, alpha=0.4, label=f"S{i}") for i, colour in enumerate(AREA_COLOURS)]
     figure.legend(
-        handles=keys, loc="outside lower center", ncols=3, title="A longer arrow is a likelier move"
+        handles=keys,
+        loc="outside lower center",
+        ncols=3,
+        title="Longer arrows are likelier actions",
     )
     return figure

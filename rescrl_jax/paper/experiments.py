@@ -23,7 +23,7 @@ class Experiment:
     alphas: list[float]  # of the sweep
     shown: list[float]  # those whose histories are drawn
     algorithms: tuple[ResPGPD, ResOPGPD]
-    record_every: int  # odd, so that a run that alternates cannot look settled
+    record_every: int  # odd, so that a period-2 oscillation cannot look converged
 
     @functools.cached_property
     def problem(self) -> Problem:

@@ -1,4 +1,4 @@
-"""The paper's problems, four from operations research, large random ones, and one with no table."""
+"""Built-in problems: the paper's, four from operations research, Garnet, and a non-tabular one."""
 
 from typing import TYPE_CHECKING
 

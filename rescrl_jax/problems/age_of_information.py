@@ -1,4 +1,4 @@
-"""Sources that share one lossy channel, and whose news grows stale."""
+"""Age-of-information scheduling, for sources that share one lossy channel."""
 
 from collections.abc import Sequence
 
@@ -18,18 +18,18 @@ def age_of_information(
     discount: float = 0.9999,
     hard: Hard = False,
 ) -> CMDP:
-    """Keep every source's news fresh, with limits `rate1`, `rate2`, … on how often each sends.
+    """Minimise the total age, with constraints `rate1`, `rate2`, … on how often each source sends.
 
     The state is the age of each source's last delivered update, with the last source's changing
-    fastest. Ages start at 1, and the reward is minus their sum. A step waits or lets one source
-    send.
+    fastest. Ages start at 1, and the reward is minus their sum. Each action waits or schedules one
+    source.
 
     Args:
-        ages: an age stops growing at this. There are `ages` ** sources states.
-        success: for each source, the chance that what it sends arrives.
-        rates: for each source, the limit on the share of steps in which it sends.
+        ages: the maximum age. There are `ages` ** sources states.
+        success: for each source, the probability that a transmission succeeds.
+        rates: for each source, the threshold on the fraction of steps in which it sends.
         discount: γ.
-        hard: never relax any limit, or those named.
+        hard: True to make every constraint hard, or the names of the hard ones.
     """
     ages = checks.whole(ages, "ages", 1)
     arrives = listed(success, "success", most=1)

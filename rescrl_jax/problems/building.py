@@ -1,4 +1,4 @@
-"""What the operations research models share: their transitions and limits, as they state them."""
+"""Helpers that build the transitions and constraints of the operations research models."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint, at_most
 
-# Which limits are never relaxed: all, none, or those named.
+# Which constraints are never relaxed: all, none, or those named.
 Hard = bool | str | Iterable[str]
 
 
 def transitions_of(
     outcomes: Iterable[tuple[ArrayLike, ArrayLike]], states: int, actions: int
 ) -> scipy.sparse.csr_array:
-    """Each outcome is a next state and its chance, both of which broadcast to (state, action)."""
+    """Each outcome is a next state and its probability. Both broadcast to (state, action)."""
     successors, chances = (
         np.stack([np.broadcast_to(part, (states, actions)) for part in parts], axis=-1)
         for parts in zip(*outcomes, strict=True)
@@ -31,7 +31,7 @@ def transitions_of(
 
 
 def limits_of(rates: Mapping[str, tuple[np.ndarray, float]], hard: Hard) -> dict[str, Constraint]:
-    """Hold each signal to its rate a step. Loosening one is priced as a share of its limit."""
+    """An upper bound per step on each signal. Relaxations are measured relative to thresholds."""
     never_relaxed = _named(hard, list(rates))
     return {
         name: at_most(signal, rate, per_step=True, hard=True)

@@ -19,10 +19,10 @@ def garnet(
     discount: float = 0.9,
     rate: float = 0.75,
 ) -> CMDP:
-    """Each pair leads to `successors` distinct random states, with random probabilities.
+    """Each state–action pair has `successors` distinct random next states and random probabilities.
 
     The reward and the utilities `u1`, `u2`, … are uniform on (0, 1). Each utility should average
-    `rate` a step. With 4 actions, the default can be met by any one of them but not by two.
+    at least `rate` per step. With 4 actions and the default, any one can be met, but not two.
     """
     states, actions = checks.whole(states, "states", 1), checks.whole(actions, "actions", 1)
     successors = checks.whole(successors, "successors", 1, states)

@@ -32,7 +32,7 @@ def inventory(
     discount: float = 0.999,
     hard: Hard = False,
 ) -> CMDP:
-    """Order whole lots at the least cost, with limits on `lost_sales` and on `stock`.
+    """Order whole lots at the least cost, with constraints on `lost_sales` and on `stock`.
 
     The state is the stock on hand, which starts at two periods' demand. An order arrives after
     this period's demand is served, and what does not fit is thrown away. The reward is minus the
@@ -47,10 +47,10 @@ def inventory(
         unit_cost: of each unit ordered.
         holding_cost: of each unit left at the end of a period.
         shortage_cost: of each unit of demand that is lost.
-        lost_share: the limit on `lost_sales`, as a share of demand.
-        cover: the limit on the `stock` left at the end of a period, in periods of demand.
+        lost_share: the threshold on `lost_sales`, as a fraction of demand.
+        cover: the threshold on the `stock` left at the end of a period, in periods of demand.
         discount: γ.
-        hard: never relax any limit, or those named.
+        hard: True to make every constraint hard, or the names of the hard ones.
     """
     levels, orders = checks.whole(levels, "levels", 1), checks.whole(orders, "orders", 1)
     lot = checks.whole(lot, "lot", 1)
@@ -84,7 +84,7 @@ def inventory(
 
 
 def _poisson(mean: float) -> tuple[np.ndarray, np.ndarray]:
-    """The counts between the two tails, and their chances. Importing scipy.stats would be slow."""
+    """The counts between the two tails, and their probabilities. scipy.stats is slow to import."""
     reach = 10 * mean**0.5 + 20
     counts = np.arange(int(max(mean - reach, 0)), int(mean + reach))
     logs = np.cumsum(np.log(mean / np.maximum(counts, 1)))

@@ -40,7 +40,7 @@ def three_locations(*, discount: float = 0.9) -> CMDP:
 def monitoring_grid(size: int = 10, *, discount: float = 0.9) -> CMDP:
     """Problem D.3: the same three tasks as areas of a grid, which grow with its `size`.
 
-    The state is size·x + y. The actions are y+1, y−1, x−1 and x+1, and a wall stops a move.
+    The state is size·x + y. The actions are y+1, y−1, x−1 and x+1, and walls block movement.
     """
     size = checks.whole(size, "size", least=3)
     require_problem_fits(size**2, 4, 4 * size**2, 2)

@@ -1,4 +1,4 @@
-"""Road upkeep, with a budget and a standard for each district."""
+"""Pavement maintenance, with a budget and a condition standard for each district."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ _TREATMENTS = {
 _CONDITIONS = 10  # condition 0 is the best
 _AGES = 3
 _POOR = 6  # and any worse condition
-_AGEING = 0.15  # the chance of passing to the next age in a year
+_AGEING = 0.15  # the probability of passing to the next age in a year
 
 
 def pavement(
@@ -39,18 +39,18 @@ def pavement(
     discount: float = 0.99,
     hard: Hard = False,
 ) -> CMDP:
-    """Treat roads at the least cost, with limits `budget1`, … and `poor1`, … by district.
+    """Treat roads at the least cost, with constraints `budget1`, … and `poor1`, … by district.
 
     The state of a lane-mile is 30·district + 3·condition + age, and starts uniformly. The reward
     is minus the cost of the treatment and the cost to drivers, in thousands of dollars.
 
     Args:
-        districts: each has 30 states and two limits, and its own wear, prices and traffic.
-        budget: the limit on a district's yearly spending for each of its lane-miles.
-        poor_share: the limit on the share of a district's roads in the four worst conditions.
+        districts: each has 30 states and two constraints, and its own wear, prices and traffic.
+        budget: the threshold on a district's yearly spending per lane-mile.
+        poor_share: the threshold on the share of a district's roads in the four worst conditions.
         seed: draws the districts.
         discount: γ.
-        hard: never relax any limit, or those named.
+        hard: True to make every constraint hard, or the names of the hard ones.
     """
     districts = checks.whole(districts, "districts", 1)
     budget = amount(budget, "budget")
@@ -72,7 +72,7 @@ def pavement(
         climate * wear,
     )
     spending = price * prices * (1 + 0.03 * condition)
-    # A district holds 1/districts of the roads, and its limits are for each of its own miles.
+    # A district holds 1/districts of the roads, and its thresholds are per mile of its own.
     weights = [districts * (district == i) for i in range(districts)]
     limits = {f"budget{i}": (spending * weight, budget) for i, weight in enumerate(weights, 1)}
     for i, weight in enumerate(weights, 1):

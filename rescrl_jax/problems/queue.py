@@ -1,4 +1,4 @@
-"""A single server that chooses whom to admit and how fast to work."""
+"""Admission and service-rate control of a single-server queue."""
 
 from collections.abc import Sequence
 
@@ -29,20 +29,20 @@ def queue(
     discount: float = 0.9999,
     hard: Hard = False,
 ) -> CMDP:
-    """Earn the most from an M/M/1 queue, with limits on its `length` and on `power`.
+    """Maximise the revenue of an M/M/1 queue, with constraints on its `length` and on `power`.
 
     The state is the number of jobs, which starts at 0. Time is uniformised, so a step has one
     arrival, one departure or neither. The actions reject at each speed, then admit at each.
 
     Args:
         states: the queue holds up to `states` − 1 jobs.
-        arrival: the chance that a job arrives in a step.
-        service: for each speed, the chance that a job is finished in a step.
+        arrival: the probability that a job arrives in a step.
+        service: for each speed, the probability that a job is finished in a step.
         fee: the reward for each job admitted.
-        length: the limit on the mean number of jobs.
-        power: the limit on mean power. A speed draws its share of the top speed, squared.
+        length: the threshold on the mean number of jobs.
+        power: the threshold on mean power, which is (speed / top speed)².
         discount: γ.
-        hard: never relax any limit, or those named.
+        hard: True to make every constraint hard, or the names of the hard ones.
     """
     states = checks.whole(states, "states", 1)
     arrival = chance(arrival, "arrival")

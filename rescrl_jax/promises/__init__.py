@@ -1,1 +1,1 @@
-"""A policy from a log, with bounds that hold in the world that made the log."""
+"""Offline policy selection, with high-confidence bounds on the true constraint values."""

@@ -1,6 +1,6 @@
 """Choosing, on half of a log, a policy whose bounds are likely to hold on the other half.
 
-Nothing here bears on whether a bound is right, and all of it on how often a promise can be made.
+Nothing here affects the validity of the bounds, only how often they meet the thresholds.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,30 +15,30 @@ from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.posterior import Judge
 from rescrl_jax.solving import solve
 
-MARGINS = 2  # by which the limits are tightened
-_ENOUGH_ROOM = 1.75  # in margins
+MARGINS = 2  # thresholds are tightened by this many margins
+_ENOUGH_ROOM = 1.75  # slack, in margins
 _AMPLE_ROOM = 3  # more than this gives up reward for nothing
 _ROUNDS = 2  # of tightening
-_HALVINGS = 3  # of a tightening that goes too far
+_HALVINGS = 3  # bisection steps, when a tightening goes too far
 _PRUNINGS = 3
-_ABOUT_AS_THIN = 4  # pairs with up to this many times the fewest steps are pruned together
-_BEYOND_A_MARGIN = 8  # draws in the tail, past the quantile that gives a margin
+_ABOUT_AS_THIN = 4  # pairs with up to this many times the smallest count are pruned together
+_BEYOND_A_MARGIN = 8  # posterior samples in the tail, past the quantile that gives a margin
 
 
 class _JudgedPolicy(NamedTuple):
     problem: Problem
     solution: Solution
-    margins: np.ndarray  # (constraint,) by which its bounds are worse than its totals
-    room: float  # the least that it leaves inside any limit, in margins
+    margins: np.ndarray  # (constraint,) the distance from each estimate to its pessimistic bound
+    room: float  # the smallest slack of any constraint, in margins
 
 
 def chosen_policy(
     problem: Problem, judge: Judge, half: np.ndarray, counts: np.ndarray
 ) -> tuple[Problem, Solution]:
-    """The half's problem with its limits tightened, and its solution. `counts` are the half's.
+    """The problem with tightened thresholds, and its solution. `counts` are from `half` the log.
 
-    A pair with few steps may look harmless, so that no tightening keeps a policy from it, and yet
-    spoil its bound. So while there is too little room, the thinnest pairs are ruled out.
+    A rarely logged state–action pair may look safe, so that no tightening steers the policy away
+    from it, and yet widen the bound. So while the slack is too small, the rarest pairs are masked.
     """
     asked = problem.constraints.bounds
     candidates = []
@@ -55,7 +55,7 @@ def chosen_policy(
         return problem, solution
     for _ in range(1 + _PRUNINGS):
         tried = [judged(problem, solution)]
-        for _ in range(_ROUNDS):  # a tighter aim gives another policy, with margins of its own
+        for _ in range(_ROUNDS):  # tighter thresholds give a new policy, with new margins
             last = max(tried, key=_merit)
             if last.room >= _ENOUGH_ROOM:
                 break
@@ -72,14 +72,14 @@ def chosen_policy(
 
 
 def _merit(candidate: _JudgedPolicy) -> tuple[float, float]:
-    """Room counts first, until there is enough, and then the reward."""
+    """Rank by slack until there is enough, and then by reward."""
     return min(candidate.room, _ENOUGH_ROOM), float(candidate.solution.reward_value)
 
 
 def _tightenings(
     last: _JudgedPolicy, asked: np.ndarray, judged: Callable[[Problem, Solution], _JudgedPolicy]
 ) -> Iterator[_JudgedPolicy]:
-    """Move the limits in by their margins. Bisect if that cannot be met, or is more than enough."""
+    """Tighten the thresholds by their margins. Bisect if that is infeasible or too conservative."""
     problem = last.problem
     limits = problem.constraints
     wanted = np.minimum(asked + MARGINS * last.margins, limits.signs * most_of(problem))
@@ -103,9 +103,9 @@ def _tightenings(
 def _pruned(
     problem: Problem, last: Solution, counts: np.ndarray
 ) -> tuple[Problem, Solution] | None:
-    """Without the thinnest pair that the policy takes, nor any about as thin, if it can do without.
+    """Mask the rarest pair that the policy uses, and any about as rare, if that stays solvable.
 
-    Each state keeps the pairs that are nearly as well logged as its best.
+    Each state keeps the actions that are logged nearly as often as its most frequent one.
     """
     is_taken = np.any([table.reshape(-1, *counts.shape).any(0) for _, table in tables_of(last)], 0)
     is_thin = (counts > 0) & (2 * counts <= counts.max(axis=1, keepdims=True))
@@ -122,7 +122,7 @@ def _pruned(
 
 
 def as_given(problem: Problem, bounds: np.ndarray) -> np.ndarray:
-    """Totals where more is better, in the user's signs, and as rates where the limit is one."""
+    """Convert totals signed so that more is better to the user's signs and per-step units."""
     limits = problem.constraints
     totals = limits.signs * bounds + 0.0
     return np.where(limits.per_step, problem.evaluator.rate(totals), totals)

@@ -1,4 +1,4 @@
-"""A policy's total in many models that differ only in the chances of the same steps."""
+"""A policy's value in many models that share their transitions but differ in probabilities."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ Tables = list[tuple[float, np.ndarray]]  # a mixture of policies, each with its 
 
 
 class Steps(NamedTuple):
-    """Distinct steps, each with how often it counts."""
+    """Distinct transitions, each with its count."""
 
     pair: np.ndarray
     successor: np.ndarray
@@ -33,11 +33,12 @@ def totals_in_models(
     weights: np.ndarray,
     initial: np.ndarray,
 ) -> np.ndarray:
-    """(model,) under the criterion of `problem`.
+    """(model,) the policy's value in each model, under the criterion of `problem`.
 
-    `weights` are by (model, step), `initial` by (model, state) and `is_end` by state. A step with a
-    negative successor still earns, and moves as the pair's others do that go on, or else stays put.
-    The models are set side by side as one chain, so one solve serves them all.
+    `weights` are by (model, transition), `initial` by (model, state) and `is_end` by state. A
+    transition with a negative successor keeps its signal, and takes its next state from the pair's
+    other non-terminal transitions, or else is a self-loop. The models form one block-diagonal
+    chain, so a single solve evaluates them all.
     """
     models, states = initial.shape
     actions = problem.num_actions
@@ -72,7 +73,7 @@ def totals_in_models(
         shares = taken(table)
         visits, for_ever = _visits(problem, source, target, shares * moving, initial.ravel())
         totals += weight * total(visits[source] * shares)
-        # An episode that may never end has no bound, unless it then earns nothing.
+        # An episode that may never end has an unbounded total, unless its recurrent signal is 0.
         endless = total(for_ever[source] * shares)
         totals[endless != 0] = np.copysign(np.inf, endless[endless != 0])
     return totals
@@ -85,7 +86,7 @@ def _visits(
     chances: np.ndarray,
     initial: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By state: as the criterion counts them, and the share of all time that an episode stays."""
+    """By state: the criterion's occupancy, and for episodes the limiting distribution."""
     size = len(initial)
     models = initial.sum()  # as each model's start sums to 1
     ends = np.flatnonzero(np.bincount(source, chances, size) == 0)

@@ -1,8 +1,8 @@
-"""What a policy may truly earn, given some of a log's steps.
+"""The posterior of a policy's true values, given a subset of the logged transitions.
 
-Each distinct step has a Gamma weight, as in the Bayesian bootstrap (Rubin 1981). That makes each
-pair's successors Dirichlet, and carries the noise of its signals too. For the bound on a limit,
-each pair gains half a step (a prior pseudo-count) that counts against that limit, and never for it.
+Each distinct transition has a Gamma weight, as in the Bayesian bootstrap (Rubin 1981). That makes
+each state–action pair's next-state distribution Dirichlet, and captures the noise of its signals
+too. For the bound on a constraint, each pair gets a pessimistic pseudo-count of ½.
 """
 
 import math
@@ -20,19 +20,19 @@ from rescrl_jax.model.constraints import Constraint
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.promises.flows import Steps, Tables, totals_in_models
 
-_PRIOR = 0.5  # steps
-_CONFIRMING = 5  # repeated steps, from which a signal that never varies is taken as known
-_BATCH_ENTRIES = 2**20  # numbers in the models that are evaluated together
-_LONG_SIGHTED = 1 - 1e-4  # a discount that ranks states as no discount does
+_PRIOR = 0.5  # the pseudo-count
+_CONFIRMING = 5  # repeat observations, after which a signal with no variation is taken as known
+_BATCH_ENTRIES = 2**20  # array entries in the models that are evaluated together
+_LONG_SIGHTED = 1 - 1e-4  # a discount that ranks states like the undiscounted criterion
 
 
 class Posterior:
-    """Of one signal, where more is better. `problem` gives the criterion and any fixed start.
+    """The posterior of one signal's value. `problem` gives the criterion and any fixed start.
 
     Args:
-        earned: by step of the log.
-        worst: the least that a step might earn.
-        start_varies: whether the start is estimated from the log too.
+        earned: the signal at each logged transition, signed so that more is better.
+        worst: a lower bound on the signal at one transition.
+        start_varies: whether the initial distribution is estimated from the log too.
     """
 
     def __init__(
@@ -43,14 +43,14 @@ class Posterior:
         self._worst = worst
         self._starts = log.starts if start_varies else None
         columns = log.steps.pair, log.steps.successor, earned
-        # By step of the log, the number of the distinct step that it is.
+        # For each logged transition, its index among the distinct transitions.
         self._kind = pd.DataFrame(dict(enumerate(columns))).groupby([0, 1, 2]).ngroup().to_numpy()
         _, first, counts = np.unique(self._kind, return_index=True, return_counts=True)
         pair, successor, earned = (column[first] for column in columns)
         self._steps = Steps(pair, successor, earned, times=counts.astype(float))
 
     def estimate(self, tables: Tables, chosen: np.ndarray | bool = True) -> float:
-        """From plain counts of these steps, which must have each pair that the tables take."""
+        """The plug-in estimate from these transitions, which must cover every pair in use."""
         steps = self._taken(tables, chosen)
         initial = np.asarray(self._problem.initial)[None]
         return float(self._totals(tables, steps, steps.times[None], initial)[0])
@@ -58,7 +58,7 @@ class Posterior:
     def draws(
         self, tables: Tables, chosen: np.ndarray, count: int, random: np.random.Generator
     ) -> np.ndarray:
-        """The total in so many models that these steps, and the half steps, make plausible."""
+        """`count` posterior samples of the value, given these transitions and the prior."""
         values = self._state_values(tables)
         worst_state = int(np.where(self._log.is_end, np.inf, values).argmin())
         logged = self._taken(tables, chosen)
@@ -74,7 +74,7 @@ class Posterior:
             initial = self._initial(values, models, random)
             totals.append(self._totals(tables, steps, weights, initial))
         drawn = np.concatenate(totals)
-        # A Gamma weight of a tiny shape is all but 0, and must not break a limit of exactly 0.
+        # A Gamma weight of a tiny shape is almost 0, and must not violate a threshold of exactly 0.
         return np.where(abs(drawn) < 1e-12 * abs(self._worst), 0, drawn)
 
     def _totals(
@@ -96,7 +96,7 @@ class Posterior:
         return weights / weights.sum(axis=1, keepdims=True)
 
     def _state_values(self, tables: Tables) -> np.ndarray:
-        """(state,) values in the whole log's counts, which serve only to rank the states."""
+        """(state,) values estimated from the whole log, used only to rank the states."""
         problem = self._problem
         steps = self._steps.where(self._steps.successor >= 0)
         states, actions = self._log.steps.shape
@@ -114,15 +114,16 @@ class Posterior:
         )
 
     def _half_steps(self, pairs: np.ndarray, values: np.ndarray, worst_state: int) -> Steps:
-        """Each goes to the worst successor that is seen from its state under any action.
+        """The pseudo-counts. Each leads to the worst successor seen from its state, by any action.
 
-        But a share goes to the worst of all states: that of the state's steps which went where no
-        other did, which estimates the chance of a successor not yet seen (Good 1953). At least one
-        step counts so. The policy has no action for an unseen state, so that share earns the worst.
+        A fraction leads to the worst of all states instead: the fraction of the state's transitions
+        whose successor was seen only once (at least one transition), which estimates the
+        probability of an unseen successor (Good 1953). The policy has no action for an unseen
+        state, so that fraction gets the worst signal.
         """
         steps = self._steps.where(self._steps.successor != UNSEEN)
         states, actions = self._log.steps.shape
-        pairs = pairs[np.isin(pairs, steps.pair)]  # an end has none
+        pairs = pairs[np.isin(pairs, steps.pair)]  # a terminal state has none
         successor = np.where(steps.successor == UNKNOWN, worst_state, steps.successor)
         where = steps.pair // actions, successor
         links = scipy.sparse.csr_array((steps.times, where), (states, states)).tocoo()
@@ -144,7 +145,7 @@ class Posterior:
     def _worst_by_pair(self) -> np.ndarray:
         """A signal that never varies within a pair is known, and each pair keeps its own value.
 
-        That takes repeated steps with more than one value, or one rare event would pass for a rule.
+        This needs repeats at more than one value, or a single rare event would look deterministic.
         """
         steps = self._steps
         size = math.prod(self._log.steps.shape)
@@ -157,7 +158,7 @@ class Posterior:
 
 
 class Judge:
-    """What a policy earns of the reward and of each limit's signal, where more is better."""
+    """Estimates and bounds of a policy's reward and constraint values, where more is better."""
 
     def __init__(
         self,
@@ -176,7 +177,7 @@ class Judge:
         signals += [(limit.signal, limit.sign) for limit in limits.values()]
         for name, sign in signals:
             earned = sign * log.signal(name)
-            # An event that never occurs counts as 1, so that n tries bound its chance near 1/n.
+            # An unseen event has size 1, so that n trials bound its probability near 1/n.
             worst = earned.min() if earned.any() else min(sign, 0)
             self._posteriors.append(Posterior(log, problem, earned, worst, start_varies))
 
@@ -184,7 +185,7 @@ class Judge:
         return np.array([posterior.estimate(tables, chosen) for posterior in self._posteriors])
 
     def bounds(self, tables: Tables, chosen: np.ndarray, draws_beyond: int) -> np.ndarray:
-        """Each limit's lower quantile, from enough draws that so many fall beyond it."""
+        """Each constraint's lower quantile, from enough samples that `draws_beyond` lie below."""
         count = math.ceil(draws_beyond / self._risk)
         draws = [
             posterior.draws(tables, chosen, count, self._random)

@@ -1,7 +1,7 @@
 """`rc.promise`: choose a policy on half of a log, and bound it on the other half.
 
-Bounds from the half that chose it would be too hopeful, because the optimiser picks the pairs whose
-noise flatters them.
+Bounds from the half that chose the policy would be optimistic, because the optimiser favours
+state–action pairs whose estimates are good by luck.
 """
 
 import dataclasses
@@ -37,42 +37,42 @@ from rescrl_jax.reports.tables import number, table_text
 from rescrl_jax.reports.wording import goal_words, start_words, support_words
 from rescrl_jax.solving import solve
 
-# The posterior's quantiles are exact only for long logs, so this share of the risk is spent.
+# Posterior quantiles are only asymptotically exact, so only this share of 1 − confidence is used.
 _RISK_SPENT = 2 / 3
-_BEYOND_A_BOUND = 40  # draws in the tail, past the quantile that gives a bound
+_BEYOND_A_BOUND = 40  # posterior samples in the tail, past the quantile that gives a bound
 _MOST_DRAWS = 120_000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Promise:
-    problem: Problem  # the model of the first half, with its limits tightened
-    solution: Solution  # of that
+    problem: Problem  # the model estimated from the first half, with tightened thresholds
+    solution: Solution  # of that problem
     limits: pd.DataFrame
-    holds: bool  # whether every limit's bound is met
+    holds: bool  # whether every bound meets its threshold
     confidence: float
-    reward_value: float  # as the second half estimates it
-    logged_reward_value: float  # of the policy that made the log
+    reward_value: float  # estimated from the second half
+    logged_reward_value: float  # of the behaviour policy
 
     def __repr__(self) -> str:
         limits = self.limits
         level = f"at a confidence of {self.confidence:g}"
         columns = ["asked", "logged", "aimed_at", "estimate", "bound"]
-        steps = limits["per_step"].map({True: " a step", False: ""})
+        steps = limits["per_step"].map({True: " per step", False: ""})
         names = limits.index + " " + limits["limit"] + steps
         rows = zip(names, *limits[columns].T.to_numpy(), strict=True)
         policy = Report(self.problem, self.solution).policy
-        lines = [f"No promise can be made {level}."]
+        lines = [f"The constraints cannot be guaranteed {level}."]
         if self.holds:
-            lines = [f"Every limit holds, {level}, {_rarity_words(policy, self.confidence)}."]
+            lines = [f"Every constraint holds, {level}, {_rarity_words(policy, self.confidence)}."]
         for name, more in limits["more_data"][~limits["holds"]].items():
-            remedy = f"About {more:.2g} times as much data might do.".replace("e+0", "e")
+            remedy = f"About {more:.2g} times as much data may be enough.".replace("e+0", "e")
             if more == np.inf:
                 remedy = "As far as the log shows, no policy meets it, so more data may not help."
-            lines.append(f"The bound on {name} breaks its limit. {remedy}")
+            lines.append(f"The bound on {name} violates its threshold. {remedy}")
         sign = self.problem.notes.sign
         lines.append(
             f"The estimate of {goal_words(self.problem)} is {number(sign * self.reward_value)}, "
-            f"and the logged policy's is {number(sign * self.logged_reward_value)}."
+            f"and the behaviour policy's is {number(sign * self.logged_reward_value)}."
         )
         lines += start_words(self.problem)
         lines.append(support_words(policy))
@@ -83,8 +83,8 @@ class Promise:
 def _rarity_words(policy: pd.DataFrame, confidence: float) -> str:
     """How frequent an event can be under the policy, and yet be missing from the log.
 
-    At probability p, n steps of a pair miss it with a probability of at most exp(−np). It is most
-    frequent if it lies in the pair that has the most of the policy's steps for each logged one.
+    An event of probability p is absent from n samples of a pair with probability at most exp(−np).
+    The worst case is the pair with the highest ratio of the policy's occupancy to its logged count.
     """
     pair = policy.columns.difference(["draw", "weight", "step", "chance", "share"]).tolist()
     shares = policy.groupby(pair, sort=False, dropna=False)["share"].transform("sum")
@@ -115,16 +115,17 @@ def promise(
     columns: Mapping[str, str] | None = None,
     drop_unlogged: bool = False,
 ) -> Promise:
-    """Find a policy from a log, and say whether its limits hold in the world that made the log.
+    """Find a policy from logged data, with high-confidence bounds on its constraint values.
 
-    It assumes that the logged state holds all that matters. Every limit is hard. The arguments
-    that are not described here are those of `CMDP.from_log`.
+    It assumes that the logged state is Markov. Every constraint is hard. The arguments that are not
+    described here are those of `CMDP.from_log`.
 
     Args:
-        log: a DataFrame or a CSV, with a row for each step.
-        confidence: that all the bounds hold at once.
-        algorithm: the default is `Exact()`, and `Deterministic()` serves too.
-        seed: of the split and the draws. Trying several until one holds voids the confidence.
+        log: a DataFrame or a CSV, with a row for each transition.
+        confidence: the confidence level for all the bounds jointly.
+        algorithm: `Exact()`, the default, or `Deterministic()`.
+        seed: for the data split and posterior sampling. Trying several until the bounds hold
+            invalidates the confidence level.
     """
     limits = _hard_limits(constraints)
     risk = _risk_of_each(confidence, len(limits))
@@ -163,7 +164,7 @@ def _hard_limits(
     if not given or not all(
         isinstance(getattr(limit, "signal", 0), str) for limit in given.values()
     ):
-        raise ValueError("a promise needs limits on columns of the log, such as 'damage<=3'")
+        raise ValueError("promise needs constraints on columns of the log, such as 'damage<=3'")
     return {name: dataclasses.replace(limit, hard=True, scale=1.0) for name, limit in given.items()}
 
 
@@ -173,14 +174,17 @@ def _risk_of_each(confidence: float, limits: int) -> float:
     checks.require(0.5 <= level < 1, level, "confidence", "at least 0.5, and under 1")
     most = 1 - limits * _BEYOND_A_BOUND / (_RISK_SPENT * _MOST_DRAWS)
     if level > most + 1e-12:
-        raise ValueError(f"confidence is {level:g}, but with these limits the most is {most:g}")
+        raise ValueError(
+            f"confidence is {level:g}, but with these constraints the maximum is {most:g}"
+        )
     return _RISK_SPENT * (1 - float(level)) / limits
 
 
 def _halves(log: Log, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """By step. Each pair's steps are dealt out in turn, so the second half has all the first's.
+    """Two masks over the log. Each pair's transitions alternate, starting with the second half.
 
-    A state none of whose pairs has two counted steps lends the first half one, as it needs some.
+    So the second half covers every pair of the first. If no pair of a state has two usable
+    transitions, one is shared with the first half, whose model needs an action in every state.
     """
     pair, is_known = log.steps.pair, log.is_known
     order = np.lexsort((random.random(len(pair)), pair))
@@ -200,13 +204,13 @@ def _require_ends(whole: Problem, half: Problem) -> None:
     try:
         require_an_end(half)
     except EndlessError:
-        raise ValueError("it is too short: in half of it, some episodes cannot end") from None
+        raise ValueError("the log is too short: in half of it, some episodes cannot end") from None
 
 
 def _logged_policy(log: Log, problem: Problem) -> Tables:
-    """How often the log takes each action: with a horizon, at each step that it has."""
+    """The empirical behaviour policy. With a horizon, it is estimated for each logged time step."""
     counts = log.counts().astype(float)
-    counts[~counts.any(axis=1), 0] = 1  # at an end
+    counts[~counts.any(axis=1), 0] = 1  # at a terminal state
     counts = np.broadcast_to(counts, problem.policy_shape)
     if problem.horizon and log.time is not None:
         by_step = np.zeros(counts.shape)
@@ -241,10 +245,10 @@ def _limits_table(
 
 
 def _more_data(whole: Problem, estimates: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """A margin falls as the root of the data. It must fit in the room that a policy can leave."""
+    """How many times more data is needed for margins, which fall as 1/√n, to fit in the slack."""
     limits = whole.constraints
     room = np.maximum(limits.signs * most_of(whole), estimates) - limits.bounds
-    # The aim is two margins inside the limit, and a miss of one more should be borne.
+    # The target is two margins inside the threshold, and one more is allowed for estimation error.
     needed = (limits.bounds - bounds).clip(0) + (1 + MARGINS) * (estimates - bounds)
     ratio = np.divide(needed, room, out=np.full(len(room), np.inf), where=room > 0)
     return np.maximum(2, ratio**2)

@@ -1,1 +1,1 @@
-"""Answers in the user's own words and units."""
+"""Reports of solutions, in the user's labels and units."""

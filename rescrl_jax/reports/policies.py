@@ -1,4 +1,4 @@
-"""A policy as a table in the user's labels."""
+"""A policy as a DataFrame in the user's labels."""
 
 import contextlib
 from typing import Any
@@ -18,7 +18,7 @@ _FIXED_COLUMNS = "draw", "weight", "step", "state", "action", "chance", "share",
 
 
 def visited_table(problem: Problem, run: Solution) -> pd.DataFrame:
-    """A row for each action taken in a state that is visited, with its share of all visits."""
+    """One row per visited state–action pair, with its share of the total occupancy."""
     model = host_model(problem)
     logged = problem.notes.logged
     is_terminal = _terminal_states(problem)
@@ -60,7 +60,7 @@ def _reached(problem: Problem, table: np.ndarray) -> np.ndarray:
 
 
 def _terminal_states(problem: Problem) -> np.ndarray:
-    """The states in which there is nothing to choose, and nothing more happens."""
+    """The absorbing states that have a single action, zero reward and zero utilities."""
     mask = problem.action_mask
     if mask is None:
         mask = np.ones((problem.num_states, problem.num_actions), bool)

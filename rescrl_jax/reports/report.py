@@ -49,15 +49,15 @@ def report(
     *,
     algorithm: Algorithm | None = None,
 ) -> "Report":
-    """Tell what a solution means: print it, or read its `limits` and its `policy`.
+    """Summarise a solution. Print the report, or read its `limits` and `policy` DataFrames.
 
     Args:
         problem: the solution is matched to it by labels. If it was solved for another, its policy
             is evaluated on this one, and the report says so.
         solution: from `solve`, or one run of a sweep, as in `results.sel(alpha=0.1)`. A run's
-            own thresholds, scales, discount and α take the place of the problem's and the cost's.
-        cost: the one that it was solved with. Without it, what being deterministic costs is found
-            with the limits held where they were loosened to.
+            swept thresholds, scales, discount and α override those of the problem and the cost.
+        cost: the relaxation cost that it was solved with. Without it, the loss from using a
+            deterministic policy is computed with the thresholds fixed at their relaxed values.
         algorithm: as for `rc.actor`, if the policy must be evaluated on another environment.
     """
     if not isinstance(problem, Problem | Environment):
@@ -68,7 +68,7 @@ def report(
     if np.shape(run.relaxation) != (len(problem.constraint_names),):
         raise ValueError(f"the solution is not one run on {problem!r}")
     if run.status == Status.NEEDS_MIXTURE and not run.mixture:
-        raise ValueError("this run's answer is its mixture, which was not kept")
+        raise ValueError("this run's solution is a mixture of policies, which was not stored")
     if not isinstance(solution, Solution):
         problem, cost = _as_swept(problem, cost, settings_of(solution))
     problem = in_float64(problem)
@@ -123,23 +123,27 @@ def _as_swept(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """Printing it also solves for what each limit could reach. Its tables solve nothing."""
+    """A summary of a solution.
+
+    Printing it solves extra problems, for each constraint's attainable value. Reading `limits` or
+    `policy` solves none.
+    """
 
     problem: Problem
     solution: Solution  # whose relaxed thresholds are totals
     _rounding: float = 1e-9
     _cost: Any = None
-    _pricing: str = "A larger α loosens less, and hard=True forbids it."
+    _pricing: str = "A larger α gives less relaxation, and hard=True allows none."
     _remarks: tuple[str, ...] = ()
     _is_own: bool = True  # whether it was solved for this problem, as far as is known
     _check: TabularCheck | None = None  # which may yet show that it was not
 
     @functools.cached_property
     def limits(self) -> pd.DataFrame:
-        """A row for each limit, by the step if it was given so.
+        """One row per constraint, with values per step if its threshold was given per step.
 
-        `gain` is by how much the goal's total would improve if the limit were 1% looser, at the
-        present price. The true gain is no more.
+        `gain` is the improvement in the total reward from relaxing the threshold by 1%, estimated
+        from the Lagrange multiplier. It is an upper bound on the true gain.
         """
         limits = self.problem.constraints
         run = self.solution
@@ -159,7 +163,7 @@ class Report:
 
     @functools.cached_property
     def policy(self) -> pd.DataFrame:
-        """A row for each action taken in a state that is visited, with its share of all visits."""
+        """One row per visited state–action pair, with its share of the total occupancy."""
         return visited_table(self.problem, self.solution)
 
     @functools.cached_property
@@ -173,7 +177,7 @@ class Report:
         return list(narrator.lines(self.solution))
 
     def _cost_of_determinism(self) -> list[str]:
-        """What randomising would gain, if the policy has one action in each state."""
+        """If the policy is deterministic, how much better a stochastic policy would do."""
         problem = self.problem
         run = self.solution
         limits = problem.constraints
@@ -188,10 +192,10 @@ class Report:
         achieved = float(run.reward_value if self._cost is None else run.objective)
         lost = float(best.objective) - achieved
         if lost <= 10 * self._rounding * abs(achieved):
-            return ["Being deterministic costs nothing: no policy that randomises does better."]
+            return ["Determinism costs nothing: no stochastic policy does better."]
         share = f" ({lost / abs(best.objective):.2%})" if best.objective else ""
         most = "at most " * bool(run.status == Status.FEASIBLE)
-        return [f"Being deterministic costs {most}{number(lost)}{share}."]
+        return [f"Determinism costs {most}{number(lost)}{share}."]
 
     def __repr__(self) -> str:
         lines = (
@@ -233,7 +237,7 @@ class EnvironmentReport(Report):
 
     @functools.cached_property
     def policy(self) -> pd.DataFrame:
-        raise ValueError("an environment's policy has no table. rc.actor gives it as a function")
+        raise ValueError("an environment has no tabular policy. rc.actor returns it as a function")
 
     @functools.cached_property
     def _lines(self) -> list[str | Table]:

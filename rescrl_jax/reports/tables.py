@@ -31,7 +31,7 @@ def table_text(header: Sequence[object], rows: Iterable[Sequence[object]]) -> st
         table.add_column(cell(name), justify="right" if position else "left")
     for row in rows:
         table.add_row(*map(cell, row))
-    # A narrow terminal may wrap a line, but a number is never cut short.
+    # A narrow terminal may wrap a line, but a number is never truncated.
     text = io.StringIO()
     console = Console(width=10_000, file=text, force_jupyter=False, color_system=None)
     console.print(table)

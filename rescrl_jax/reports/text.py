@@ -24,7 +24,7 @@ from rescrl_jax.reports.wording import (
     with_rate,
 )
 
-# The share by which a long-run mean must differ from a discounted rate to be shown.
+# A long-run average is shown if it differs from the discounted rate by more than this fraction.
 _NOTABLE_DIFFERENCE = 0.2
 
 
@@ -40,8 +40,8 @@ Lines = Iterator[str | Table]
 class Narrator:
     problem: Problem
     rounding: float  # the relative size below which a difference is rounding error
-    pricing: str  # how to loosen less
-    remarks: tuple[str, ...]  # that come before the gap
+    pricing: str  # a sentence on how to get less relaxation
+    remarks: tuple[str, ...]  # lines printed before the gap
 
     def _state(self, state: int | np.integer) -> Label:
         return self.problem.state_names[int(state)] if self.problem.state_names else state
@@ -84,13 +84,13 @@ class Narrator:
             price = "" if status == Status.INFEASIBLE else float(run.multiplier[i])
             name = limit_text(problem, i)
             hard = "(hard)" * rule.hard
-            rates = rates_of(problem, table[:, i]) * (not words[i].startswith("chance"))
+            rates = rates_of(problem, table[:, i]) * (not words[i].startswith("probability"))
             rows.append(
                 [name if rates else f"{name} {hard}".strip(), words[i], *table[:, i], price]
             )
             rows += [[hard, "per step", *cells, ""] for cells in rates]
         yield Table(
-            ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "price"], rows
+            ["constraint", "", "asked", "attainable", "relaxed to", "achieved", "multiplier"], rows
         )
         yield ""
         if status == Status.INFEASIBLE:
@@ -101,7 +101,7 @@ class Narrator:
             yield from self._explain_loosening(run, best)
             goal = problem.notes.goal
             verb = "gain" if problem.notes.sign > 0 else "save"
-            yield f"A price is what one more unit of loosening would {verb} in {goal}."
+            yield f"A multiplier is what one more unit of relaxation would {verb} in {goal}."
         yield ""
 
     def _explain_conflict(self, run: Solution) -> str:
@@ -110,16 +110,16 @@ class Narrator:
         conflict = ", ".join(in_conflict(problem, run))
         if not best_holding(problem, hard) > -np.inf:
             return f"These hard constraints cannot be met: {conflict}. This policy comes closest."
-        # A run with no cost loosens nothing, so it holds every limit as if it were hard.
+        # A run with no relaxation cost treats every constraint as hard.
         if not np.any(run.relaxation) and not best_holding(problem, np.ones_like(hard)) > -np.inf:
             return (
-                f"These limits conflict, so no policy meets them: {conflict}. This one comes "
-                "closest. With a cost, such as QuadraticCost (--alpha), they give way at a price."
+                f"These constraints conflict, so no policy meets them: {conflict}. This one comes "
+                "closest. To relax them, give a relaxation cost, such as QuadraticCost (--alpha)."
             )
-        return "Only a policy that randomises can meet the hard limits. This one comes close."
+        return "Only a stochastic policy can meet the hard constraints. This one comes close."
 
     def _waiting(self, run: Solution) -> Lines:
-        """An episode may also end by staying where that is free, although there is a way on."""
+        """Warn if the policy ends an episode by staying in zero-cost states that it could leave."""
         problem = self.problem
         is_free = problem.criterion == "episodic" and problem.goals is None
         if not is_free or run.status == Status.NONFINITE:
@@ -130,13 +130,13 @@ class Narrator:
         states = model.could_leave(staying > 1e-9)
         if len(states):
             yield (
-                f"With chance {number(staying[states].sum())} the policy waits for ever where that "
-                f"is free, as in state {self._state(states[0])}. If it must get to a goal, name "
-                "that with must_reach= (--must-reach)."
+                f"With probability {number(staying[states].sum())} the policy stays for ever in "
+                f"zero-cost states, such as state {self._state(states[0])}. If it must reach a "
+                "goal, name that with must_reach= (--must-reach)."
             )
 
     def _violations(self, limits: AnyArray, totals: AnyArray) -> np.ndarray:
-        """By how much each total is on the wrong side of its limit, where that is not rounding."""
+        """Each constraint's violation, or 0 where that is within rounding error."""
         excess = self.problem.constraints.signs * (limits - totals)
         size = np.maximum(np.abs(limits), np.abs(totals))
         return np.where(excess > self.rounding * size, excess, 0)
@@ -145,8 +145,8 @@ class Narrator:
         missed = self._violations(run.relaxed_thresholds, run.constraint_values)
         for name, amount in zip(self.problem.constraint_names, missed, strict=True):
             if amount:
-                yield f"This policy misses its limit on {name} by {number(amount)}."
-        yield "The answer is not certified, so its limits and prices may be wrong."
+                yield f"This policy violates the constraint on {name} by {number(amount)}."
+        yield "The solution is not certified, so its relaxations and multipliers may be wrong."
 
     def _explain_loosening(self, run: Solution, best: np.ndarray) -> Lines:
         problem = self.problem
@@ -154,26 +154,26 @@ class Narrator:
         hard = constraints.hard
         amounts = self._violations(constraints.totals, run.relaxed_thresholds)
         if not amounts.any():
-            yield "No limit was loosened."
+            yield "No constraint was relaxed."
             return
         together = best_holding(problem, np.ones_like(hard))
         out_of_reach = self._violations(constraints.totals, best) > 0
         for i in np.flatnonzero(amounts):
-            # A limit that is within reach can clash only with the hard ones.
+            # A constraint that is attainable alone may still conflict with the hard ones.
             alone = -np.inf if out_of_reach[i] else 0.0
             if hard.any() and not out_of_reach[i] and together == -np.inf:
                 alone = best_holding(problem, hard | (np.arange(len(hard)) == i))
             why = ""
             if np.isfinite(together):
-                why = " It could have been met, and was loosened by choice."
+                why = " It could have been met, but relaxing it is worth the cost."
             elif alone == -np.inf:
                 why = " No policy meets it" + " and the hard constraints" * bool(hard.any()) + "."
             elif together == -np.inf and alone > -np.inf:
                 why = " It could have been met, but not together with all the others."
-            yield f"{problem.constraint_names[i]} was loosened by {number(amounts[i])}.{why}"
+            yield f"{problem.constraint_names[i]} was relaxed by {number(amounts[i])}.{why}"
         if np.isfinite(together):
             gain = number(float(run.reward_value) - together)
-            yield f"Loosening improves {problem.notes.goal} by {gain}."
+            yield f"Relaxation improves {problem.notes.goal} by {gain}."
         yield self.pricing
 
     def _randomising(self, run: Solution) -> Lines:
@@ -184,9 +184,7 @@ class Narrator:
         mixed = np.argwhere((policy > 0).sum(axis=-1) > 1)
         counted = "(step, state) pairs" if self.problem.horizon else "states"
         if not len(mixed):
-            yield (
-                f"The policy takes one action in each state{' at each step' * (policy.ndim > 2)}."
-            )
+            yield (f"The policy is deterministic{' at each step' * (policy.ndim > 2)}.")
         else:
             yield f"The policy randomises in {len(mixed):,} of {policy[..., 0].size:,} {counted}:"
         for index in map(tuple, mixed[: len(self.problem.constraint_names)]):
@@ -199,16 +197,16 @@ class Narrator:
     def _mixture(self, mixture: Mixture) -> Lines:
         used = mixture.weights > 0
         differing = np.flatnonzero(np.ptp(mixture.actions[used], axis=0))
-        yield "Draw one of these policies at the start, and keep to it."
+        yield "Sample one of these deterministic policies at the start, and follow it throughout."
         for weight, actions in zip(mixture.weights[used], mixture.actions[used], strict=True):
             choices = (f"{self._state(s)}: {self._action(s, actions[s])}" for s in differing[:5])
             listed = "; ".join(choices)
-            yield f"  with chance {number(weight)}, {listed}{'; …' * (len(differing) > 5)}"
-        yield "They are whole in solution.mixture (--out)."
+            yield f"  with probability {number(weight)}, {listed}{'; …' * (len(differing) > 5)}"
+        yield "The full policies are in solution.mixture (--out)."
         yield ""
 
     def _compare_with_long_run(self, run: Solution) -> Lines:
-        """A discounted rate weighs the first steps most, and can hide where the policy ends up."""
+        """A discounted rate weights early steps most, and can hide the long-run behaviour."""
         problem = self.problem
         per_step = problem.constraints.per_step
         if (
@@ -228,8 +226,8 @@ class Narrator:
         for i in np.flatnonzero(differs):
             yield (
                 f"In the long run this policy's {problem.constraint_names[i]} averages "
-                f"{number(means[i])} a step, not the discounted {number(rates[i])}."
+                f"{number(means[i])} per step, not the discounted {number(rates[i])}."
             )
         if differs.any():
-            yield "To limit the long-run mean, use --long-run (long_run=True), not a discount."
+            yield "To constrain the long-run mean, use --long-run (long_run=True), not a discount."
             yield ""

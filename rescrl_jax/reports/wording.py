@@ -1,4 +1,4 @@
-"""How reports speak of a total under each criterion."""
+"""The wording that reports use for values under each optimality criterion."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,11 @@ from rescrl_jax.reports.tables import number
 if TYPE_CHECKING:
     import pandas as pd
 
-_FEW = 10  # logged steps, below which a pair is thinly supported
-_LISTED = 5  # starting states that are named
+_FEW = 10  # a state–action pair with fewer logged transitions is poorly covered
+_LISTED = 5  # the number of initial states to list by name
 ONLY_COUNTED = (
-    "These totals and limits hold in the counted model only, and often not in the world. For "
-    "limits that do, use promise (rescrl promise)."
+    "These values hold only in the model estimated from the log, and the true system often "
+    "violates the constraints. For high-confidence bounds, use promise (rescrl promise)."
 )
 
 
@@ -33,7 +33,7 @@ def total_words(problem: Problem) -> str:
 
 
 def start_words(problem: Problem) -> list[str]:
-    """Where it starts, unless that is one state which the user named."""
+    """Describe the initial distribution, unless it is a single state that the user named."""
     initial = np.asarray(problem.initial)
     states = np.flatnonzero(initial)
     if len(states) == 1 and problem.notes.may_start is None:
@@ -41,11 +41,11 @@ def start_words(problem: Problem) -> list[str]:
     shown = labels_at(problem.state_names, states[:_LISTED])
     listed = ", ".join(map(str, shown)) + ", …" * (len(states) > _LISTED)
     if len(states) == 1:
-        return [f"It starts in state {listed}."]
-    how = "with equal chances" if np.ptp(initial[states]) == 0 else "by the given chances"
+        return [f"Initial state: {listed}."]
+    how = "uniform" if np.ptp(initial[states]) == 0 else "as given,"
     if len(states) == problem.num_states:
-        return [f"It starts in any state, {how}."]
-    return [f"It starts in one of {len(states):,} states, {how}: {listed}."]
+        return [f"Initial distribution: {how} over all states."]
+    return [f"Initial distribution: {how} over {len(states):,} states: {listed}."]
 
 
 def limit_text(problem: Problem, index: int) -> str:
@@ -66,23 +66,25 @@ def rates_of(problem: Problem, totals: float | AnyArray) -> list[Any]:
 
 
 def with_rate(problem: Problem, total: float) -> str:
-    return number(total) + "".join(f" ({number(rate)} a step)" for rate in rates_of(problem, total))
+    rates = rates_of(problem, total)
+    return number(total) + "".join(f" ({number(rate)} per step)" for rate in rates)
 
 
 def limit_words(problem: Problem) -> list[str]:
-    """For each constraint. A total is a chance if it counts something that happens at most once."""
+    """Each constraint's kind of value: a probability if it counts an event that cannot recur."""
     words = [total_words(problem)] * len(problem.constraint_names)
     if problem.long_run or problem.discount < 1:
         return words
     for i, signal in enumerate(problem.utilities):
         is_chance_limit = problem.constraint_names[i] in problem.notes.chances
         if is_chance_limit or _happens_once(problem, signal):
-            words[i] = "chance" + total_words(problem).removeprefix("total") * bool(problem.horizon)
+            over_steps = total_words(problem).removeprefix("total") * bool(problem.horizon)
+            words[i] = "probability" + over_steps
     return words
 
 
 def _happens_once(problem: Problem, signal: AnyArray) -> bool:
-    """Whether it is at most the chance of moving to states from which it is never earned again."""
+    """Whether the signal is at most the probability of entering states where it stays zero."""
     signal = np.asarray(signal)
     matrices, _ = problem.matrices()
     if signal.min() < 0 or not signal.any():
@@ -96,11 +98,12 @@ def _happens_once(problem: Problem, signal: AnyArray) -> bool:
 
 
 def support_words(policy: "pd.DataFrame") -> str:
-    """How much of a log stands behind a report's table of the policy."""
+    """Describe how well the log covers the state–action pairs in `Report.policy`."""
     ranked = policy.sort_values("logged")
     usual = ranked["logged"][ranked["share"].cumsum() >= 0.5 * ranked["share"].sum()]
     thin = ranked["share"][ranked["logged"] < _FEW].sum()
     return (
-        f"A typical step of this policy rests on {usual.min():,} logged steps, and "
-        f"{thin:.1%} of its steps on fewer than {_FEW}."
+        "The median step of this policy uses a state-action pair logged "
+        f"{usual.min():,} times, and {thin:.1%} of its steps use one logged fewer than {_FEW} "
+        "times."
     )

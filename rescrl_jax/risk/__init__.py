@@ -1,1 +1,1 @@
-"""What one episode may total, and not only the mean."""
+"""Distributions of episode totals, and chance constraints on them."""

@@ -1,4 +1,4 @@
-"""A limit on the chance that a total breaks its threshold, by adding the total to the state."""
+"""Chance constraints on an episode's total, by augmenting the state with the running total."""
 
 import collections
 import math
@@ -24,18 +24,19 @@ from rescrl_jax.solving import solve
 
 Used = collections.namedtuple("Used", "state used")
 Begun = collections.namedtuple("Begun", "state used begun")
-# In an episode, a total of both signs has no bound. It is followed for so many of its largest
-# steps, using the first width past which no policy goes with more than a negligible chance.
+# In an episode, the total of a signal with both signs is unbounded. It is tracked over a range of
+# this many of its largest increments: the first that no policy leaves with non-negligible
+# probability.
 _WIDTHS = (32, 128, 512, 2048, 8192)
 _NEGLIGIBLE = 1e-10
 
 
 class _Levels(NamedTuple):
-    """The total so far, in whole units of which more are worse. It is held within its ends."""
+    """The running total in integer units, signed so that more is worse and clipped to a range."""
 
     lowest: int
     highest: int
-    allowed: int  # the most that keeps the limit
+    allowed: int  # the largest total that meets the threshold
     is_absorbing: bool  # whether the highest is never left
 
     def after(self, level: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -51,26 +52,29 @@ def chance_limit(
     *,
     hard: bool | None = None,
 ) -> CMDP:
-    """A new problem, which limits the chance that a constraint's total breaks its threshold.
+    """A new problem, which bounds the probability that a constraint's total violates its threshold.
 
-    That takes the place of the limit on its mean, under the same name. Each state is a named tuple
-    of the old `state` and the amount `used` so far, which stops growing once the outcome is sure.
-    That count is for this horizon, start and signal, so `replace` refuses to change those.
+    This chance constraint replaces the constraint on the expectation, under the same name. Each
+    state is a named tuple of the old `state` and the amount `used` so far, which stops growing once
+    the outcome is certain. The augmentation depends on the horizon, the initial distribution and
+    the signal, so `replace` refuses to change those.
 
     Args:
-        problem: with a horizon, or of whole episodes.
+        problem: finite-horizon or episodic.
         name: of one of its constraints.
-        chance: the most that is allowed.
-        unit: the total is counted in whole ones. The default is the largest that is exact. With
-            one of your own, any other amount is rounded against you.
-        hard: never relax it. The default is what the constraint was.
+        chance: the largest allowed probability of violation.
+        unit: the total is counted in multiples of this. The default is the largest exact unit.
+            With your own, amounts that are not multiples are rounded pessimistically.
+        hard: never relax it. The default is that of the original constraint.
     """
     unit = unit_of(problem, name, unit)
     limits = problem.constraints
     if name not in problem.constraint_names:
         raise checks.unknown("constraint", name, problem.constraint_names)
     if name in problem.notes.chances:
-        raise ValueError(f"{name!r} limits a chance already: change it with replace(thresholds=)")
+        raise ValueError(
+            f"{name!r} is a chance constraint already: change it with replace(thresholds=)"
+        )
     chance = float(checks.single(checks.finite(chance, "chance"), "chance"))
     checks.require(0 <= chance <= 1, chance, "chance", "in [0, 1]")
     index = problem.constraint_names.index(name)
@@ -86,12 +90,12 @@ def chance_limit(
         straying = augmented.chance_of_straying() if levels.is_absorbing else 0
         if straying <= _NEGLIGIBLE:
             break
-        # A total that is sure to pass more steps than there are states can be driven by a loop.
+        # If the total surely passes more increments than there are states, a cycle is driving it.
         if width == _WIDTHS[-1] or (straying >= 1 - _NEGLIGIBLE and width > problem.num_states):
             raise ValueError(
                 f"{name!r} has both signs, and within an episode a policy can take its total past "
-                f"{levels.highest * unit:g} or {levels.lowest * unit:g} with a chance of "
-                f"{straying:.2g}, so it cannot be counted. Use a horizon, or bound it in the model."
+                f"{levels.highest * unit:g} or {levels.lowest * unit:g} with probability "
+                f"{straying:.2g}, so it cannot be tracked. Use a horizon, or bound it in the model."
             )
     hard = limits.rules[index].hard if hard is None else bool(hard)
     return augmented.problem(name, chance, hard, last)
@@ -164,8 +168,9 @@ class _AugmentedProblem:
         self._base = base
         self._levels = levels
         states = base.num_states
-        # An episode earns the chance as it changes. If the limit starts broken, that is earned on
-        # leaving one more level, which is as 0 but is never entered again.
+        # In an episode the signal is the change in the violation indicator. If a total of 0 already
+        # violates the threshold, the episode starts in an extra copy of level 0, never re-entered,
+        # so that leaving it records the violation.
         has_prelude = not base.horizon and levels.allowed < 0
         level = np.arange(levels.lowest, levels.highest + 1)
         level = np.append(level, [0] * has_prelude).astype(int)
@@ -212,7 +217,7 @@ class _AugmentedProblem:
         return Values(map(Used, states, used))
 
     def chance_of_straying(self) -> float:
-        """The greatest chance, over all policies, that an episode's total gets to either end."""
+        """The maximum over policies of the probability that the total hits an end of its range."""
         rows = self._layers[0][0]
         is_at_end = np.isin(self._level, (self._levels.lowest, self._levels.highest))
         kept = ~is_at_end[rows.pair // rows.shape[1]]
@@ -225,7 +230,7 @@ class _AugmentedProblem:
         return float(best.reward_value + best.gap)
 
     def _counted(self, index: int) -> Constraint:
-        """The limit on the total of this constraint's signal, in the one form that files store."""
+        """The original constraint on this signal's total, in the form that files store."""
         base = self._base
         limits = base.constraints
         signal, final = self._signal(1 + index)
@@ -246,7 +251,7 @@ class _AugmentedProblem:
         return self._by_step([rows.signal(earned[index]) for rows, earned in self._layers]), final
 
     def _breaking(self, last: np.ndarray) -> tuple[Any, np.ndarray | None]:
-        """A signal and final values that total 1 if the limit ends broken, and else 0."""
+        """A signal and final values that total 1 if the threshold is violated, and else 0."""
         is_broken = 1.0 * (self._level + last[self._state] > self._levels.allowed) * self._has_begun
         rows = self._layers[0][0]
         if self._base.horizon:
@@ -254,7 +259,7 @@ class _AugmentedProblem:
         return rows.signal(is_broken[rows.successor] - is_broken[rows.pair // rows.shape[1]]), None
 
     def problem(self, name: str, chance: float, hard: bool, last: np.ndarray) -> CMDP:
-        """The `CMDP` in which the limit on `name` is one on the chance of breaking it."""
+        """The `CMDP` in which the constraint `name` is replaced by its chance constraint."""
         base = self._base
         limits = base.constraints
         constraints = {}

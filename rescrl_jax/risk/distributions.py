@@ -1,4 +1,4 @@
-"""The chance of each total that a policy can earn in one episode."""
+"""The distribution of a signal's total over one episode, under a given policy."""
 
 from collections.abc import Iterable, Iterator
 
@@ -23,16 +23,17 @@ from rescrl_jax.risk.moves import StepMoves, amounts_of, in_units, moves_of, uni
 def distribution(
     problem: Problem, policy: Solution | ArrayLike, name: str, unit: float | None = None
 ) -> pd.Series:
-    """The chance of each total of a signal, over a horizon or a whole episode.
+    """The probability of each total of a signal, over a horizon or a whole episode.
 
-    Its `attrs` has the `limit` on that total, if there is one, and the chance that it is `broken`.
+    For a constraint, the result's `attrs` has the threshold as `limit`, and the probability of
+    violating it as `broken`.
 
     Args:
-        problem: for one from `chance_limit`, it is the total whose chance is limited.
-        policy: a table of probabilities, or one run, whose mixture counts if it needs one.
-        name: of a constraint, or of the goal.
-        unit: the total is counted in whole ones. The default is the largest that is exact. With
-            one of your own, any other amount is rounded against you.
+        problem: for one from `chance_limit`, the total is the one under the chance constraint.
+        policy: an array of action probabilities, or one run, whose mixture is used if it needs one.
+        name: of a constraint, or of the objective.
+        unit: the total is counted in multiples of this. The default is the largest exact unit.
+            With your own, amounts that are not multiples are rounded pessimistically.
     """
     tables = _tables(require_table(problem, "distribution"), policy)
     problem = _with_total(problem, name)
@@ -74,31 +75,31 @@ def distribution(
 
 
 def _tables(problem: Problem, policy: Solution | ArrayLike) -> list[tuple[float, np.ndarray]]:
-    """The tables of which one is drawn at the start, each with its weight."""
+    """The policies in the mixture, each with its weight. One is sampled at the start."""
     if is_run(policy):
         tables = tables_of(fitted_run(problem, policy))  # type: ignore[arg-type]
         return [(weight, checked_table(problem, table)) for weight, table in tables]
     given = np.asarray(policy)
     if given.dtype.kind == "f" and given.size and np.isnan(given).all():
         raise ValueError(
-            "the policy is all NaN, as it is under NEEDS_MIXTURE, where the answer is "
+            "the policy is all NaN, as it is under NEEDS_MIXTURE, where the policy is in "
             "solution.mixture. Pass the solution itself."
         )
     return [(1.0, checked_table(problem, policy))]
 
 
 def _with_total(problem: Problem, name: str) -> Problem:
-    """If `name` limits a chance, a problem in which it is the total behind that chance."""
+    """If `name` is a chance constraint, a problem in which it names the underlying total."""
     notes = problem.notes
     if name in notes.chances - notes.at_risk.keys():
-        raise ValueError(f"only the latest chance limit keeps its total: put that on {name!r} last")
+        raise ValueError(f"only the latest chance constraint keeps its total: add {name!r} last")
     if name in notes.at_risk:
         return _with_constraint(problem, name, notes.at_risk[name])
     return problem
 
 
 def _with_constraint(problem: Problem, name: str, given: Constraint) -> Problem:
-    """The same moves, with this constraint alone."""
+    """The same transitions, with this constraint alone."""
     matrices, which = problem.matrices()
     moves = ByStep([matrices[number] for number in which]) if len(matrices) > 1 else matrices[0]
     mask = ByStep(problem.action_mask) if np.ndim(problem.action_mask) > 2 else problem.action_mask
@@ -109,7 +110,7 @@ def _with_constraint(problem: Problem, name: str, given: Constraint) -> Problem:
 
 
 def _walk(moves: StepMoves, steps: np.ndarray, table: np.ndarray) -> ChainMoves:
-    """The moves that this policy makes."""
+    """The transitions of this policy's Markov chain."""
     chance = moves.chance * table.ravel()[moves.pair]
     made = chance > 0
     return ChainMoves(
@@ -118,7 +119,7 @@ def _walk(moves: StepMoves, steps: np.ndarray, table: np.ndarray) -> ChainMoves:
 
 
 def _by_size(walk: ChainMoves, states: int) -> Iterator[tuple[int, scipy.sparse.csr_array]]:
-    """For each number of units, the (state, successor) chances of a move that adds so many."""
+    """For each increment, the (state, successor) probabilities of the transitions that add it."""
     order = np.argsort(walk.units, kind="stable")
     for moves in np.split(order, np.flatnonzero(np.diff(walk.units[order])) + 1):
         entries = walk.chance[moves], (walk.source[moves], walk.target[moves])

@@ -12,37 +12,37 @@ from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.markov.systems import Systems
 from rescrl_jax.model.memory import require_memory
 
-_LEFT_OUT = 1e-13  # the chance of an episode's furthest totals
-_NEGLIGIBLE = 1e-6 * _LEFT_OUT  # the chance of arriving at one total, below which it is dropped
-# A window's factors grow with the cube of the states, so past these it pays to do without.
+_LEFT_OUT = 1e-13  # the probability mass that is truncated from the tails
+_NEGLIGIBLE = 1e-6 * _LEFT_OUT  # a total reached with a lower probability is dropped
+# Factorising a window is cubic in the states, so past these sizes the other methods are faster.
 _FEW_STATES = 32
 _FEW_STATES_WITH_BOTH_SIGNS = 128
-_WINDOW_MOVES = 1_000_000  # past this many moves between its totals, a window stops widening
+_WINDOW_MOVES = 1_000_000  # past this many transitions, a window stops widening
 _BYTES_PER_MOVE = 400
 _MOST_SOLVES = 200_000
 _MOST_TOTALS = 20_000_000
 _REMEDY = "Give the problem a horizon, or use a larger unit if single steps add many units"
 
-Chances = tuple[np.ndarray, np.ndarray]  # totals, which may repeat, and the chance of each
+Chances = tuple[np.ndarray, np.ndarray]  # totals, which may repeat, and their probabilities
 
 
 class ChainMoves(NamedTuple):
-    """The moves of one policy's chain. A `target` of −1 is a state after which nothing is added."""
+    """The transitions of a policy's chain. A `target` of −1 means that nothing more is added."""
 
     source: np.ndarray
     target: np.ndarray
     chance: np.ndarray
-    units: np.ndarray  # what the move adds to the total
+    units: np.ndarray  # what the transition adds to the total
 
 
 def until_the_end(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
-    """The chance of each final total, in parts."""
+    """The probability of each final total, in parts."""
     count = len(initial)
     graph = scipy.sparse.csr_array((walk.chance, (walk.source, walk.target)), (count, count))
     adds = np.bincount(walk.source[walk.units != 0], minlength=count) > 0
     live = graphs.reached(graph, initial > 0)
     if (live & adds & (graphs.closed_classes(graph) >= 0)).any():
-        raise ValueError("under this policy an episode may never end, and its total has no limit")
+        raise ValueError("under this policy an episode may never end, and its total is unbounded")
     can_add = live & graphs.reaching(graph, adds)
     yield np.zeros(1, int), initial[~can_add].sum(keepdims=True)
     if not can_add.any():
@@ -71,7 +71,7 @@ def summed(totals: np.ndarray, chances: np.ndarray) -> Chances:
 
 
 def _chain(source: np.ndarray, target: np.ndarray, chance: np.ndarray, count: int) -> Chain:
-    """An absorbing chain, which ends on a move whose target is negative."""
+    """An absorbing chain, which ends on a transition whose target is negative."""
     stays = target >= 0
     moves = scipy.sparse.csr_array((chance[stays], (source[stays], target[stays])), (count, count))
     pairs = Pairs.of(moves, np.arange(count), np.bincount(source, chance * ~stays, count))
@@ -101,7 +101,7 @@ def _total_by_total(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
 
 
 def _change_by_change(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
-    """Follow all totals together, up to the next move that changes each."""
+    """Follow all totals together, up to the next transition that changes each."""
     count = len(initial)
     is_still = (walk.units == 0) & (walk.target >= 0)
     chain = _chain(walk.source, np.where(is_still, walk.target, -1), walk.chance, count)
@@ -109,7 +109,7 @@ def _change_by_change(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances
     onward = []
     for size in sizes:
         moves = ~is_still & (walk.units == size)
-        # The last row takes the moves that end the episode.
+        # The last row takes the transitions that end the episode.
         entries = walk.chance[moves], (walk.target[moves] % (count + 1), walk.source[moves])
         onward.append(scipy.sparse.csr_array(entries, (count + 1, count)))
     totals = np.zeros(1, int)
@@ -127,7 +127,7 @@ def _change_by_change(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances
 
 
 def _by_windows(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
-    """Solve for a window of totals at once, and go on from the totals at which it is left.
+    """Solve for a window of totals at once, and continue from the totals at which it is left.
 
     Each window is twice as wide as the last, so the number of solves does not grow with the
     number of times that a total rises and falls.
@@ -135,14 +135,14 @@ def _by_windows(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
     count = len(initial)
     ends = walk.target < 0
     falls, rises = int(walk.units.min() < 0), int(walk.units.max() > 0)
-    entered = np.zeros(1, int)  # the totals from which to go on
+    entered = np.zeros(1, int)  # the totals from which to continue
     inflow = initial[None]  # (total, state)
     radius = 8
     while inflow.sum() > _LEFT_OUT:
         window = _around(entered, below=falls * radius, above=rises * radius)
         size = len(window) * len(walk.source)
         require_memory(_BYTES_PER_MOVE * size, "the distribution", _REMEDY)
-        after = window[:, None] + walk.units  # (total, move)
+        after = window[:, None] + walk.units  # (total, transition)
         position = np.searchsorted(window, after).clip(max=len(window) - 1)
         leaves = (window[position] != after) & ~ends
         source = np.arange(len(window))[:, None] * count + walk.source
@@ -163,6 +163,6 @@ def _by_windows(walk: ChainMoves, initial: np.ndarray) -> Iterator[Chances]:
 
 
 def _around(totals: np.ndarray, below: int, above: int) -> np.ndarray:
-    """All whole numbers within these distances of the sorted `totals`, in order."""
+    """All integers within these distances of the sorted `totals`, in order."""
     lengths = np.append(below + above + 1, np.diff(totals).clip(max=below + above + 1))
     return np.repeat(totals + above + 1 - np.cumsum(lengths), lengths) + np.arange(lengths.sum())

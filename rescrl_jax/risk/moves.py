@@ -1,4 +1,4 @@
-"""A problem as a list of moves, each with what it earns of every signal."""
+"""A problem as a list of transitions, each with its value of every signal."""
 
 import math
 import warnings
@@ -18,12 +18,12 @@ _MOST_PARTS = 1000  # of the smallest amount, in a unit such as a third
 
 
 class StepMoves(NamedTuple):
-    """The moves that can happen at one step. Signals are in the user's signs."""
+    """The possible transitions at one step. Signals are in the user's signs."""
 
     pair: np.ndarray
     successor: np.ndarray
     chance: np.ndarray
-    earned: np.ndarray  # (signal, move) the reward, and then each constraint's
+    earned: np.ndarray  # (signal, transition) the reward, and then each constraint's
 
 
 def moves_of(problem: Problem) -> list[StepMoves]:
@@ -84,13 +84,13 @@ def _split(
 
 
 def amounts_of(problem: Problem, layers: list[StepMoves], index: int) -> list[np.ndarray]:
-    """What each layer's moves earn of the reward (0) or a constraint, and then its final values."""
+    """The reward (0) or a constraint's signal by layer and transition, then its final values."""
     final = problem.final_values[:, index] if problem.horizon else np.zeros(problem.num_states)
     return [*(layer.earned[index] for layer in layers), final]
 
 
 def unit_of(problem: Problem, name: str, unit: float | None) -> float:
-    """The unit in which to count an episode's total of a constraint, or of the goal.
+    """The unit in which to count an episode's total of a constraint, or of the objective.
 
     Unless one is given, it is the largest of which every amount is a multiple.
     """
@@ -114,7 +114,7 @@ def unit_of(problem: Problem, name: str, unit: float | None) -> float:
     raise ValueError(
         f"the amounts of {name!r}, from {sizes[0]:.12g} to {sizes[-1]:.12g}, are not multiples of "
         f"any one unit. Give one, such as unit={10.0 ** (leading - 2):g}: each step is then "
-        "rounded to it, against you."
+        "rounded to it pessimistically."
     )
 
 
@@ -123,9 +123,9 @@ def _require_totals(problem: Problem, name: str) -> None:
         raise ValueError("the problem must be a CMDP, outside jax.jit and jax.vmap")
     if problem.long_run or problem.discount < 1:
         why = (
-            "every run that settles has the same mean"
+            "trajectories in one recurrent class all have the same average"
             if problem.long_run
-            else "a discounted total is no whole number of units"
+            else "a discounted total is not a multiple of any unit"
         )
         asked = ASKED_BY["long_run" if problem.long_run else "discounted"]
         raise ValueError(f"the problem has {asked}, and {why}. Use a horizon, or discount=1")
@@ -134,7 +134,9 @@ def _require_totals(problem: Problem, name: str) -> None:
     if name not in (*names, "reward", notes.goal):
         raise checks.unknown("signal", name, [notes.goal, *names])
     if (name if name in names else "reward") in (notes.accruing or ()):
-        raise ValueError(f"{name!r} is earned by the unit of time, but only jumps can be counted")
+        raise ValueError(
+            f"{name!r} accrues per unit of time, but only amounts at jumps can be counted"
+        )
 
 
 def _is_multiple(amounts: np.ndarray, unit: float) -> np.ndarray:
@@ -167,7 +169,7 @@ def in_units(amounts: list[np.ndarray], unit: float, name: str) -> list[np.ndarr
     if most_added:
         warnings.warn(
             f"{name!r} is not always a multiple of the unit {unit:g}, so each step is rounded "
-            f"against you, by up to {most_added:.3g}",
+            f"pessimistically, by up to {most_added:.3g}",
             stacklevel=3,
         )
     return counts

@@ -30,7 +30,7 @@ def coin(lowest, highest):
 def test_limits_that_only_dice_can_meet_are_proved_impossible():
     found = rc.solve(coin(0.3, 0.6), None, METHOD)
     assert (found.status, found.objective) == (rc.Status.INFEASIBLE, -np.inf)
-    assert "Only a policy that randomises" in str(rc.report(coin(0.3, 0.6), found))
+    assert "Only a stochastic policy" in str(rc.report(coin(0.3, 0.6), found))
     unproved = rc.solve(coin(0.3, 0.6), None, rc.Deterministic(effort=0))
     assert unproved.status == rc.Status.NOT_CONVERGED
 
@@ -44,7 +44,7 @@ def test_a_large_model_is_feasible_with_an_honest_gap_and_the_same_each_time():
     assert (values.slack >= 0).all()
     assert_allclose(values.reward_value, found.objective)
     assert_allclose(found.objective + found.gap, rc.solve(problem).objective)
-    assert "Being deterministic costs at most" in str(rc.report(problem, found))
+    assert "Determinism costs at most" in str(rc.report(problem, found))
 
 
 def test_it_can_be_stopped():
@@ -67,5 +67,5 @@ def test_the_command_says_what_it_costs(tmp_path):
     (path := tmp_path / "m.csv").write_text(rows)
     words = ["solve", str(path), "--long-run", "--hard", "harm<=0.5", "--deterministic"]
     with warnings.catch_warnings(action="error"):
-        assert "Being deterministic costs 1 (50.00%)" in CliRunner().invoke(app, words).stdout
+        assert "Determinism costs 1 (50.00%)" in CliRunner().invoke(app, words).stdout
     assert json.loads(CliRunner().invoke(app, [*words, "--json"]).stdout)["policy"] == [[1, 0]]

@@ -51,8 +51,8 @@ def test_the_report_says_what_gave_way_and_why():
     assert row(output, "discounted total") == [1, 0, 1.5, 1.5, 2]
     assert row(output, "per step") == [0.5, 0, 0.75, 0.75]
     assert row(output, "Discounted reward") == [3, 1.5]
-    assert row(output, "Plain totals over") == [10, 15, 7.5]
-    assert "harm was loosened by 0.5. It could have been met, and was loosened by choice" in output
+    assert row(output, "Undiscounted totals over") == [10, 15, 7.5]
+    assert "harm was relaxed by 0.5. It could have been met, but relaxing it is worth" in output
     assert "Status: CONVERGED" in output
     assert "randomises in 1 of 1 states:\n  =home: [red]safe 0.625, risky\\x1b[2J 0.375" in output
     assert "No policy meets it" in rescrl(f"{SOLVE} --constraint 'harm<=-1' --alpha 1").stdout

@@ -39,10 +39,10 @@ def test_limits_that_conflict_give_their_own_exit_code_and_no_policy(tmp_path):
     done = rescrl("solve", MAINTENANCE, "--discount", 0.95, *limits, "--out", tmp_path / "a.csv")
     assert (done.exit_code, list(tmp_path.iterdir())) == (3, [])
     assert "no policy meets them: downtime, spend" in done.stdout
-    assert "--alpha puts one on loosening downtime, spend" in done.stdout
+    assert "--alpha allows relaxing downtime, spend" in done.stdout
     done = rescrl("solve", MAINTENANCE, "--discount", 0.95, *limits, "--relative")
     assert done.exit_code == 1
-    assert "give their price with --alpha" in done.stderr
+    assert "give a cost weight with --alpha" in done.stderr
 
 
 def test_a_trade_off_writes_only_its_good_runs(tmp_path):

@@ -52,7 +52,7 @@ def names(folder="."):
         (f"{SOLVE} --out folder --overwrite", "folder is a folder, but a file is needed"),
         (f"{SOLVE} --out file/policy.csv", "file is a file, but a folder is needed"),
         (f"{SOLVE} --alpha '1, 2' --plot locked/a.png", "the folder locked is read-only"),
-        (f"{SOLVE} --alpha '1, 2' --plot noext", "noext needs an ending"),
+        (f"{SOLVE} --alpha '1, 2' --plot noext", "noext needs an extension"),
         (f"{SOLVE} --alpha '1, 2' --plot a.pgn", "unknown format for --plot: '.pgn'"),
         (f"{SOLVE} --alpha '1, 2' --plot a.png --out folder/../a.png", "its own file"),
         (f"{RUN} --out locked", "the folder locked is read-only"),

@@ -435,7 +435,7 @@ def test_the_doctor_checks_the_kernels_and_names_what_stops_one(setting, tmp_pat
     with setting("generated"):
         output = doctor(str(tmp_path / "own.toml")).output
     assert "because of the operation `while`" in output
-    assert "The kernel for ResPG-PD on 3 states (float64): right" in output
+    assert "The kernel for ResPG-PD on 3 states (float64): correct" in output
     monkeypatch.setattr(Reference, "solve", lambda self, policy, discount, rhs, *_, **__: rhs)
     monkeypatch.setattr("rescrl_jax.cli.doctor.show_paths", lambda sweep: None)
     failed = doctor()

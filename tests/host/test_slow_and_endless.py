@@ -104,7 +104,7 @@ def test_a_goal_that_must_be_reached_rules_out_waiting_for_free(tmp_path):
     problem = deterministic([[0, 1], [1, 1]], [[0, -2], [0, 0]], **words)
     waiting = rc.solve(problem)
     assert waiting.objective == 0
-    assert "as in state home. If it must get to a goal" in str(rc.report(problem, waiting))
+    assert "such as state home. If it must reach a goal" in str(rc.report(problem, waiting))
     rc.save_problem(problem.replace(must_reach=["goal"]), tmp_path / "trip.npz")
     solution = rc.solve(rc.load_problem(tmp_path / "trip.npz"))
     assert (solution.status, solution.objective) == (rc.Status.CONVERGED, -2)

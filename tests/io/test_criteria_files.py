@@ -141,9 +141,9 @@ def test_bad_steps_are_refused(rows, words, message):
 
 def test_the_report_speaks_each_criterions_language():
     output = rescrl(f"solve {CROSS} --out policy.csv")
-    assert "fall ≤ (hard) chance 0.05" in " ".join(output.replace("<=", "≤").split())
+    assert "fall ≤ (hard) probability 0.05" in " ".join(output.replace("<=", "≤").split())
     assert "--must-reach" in output
-    assert "with chance 0.25, shore: cross" in output
+    assert "with probability 0.25, shore: cross" in output
     assert "reward (total over an episode): 0.2\n" in output
     drawn = pd.read_csv("policy.csv").query("state == 'shore'")
     assert list(drawn.action) == ["wait", "cross"]

@@ -76,7 +76,7 @@ def test_an_episode_in_continuous_time():
     assert_allclose(
         [solution.reward_value, *solution.constraint_values], [6, (1 + 1 / 2 + 1 / 3) / 4]
     )
-    with pytest.raises(ValueError, match="earned by the unit of time"):
+    with pytest.raises(ValueError, match="accrues per unit of time"):
         rc.chance_limit(problem, "time")
     with pytest.raises(ValueError, match="rates are for long_run=True"):
         rc.CMDP.from_function(events, 3, [4], rates=True, discount=0.9)

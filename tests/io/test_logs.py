@@ -36,7 +36,7 @@ def test_a_log_is_counted_from_a_frame_or_a_file(tmp_path):
         assert_allclose([problem.reward, *problem.utilities], [[[3, 0], [1, 0]], [[1, 0], [1, 0]]])
     told = rc.report(problem, rc.solve(problem))
     assert list(told.policy["logged"]) == [1, 3]
-    assert "rests on 3 logged steps, and 100.0% of its steps on fewer than 10" in str(told)
+    assert "logged 3 times, and 100.0% of its steps use one logged fewer than 10" in str(told)
     assert (
         "Status: CONVERGED"
         in CliRunner().invoke(app, ["solve", str(path), "--log", "--long-run"]).stdout
@@ -101,7 +101,7 @@ def test_the_next_row_gives_the_next_state(tmp_path):
     flags = [f"--column={ours}={theirs}" for ours, theirs in columns.items()]
     told = CliRunner().invoke(app, ["solve", str(path), "--log", "--discount=0.9", *flags]).stdout
     assert f"{wanted:.4g}"[:-1] in told
-    assert "counted model only" in told
+    assert "only in the model estimated from the log" in told
 
 
 def burning(episodes, **columns):
@@ -181,7 +181,7 @@ def test_a_bound_is_that_of_a_beta_posterior_of_the_second_half(share):
 def test_a_promise_that_cannot_be_made_says_what_would_help():
     words = {"discount": 1, "terminal": True, "constraints": ["failure<=0.2"]}
     short, hopeless = (rc.promise(throws(n, p), 0.99, **words) for n, p in ((24, 0.15), (400, 0.5)))
-    assert "failure breaks its limit. About" in str(short)
+    assert "failure violates its threshold. About" in str(short)
     assert (hopeless.holds, hopeless.limits["more_data"].item()) == (False, np.inf)
 
 
@@ -224,8 +224,8 @@ def test_the_command_with_a_horizon_and_no_dice(tmp_path):
     WORLDS["machine"]().draw_log(0, 5000).to_csv(log := tmp_path / "log.csv", index=False)
     words = f"promise {log} --finite-horizon 4 --per-step downtime<=0.2 --deterministic"
     told = CliRunner().invoke(app, [*words.split(), "--out", f"{tmp_path}/p.csv"]).stdout
-    assert "Every limit holds, at a confidence of 0.9" in told
-    assert "the logged policy's is" in told
+    assert "Every constraint holds, at a confidence of 0.9" in told
+    assert "the behaviour policy's is" in told
     assert set(pd.read_csv(tmp_path / "p.csv")["probability"]) == {1}
 
 

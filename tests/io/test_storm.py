@@ -180,7 +180,7 @@ def test_bounds_may_give_way_and_the_policy_is_by_variable(path):
     assert told.limits.loc["time", "relaxed_to"] > 1
     assert list(told.policy.loc[0, ["x", "lost", "action"]]) == [0, False, "up"]
     words = ["solve", str(path), "--query", query, "--constants", "N=3", "--soft", "--alpha=1"]
-    assert "time was loosened" in CliRunner().invoke(app, words).stdout
+    assert "time was relaxed" in CliRunner().invoke(app, words).stdout
 
 
 REFUSED = {

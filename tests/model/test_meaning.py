@@ -139,7 +139,7 @@ def behaviour(problem, run):
     return found
 
 
-@pytest.mark.filterwarnings("ignore:.*rounded against you", "ignore:cost has no effect")
+@pytest.mark.filterwarnings("ignore:.*rounded pessimistically", "ignore:cost has no effect")
 @pytest.mark.parametrize(
     ("seed", "make", "criterion"),
     [(seed, make, name) for make, names in SERVED.items() for seed, name in enumerate(names)],
@@ -279,7 +279,7 @@ def test_a_run_of_a_sweep_is_reported_with_its_own_numbers(settings, as_table, t
 
 def test_limits_that_conflict_are_said_to():
     problem = rc.problems.three_locations()
-    assert "These limits conflict, so no policy meets them: S1, S2" in str(
+    assert "These constraints conflict, so no policy meets them: S1, S2" in str(
         rc.report(problem, rc.solve(problem))
     )
 
@@ -309,7 +309,7 @@ def test_an_episode_starts_in_states_that_have_not_ended(tmp_path):
     ):
         solution = rc.solve(problem)
         assert_allclose(solution.reward_value, 1 + 0.05 / 0.12)
-        assert "It starts in state 0." in str(rc.report(problem, solution))
+        assert "Initial state: 0." in str(rc.report(problem, solution))
     assert_allclose(gamble(discount=0.9, initial=[0.5, 0.5, 0]).replace(discount=1).initial[1], 0.5)
 
 
@@ -347,7 +347,7 @@ def test_a_terminal_state_that_is_never_reached_is_refused():
 def test_a_report_gives_the_chance_of_waiting_for_ever():
     words = {"discount": 1, "start": "shore", "terminal": ["home", "lake"]}
     problem = rc.load_problem(EXAMPLES / "crossing.csv", constraints=["fall<=0.05"], **words)
-    assert "With chance 0.75 the policy waits for ever" in str(
+    assert "With probability 0.75 the policy stays for ever" in str(
         rc.report(problem, rc.solve(problem))
     )
 

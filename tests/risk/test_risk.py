@@ -103,7 +103,7 @@ def test_an_episode_has_its_closed_form():
     assert_allclose([solution.reward_value, *solution.constraint_values], [-10 * 0.15, 0.05])
     assert_allclose(rc.distribution(problem, solution, "days").attrs["broken"], 0.05)
     assert_allclose(rc.distribution(problem, solution, "reward"), [0.15, 0.85])
-    assert "chance" in str(rc.report(problem, solution))
+    assert "probability" in str(rc.report(problem, solution))
     ax = rc.plots.plot_distribution(found)
     assert "breaks it: 12.5%" in [text.get_text() for text in ax.get_legend().texts]
 
@@ -226,7 +226,7 @@ def test_a_policy_that_is_all_nan_points_to_the_mixture():
 
 
 def test_rounding_is_against_the_user_and_says_so():
-    with pytest.warns(UserWarning, match="rounded against you, by up to 1"):
+    with pytest.warns(UserWarning, match="rounded pessimistically, by up to 1"):
         found = rc.distribution(waiting("days<=3"), [[0, 1], [1, 0]], "days", unit=2)
     assert found.to_dict() == {2: 1}
 
