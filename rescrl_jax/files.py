@@ -1,4 +1,4 @@
-"""What every stored file shares: it is written whole or not at all, and has a format version."""
+"""Shared by all stored files: atomic writes, locks and format versions."""
 
 import contextlib
 import errno
@@ -11,15 +11,15 @@ from pathlib import Path
 
 from rescrl_jax.model import checks
 
-# What `flock` gives on cluster file systems. The last is Linux's own ENOTSUPP.
+# The errors from `flock` on cluster file systems. The last is Linux's own ENOTSUPP.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once the block has ended well."""
+    """Yield a scratch path, which replaces `path` if the block succeeds."""
     try:
-        path.parent.stat()  # or else the lock would make a mistyped folder
+        path.parent.stat()  # or else the lock would create a mistyped folder
         with locked(path.with_name(f".{path.name}.lock"), wait=True), _scratch(path) as scratch:
             yield scratch
             with scratch.open("rb+") as file:
@@ -33,7 +33,7 @@ def atomically(path: Path) -> Iterator[Path]:
 def _scratch(path: Path) -> Iterator[Path]:
     prefix = f".{path.stem}."
     suffix = f".partial{path.suffix}"
-    # Writers of one path take turns, so these are from one that was killed.
+    # Writers of one path are serialised, so these were left by a killed process.
     for leftover in path.parent.glob(glob.escape(prefix) + "?" * 8 + glob.escape(suffix)):
         leftover.unlink()
     scratch = path.with_name(prefix + uuid.uuid4().hex[:8] + suffix)
@@ -59,7 +59,7 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
                 raise
             if not wait:
                 message = f"{path.parent} is on a file system with no locks"
-                warnings.warn(f"{message}, so keep other runs out of it yourself", stacklevel=2)
+                warnings.warn(f"{message}, so make sure that no other run uses it", stacklevel=2)
         try:
             yield
         finally:

@@ -1,1 +1,1 @@
-"""Files: models, results and tables."""
+"""Reading and writing models, results and CSV files."""

@@ -1,4 +1,4 @@
-"""What a reader finds, and the problem that a criterion and constraints make of it."""
+"""A reader's output, and building a problem from it with a criterion and constraints."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ P = TypeVar("P", bound=EditableProblem)  # for a function that gives back the cl
 
 
 class Reading(NamedTuple):
-    """What a reader may need to be told, in the words of `load_problem`."""
+    """A reader's options, named as in `load_problem`."""
 
     terminal: Any = None
     decimal: str | None = None
@@ -49,22 +49,22 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelFile:
-    arguments: dict[str, Any]  # of CMDP.from_arrays, but for the reward and the constraints
+    arguments: dict[str, Any]  # of CMDP.from_arrays, except the reward and the constraints
     signal_names: list[str]
     signal: Callable[[str], Any]  # by name; it raises ValueError for a missing or bad one
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
     absent: Sequence[str] = ()  # the states that have no rows for the first step
-    has_free_order: bool = False  # whether its tables by transition may be (A, S, S)
+    has_free_order: bool = False  # whether its per-transition arrays may be (A, S, S)
     goal: tuple[str, int] | None = None  # a query's signal to optimise, and −1 to minimise it
-    accruing: frozenset[str] | None = None  # in continuous time, the signals earned as it passes
-    logged: Any = None  # (state, action) the rows of a log
+    accruing: frozenset[str] | None = None  # in continuous time, the signals that accrue over time
+    logged: Any = None  # (state, action) the number of logged steps
     has_start: bool = False  # whether it says where to start, as a query and a log also do
     needs_start: bool = False  # it is a log that does not show where its episodes start
     saved: Saved | None = None
 
 
 class Asked(NamedTuple):
-    """A user's words for the criterion."""
+    """The user's arguments for the criterion."""
 
     discount: float | None
     horizon: int | None
@@ -73,7 +73,7 @@ class Asked(NamedTuple):
     must_reach: Any = None
 
     def over(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """A file's arguments with these. What it holds is kept, unless it clashes with them."""
+        """Merge these into a file's arguments. Stored ones are kept unless they conflict."""
         clashing = set()
         if self.discount is not None or self.horizon is not None:
             clashing.add("long_run")
@@ -86,8 +86,8 @@ class Asked(NamedTuple):
         arguments |= {name: value for name, value in given.items() if value is not None}
         if not arguments.keys() & {"discount", "horizon", "long_run"}:
             raise ValueError(
-                "it holds no discount: give one, with --discount or discount=. For plain totals, "
-                "use --discount 1 or --finite-horizon (horizon=), and for means --long-run."
+                "it has no discount: give one with --discount or discount=. For undiscounted "
+                "totals use --discount 1 or --finite-horizon (horizon=); for averages, --long-run."
             )
         return arguments
 
@@ -106,7 +106,7 @@ def build_problem(
     if model.goal and (
         any(option not in (None, False) for option in asked) or start or minimize or maximize
     ):
-        raise ValueError("the query sets the criterion, the goal and the start, so leave those out")
+        raise ValueError("the query sets the criterion, the objective and the start, so omit those")
     arguments = asked.over(model.arguments)
     if action_first and not model.has_free_order:
         raise ValueError(
@@ -170,7 +170,7 @@ def _require_units_kept(
 def _notes_for(
     model: ModelFile, limits: Mapping[str, Constraint], minimize: str | None, maximize: str | None
 ) -> Notes:
-    """All but the labels, for this choice of the goal and of further limits."""
+    """The notes, except labels, for this objective and these additional constraints."""
     notes = model.saved.notes if model.saved else Notes(logged=model.logged)
     column = minimize or maximize
     asked = (column, -1 if minimize else 1) if column else (notes.goal, notes.sign)
@@ -178,8 +178,8 @@ def _notes_for(
     columns = {name: _column_of(limit) for name, limit in limits.items()}
     if restated := notes.chances & {column, *columns, *columns.values()}:
         raise ValueError(
-            f"{min(restated)!r} limits a chance, and is no longer a signal: change its limit with "
-            "replace(thresholds=), or by a sweep"
+            f"{min(restated)!r} is a chance constraint, and no longer a signal: change its "
+            "threshold with replace(thresholds=), or in a sweep"
         )
     if model.accruing is None:
         return dataclasses.replace(notes, goal=goal, sign=sign)
@@ -195,7 +195,7 @@ def _column_of(limit: Constraint) -> str | None:
 
 
 def _resolved(model: ModelFile, limit: Constraint) -> Constraint:
-    """With the signal that it names. A saved one brings its final values."""
+    """The constraint with its column name resolved to a signal, and any saved final values."""
     if (column := _column_of(limit)) is None:
         return limit
     final = model.saved.finals.get(column) if model.saved and limit.final is None else limit.final
@@ -210,7 +210,7 @@ def _with_start(problem: P, model: ModelFile, start: object) -> P:
         return problem.replace(initial=starts / starts.sum()).with_notes(may_start=None)
     if model.needs_start and not problem.long_run:
         raise ValueError(
-            "its rows are in no order that shows where episodes start. Give the start with start= "
+            "the order of its rows does not show where episodes start. Give the start with start= "
             "(--start), or add the columns `episode` and `step`."
         )
     if model.has_start or model.goal or model.logged is not None:
@@ -222,7 +222,7 @@ def _with_start(problem: P, model: ModelFile, start: object) -> P:
 
 
 def label_texts(given: Any) -> list[str]:
-    """One text or several, as a sheet's cells are read."""
+    """One label or several as strings, normalised like CSV cells."""
     if given is None:
         return []
     is_single = np.ndim(np.array(given, object)) == 0
@@ -235,7 +235,7 @@ def _state_indices(problem: Problem, given: object, what: str) -> list[int]:
 
 
 def _state_mask(problem: Problem, given: object, what: str) -> np.ndarray | None:
-    """By state, from labels or from a test of one. None if none is given."""
+    """A state mask, from labels or a predicate on labels. None if none is given."""
     if callable(given):
         return _by_state(problem, lambda state: bool(given(state))) > 0
     chosen = _state_indices(problem, given, what)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class CMDP(EditableProblem):
     """An MDP with constraints, as a pytree. Make one with `from_arrays`, or a constructor below.
 
-    Its data stays in NumPy float64 until it is traced, so it serves either precision.
+    Its data stays in NumPy float64 until it is traced, so it works in either precision.
     """
 
     @classmethod
@@ -47,23 +47,23 @@ class CMDP(EditableProblem):
         must_reach: States | Callable[[Any], bool] | None = None,
         max_states: int = 1_000_000,
     ) -> Self:
-        """Explore a model from its start. States and actions are any hashable values.
+        """Build a model by exploring from `start`. States and actions are any hashable values.
 
         The arguments that are not described here are those of `load_problem`.
 
         Args:
-            outcomes: `(state, action)` gives each (chance, next state, dict of signals). A signal
-                that is left out is 0. With no outcomes, the action is unavailable there.
-            start: a state, a list to start in uniformly, or a dict of chances.
-            actions: a list, or a function from a state to one.
-            rates: for continuous time. An outcome then has a rate in place of a chance, and earns
-                its signals on the jump. `rates(state, action)` gives those that are earned in each
-                unit of time, or it is True if there are none.
-            terminal: the states that nothing follows: one, a list, or a test of a state. True
-                allows any state that has no action with an outcome.
+            outcomes: a function of `(state, action)` that yields (probability, next state, dict of
+                signals). An omitted signal is 0. An action with no outcomes is unavailable there.
+            start: a state, a list to start in uniformly, or a dict of probabilities.
+            actions: a list, or a function from a state to a list.
+            rates: for continuous time. An outcome then has a rate in place of a probability, and
+                earns its signals on the jump. `rates(state, action)` gives the signals that accrue
+                per unit of time. Pass True if there are none.
+            terminal: the terminal states: a state, a list, or a predicate. True makes every state
+                with no available action terminal.
             final_reward: a function of the state, or a dict by state.
-            must_reach: a state, a list, or a test of a state.
-            max_states: a model with more is refused.
+            must_reach: a state, a list, or a predicate.
+            max_states: a model with more states raises an error.
 
         >>> def sell(stock, price):
         ...     yield 1 / price, stock - 1, {"reward": price}
@@ -97,15 +97,16 @@ class CMDP(EditableProblem):
         columns: Mapping[str, str] | None = None,
         drop_unlogged: bool = False,
     ) -> Self:
-        """Count a model from a DataFrame or a CSV of logged steps. See `load_problem` for the rest.
+        """Estimate a tabular MDP from a DataFrame or CSV of logged steps, by counting transitions.
 
         It needs the columns state and action. It reads next_state, episode, step, terminated,
-        truncated and done, and any others are signals. A pair that it lacks is unavailable.
-        The optimum of a counted model tends to break its limits in the world: see `promise`.
+        truncated and done, and any others are signals. Unlogged state–action pairs are unavailable.
+        The estimated model's optimal policy tends to violate the constraints in the real system:
+        see `promise` for a high-confidence bound. `load_problem` describes the other arguments.
 
         Args:
             columns: the log's own name for any of those, as in `{"state": "miles"}`.
-            drop_unlogged: leave out the steps into states from which nothing is logged.
+            drop_unlogged: drop the transitions into states that have no logged steps.
         """
         from rescrl_jax.io.building import Asked, Reading, build_problem
         from rescrl_jax.io.sources import read_model
@@ -133,11 +134,11 @@ class CMDP(EditableProblem):
 
         A terminating transition earns its signals, and nothing is earned after it. A constraint's
         signal is an array, or a function `(state, action, next_state, reward, terminated)`.
-        States keep their numbers. If an episode can end in a state that is also passed through,
-        as in Taxi, one more state is added, last, for having ended.
+        States keep their indices. If an episode can end in a state that is not always terminal,
+        as in Taxi, one absorbing terminal state is appended.
 
-        Only `P` is read, so give a time limit as `horizon`. Anything else that it leaves out,
-        such as a wrapper that changes the rewards, is refused.
+        Only `P` is read, so give a time limit as `horizon`. Any other behaviour that `P` omits,
+        such as a wrapper that changes the rewards, raises an error.
         """
         from rescrl_jax.io.gymnasium import read_environment
 

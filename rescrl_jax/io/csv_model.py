@@ -1,4 +1,4 @@
-"""A model as a table with a row for each transition."""
+"""Reading a model from a CSV or a DataFrame with a row for each transition."""
 
 import difflib
 import functools
@@ -28,8 +28,8 @@ _NAMES = {name: (name, other) for name, other in COLUMNS.items()}
 # Columns that say which of several models a row belongs to. The first is CRAAM's.
 _MODEL_COLUMNS = ("idoutcome", "outcome", "idmodel", "model", "scenario")
 _TERMINAL_WITH_A_ROW = (
-    "is declared terminal, so nothing is done or earned in it, but it has this row. Put what it "
-    "earns on the rows that lead to it and delete its own, or do not declare it terminal."
+    "is declared terminal, so it has no actions or rewards, but it has this row. Put its signals "
+    "on the rows that lead to it and delete its own, or do not declare it terminal."
 )
 
 
@@ -86,7 +86,7 @@ def read_csv_model(source: Path | pd.DataFrame, reading: Reading) -> ModelFile:
 
 
 def _terminal(sheet: Sheet, given: object) -> list[str]:
-    """From labels, from a test of one, or from True for every state that has no rows."""
+    """The terminal states, from labels, a predicate, or True for every state with no rows."""
     if not (isinstance(given, bool) or callable(given)):
         return sheet.texts_of(given)
     entered = pd.Index(pd.unique(sheet.labels("next_state")))
@@ -96,7 +96,7 @@ def _terminal(sheet: Sheet, given: object) -> list[str]:
 
 
 def _intended_states(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
-    """A state is vouched for by a row that leads to it, unless that row only stays put."""
+    """A state's spelling is confirmed by a row that leads to it, except a certain self-loop."""
     state, successor = sheet.labels("state"), sheet.labels("next_state")
     entered = successor[(successor != state) | (sheet.numbers("probability") < 1)]
     rows = _with_places(sheet, horizon, rows, "action")
@@ -104,7 +104,7 @@ def _intended_states(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> p
 
 
 def _intended_actions(sheet: Sheet, horizon: int | None, rows: pd.DataFrame) -> pd.Series:
-    """An action is vouched for by being available in several states."""
+    """An action's spelling is confirmed if it is available in several states."""
     states = pd.Series(sheet.labels("state")).groupby(sheet.labels("action")).transform("nunique")
     rows = _with_places(sheet, horizon, rows, "state")
     return plainly_intended(rows.assign(is_vouched_for=states > 1))
@@ -137,7 +137,7 @@ def _bad_sum(sheet: Sheet, rows: np.ndarray, place: str, total: float) -> ValueE
 def _require_rows_at_next_step(
     sheet: Sheet, layers: Layers, state: np.ndarray, successor: np.ndarray, live: pd.Index
 ) -> None:
-    """A state that is entered needs rows for the next step, or it would be a free exit."""
+    """A state that is entered needs rows for the next step, or it would act as terminal."""
     if not len(layers.rows(0)):
         raise ValueError(f"no row applies at step 0. Steps count from 0. {STEP_IS_TIME}")
     for step in range(1, len(layers)):
@@ -170,7 +170,7 @@ def _refuse_several_models(sheet: Sheet, rows: np.ndarray, total: float) -> None
 def _numbered_successors(
     sheet: Sheet, states: pd.Index, state: np.ndarray, terminal: list[str]
 ) -> tuple[np.ndarray, pd.Index]:
-    """−1 for one with no rows that is not terminal. The states gain the terminal ones."""
+    """A successor with no rows that is not terminal gets −1. Terminal states are appended."""
     targets = sheet.labels("next_state")
     terminal = list(dict.fromkeys(terminal))
     entered = set(pd.unique(targets))
@@ -197,5 +197,5 @@ def _require_rows(sheet: Sheet, states: pd.Index, state: np.ndarray, successor: 
         problem += (
             f"Did you mean {close[0]!r} ({sheet.unit} {sheet.line(int(is_named.argmax()))})? "
         )
-    problem += "If nothing happens after it, declare it with --terminal or terminal=."
+    problem += "If it is terminal, declare it with --terminal or terminal=."
     raise sheet.error(row, "next_state", problem)

@@ -18,7 +18,7 @@ STEP_IS_TIME = (
 
 
 def is_signal(sheet: Sheet) -> bool:
-    """In a file that is a whole model without `step`, whether that column cannot be counting time.
+    """For a file that is a complete model without `step`, whether that column cannot be time.
 
     Time is in whole numbers that begin at 0, or that rise evenly as years do.
     """
@@ -43,7 +43,7 @@ def read_steps(sheet: Sheet, horizon: int) -> np.ndarray:
         raise sheet.error(
             row,
             "step",
-            f"{texts[row]!r} is no step of a horizon of {horizon}. Steps count from 0 to "
+            f"{texts[row]!r} is not a step in a horizon of {horizon}. Steps count from 0 to "
             f"{horizon - 1}, and an empty cell means every step. {STEP_IS_TIME}",
         )
     return steps.astype(int)

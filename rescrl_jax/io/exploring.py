@@ -1,4 +1,4 @@
-"""Finding a model's states, by asking the user's function what can happen in each."""
+"""Enumerating a model's reachable states by calling the user's transition function."""
 
 import contextlib
 import itertools
@@ -15,14 +15,14 @@ from rescrl_jax.model.labels import parts_of
 from rescrl_jax.model.memory import require_problem_fits
 
 _BATCH = 1024  # outcomes, which become arrays while they are still in the cache
-_OUTCOME = "each outcome must be (chance, next state, dict of signals), with a hashable state"
+_OUTCOME = "each outcome must be (probability, next state, dict of signals), with a hashable state"
 
-# From a state and an action, each (chance, next state, signals).
+# From a state and an action, each (probability, next state, signals).
 OutcomeFunction = Callable[[Any, Any], Iterable[tuple[float, Label, Mapping[str, float]]] | None]
 
 
 class Numbering(dict):
-    """It gives the next number to each label that it lacks."""
+    """A dict that assigns the next index to each new label."""
 
     def __init__(self) -> None:
         self.labels: list[Label] = []
@@ -34,7 +34,7 @@ class Numbering(dict):
 
 
 class Exploration:
-    """Breadth first. The *pairs* are the (state, action) that have outcomes, in the order met."""
+    """Breadth first. The *pairs* are the (state, action) that have outcomes, in visit order."""
 
     def __init__(self, starts: Iterable[Label], max_states: int, tick: Callable[..., None]) -> None:
         self.states, self.actions = Numbering(), Numbering()
@@ -65,7 +65,7 @@ class Exploration:
                         if chance:  # or else the state it names may not exist
                             chances.append(chance)
                             successors.append(states[successor])
-                            signals.append({**earned})  # the user may go on to change it
+                            signals.append({**earned})  # the user may mutate it later
                     if is_available:
                         self.owner.append(number)
                         self.action.append(actions[action])
@@ -85,7 +85,7 @@ class Exploration:
         return self.place(np.searchsorted(self.ends, row, side="right"))
 
     def moves(self) -> tuple[np.ndarray, ...]:
-        """By row, the chance and the successor."""
+        """By row, the probability and the successor."""
         return tuple(map(np.concatenate, zip(*self._moves, strict=True)))
 
     def column(self, name: str) -> np.ndarray:
@@ -99,10 +99,14 @@ class Exploration:
     ) -> None:
         """Check a batch of outcomes, move it into arrays, and empty the lists."""
         first = self.rows
-        numbers = finite(chances, "a chance or rate", lambda row: self.place_of_row(first + row))
+        numbers = finite(
+            chances, "a probability or rate", lambda row: self.place_of_row(first + row)
+        )
         if (numbers < -BELOW_ZERO).any():
             where = self.place_of_row(first + numbers.argmin())
-            raise ValueError(f"{where}: a chance or rate is {numbers.min():g}, which is negative")
+            raise ValueError(
+                f"{where}: a probability or rate is {numbers.min():g}, which is negative"
+            )
         targets = np.frombuffer(struct.pack(f"{len(numbers)}q", *successors), np.int64)
         self._moves.append((numbers.clip(0), targets))
         names = set().union(*signals)
@@ -130,7 +134,7 @@ class Exploration:
 
 
 def mistake(error: Exception, place: str, rule: str) -> ValueError:
-    """For an error in the user's code, or else in what it gave, which `rule` describes."""
+    """Wrap an error raised by the user's code, or caused by a result that does not obey `rule`."""
     # A traceback of one frame means that the error arose in our loop, and not in their function.
     is_theirs = error.__traceback__ and error.__traceback__.tb_next
     cause = f"your function raised {type(error).__name__}" if is_theirs else rule
@@ -161,7 +165,7 @@ def finite(given: list[Any], what: str, place: Callable[[int], str]) -> np.ndarr
 
 
 def _growth(labels: list[Label]) -> str:
-    """Which part of the state has taken the most new values of late."""
+    """Describe the state component that has recently taken the most new values."""
 
     def values(labels: list[Label]) -> dict[str, set[Any]]:
         found = defaultdict(set)
@@ -177,4 +181,4 @@ def _growth(labels: list[Label]) -> str:
     name = max(late, key=lambda name: len(late[name] - early[name]) / len(late[name]))
     newest_first = (parts_of(label, "state").get(name) for label in labels[::-1])
     newest = next(filter(None, newest_first), labels[-1])
-    return f"What grows is {name}, which has reached {newest!r:.80}."
+    return f"The growing component is {name}, which has reached {newest!r:.80}."

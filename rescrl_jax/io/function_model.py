@@ -1,4 +1,4 @@
-"""A model as a function that says what can happen in one state."""
+"""Building a model from a function that lists the outcomes of a state and an action."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
@@ -31,7 +31,7 @@ def explore(
 ) -> ModelFile:
     """The arguments are those of `CMDP.from_function`."""
     _require_functions(outcomes, rates, asked)
-    with asking("start", "it must be a hashable state, a list of them, or a dict of chances"):
+    with asking("start", "it must be a hashable state, a list of them, or a dict of probabilities"):
         starts = (
             start if isinstance(start, Mapping) else dict.fromkeys(several(start) or [start], 1)
         )
@@ -51,14 +51,14 @@ def explore(
     by_time = _by_time(found, rates)
     clock = sums.max() or 1.0
     if rates:
-        # Uniformisation (Jensen 1953): time ticks at the highest rate. A spare tick stays put.
+        # Uniformisation (Jensen 1953) at the highest total rate. The spare rate is a self-loop.
         pair_of_row = np.append(pair_of_row, every_pair)
         successor = np.append(successor, owner)
         chance = np.append(chance, clock - sums) / clock
     elif (wrong := abs(sums - 1) > checks.ROUNDING).any():
         pair = wrong.argmax()
         raise ValueError(
-            f"{found.place(pair)}: the chances sum to {sums[pair]:.9g}, but must sum to 1"
+            f"{found.place(pair)}: the probabilities sum to {sums[pair]:.9g}, but must sum to 1"
         )
     else:
         chance = chance / checks.renormaliser(sums)[pair_of_row]
@@ -68,7 +68,7 @@ def explore(
     rows = Rows(
         pairs[pair_of_row], successor, chance, states, Values(found.actions.labels)
     ).compacted()
-    # Each set of signals that is given together, and where it first is.
+    # Each set of signals that is given together, and where it first occurs.
     together = {group: found.place_of_row(row) for group, row in found.names.items()}
     together |= {frozenset([name]): place for name, (_, place) in by_time.items()}
     names = sorted({name for group in together for name in group}, key=str)
@@ -92,7 +92,7 @@ def _require_functions(outcomes: object, rates: object, asked: Asked) -> None:
     if not callable(outcomes) or not (isinstance(rates, bool | None) or callable(rates)):
         raise ValueError("outcomes must be a function of (state, action), and rates one or True")
     if rates and criterion not in ("long_run", "episodic"):
-        raise ValueError("rates are for long_run=True, or for whole episodes with discount=1")
+        raise ValueError("rates need long_run=True, or the episodic criterion (discount=1)")
 
 
 def _initial(
@@ -100,7 +100,7 @@ def _initial(
 ) -> np.ndarray:
     """(state,) the weight of each start."""
     initial = np.zeros(len(found.states))
-    initial[found.starts] = checks.non_negative(list(starts.values()), "a chance in start")
+    initial[found.starts] = checks.non_negative(list(starts.values()), "a probability in start")
     if is_distribution:
         checks.distribution(initial, "start", initial.shape)
     return initial
@@ -117,21 +117,21 @@ def _require_ends(
     for number in np.flatnonzero(np.bincount(owner, minlength=len(states)) == 0):
         if not is_any and not is_terminal(states[number]):
             raise ValueError(
-                f"state {states[number]!r} has no action with an outcome. If nothing follows it, "
+                f"state {states[number]!r} has no action with an outcome. If it is terminal, "
                 "name it in terminal=, or pass terminal=True."
             )
     if not len(owner):
-        raise ValueError("every start is terminal, so there is nothing to choose")
-    # After a slip in its name, episodes would go on past the state that was meant.
+        raise ValueError("every start state is terminal, so there is no action to choose")
+    # With a typo in its name, episodes would continue past the intended terminal state.
     if missed := named.difference(states):
         raise ValueError(
             f"the terminal state {min(missed, key=str)!r} is never reached. Check its name, or if "
-            "that may be so, give terminal= as a test of a state."
+            "it may be unreachable, give terminal= as a predicate on states."
         )
 
 
 def _ends(terminal: object) -> tuple[Callable[[Label], bool], set[Label]]:
-    """A test of whether a state is terminal, and the states that were named as such."""
+    """A predicate for terminal states, and the states that were named as such."""
     if callable(terminal):
         return terminal, set()
     named = set() if terminal is True or terminal is False else set(several(terminal))
@@ -162,7 +162,7 @@ def _actions_of(
 
 
 def _by_time(found: Exploration, rates: _Rates) -> dict[str, tuple[np.ndarray, str]]:
-    """By pair, what is earned in each unit of time, and the first place where it is."""
+    """For each signal, its rate per unit of time by pair, and where it first occurs."""
     if not callable(rates):
         return {}
     given: list[dict[str, float]] = []
@@ -180,9 +180,9 @@ def _by_time(found: Exploration, rates: _Rates) -> dict[str, tuple[np.ndarray, s
 
 
 def _require_spelling(name: str, names: list[Any], together: Mapping[frozenset[Any], str]) -> None:
-    """A name left out counts as 0, so a slip in one branch would be a wrong answer in silence.
+    """An omitted signal is 0, so a typo in one branch would silently give a wrong answer.
 
-    A name that is much like a wanted one, and is never given beside it, is taken for a slip.
+    A name that resembles a requested one, and never occurs together with it, is treated as a typo.
     """
     if name not in names:
         raise checks.unknown("signal", name, names)
@@ -195,6 +195,6 @@ def _require_spelling(name: str, names: list[Any], together: Mapping[frozenset[A
         if is_close and texts[0][:1] == texts[1][:1] and not is_numbered:
             place = next(place for group, place in together.items() if other in group)
             raise ValueError(
-                f"{place}: the signal {other!r} looks like a slip for {name!r}. If they are two "
+                f"{place}: the signal {other!r} looks like a typo for {name!r}. If they are two "
                 "signals, give both in some outcome, even as 0."
             )

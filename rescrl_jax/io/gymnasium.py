@@ -47,7 +47,7 @@ def read_environment(
     criterion: Chosen,
     final_reward: ArrayLike | None,
 ) -> dict[str, Any]:
-    """The arguments of `CMDP.from_arrays`, but for the criterion."""
+    """The arguments of `CMDP.from_arrays`, except the criterion."""
     core: Any = getattr(env, "unwrapped", env)
     for needed in ("P", "initial_state_distrib"):
         if not hasattr(core, needed):
@@ -74,7 +74,7 @@ def read_environment(
 
 
 class _GymnasiumTable:
-    """The moves of `P`, with each end of an episode leading to an absorbing state."""
+    """The transitions of `P`, with each terminating one leading to an absorbing state."""
 
     def __init__(self, table: _ByStateAndAction, initial: ArrayLike, steps: int | None) -> None:
         self.space = space = arrays.Space(len(table), len(table[0]))
@@ -87,18 +87,18 @@ class _GymnasiumTable:
             if not -checks.BELOW_ZERO <= chance <= 0
         ]
         self.chance = np.array([chance for chance, _ in entries])
-        self.moves = [move for _, move in entries]  # as a user's function of a move takes them
+        self.moves = [move for _, move in entries]  # as the arguments of a user's signal function
         state, action, successor, self.reward, ends = map(np.array, zip(*self.moves, strict=True))
         self.indices = state, action, successor
         self.initial = checks.distribution(initial, "the start", (space.states,))
 
         terminal = np.zeros(space.states, bool)
         terminal[successor[ends]] = True
-        # Only moves that an episode can make count: Taxi's table also holds impossible ones.
+        # Only reachable transitions count: Taxi's `P` also lists unreachable ones.
         terminal &= ~_reachable(self.initial, state[~ends], successor[~ends])
         self.live = ~terminal[state]
 
-        # An episode that ends in a state that others pass through needs somewhere else to rest.
+        # A terminating transition into a non-terminal state goes to an added absorbing state.
         diverted = self.live & ends & ~terminal[successor]
         self.states = space.states + int(diverted.any())
         self.rows = state * space.actions + action
@@ -115,7 +115,7 @@ class _GymnasiumTable:
         return scipy.sparse.coo_array((chances, (rows, columns)), shape=shape)
 
     def signal_of(self, earned: np.ndarray) -> SignalLike:
-        """From what each move earns. Those from a terminal state earn nothing."""
+        """A signal from its value on each transition. It is 0 from a terminal state."""
         live = self.live
         shape = (self.states, self.space.actions)
         return listed(self.rows[live], self.targets[live], self.chance[live], earned[live], shape)
@@ -153,7 +153,7 @@ class _GymnasiumTable:
 
 
 def _require_whole_model(env: object, core: object, criterion: Chosen) -> None:
-    """Refuse an environment that does more than its table says."""
+    """Reject an environment with behaviour that `P` does not describe."""
     source = f"the model is read from {type(core).__name__}'s table `P`, which leaves out"
     if added := " and ".join(_added_to_table(core)):
         raise ValueError(
@@ -171,10 +171,10 @@ def _require_whole_model(env: object, core: object, criterion: Chosen) -> None:
     ]
     limits += [vars(wrapper).get("_max_episode_steps") for wrapper in wrappers]
     limit = min(filter(None, limits), default=math.inf)
-    # A discounted return looks past a truncation, as Gymnasium's `truncated` asks learners to.
+    # A discounted return bootstraps past a truncation, as Gymnasium's `truncated` intends.
     if criterion.name != "discounted" and limit < (criterion.steps or math.inf):
         raise ValueError(
-            f"the environment cuts an episode off after {limit} steps, but the model would go on. "
+            f"the environment truncates episodes after {limit} steps, but the model would not. "
             f"Pass horizon={limit} to keep the time limit, or env.unwrapped to drop it."
         )
 

@@ -1,4 +1,4 @@
-"""Finding a table's header, and our columns among its own names."""
+"""Finding a CSV's header, and matching its column names to the expected ones."""
 
 import csv
 import itertools

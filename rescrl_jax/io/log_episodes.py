@@ -10,7 +10,7 @@ from rescrl_jax.io.sheet import Sheet
 from rescrl_jax.parsing import column_key
 
 UNSEEN = -1  # as a next state
-# Rows are in order if this share of their moves is followed by a row from the state moved to.
+# Rows are in order if, for this fraction of transitions, the next row starts in the next state.
 _IN_ORDER = 0.8
 # Matched against a header without its case, spaces and underscores.
 _FLAG_NAME = re.compile(
@@ -25,7 +25,7 @@ class LoggedEpisodes(NamedTuple):
 
     next_state: np.ndarray  # from its column, or else from the episode's next row
     is_end: np.ndarray  # a flag says that the step ends its episode
-    is_cut: np.ndarray  # a flag says that the log stops there, and the episode does not
+    is_cut: np.ndarray  # a flag says that the episode is truncated there, not terminated
     may_have_ended: np.ndarray  # it is truncated, and no other flag would show an end there
     is_last: np.ndarray  # no row of its episode follows
     next_start: np.ndarray  # the state of the next row, if that starts an episode
@@ -66,7 +66,7 @@ def read_episodes(
         next_state[row[is_adjacent]] = state[after[is_adjacent]]
         is_in_order = time is None or _comes_in_runs(time, goes_on)
         if not is_in_order:
-            raise ValueError("it has no next_state, and its rows are in no order that gives one")
+            raise ValueError("it has no next_state, and the order of its rows does not give one")
     else:
         goes_on &= ~is_terminal[next_state[row]] | (next_state[row] == UNSEEN)
         follows = (next_state[row] == state[after]) | (next_state[row] == UNSEEN)
@@ -83,7 +83,12 @@ def read_episodes(
     closes = is_terminal[state] | (is_last & ~has_action)
     next_start = np.full(len(state), UNSEEN)
     next_start[row] = np.where(goes_on | closes[after], UNSEEN, state[after])
-    for flags in (is_last, is_end, is_cut, may_have_ended):  # a closing row's go to the one before
+    for flags in (
+        is_last,
+        is_end,
+        is_cut,
+        may_have_ended,
+    ):  # copy a closing row's to the one before
         flags[row] |= goes_on & closes[after] & flags[after]
     if sheet.has("terminated") or sheet.has("done"):
         is_cut |= is_last & ~is_end & is_in_order
@@ -94,7 +99,7 @@ def read_episodes(
 
 
 def refuse_unknown_flags(sheet: Sheet, headers: list[str], episodes: LoggedEpisodes) -> None:
-    """A column that may mark ends or truncations must not pass for a signal."""
+    """Reject a column that looks like a termination or truncation flag, rather than a signal."""
     if sheet.has("truncated") and (sheet.has("terminated") or sheet.has("done")):
         return
     is_numbered = sheet.has("episode") or sheet.has("step")
@@ -149,7 +154,7 @@ def _flag(sheet: Sheet, name: str, has_action: np.ndarray) -> np.ndarray:
     values = _numbers(sheet, name, has_action, empty=0)
     if (is_wrong := (values != 0) & (values != 1)).any():
         row = int(is_wrong.argmax())
-        problem = f"{values[row]:g} is no flag, but this column is read as {name!r}"
+        problem = f"{values[row]:g} is not a boolean, but this column is read as {name!r}"
         raise sheet.error(row, name, f"{problem}. Write True or False, or rename the column.")
     return values == 1
 
@@ -163,7 +168,7 @@ def _times(sheet: Sheet, has_action: np.ndarray) -> np.ndarray | None:
         times = np.where(sheet.texts("step") == "", np.roll(times, 1) + 1, times)
     if (is_fraction := times != np.round(times)).any():
         row = int(is_fraction.argmax())
-        raise sheet.error(row, "step", f"{times[row]:g} is no step's number. Rename the column.")
+        raise sheet.error(row, "step", f"{times[row]:g} is not a step number. Rename the column.")
     return times
 
 
@@ -195,10 +200,10 @@ def _steps(
 
 
 def only_cut_off(episodes: LoggedEpisodes, is_unlogged: np.ndarray) -> np.ndarray:
-    """Of the rows that lead to a state with no rows, those where the log merely stopped.
+    """Of the rows that lead to a state with no rows, those that are truncations.
 
-    With no flags, that takes most episodes to stop in ordinary states, and this one to stop as
-    they do: at their time limit or, if they have none, in a state that no other has entered.
+    With no flags, most episodes must stop in logged states, and this one must stop as they do: at
+    their time limit or, if they have none, in a state that no other episode has entered.
     """
     if episodes.step is None or not is_unlogged.any():
         return is_unlogged & episodes.is_cut

@@ -1,4 +1,4 @@
-"""A log of steps, and the model that counting it gives."""
+"""A log of steps, and the tabular MDP estimated from its counts."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ UNKNOWN = -2  # as a successor: a state from which nothing is logged
 
 @dataclass(frozen=True)
 class Log:
-    """Its steps from the states of the counted model. Each array is by step."""
+    """The logged steps from states of the estimated model. Each array is by step."""
 
     steps: Rows  # a successor may be `UNSEEN` or `UNKNOWN`, and the probabilities are not set
     time: np.ndarray | None  # from 0 at each episode's start, if the log shows that
@@ -74,8 +74,8 @@ class Log:
         is_live = _can_go_on(state[is_used], successor[is_used], is_end)
         if not is_live[state].any():
             raise ValueError(
-                "no state is ever logged twice, and no episode ends, so there is nothing to count. "
-                "If the episodes end where the log does, say terminal=True (--terminal-unlogged)."
+                "no state is ever logged twice, and no episode ends, so no model can be estimated. "
+                "If the episodes end where the log does, pass terminal=True (--terminal-unlogged)."
             )
         kept = np.concatenate([pd.unique(state[is_live[state]]), np.flatnonzero(is_end)])
         number = np.full(len(is_end), UNKNOWN)
@@ -123,11 +123,11 @@ class Log:
         return _signal_names(self._sheet)
 
     def signal(self, name: str) -> np.ndarray:
-        """What each step earns. It is refused if counting would give it a wrong total."""
+        """The signal at each step. It raises if the estimated model would give a wrong total."""
         values = self._sheet.numbers(name)
         if self._resting is not None and (earned := self._resting.numbers(name, empty=0)).any():
-            problem = "this row is from a terminal state or has no action, so it can earn nothing"
-            remedy = "Put what it earns on the row that leads there"
+            problem = "this row is from a terminal state or has no action, so its signals must be 0"
+            remedy = "Put the value on the row that leads there"
             raise self._resting.error(int((earned != 0).argmax()), name, f"{problem}. {remedy}.")
         counted = values[self._row]
         dropped = values[self._unfollowed]
@@ -136,20 +136,19 @@ class Log:
         if is_outlier.sum() > 1 + len(dropped) // 50:
             raise ValueError(
                 f"the last rows of its episodes have a {name!r} that no other row has, and no next "
-                "state. If they end their episodes, add a column `terminated`, or say "
+                "state. If they end their episodes, add a column `terminated`, or pass "
                 "terminal=True (--terminal-unlogged)."
             )
         if step := self._step_that_ends_differently:
             raise ValueError(
-                "from the same states and actions, episodes do not end as often before step "
-                f"{step} as after it. If a time limit cuts them off, mark those rows in a column "
-                "`truncated`. Otherwise make the step a part of the state."
+                "for the same states and actions, the termination probability differs before and "
+                f"after step {step}. If a time limit truncates episodes, mark those rows in a "
+                "column `truncated`. Otherwise make the step a part of the state."
             )
         if step := self._step_that_differs(counted):
             raise ValueError(
-                f"from the same states and actions, {name!r} or what comes next is not the same "
-                f"before step {step} as after it. So the state does not hold all that matters: "
-                "make the step a part of it."
+                f"for the same states and actions, {name!r} or the next state differs before and "
+                f"after step {step}. So the state is not Markov: make the step a part of it."
             )
         return counted
 
@@ -163,9 +162,9 @@ class Log:
         return np.where(known > 0, known + unseen, 0).reshape(states, actions)
 
     def model(self, chosen: np.ndarray | bool = True) -> ModelFile:
-        """Of these steps, among which each state that is no end must have one.
+        """The model estimated from the `chosen` steps, which must cover every non-terminal state.
 
-        If a pair is seen to end and to go on, but never to where, it stays put when it goes on.
+        If a pair sometimes continues but its next state is never seen, it gets a self-loop.
         """
         used = np.flatnonzero((self.counts(chosen).ravel() > 0)[self.steps.pair] & chosen)
         probability = transition_probabilities(
@@ -198,7 +197,7 @@ class Log:
         return self._step_that_changes(self.ends, slice(None))
 
     def _step_that_differs(self, values: np.ndarray) -> int | None:
-        """In the long run every step counts alike. A horizon also depends on the early moves."""
+        """A long-run average weights steps equally. A horizon also depends on early transitions."""
         if self._reading.long_run:
             return None
         step = self._step_that_changes(values, slice(None))
@@ -210,7 +209,7 @@ class Log:
         return self._step_that_changes(means[self.steps.successor.clip(0)], moves)
 
     def _within_horizon(self) -> "Log":
-        """If the later steps differ, only the states that no earlier one has still use them."""
+        """If steps past the horizon differ, keep them only for states with no earlier steps."""
         horizon = self._reading.horizon
         if not horizon or self.time is None or self.time.max() < horizon:
             return self
@@ -234,13 +233,13 @@ class Log:
 def _sheet(source: Path | pd.DataFrame, reading: Reading) -> Sheet:
     given = reading.columns or {}
     if not isinstance(given, Mapping):
-        raise ValueError("columns must map our names to the log's, as in {'state': 'miles'}")
+        raise ValueError("columns must map standard names to the log's, as in {'state': 'miles'}")
     for name in given.keys() - _COLUMNS.keys():
         raise checks.unknown("name in columns:", name, _COLUMNS)
     names = {name: [name, *others.split()] for name, others in _COLUMNS.items()}
     names |= {name: [str(header)] for name, header in given.items()}
     required = list(dict.fromkeys(["state", "action", *given]))
-    advice = " Name the log's own with columns= (--column state=HEADER)."
+    advice = " Give the log's column names with columns= (--column state=HEADER)."
     sheet = sheet_of(source, names, reading.decimal, required=required, advice=advice)
     if sheet.has("probability"):
         raise ValueError("it has a column of probabilities, so it is a model and not a log")
@@ -265,7 +264,7 @@ def _states(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
 
 
 def _terminal(sheet: Sheet, given: object, texts: np.ndarray, labels: Values) -> np.ndarray:
-    """By state, whether the user has named it. A rare end may never have been logged."""
+    """By state, whether the user declared it terminal. A rare one may not be in the log."""
     if callable(given):
         return np.array([bool(given(label)) for label in labels])
     named = set() if isinstance(given, bool) else set(sheet.texts_of(given))
@@ -273,7 +272,7 @@ def _terminal(sheet: Sheet, given: object, texts: np.ndarray, labels: Values) ->
 
 
 def _can_go_on(state: np.ndarray, successor: np.ndarray, is_end: np.ndarray) -> np.ndarray:
-    """By state, whether logged steps lead from it to an end or round a loop."""
+    """By state, whether logged steps lead from it to a terminal state or a cycle."""
     is_seen = successor != UNSEEN
     source, target = state[is_seen], successor[is_seen]
     graph = scipy.sparse.csr_array((np.ones(len(source)), (source, target)), (len(is_end),) * 2)

@@ -1,14 +1,14 @@
-"""Whether a log agrees that what follows a state and an action is the same at every step."""
+"""Testing whether a log is stationary: a pair's outcomes must not depend on the step."""
 
 import numpy as np
 
-_FALSE_ALARMS = 1e-4  # for each signal of a log in which the step does not matter
+_FALSE_ALARMS = 1e-4  # the false-alarm probability for each signal of a stationary log
 
 
 def step_that_differs(pair: np.ndarray, step: np.ndarray, values: np.ndarray) -> int | None:
     """A step before which the values clearly differ from those of the same pairs later on.
 
-    Their distances from their pairs' means sum to about 0 over any set of steps. Bennett's
+    Their deviations from their pairs' means sum to about 0 over any set of steps. Bennett's
     inequality (1962) says how near, for rare events too.
     """
     if len(step) == 0 or step.max() == 0:

@@ -1,8 +1,8 @@
-"""What follows each logged step: an end, a state, or something that the log does not show.
+"""What follows each logged step: termination, a next state, or an unobserved outcome.
 
-Whether a step is used must not depend on its outcome. A step at which the log is cut off may show
-that the episode did not end, without showing its successor. It then counts in the probability of
-ending, and the successors are estimated from the steps that show one.
+Whether a step is used must not depend on its outcome. A step at which the log is truncated may
+show that the episode did not end, without showing its successor. It then counts in the termination
+probability, and the successors are estimated from the steps that show one.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from rescrl_jax.io.building import Reading
 from rescrl_jax.io.log_episodes import UNSEEN, LoggedEpisodes, only_cut_off
 from rescrl_jax.io.sheet import Sheet
 
-# Next states are taken for resets if this share of them look so. The last reset starts no episode.
+# Next states count as resets if this fraction look like one. The last reset starts no episode.
 _RESET_SHARE = 0.9
 _ENOUGH_RESETS = 5  # to rule out a coincidence, where no flag marks them
 
@@ -24,7 +24,7 @@ def read_successors(
     episodes: LoggedEpisodes,
     is_terminal: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's next state, and by state whether it is an end. One more state is `ENDED`."""
+    """Each row's next state, and by state whether it is terminal. `ENDED` is appended."""
     ended = len(is_terminal)
     has_rows = np.bincount(state, minlength=ended + 1) > 0
     is_end = np.append(is_terminal, False)
@@ -41,7 +41,7 @@ def read_successors(
     is_open = episodes.is_cut & ~episodes.is_end & ~(has_rows | is_end)[successor]
     is_flagged = episodes.is_end | _is_past_all_states(reading, state, episodes.step, is_open)
 
-    # A state keeps its name as an end if every step into it is one.
+    # A state stays a named terminal state if every transition into it terminates.
     is_passed = np.bincount(successor[is_seen & ~is_flagged], minlength=ended + 1) > 0
     is_end[successor[is_flagged & is_seen & ~(has_rows | is_passed)[successor]]] = True
     successor = np.where(is_flagged & ~(is_seen & is_end[successor]), ended, successor)
@@ -52,12 +52,12 @@ def read_successors(
     if is_unclear.any() and not reading.drop_unlogged:
         row = int(is_unclear.argmax())
         has_column = sheet.has("next_state")
-        such = f"such as {sheet.texts('next_state')[row]!r}" if has_column else "such as that after"
+        such = f"such as {sheet.texts('next_state')[row]!r}" if has_column else "as after this row"
         raise ValueError(
-            f"{is_unclear.sum():,} steps lead to states from which none is logged, {such} "
+            f"{is_unclear.sum():,} steps lead to states with no logged steps, {such} "
             f"({sheet.unit} {sheet.line(row)}). If episodes end there, name them with terminal= "
             "(--terminal), or all with terminal=True (--terminal-unlogged). If what follows is "
-            "unknown, say drop_unlogged=True (--drop-unlogged)."
+            "unknown, pass drop_unlogged=True (--drop-unlogged)."
         )
     return successor, is_end
 
@@ -65,10 +65,10 @@ def read_successors(
 def hides_its_end(
     sheet: Sheet, episodes: LoggedEpisodes, successor: np.ndarray, is_end: np.ndarray
 ) -> np.ndarray:
-    """By row, whether an end there would not have shown, so that it says nothing about ending.
+    """By row, whether a termination there would be hidden, so the row is no evidence about one.
 
-    Some loggers mark an end at the time limit as a truncation, and others as an end. Only a log
-    that has such an end shows which.
+    Some loggers mark a termination at the time limit as a truncation, and others as a termination.
+    Only a log that has such a termination shows which.
     """
     ends = (successor != UNSEEN) & is_end[successor]
     if not ends.any():
@@ -84,7 +84,7 @@ def hides_its_end(
 def transition_probabilities(
     pair: np.ndarray, weights: np.ndarray, ends: np.ndarray, is_missing: np.ndarray
 ) -> np.ndarray:
-    """By step. One whose successor is missing passes its weight to the pair's others that go on.
+    """By step. One with no successor passes its weight to the pair's other non-terminating steps.
 
     If the pair has no such step, it keeps its weight, and the caller must give it a successor.
     """
@@ -102,7 +102,7 @@ def transition_probabilities(
 def _cut_at_the_horizon(
     horizon: int | None, state: np.ndarray, episodes: LoggedEpisodes, has_rows: np.ndarray
 ) -> LoggedEpisodes:
-    """Episodes that end only at the horizon or after it have run out of time."""
+    """If episodes end only at or after the horizon, treat those ends as truncations."""
     step, is_end, next_state = episodes.step, episodes.is_end, episodes.next_state
     if not horizon or step is None or (step[is_end] < horizon - 1).any():
         return episodes
@@ -114,10 +114,10 @@ def _cut_at_the_horizon(
 def _is_past_all_states(
     reading: Reading, state: np.ndarray, step: np.ndarray | None, is_open: np.ndarray
 ) -> np.ndarray:
-    """By row, the steps cut off at a time limit, if the states there occur at no earlier step.
+    """By row, the steps truncated at a time limit, if the states there occur at no earlier step.
 
-    The state then holds the time, and nothing is known past the limit. `is_open` marks the rows
-    that were cut off with no logged successor.
+    The state then includes the time, and nothing is known past the limit. `is_open` marks the rows
+    that were truncated with no logged successor.
     """
     none = np.zeros_like(is_open)
     if step is None:
@@ -131,7 +131,7 @@ def _is_past_all_states(
     if reading.drop_unlogged or 2 * (is_open & at_limit).sum() < at_limit.sum():
         return none
     raise ValueError(
-        f"its episodes are cut off after {length} steps, in states that occur at no earlier step, "
+        f"its episodes are truncated after {length} steps, in states seen at no earlier step, "
         f"so it does not show what follows. Give a horizon of at most {length}. If episodes end "
         "there, mark those rows as terminated and not truncated. If their next states are true "
         "successors and not resets, leave out the flags."
@@ -146,9 +146,9 @@ def _is_reset(
     has_rows: np.ndarray,
     is_terminal: np.ndarray,
 ) -> np.ndarray:
-    """By row, whether its next state may be the fresh start of an environment that resets itself.
+    """By row, whether its next state may be the initial state of an auto-resetting environment.
 
-    The decision is for all the rows that are cut off, so a false alarm only loses their successors.
+    One decision covers all truncated rows, so a false alarm only loses their successors.
     """
     next_state, step = episodes.next_state, episodes.step
     is_marked = episodes.is_cut & (sheet.has("truncated") or sheet.has("done"))
@@ -172,7 +172,7 @@ def _is_reset(
 def _is_time_limit(
     rows: np.ndarray, state: np.ndarray, action: np.ndarray, episodes: LoggedEpisodes
 ) -> bool:
-    """Whether these last rows come at a fixed step, from pairs that go on at other steps.
+    """Whether these last rows come at a fixed step, from pairs that continue at other steps.
 
     If not, each episode may be a cycle that ends in a true return to the start, as by a repair.
     """

@@ -1,4 +1,4 @@
-"""Labels that differ only as a slip of typing or pasting would make them."""
+"""Detecting labels that differ only by a typing or pasting error."""
 
 import html
 import re
@@ -26,14 +26,14 @@ def likeness(label: str) -> str:
 
 
 def plainly_intended(rows: pd.DataFrame) -> pd.Series:
-    """By label, whether a model's rows show that it is no misspelling of its look-alikes.
+    """By label, whether the model's rows show that it is not a misspelling of a similar label.
 
-    A slip takes rows from the label that was meant. So either it splits one set of chances, or it
-    has what the other then lacks, and nothing else in the model vouches for it.
+    A typo takes rows from the intended label. So either it splits one probability distribution, or
+    it has rows that the intended label then lacks, and nothing else in the model confirms it.
 
     Args:
         rows: with a `label`, its `family` of look-alikes, the `place` at which it is used, the
-            `chance`, and whether the label `is_vouched_for`.
+            probability `chance`, and whether other rows confirm the label (`is_vouched_for`).
     """
     alone = rows.groupby(["label", "place"])
     together = rows.groupby(["family", "place"])

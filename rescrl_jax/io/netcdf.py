@@ -46,7 +46,7 @@ def read_netcdf(path: Path) -> xarray.Dataset:
         return _restored(dataset)
     # h5py has no error of its own, and damage raises any of these.
     except (LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"it is not a sound netCDF file: {error}") from None
+        raise ValueError(f"it is not a valid netCDF file: {error}") from None
 
 
 def _protect(variable: xarray.Variable) -> None:
@@ -78,14 +78,14 @@ def _restored(dataset: xarray.Dataset) -> xarray.Dataset:
     for name, variable in dataset.variables.items():
         if _COPY in variable.attrs:
             if not np.array_equal(variable.attrs.pop(_COPY), variable.values, equal_nan=True):
-                raise ValueError(f"{name!r} differs from its checked copy")
+                raise ValueError(f"{name!r} differs from its stored verification copy")
         elif variable.dtype == object and _is_text(variable):
             texts[name] = variable.to_base_variable().astype(str)
     return dataset.assign(texts).drop_encoding()
 
 
 class _QuietFile(io.FileIO):
-    """Keeps a failed write from HDF5, which would crash the process, and raises it at the end.
+    """Hides a write error from HDF5, which would crash the process, and raises it at the end.
 
     Building the file in memory would be as safe, but would double the memory that results need.
     """

@@ -117,7 +117,7 @@ def _note_arrays(notes: Notes) -> dict[str, Any]:
 
 
 def _read_notes(arrays: dict[str, Any], shape: tuple[int, ...]) -> Notes:
-    """Take out what version 4 adds, for a problem of so many (states, actions)."""
+    """Pop the version 4 entries, for a problem of this (states, actions) shape."""
     entry = json.loads(arrays.pop("notes").item())
     labels: dict[str, Any] = {name: decode_labels(entry[name]) for name in _LABELS if name in entry}
     tables = {name: arrays.pop(name, None) for name in ("logged", "may_start", "slots")}
@@ -134,7 +134,7 @@ def _read_notes(arrays: dict[str, Any], shape: tuple[int, ...]) -> Notes:
     if any(len(labels.get(name, range(n))) != n for name, n in zip(_LABELS, shape, strict=True)):
         raise ValueError("the labels do not fit the problem")
     if entry["sign"] not in (1, -1) or not isinstance(entry["goal"], str):
-        raise ValueError("the goal needs a name, and a sign of 1 or -1")
+        raise ValueError("the objective needs a name, and a sign of 1 or -1")
     at_risk = {}
     if counted := entry.get("counted"):
         signal = _with_outcomes(arrays.pop("counted"), "counted", arrays)
@@ -177,7 +177,7 @@ def _utility(index: int) -> str:
 
 
 def _criterion(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Take out what version 2 adds, and mark the arrays that have an axis of steps."""
+    """Pop the version 2 entries, and mark the arrays that have an axis of steps."""
     try:
         for name in arrays.pop("by_step", np.array([])).ravel().tolist():
             arrays[name] = ByStep(arrays[name])
@@ -234,7 +234,7 @@ def _saved_model(arguments: dict[str, Any], arrays: dict[str, Any], version: int
             f"its 'constraints' or 'notes' are not as save_problem writes them: {error}"
         ) from None
     labels = {name: getattr(notes, name) for name in _LABELS if getattr(notes, name) is not None}
-    # The goal goes by its own name and sign, unless a constraint has taken that name.
+    # The objective keeps its own name and sign, unless a constraint has that name.
     signals = {notes.goal: reward if notes.sign > 0 else negated(reward, "reward")}
     signals |= {name: limit.signal for name, limit in constraints.items()}
     finals = {name: limit.final for name, limit in constraints.items() if limit.final is not None}
@@ -290,7 +290,7 @@ def _load(path: Path) -> dict[str, Any]:
         with np.load(path, allow_pickle=False) as file:
             return {name: np.asarray(file[name]) for name in file.files}
     except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
-        raise ValueError(f"it is not a sound .npz file: {error}") from None
+        raise ValueError(f"it is not a valid .npz file: {error}") from None
 
 
 def _holds_objects(archive: zipfile.ZipFile, name: str) -> bool:

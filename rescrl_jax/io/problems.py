@@ -36,30 +36,30 @@ def load_problem(
     constants: Mapping[str, Any] | str | None = None,
     soft: bool = False,
 ) -> CMDP:
-    """Read a table with a row for each transition, an .npz of arrays, or a model checker's file.
+    """Load a CSV with a row for each transition, an .npz of arrays, or a model checker's file.
 
     Args:
         path: a CSV or a DataFrame, an .npz, or a PRISM, JANI or DRN file.
-        discount: γ, or 1 for whole episodes. It, `horizon` or `long_run` is needed, unless an
+        discount: γ, or 1 for episode totals. It, `horizon` or `long_run` is needed, unless an
             .npz holds one.
         constraints: texts such as "damage<=3", or named constraints whose signal is a column's
             name, as in `{"damage": at_most("damage", 3)}`. They join those of a saved problem,
             and replace any of the same name.
-        start: a state's label, or several to start in uniformly. The default is every state
-            that has not ended, or what an .npz holds.
-        terminal: a table's states that have no rows, because nothing follows them: their labels, a
-            test of a label, or True for all such states.
+        start: a state's label, or several to start in uniformly. The default is uniform over the
+            non-terminal states, or the distribution stored in an .npz.
+        terminal: the terminal states of a CSV or DataFrame, which have no rows: their labels, a
+            predicate on labels, or True for all states with no rows.
         minimize: a column whose negative takes the place of `reward`.
         maximize: a column that takes the place of `reward`.
         decimal: a CSV's decimal mark, if its numbers do not show it.
-        action_first: an .npz's tables by transition are (A, S, S).
-        horizon: total this many steps. A CSV's `step` column then says when each row applies.
+        action_first: an .npz's per-transition arrays are (A, S, S).
+        horizon: a finite horizon. A CSV's `step` column then says when each row applies.
         final_reward: earned after the last step: one number for each state, or a dict by label.
-        long_run: values are means per step in the long run.
-        must_reach: the labels of the states in one of which an episode must end.
+        long_run: use the long-run average per step.
+        must_reach: the labels of the goal states, in one of which an episode must end.
         query: for a model checker's file, in PRISM's syntax, or a JANI file's own property.
-        constants: the values of those that the file leaves open.
-        soft: let the query's bounds give way at a price.
+        constants: the values of the constants that the file leaves undefined.
+        soft: make the query's bounds soft constraints, which may be relaxed at a cost.
     """
     with naming(path):
         model = read_model(path, Reading(terminal, decimal, horizon, query, constants, soft))

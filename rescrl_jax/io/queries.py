@@ -43,7 +43,7 @@ class Objective:
     earned: Any = None  # (choice,) for a reward
     target: Any = None  # (state,) for a probability
     decided: Any = None  # (state,)
-    is_always: bool = False  # it is the chance of never hitting the target
+    is_always: bool = False  # it is the probability of never hitting the target
     text: str = ""
     sign: int = 1  # +1 for max or at least
     threshold: float | None = None
@@ -51,7 +51,7 @@ class Objective:
 
 @dataclass(frozen=True)
 class _MemoryProduct:
-    """The model's states, each with what it remembers."""
+    """The product of the model's states with the memory bits."""
 
     moves: scipy.sparse.csr_array
     owner: np.ndarray
@@ -64,7 +64,7 @@ class _MemoryProduct:
         return Pairs(self.moves, self.owner).graph()
 
     def remembering(self, name: str, entered: np.ndarray, at_start: bool) -> "_MemoryProduct":
-        """With a bit that is set for good by moving to one of these states."""
+        """With a bit that is set permanently on entering one of these states."""
         count = len(self.state)
         before, after = (
             graphs.with_columns(self.moves, np.arange(count) + count * is_set, 2 * count)
@@ -150,7 +150,7 @@ def model_for(model: CheckerModel, objectives: list[Objective], soft: bool) -> M
 
 
 def _initial_value(model: CheckerModel, objective: Objective) -> float:
-    """What a probability is before any move."""
+    """The formula's probability before any transition."""
     if objective.target is None:
         return 0.0
     return float(objective.target[model.start] != objective.is_always)
@@ -192,7 +192,7 @@ def _product(
             product = product.remembering(
                 f"decided_{number}", inside, at_start=inside[product.start]
             )
-    # An episode earns a constant in its first step, so that must not come round again.
+    # An episode earns a constant in its first step, so the initial state must not recur.
     if objectives[0].criterion == "episodic" and any(
         _initial_value(model, objective) for objective in objectives
     ):
@@ -206,7 +206,7 @@ def _product(
 def _ends(
     product: _MemoryProduct, objectives: list[Objective], decided: list[np.ndarray]
 ) -> np.ndarray:
-    """Where a policy may stay for ever. A reward until a target is infinite on a miss."""
+    """Where a policy may stay for ever. A reward until an unreached target is infinite."""
     ends = np.ones(len(product.state), bool)
     for objective, is_decided in zip(objectives, decided, strict=True):
         if objective.earned is None or objective.decided is None:
@@ -216,7 +216,9 @@ def _ends(
             continue
         pairs = Pairs.of(product.moves.copy(), product.owner)
         if pairs.end_components(~is_decided[product.owner])[1].any():
-            raise ValueError(f"{objective.text} is infinite, since a policy may miss the target")
+            raise ValueError(
+                f"{objective.text} is infinite, since a policy may never reach the target"
+            )
     return ends
 
 

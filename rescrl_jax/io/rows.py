@@ -1,4 +1,4 @@
-"""A model as a list of outcomes, which is how every reader but that of arrays holds it."""
+"""A model as a list of outcomes, the form used by every reader except the array reader."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from rescrl_jax.model.outcomes import listed
 
 _Selection = np.ndarray | slice  # of rows
 Table = Callable[[Callable[[_Selection], Any]], Any]
-# A table by (state, action) gives way to slots if it is this large, and they are this much smaller.
+# Use per-state action slots if a (state, action) array is this large, and shrinks by this factor.
 _LARGE, _SAVING = 250_000, 4
 
 
@@ -24,7 +24,7 @@ def _for_all_steps(make: Callable[[_Selection], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Rows:
-    """A pair with no rows is unavailable. A state with none stays put, and earns nothing."""
+    """A pair with no rows is unavailable. A state with none is absorbing, with zero signals."""
 
     pair: np.ndarray  # (row,) state·A + action
     successor: np.ndarray  # (row,)
@@ -49,20 +49,20 @@ class Rows:
         if actions < _SAVING * width:
             return self
         table = np.full((states, width), -1, np.int32)
-        table[:, 0] = 0  # a state with no rows rests by the first action, as it does without slots
+        table[:, 0] = 0  # a state with no rows self-loops by action 0, as it does without slots
         table[state, slot] = action
         pair = (state * width + slot)[pair_of_row]
         return dataclasses.replace(self, pair=pair, actions=Slots(self.actions, table))
 
     def arguments(self, initial: np.ndarray) -> dict[str, Any]:
-        """Of `CMDP.from_arrays`."""
+        """The arguments of `CMDP.from_arrays`."""
         require_problem_fits(*self.shape, len(self.pair), 0)
         names = {"state_names": self.states, "action_names": self.actions}
         tables = {"transitions": self.table(self._moves), "action_mask": self.table(self._mask)}
         return tables | names | {"initial": initial / initial.sum()}
 
     def signal(self, values: np.ndarray) -> Any:
-        """From what each row earns."""
+        """A signal from its value on each row."""
 
         def of_rows(rows: _Selection) -> Any:
             return listed(

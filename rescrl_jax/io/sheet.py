@@ -1,4 +1,4 @@
-"""A CSV as people save it, or a DataFrame, as columns of text that remember their places."""
+"""A CSV or a DataFrame as text columns that keep their line numbers, for error messages."""
 
 import copy
 import datetime
@@ -93,7 +93,7 @@ class Sheet:
         return len(self._rows)
 
     def only(self, is_kept: np.ndarray) -> "Sheet":
-        """With some of its rows, which remember their places."""
+        """A subset of the rows, which keep their line numbers."""
         if is_kept.all():
             return self
         part = copy.copy(self)
@@ -138,8 +138,8 @@ class Sheet:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's number, and the labels in the order of their first rows.
 
-        A slip in typing a label makes a new one, which takes that row from the one meant. So a
-        label that looks like another is refused, unless it `is_intended`.
+        A typo in a label creates a new one, which takes that row from the intended label. So a
+        label that resembles another is rejected, unless it `is_intended`.
         """
         codes, labels = pd.factorize(self.labels(name))
         families = families_of(labels)
@@ -157,7 +157,7 @@ class Sheet:
         raise self.error(
             row,
             name,
-            f"{labels[slip]!r} looks like a slip for {labels[codes[other]]!r} ({self.unit} "
+            f"{labels[slip]!r} looks like a typo for {labels[codes[other]]!r} ({self.unit} "
             f"{self.line(other)}). Spell them alike, or if they are two {name}s, rename one.",
         )
 
@@ -174,7 +174,7 @@ class Sheet:
             raise self.error(
                 int((texts == unclear)[codes].argmax()),
                 name,
-                f"{unclear!r} could have thousands or decimals, and no other number shows which. "
+                f"{unclear!r} may have a thousands or a decimal mark; no other number shows which. "
                 "Give the decimal mark, with --decimal or decimal=.",
             )
         known = _FLAGS | {"": empty}
@@ -190,7 +190,7 @@ class Sheet:
             if re.search(r"\d[.,]\d", text):
                 hint = f" (the file's decimal mark is {mark!r})"
             if name != "probability" and re.fullmatch(r"[-+−]?(inf|infinity|∞)", text.lower()):
-                hint = ". To rule an action out in a state, leave out its rows."
+                hint = ". To forbid an action in a state, leave out its rows."
             problem = (
                 f"{text!r} is not a finite number{hint}" if text else "empty. Write 0 for none."
             )

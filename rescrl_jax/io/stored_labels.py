@@ -1,4 +1,4 @@
-"""Labels as JSON that keeps their parts. Reading it runs no code of the writer's."""
+"""Labels as JSON that preserves their structure. Reading it runs no code from the file."""
 
 import collections
 import dataclasses
@@ -95,7 +95,7 @@ def _decode(encoded: Json) -> Hashable:
             return label
         case [str(kind), str(text)] if kind in _PARSED:
             return _PARSED[kind][1](text)
-    raise ValueError(f"{encoded!r:.60} is no label")
+    raise ValueError(f"{encoded!r:.60} is not a valid label")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""From Storm's formulas to what each asks of the model. Anything else is refused by name."""
+"""Converting Storm's formulas to objectives. An unsupported one raises an error that names it."""
 
 import dataclasses
 from typing import TYPE_CHECKING

@@ -70,7 +70,7 @@ def _build(parsed: Parsed, with_variables: bool = False) -> "SparseModel":
 
     formulas = [parsed.query.get_raw_formula()]
     if parsed.has_bounded_always:
-        # Storm explores no further where a lone formula is decided, and would take G for U.
+        # Storm explores no further where a single formula is decided, and would take G for U.
         formulas = 2 * [formulas[0].substitute_labels_by_labels({BOUNDED_ALWAYS: "init"})]
     options = stormpy.BuilderOptions(formulas, stormpy.io.SymbolicModelDescription(parsed.program))
     if parsed.has_default_reward:

@@ -1,4 +1,4 @@
-"""A user's program, query and constants, handed to Storm's parsers in the forms that they take."""
+"""A user's program, query and constants, converted to the forms that Storm's parsers accept."""
 
 import json
 import math
@@ -64,11 +64,11 @@ def parse(
         structures = [structure.name for structure in program.reward_models]
         if "" in structures[1:] and _UNNAMED_R.search(str(query)):
             raise ValueError(
-                "name a reward structure: a bare R is the first to PRISM, but the unnamed to Storm"
+                "name a reward structure: a bare R is the first in PRISM, the unnamed one in Storm"
             )
     named = {entry.get_name(): entry for entry in stored}
     if not isinstance(query, str):
-        hint = f" The file's own are: {', '.join(named)}." if named else ""
+        hint = f" The file's properties are: {', '.join(named)}." if named else ""
         raise ValueError(f"give a query, such as --query 'Pmax=? [F \"goal\"]' (or query=).{hint}")
     values = constant_texts(constants)
     if scratch.suffix == ".jani" and _is_stored(query, text, named):

@@ -78,7 +78,7 @@ def is_temporal(tree: Tree) -> bool:
 
 
 def empty_model(values: dict[str, Tree]) -> "JaniModel":
-    """A context for formulas: it has no moves, and a transient variable for each value."""
+    """A context for formulas: it has no transitions, and a transient variable for each value."""
     import stormpy
 
     automaton = {"name": "a", "locations": [{"name": "l"}], "initial-locations": ["l"], "edges": []}

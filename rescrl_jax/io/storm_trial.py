@@ -57,7 +57,7 @@ def _try_parsing() -> None:
     parsed = parse(text, Path(scratch), query, constants)
     if scratch.endswith(".drn"):
         read_drn(text, Path(scratch))
-    # Storm would divide a variable by 0 in floating point, and go on with the NaN.
+    # Storm would divide a variable by 0 in floating point, and continue with the NaN.
     if has_zero_divisor(query_tree(parsed)) or has_zero_divisor(model_tree(parsed.program)):
         sys.exit(_FOUND_ZERO)
 

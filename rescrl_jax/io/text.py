@@ -1,4 +1,4 @@
-"""Users' text on its way in and out."""
+"""Reading, normalising and safely writing users' text."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _STEERING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066
 
 @contextlib.contextmanager
 def naming(source: object) -> Iterator[None]:
-    """Put the file's name before any complaint."""
+    """Prefix any ValueError with the file's name."""
     try:
         yield
     except ValueError as error:
@@ -42,14 +42,14 @@ def clean_label(label: object) -> str:
 
 
 def printable(text: object) -> str:
-    """The text with control characters spelled out, so that it cannot steer a terminal."""
+    """The text with control characters escaped, so that it cannot control a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def write_table(table: "pd.DataFrame", path: Path) -> None:
     """Write a CSV that neither a spreadsheet nor a terminal acts on.
 
-    Text that looks like a formula gets a leading quote, and control characters are spelled out.
+    Text that looks like a formula gets a leading quote, and control characters are escaped.
     """
 
     def inert(cell: object) -> object:

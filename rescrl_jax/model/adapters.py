@@ -17,7 +17,7 @@ def of_gymnax(
     horizon: int | None,
 ) -> dict[str, Any]:
     if not hasattr(type(env), "step_env"):
-        raise ValueError(f"{type(env).__name__} is not a gymnax environment with no wrapper")
+        raise ValueError(f"{type(env).__name__} is not an unwrapped gymnax environment")
     params = env.default_params if params is None else params
     if (limit := getattr(params, "max_steps_in_episode", None)) is not None:
         horizon = checks.whole(int(limit) if horizon is None else horizon, "horizon", 1, int(limit))

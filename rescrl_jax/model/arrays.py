@@ -1,4 +1,4 @@
-"""Reading users' arrays into one checked form. Sparse transitions are never made dense."""
+"""Validation and conversion of users' arrays. Sparse transitions are never made dense."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from rescrl_jax.model.labels import Names, action_labels, are_values, numbers_of
 from rescrl_jax.model.memory import require_problem_fits
 from rescrl_jax.model.outcomes import Listed, Outcomes
 
-# A table as a user may give it: dense, sparse, or one sparse matrix for each action.
+# An array as a user may give it: dense, sparse, or one sparse matrix for each action.
 TableLike: TypeAlias = ArrayLike | scipy.sparse.sparray | Sequence[scipy.sparse.sparray]
 Rows: TypeAlias = AnyArray | scipy.sparse.sparray  # (S·A, S), with row s·A + a
 
 
 @dataclass(frozen=True)
 class Space:
-    """The states and actions, which give arrays their shapes and errors their places."""
+    """The states and actions, which set array shapes and name the location of an error."""
 
     states: int
     actions: int
@@ -44,7 +44,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def read_rows(value: Any, what: str, action_first: bool) -> Any:
-    """A table by transition as (S·A, S), sparse if it was given so."""
+    """A per-transition array as (S·A, S), sparse if it was given as sparse."""
     if scipy.sparse.issparse(value):
         if value.ndim != 2 or 0 in value.shape or value.shape[0] % value.shape[1]:
             raise ValueError(f"{what} has shape {value.shape}, but a sparse one must be (S·A, S)")
@@ -104,7 +104,7 @@ def _names(names: Sequence[Any] | None, count: int, kind: str) -> Names:
 
 
 def _available(rows: Rows, space: Space) -> scipy.sparse.csr_array:
-    """A copy of `rows`, without whatever the unavailable actions hold."""
+    """A copy of `rows`, without the entries of unavailable actions."""
     matrix = scipy.sparse.csr_array(rows, dtype=np.float64, copy=True)
     if space.mask is not None and not checks.is_traced(space.mask):
         matrix.data[np.repeat(~space.mask.ravel(), np.diff(matrix.indptr))] = 0
@@ -114,7 +114,7 @@ def _available(rows: Rows, space: Space) -> scipy.sparse.csr_array:
 
 def _finite_rule(signal: np.ndarray) -> str:
     """An infinite signal is usually meant to forbid an action."""
-    hint = ". To rule an action out, make it false in the problem's action_mask."
+    hint = ". To forbid an action, set it to False in the problem's action_mask."
     return "finite" + (hint if np.isinf(signal).any() else "")
 
 
@@ -146,7 +146,7 @@ def read_probabilities(rows: Rows, space: Space) -> scipy.sparse.csr_array:
         row = wrong.argmax()
         hint = ""
         if sums[row] == 0:
-            hint = " If the action is unavailable there, say so in action_mask."
+            hint = " If the action is unavailable there, set it to False in action_mask."
         raise ValueError(
             f"transitions: the probabilities from {space.pair(row)} sum to {sums[row]:.9g}, "
             f"but must sum to 1 (within {checks.ROUNDING:.0e}).{hint}"
@@ -162,7 +162,7 @@ def read_signal(
     shape = (space.states, space.actions)
     value = value.expected if isinstance(value, Listed) else value
     by_transition = (space.states * space.actions, space.states)
-    # These are the shape by transition only with one state and one action, where all agree.
+    # These equal the per-transition shape only with one state and action, where all forms agree.
     value = checks.dense_if(value, shape, shape[:1])
     if scipy.sparse.issparse(value) and value.shape != by_transition:
         raise ValueError(
@@ -194,7 +194,7 @@ def read_signal(
 
 
 def read_outcomes(value: TableLike | Listed, space: Space, action_first: bool) -> Outcomes | None:
-    """Of a signal that `read_signal` has passed, if what it earns depends on the successor."""
+    """The outcomes of a signal checked by `read_signal`, if it depends on the next state."""
     if isinstance(value, Listed):
         return value.outcomes
     value = checks.dense_if(value, (space.states, space.actions), (space.states,))
@@ -228,7 +228,7 @@ def read_initial(initial: ArrayLike | None, space: Space) -> Any:
 
 
 def read_states(given: Any, what: str, space: Space) -> np.ndarray:
-    """(state,) booleans, from themselves or from some states' numbers or names."""
+    """A (state,) boolean mask, from a mask or from state indices or names."""
     has_values = are_values(space.state_names)
     could_be_flags = not has_values or getattr(given, "dtype", None) == np.dtype(bool)
     if could_be_flags and np.asarray(given).dtype == bool and np.shape(given) == (space.states,):

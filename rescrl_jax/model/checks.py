@@ -1,4 +1,4 @@
-"""Checks of users' numbers and names. Traced values cannot be checked, and pass."""
+"""Validation of users' numbers and names. Traced values cannot be checked, and pass."""
 
 import difflib
 import numbers
@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from rescrl_jax.aliases import AnyArray
 
-# How far from 1 a distribution may sum and still be taken as rounded: 0.3333 three times is.
+# Tolerance on a distribution's sum. It accepts rounded values, such as 0.3333 three times.
 ROUNDING = 1.0001e-4
-# How far below 0 a probability may be and still be taken as 0: `1 - sum` in float32 can be.
+# Negative probabilities down to this are treated as 0: `1 - sum` in float32 can produce them.
 BELOW_ZERO = 1e-6
 
 
@@ -66,14 +66,14 @@ def dense_if(value: Any, *shapes: tuple[int, ...]) -> Any:
 
 
 def without_negative_dust(probabilities: AnyArray) -> Any:
-    """The probabilities, with 0 for those that only rounding made negative."""
+    """The probabilities, with negative rounding errors set to 0."""
     if is_traced(probabilities):
         return probabilities
     return np.where((probabilities < 0) & (probabilities >= -BELOW_ZERO), 0.0, probabilities)
 
 
 def require(holds: ArrayLike, array: ArrayLike, what: str, rule: str) -> None:
-    """Refuse the first entry of `array` for which `holds` is false."""
+    """Raise ValueError at the first entry of `array` for which `holds` is false."""
     if is_traced(holds) or np.all(holds):
         return
     if is_traced(array):  # by jax.grad alone, which knows the values
@@ -134,7 +134,7 @@ def distribution(value: object, what: str, shape: tuple[int, ...]) -> Any:
 
 
 def renormaliser(sums: np.ndarray) -> np.ndarray:
-    """What to divide by. Sums that are 1 to rounding are left, so saved data loads bit for bit."""
+    """The divisor for renormalising. It is 1 for sums very near 1, so saved data loads exactly."""
     return np.where((abs(sums - 1) < 1e-14) | (sums == 0), 1.0, sums)
 
 
@@ -169,12 +169,12 @@ def for_each(value: object, names: Sequence[str], what: str, kind: str = "value"
 
 
 def is_default_index(index: Any) -> bool:
-    """Whether pandas has only numbered the rows."""
+    """Whether this is pandas' default RangeIndex."""
     return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
 
 
 def with_names(values: Any) -> Any:
-    """A DataArray by constraint, or a Series by name, as a dict. Anything else is as it was."""
+    """A DataArray by constraint, or a Series by name, as a dict. Anything else is unchanged."""
     if getattr(values, "dims", None) == ("constraint",) and "constraint" in values.coords:
         values = values.to_series()
     if hasattr(values, "iloc") and values.ndim == 1 and values.index.inferred_type == "string":
@@ -201,6 +201,6 @@ def by_constraint(values: Any, names: Sequence[str], what: str) -> dict[int, Any
 def refuse_missing_table(policy: object) -> None:
     if not is_traced(policy) and np.isnan(as_floats(policy, "policy")).all():
         raise ValueError(
-            "the policy is all NaN. Under the status NEEDS_MIXTURE no single table earns the "
-            "optimum: draw one of the policies in solution.mixture, and keep to it"
+            "the policy is all NaN. With the status NEEDS_MIXTURE, the optimum needs a mixture of "
+            "policies: sample one policy from solution.mixture and follow it throughout"
         )

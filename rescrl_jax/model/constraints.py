@@ -35,17 +35,17 @@ def at_least(
     per_step: bool = False,
     final: ArrayLike | None = None,
 ) -> Constraint:
-    """Ask that the total of `signal` (uᵢ) be at least `threshold` (bᵢ).
+    """Require that the total of `signal` (uᵢ) be at least `threshold` (bᵢ).
 
     Args:
         signal: by state (S,), by state and action (S, A), or by transition, in any form that
             the transitions may take. With a horizon it may be given `by_step`.
         threshold: a total under the problem's criterion, or with `per_step` a rate.
         hard: never relax this constraint.
-        scale: the unit of the total in which loosening is priced, as h(ξ/scale).
-            "threshold" prices it as a share of the constraint's own threshold.
-        per_step: the limit is the total of earning `threshold` at every step.
-        final: (S,) what the state after a horizon's last step adds to the total.
+        scale: the unit in which the relaxation is measured, so that its cost is h(ξ/scale).
+            "threshold" measures it as a fraction of the constraint's own threshold.
+        per_step: the bound is the total from earning `threshold` at every step.
+        final: (S,) the value added to the total in the final state of a finite horizon.
     """
     return _checked(Constraint(signal, threshold, 1, bool(hard), scale, bool(per_step), final))
 
@@ -59,20 +59,20 @@ def at_most(
     per_step: bool = False,
     final: ArrayLike | None = None,
 ) -> Constraint:
-    """Ask that the total of `signal` be at most `threshold`. See `at_least`."""
+    """Require that the total of `signal` be at most `threshold`. See `at_least`."""
     return _checked(Constraint(signal, threshold, -1, bool(hard), scale, bool(per_step), final))
 
 
 def _checked(constraint: Constraint) -> Constraint:
     scale = constraint.scale
     if constraint.hard and isinstance(scale, int | float | str) and scale != 1:
-        warnings.warn("scale has no effect: a hard limit is never loosened.", stacklevel=3)
+        warnings.warn("scale has no effect: a hard constraint is never relaxed.", stacklevel=3)
     return constraint
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The part of a constraint that is structure, not numbers."""
+    """The static, non-numeric part of a constraint."""
 
     name: str
     sign: int

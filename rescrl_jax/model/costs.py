@@ -1,11 +1,11 @@
-"""The price h(ξ) of relaxing the constraints.
+"""The cost h(ξ) of relaxing the constraints.
 
 Each cost has `value(ξ)` and `prox(point, step_size, bound)`, the ξ within ±bound that minimises
 h(ξ) + ‖ξ − point‖²/(2·step_size). For the certificate, `_dual(λ, bound, guess)` gives λ capped at
 h's steepest slope, and an upper bound on the largest −h(ξ) − λ·ξ. A general cost also takes the
 `Box` in which it is finite.
 
-`alpha` is one number, or one for each constraint: in their order, or as a dict by name.
+`alpha`, the cost weight α, is one number or one per constraint: in order, or as a dict by name.
 """
 
 import dataclasses
@@ -28,9 +28,9 @@ from rescrl_jax.model.precision import on_device
 
 
 class _Traits:
-    """What solvers need to know of a cost."""
+    """The properties of a cost that solvers need."""
 
-    _has_kink = False  # at 0, past which it is flat. Its slope before that is α
+    _has_kink = False  # a kink at 0: its slope is −α below 0, and it is flat above
     _is_general = False  # it may be any smooth convex function, so it needs Newton's method
 
     def _curvature(self) -> Any:
@@ -41,7 +41,7 @@ class _Traits:
 @pytree
 @dataclass(frozen=True)
 class QuadraticCost(_Traits):
-    """h(ξ) = Σ αᵢξᵢ², the paper's cost. Every constraint that binds gives way a little."""
+    """h(ξ) = Σ αᵢξᵢ², the paper's cost. Every constraint that binds is relaxed a little."""
 
     alpha: Any
 
@@ -63,13 +63,13 @@ class QuadraticCost(_Traits):
 @pytree
 @dataclass(frozen=True)
 class LinearCost(_Traits):
-    """h(ξ) = Σ αᵢ·max(−ξᵢ, 0). A constraint is met unless that costs more than αᵢ a unit."""
+    """h(ξ) = Σ αᵢ·max(−ξᵢ, 0). A constraint is met unless that costs more than αᵢ per unit."""
 
     alpha: Any
     _has_kink = True
 
     def value(self, relaxation: Array) -> Array:
-        # Unlike `maximum`, this has the loosening side's slope at the kink.
+        # Unlike `maximum`, this has the left derivative (the relaxing side's) at the kink.
         xp = checks.array_module(relaxation)
         return (self.alpha * xp.where(relaxation <= 0, -relaxation, 0)).sum(axis=0)
 
@@ -121,8 +121,8 @@ class CustomCost(_Traits):
 
         best = minimize_in_box(loss, guess, domain)
         least, slopes = jax.value_and_grad(loss)(best)
-        # The tangent plane covers whatever the search missed. One huge entry of a signal makes the
-        # box huge, so a slope that is only rounding is left out.
+        # The tangent plane bounds the minimiser's remaining error. One huge entry of a signal makes
+        # the box huge, so slopes at the level of rounding error are dropped.
         gradient_sizes = jnp.sum(jnp.abs(jax.hessian(loss)(best) * best[None]), axis=1)
         noise = 16 * jnp.finfo(best.dtype).eps * (multiplier + gradient_sizes)
         slopes = jnp.where(jnp.abs(slopes) > noise, slopes, 0)
@@ -148,7 +148,7 @@ Cost = QuadraticCost | LinearCost | CustomCost | NoRelaxation
 
 
 def recognised(cost: Cost, count: int) -> Recognised:
-    """For so many constraints. A function or a subclass of the user's is known by its trace."""
+    """For `count` constraints. A user-defined function or subclass is identified by its trace."""
     if type(cost) in (QuadraticCost, LinearCost, NoRelaxation):
         return Recognised.of(cost, type(cost))
 
@@ -163,7 +163,7 @@ def recognised(cost: Cost, count: int) -> Recognised:
 
 
 def applied(function: Callable[..., Any], cost: Recognised, *arrays: AnyArray | Box) -> Any:
-    """`function(cost, *arrays)`. A loop in a general cost would be compiled at each plain call."""
+    """`function(cost, *arrays)`, jitted so that a general cost's loops are not recompiled."""
     if not cost.tree._is_general or checks.is_traced((cost, arrays)):
         return function(cost.tree, *arrays)
     return compiled_for(cost.code, _unwrapped, function)(cost, *arrays)

@@ -1,4 +1,4 @@
-"""What rollouts have shown of a problem, and the optimistic model that it gives."""
+"""Empirical counts from rollouts, and the optimistic model estimated from them."""
 
 import dataclasses
 import math
@@ -17,18 +17,18 @@ MOST_COUNTS = 2**24
 
 
 def table_size(problem: Problem) -> int:
-    """A learner does not know which moves are possible, so it counts them all."""
+    """A learner does not know which transitions are possible, so it counts them all."""
     size = math.prod(problem.policy_shape) * problem.num_states
     if size > MOST_COUNTS:
         raise ValueError(
-            f"counting the moves of {problem!r} takes a table of {size:,} counts, but the most is "
-            f"{MOST_COUNTS:,}. Sampled and ParametricPD keep no such table."
+            f"counting the transitions of {problem!r} needs {size:,} counts, but the maximum is "
+            f"{MOST_COUNTS:,}. Sampled and ParametricPD store no such counts."
         )
     return size
 
 
 class Counts(NamedTuple):
-    """Of a problem `by_rows`. With a horizon, a row is a (step, state)."""
+    """Counts for a problem in `by_rows` form. With a horizon, a row is a (step, state)."""
 
     moves: Array  # (row, action, state)
     visits: Array  # (row, action)
@@ -60,7 +60,7 @@ class Counts(NamedTuple):
         )
 
     def model_of(self, problem: Problem, bonus: Scalar) -> Problem:
-        """The problem with these counts in place of its own moves, signals and start."""
+        """The problem with its transitions, signals and start estimated from these counts."""
         states = self.moves.shape[-1]
         visits = self.visits.astype(float)[..., None]
         allowed = True if problem.action_mask is None else problem.action_mask[..., None]

@@ -1,4 +1,4 @@
-"""Building a tabular problem from arrays, and changing one, with every check."""
+"""Building and modifying a tabular MDP from arrays, with validation."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -58,27 +58,27 @@ class EditableProblem(Problem):
         long_run: bool = False,
         must_reach: States | None = None,
     ) -> Self:
-        """Check a model, and choose the kernel that suits its structure.
+        """Validate a tabular MDP, and choose the kernel that suits its structure.
 
         Args:
             transitions: an (S, A, S) array, a SciPy sparse (S·A, S) matrix with row s·A + a, or
                 a list of sparse (S, S) matrices, one for each action. Rounded rows are
                 renormalised.
             reward: by state (S,), by state and action (S, A), or by transition. Any may be sparse.
-            discount: γ, in [0, 1]. With no horizon, 1 asks for the totals of a whole episode.
+            discount: γ, in [0, 1]. With no horizon, 1 gives undiscounted episode totals.
             constraints: a name for each `at_least` or `at_most`.
             initial: the start distribution ρ. The default is uniform, and for an episode or a
-                horizon it leaves out the states that have ended.
+                horizon it leaves out terminal states.
             action_mask: (S, A), false where an action is unavailable. Its data is ignored.
-            action_first: tables by transition are in pymdptoolbox's order, (A, S, S).
+            action_first: per-transition arrays are in pymdptoolbox's order, (A, S, S).
             state_names: labels that results and errors use.
             action_names: the same for actions.
-            horizon: total this many steps, with a policy for each. The discount is then 1 unless
-                it is given, and the transitions, the signals and the mask may be given `by_step`.
-            final_reward: (S,) earned in the state that a horizon's last step leads to.
-            long_run: values are means per step in the long run, and there is no discount.
-            must_reach: the states in one of which an episode must end, by number, by name or as
-                (S,) booleans. Each must be able to stay among them and earn nothing.
+            horizon: a finite horizon, with a policy for each step. The discount then defaults to 1,
+                and the transitions, the signals and the mask may be given `by_step`.
+            final_reward: (S,) the reward in the final state of a finite horizon.
+            long_run: use the long-run average per step, with no discount.
+            must_reach: the goal states, in one of which an episode must end: indices, names or (S,)
+                booleans. From each, it must be possible to stay in this set with all signals 0.
         """
         name, discount, steps = choice.choose(discount, horizon, long_run)
         constraints = checked_constraints(constraints)
@@ -132,19 +132,19 @@ class EditableProblem(Problem):
         transitions: TableLike | ByStep | None = None,
         must_reach: States | None = None,
     ) -> Self:
-        """A copy with other numbers, in the user's signs. They may be traced.
+        """A copy with new values, in the user's sign convention. They may be traced.
 
         `utilities` and `thresholds` map constraints' names to values, or have one for each.
         `discount`, `horizon` and `long_run` can change the criterion, and `horizon=None` drops one.
         A change to or from the long run needs a new threshold for each constraint that is not
         `per_step`, since a total is not a mean per step.
 
-        `transitions` has any form that `from_arrays` takes, or is a vector that takes the place of
-        `transition_matrix().data`. Traced ones must keep to the present non-zeros. A signal that
-        was given by transition keeps its value on each, so its expectation follows the new chances.
+        `transitions` has any form that `from_arrays` takes, or is a vector that replaces
+        `transition_matrix().data`. Traced ones must stay within the current sparsity pattern. A
+        per-transition signal keeps its values, so its expectation follows the new probabilities.
 
-        A signal that is given back as it is, as in `utilities=problem.utilities`, stays by
-        transition. A change that would falsify the count of a `chance_limit` is refused.
+        A signal passed back unchanged, as in `utilities=problem.utilities`, stays per-transition.
+        A change that would invalidate the running total tracked by `chance_limit` is an error.
         """
         problem = self._with_criterion(discount, horizon, long_run)._reaching(must_reach)
         if problem.long_run != self.long_run:
@@ -169,7 +169,7 @@ class EditableProblem(Problem):
         return arrays.Space(self.num_states, self.num_actions, self.action_mask, *names)
 
     def _not_per_step(self, restated: Thresholds | None) -> list[str]:
-        """The constraints whose thresholds are in the criterion's own units, apart from these."""
+        """The constraints that are not `per_step` and have no new threshold in `restated`."""
         names = self.constraint_names
         given = {} if restated is None else checks.by_constraint(restated, names, "thresholds")
         return [r.name for i, r in enumerate(self._rules) if not r.per_step and i not in given]
@@ -207,15 +207,15 @@ class EditableProblem(Problem):
         for step in range(self.horizon or 1) if is_timed else [0]:
             old, new = self.transition_matrix(step), problem.transition_matrix(step)
             if notes.chances and ((new != 0) > (old != 0)).nnz:
-                raise notes.stale_counter("set of possible moves")
-            if (new != old).nnz:  # so they no longer rest on a log
+                raise notes.stale_counter("set of possible transitions")
+            if (new != old).nnz:  # so they are no longer estimated from a log
                 problem = problem.with_notes(logged=None)
         return problem
 
     def _changed_signals(
         self, reward: SignalLike | None, utilities: Signals | None
     ) -> dict[int, Any]:
-        """Those that differ from the present ones: the reward (0), and each constraint's."""
+        """The signals that differ from the current ones, by column. The reward is column 0."""
         given = {} if reward is None else {0: (reward, self.reward)}
         if utilities is not None:
             named = checks.by_constraint(utilities, self.constraint_names, "utilities")
@@ -259,7 +259,7 @@ class EditableProblem(Problem):
             signals[k].outcomes if k in signals else old for k, old in enumerate(outcomes)
         )
         constant = with_columns(self._signals, {k: new.constant for k, new in signals.items()})
-        # Another reward is no longer the column that was named as the goal.
+        # A new reward is no longer the column that was named as the objective.
         is_renamed = 0 in given and not checks.is_traced(signals[0])
         return dataclasses.replace(
             self.with_notes(goal="reward", sign=1) if is_renamed else self,
@@ -269,7 +269,7 @@ class EditableProblem(Problem):
         )
 
     def _may_be_given_back(self, column: int, signal: SignalLike) -> bool:
-        """Whether only the compiled program can tell if this is the present signal."""
+        """Whether this may equal the current signal, which is then known only at run time."""
         table = signal.values if isinstance(signal, ByStep) else signal
         present = self.utilities[column - 1] if column else self.reward
         is_by_rows = self.horizon is not None and self._timed is None
@@ -278,7 +278,7 @@ class EditableProblem(Problem):
 
     def _reaching(self, states: States | None) -> Self:
         if states is not None and self.criterion != "episodic":
-            raise ValueError("must_reach is for whole episodes, which have discount=1")
+            raise ValueError("must_reach needs the episodic criterion (discount=1)")
         space = self._space
         goals = self.goals if states is None else arrays.read_states(states, "must_reach", space)
         return dataclasses.replace(self, goals=goals if self.criterion == "episodic" else None)
@@ -301,7 +301,7 @@ class EditableProblem(Problem):
     def _with_criterion(
         self, discount: Scalar | None, horizon: int | EllipsisType | None, long_run: bool | None
     ) -> Self:
-        """What is not given is kept, unless it clashes with what is."""
+        """Arguments that are not given keep their values, unless they conflict with the rest."""
         if discount is None and horizon is ... and long_run is None:
             return self
         if isinstance(horizon, EllipsisType):
@@ -340,8 +340,8 @@ def _allowed(rules: tuple[Rule, ...], criterion: str) -> tuple[Rule, ...]:
     for rule in rules:
         if rule.per_step and criterion == "episodic":
             raise ValueError(
-                f"the limit on {rule.name!r} is per step, but with a discount of 1 an episode has "
-                "no set number of steps. Limit its total, or ask for means per step with "
+                f"the constraint {rule.name!r} is per step, but with a discount of 1 an episode "
+                "has no fixed length. Constrain its total, or use the long-run average with "
                 "long_run=True (--long-run)."
             )
     return rules

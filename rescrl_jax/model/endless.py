@@ -1,4 +1,4 @@
-"""What to tell the user about an episode that does not end."""
+"""Error messages for episodes that do not terminate."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ def _state(problem: Problem, number: int) -> str:
 
 @contextlib.contextmanager
 def explaining_endless(problem: Problem) -> Iterator[None]:
-    """Turn the host's `Endless` into an error in the user's words."""
+    """Convert the host solver's `Endless` into an error that uses the problem's labels."""
     try:
         yield
     except Endless as found:
@@ -33,20 +33,20 @@ def explaining_endless(problem: Problem) -> Iterator[None]:
         loop = f"a loop through {_state(problem, found.state)}"
         cause = f"the total of {name} is unbounded: {loop} improves it for ever"
         if found.start is not None:
-            cause = f"no policy is sure to end from {_state(problem, found.start)}: each may be "
-            cause += f"caught in a loop that adds up for ever, as {loop} does in {name}"
+            cause = f"no policy terminates with probability 1 from {_state(problem, found.start)}: "
+            cause += f"each may enter a loop whose total diverges, as {loop} does for {name}"
         if found.start is not None and problem.goals is not None:
-            cause = f"no policy is sure to get from {_state(problem, found.start)} to a state that"
-            raise EndlessError(f"{cause} it must reach: it may be caught in {loop}") from None
+            cause = f"from {_state(problem, found.start)}, no policy reaches a goal state"
+            raise EndlessError(f"{cause} with probability 1: it may be caught in {loop}") from None
         raise EndlessError(
-            f"with a discount of 1, {cause}. An episode ends in states that earn nothing. If it "
-            "has no end, use long_run=True (--long-run), a horizon (--finite-horizon) or a "
+            f"with a discount of 1, {cause}. An episode ends in states where all signals are 0. If "
+            "it never ends, use long_run=True (--long-run), a horizon (--finite-horizon) or a "
             "discount below 1."
         ) from None
 
 
 def require_an_end(problem: Problem) -> None:
-    """Refuse now a model that no cost and no threshold could solve, unless it is traced."""
+    """Reject early a model that is unsolvable for any cost and thresholds, unless it is traced."""
     zeros: Any = np.zeros(len(problem._rules))
     bare = dataclasses.replace(problem, thresholds=zeros, _scales=zeros)
     if problem.criterion == "episodic" and not is_traced(bare):

@@ -21,13 +21,14 @@ from rescrl_jax.model.values import Evaluation, evaluate_rows, evaluation_of, vi
 def evaluate_policy(
     problem: Problem, policy: PolicyLike, *, horizon: int | None = None
 ) -> Evaluation:
-    """The values of a (state, action) table of probabilities, under the problem's criterion.
+    """Evaluate a policy, a (state, action) array of probabilities, under the problem's criterion.
 
-    A problem with a finite horizon also takes a table for each step. The policy may also be a
+    A problem with a finite horizon also takes a policy for each step. The policy may also be a
     `Solution`, or a sweep's `policy` for one run, and is then matched to the problem by its labels.
 
-    With a `horizon`, they are the plain totals over that many steps instead, such as the chance
-    of an event that happens at most once. `slack` then takes a `per_step` bound that many times.
+    With a `horizon`, the values are instead undiscounted totals over that many steps, such as the
+    probability of an event that happens at most once. `slack` then multiplies a `per_step`
+    threshold by `horizon`.
     """
     require_table(problem, "evaluate_policy")
     if horizon is not None:
@@ -44,9 +45,10 @@ def evaluate_policy(
 
 @computed_in_float64
 def occupancy_measure(problem: Problem, policy: PolicyLike) -> Array:
-    """The visits to each (state, action), counted as the criterion counts steps.
+    """The expected visits to each (state, action), with steps weighted as the criterion does.
 
-    Times r they sum to Vr(ρ), less any final reward. In the long run they are shares of the time.
+    Its inner product with r is Vr(ρ), less any final reward. Under the long-run average criterion,
+    the entries are fractions of time.
     """
     problem, policy = checked_policy(require_table(problem, "occupancy_measure"), policy)
     return visits_of(problem, policy) if problem._sampler else _occupancy(problem, policy)
@@ -104,7 +106,7 @@ def _evaluate(problem: Problem, policy: Array, horizon: int | None) -> Evaluatio
         values = average(by_action)
         times = [rule.sign * (horizon if rule.per_step else 1) for rule in problem._rules]
         bounds = problem.thresholds * jnp.asarray(times, float)
-    # An infinite total from a state that is no start does not count.
+    # Ignore infinite totals at states with initial probability 0.
     start = problem.initial[:, None]
     totals = jnp.sum(start * jnp.where((start != 0) | jnp.isfinite(values), values, 0), axis=0)
     values = values.reshape(*shape[:-1], -1)

@@ -39,7 +39,7 @@ class Limits(NamedTuple):
                 for name in _meant(text, known, option):
                     changes[name][option] = value
                     if option == "scale" and changes[name].get("hard", known[name].hard):
-                        message = f"the scale of {name!r} has no effect: that limit is hard"
+                        message = f"the scale of {name!r} has no effect: that constraint is hard"
                         warnings.warn(message, stacklevel=2)
         return {name: dataclasses.replace(known[name], **changes[name]) for name in known}
 
@@ -92,7 +92,7 @@ def parse_limits(
 
 
 def _meant(text: str, known: Mapping[str, Constraint], option: str) -> list[str]:
-    """The constraints that a name, a column or a whole constraint stands for."""
+    """The names of the constraints that a name, a column or a constraint's text refers to."""
     if text in known:
         return [text]
     column, signs = text, {1, -1}
@@ -124,7 +124,7 @@ def _parse(text: str) -> tuple[str, bool, list[float]]:
 def read_constraints(
     given: Mapping[str, Constraint] | Iterable[str] | None,
 ) -> Mapping[str, Constraint]:
-    """From texts such as "damage<=3", unless they are named constraints already."""
+    """Parse texts such as "damage<=3". A mapping of named constraints is returned unchanged."""
     if isinstance(given, Mapping):
         return given
     texts = [] if given is None else [given] if isinstance(given, str) else given

@@ -1,4 +1,4 @@
-"""Fitting a run's arrays to a problem that may order its states, actions or constraints otherwise.
+"""Aligning a run's arrays with a problem whose states, actions or constraints may be reordered.
 
 A `Solution`, a Dataset, a DataArray and a DataFrame have labels, and are matched by them. A bare
 array, or a side whose states or actions have no labels, is matched by position.
@@ -55,7 +55,7 @@ def fitted_policy(problem: Problem, source: PolicyLike) -> Any:
 
 
 def fitted_policies(problem: Problem, labels: Labels, tables: AnyArray) -> Any:
-    """From (..., time, state, action) to the problem's own shape. Those that are NaN stay so."""
+    """From (..., time, state, action) to the problem's own shape. NaN policies stay NaN."""
     xp = checks.array_module(tables)
     shape = problem.policy_shape
     if isinstance(tables, np.ndarray):
@@ -88,7 +88,7 @@ def fitted_by_constraint(names: Sequence[str], labels: Labels, values: AnyArray)
 
 
 def has_constraints(names: Sequence[str], labels: Labels, relaxation: AnyArray) -> bool:
-    """Whether the run has just these. A sweep of several problems has NaN for the others'."""
+    """Whether the run has exactly these constraints, ignoring a sweep's NaN padding."""
     if labels.constraints is None:
         return relaxation.shape[-1:] == (len(names),)
     others = [i for i, name in enumerate(labels.constraints) if name not in names]
@@ -99,7 +99,7 @@ def has_constraints(names: Sequence[str], labels: Labels, relaxation: AnyArray) 
 
 
 def _without_padding(tables: np.ndarray, labels: Labels) -> tuple[np.ndarray, Labels]:
-    """A sweep of several problems has NaN for what one lacks, and repeats a stationary policy."""
+    """Undo the padding in a sweep of several problems: NaN, and repeats of a stationary policy."""
     is_known = ~np.isnan(tables).reshape(-1, *tables.shape[-3:]).all(axis=0)
     steps, states, actions = (
         np.flatnonzero(is_known.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))
@@ -118,7 +118,7 @@ def _without_padding(tables: np.ndarray, labels: Labels) -> tuple[np.ndarray, La
 
 
 def _by_label(theirs: Names, ours: Names) -> np.ndarray | None:
-    """Where they have each of our labels, or −1. None if they are to be matched by position."""
+    """The index of each of our labels in theirs, or −1. None means match by position."""
     if theirs is None or ours is None or are_same(theirs, ours):
         return None
     positions = positions_of(theirs, ours)
@@ -140,7 +140,7 @@ def _state_positions(problem: Problem, theirs: Names, count: int) -> np.ndarray:
 def _action_positions(
     problem: Problem, theirs: Names, states: np.ndarray, count: int
 ) -> np.ndarray:
-    """By our (state, action), their column, or −1."""
+    """For each of the problem's (state, action), the policy's column, or −1."""
     ours = problem.action_names
     if theirs is None or ours is None or Slots not in (type(theirs), type(ours)):
         positions = _by_label(theirs, ours)

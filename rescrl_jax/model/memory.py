@@ -42,7 +42,7 @@ def require_problem_fits(states: int, actions: int, transitions: int, constraint
 
 
 def require_horizon_fits(steps: int | None, pairs: int) -> None:
-    """The answer has a table for each step, and finding it holds a few more."""
+    """The solution stores a policy for each step, and solving needs a few more such arrays."""
     if steps is not None:
         what = f"a policy for {steps:,} steps and {pairs:,} (state, action) pairs"
         require_memory(steps * (64 * pairs + 64), what, "Use a shorter horizon, or long_run=True")

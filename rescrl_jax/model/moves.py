@@ -64,7 +64,7 @@ def read_moves(
 
 
 def replaced_moves(old: Any, given: Any, space: arrays.Space, steps: int | None) -> Any:
-    """The stored transitions with other numbers. Traced ones keep the kernel and its structure."""
+    """The stored transitions with new probabilities. Traced ones keep the kernel's structure."""
     is_vector = not (isinstance(given, ByStep) or arrays.is_sparse(given)) and np.ndim(given) == 1
     kernel = old if steps is None else old.kernels
     is_constant = not isinstance(given, ByStep) and (steps is None or old.which is None)
@@ -111,7 +111,7 @@ def _refilled(kernel: Any, given: Array) -> Any:
     if isinstance(kernel, Dense):
         return Dense(given)
     chances = jnp.where(chance != 0, given.reshape(-1, states)[pair, successor], 0)
-    # A trace cannot raise an error. A chance that has no place here makes the status NONFINITE.
+    # Traced code cannot raise. A probability outside the sparsity pattern gives status NONFINITE.
     fits = jnp.count_nonzero(chances) == jnp.count_nonzero(given)
     return kernel.with_chances(jnp.where(fits, chances, jnp.nan))
 
@@ -123,7 +123,7 @@ def _count_entries(rows: Rows) -> int:
 
 
 def kernels_for(matrices: Sequence[Any], steps: int | None) -> list[Any]:
-    """In one common structure. A finite horizon solves no equations, so it needs no band."""
+    """Kernels with one structure. A finite horizon has no linear solves, so it needs no band."""
     if not checks.is_traced(list(matrices)):
         return pack(matrices, banded=steps is None)
     dense = (rows.toarray() if arrays.is_sparse(rows) else rows for rows in matrices)

@@ -1,4 +1,4 @@
-"""What a problem means, beyond the numbers that solvers read."""
+"""A problem's metadata, which solvers do not read."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -14,19 +14,19 @@ from rescrl_jax.model.labels import Names
 
 @dataclass(frozen=True, eq=False)
 class Notes:
-    """One value, which `replace` and files carry whole. Compiled code never sees it."""
+    """`replace` and saved files preserve it as a whole. Compiled code never sees it."""
 
     state_names: Names = None
     action_names: Names = None
     goal: str = "reward"
-    sign: int = 1  # −1 if the reward is minus the goal
-    # In continuous time, the limits whose signals are earned by the unit of time, and "reward".
+    sign: int = 1  # −1 if the reward is the negated objective
+    # In continuous time, the constraints (and "reward") whose signals accrue per unit of time.
     accruing: frozenset[str] | None = None
-    logged: np.ndarray | None = None  # (state, action) the rows of its log
-    # (state,) if no start was given, the states among which one is drawn. See `default_start`.
+    logged: np.ndarray | None = None  # (state, action) the number of logged steps
+    # (state,) the candidate initial states, if no start was given. See `with_default_start`.
     may_start: np.ndarray | None = None
-    chances: frozenset[str] = frozenset()  # the limits that `chance_limit` made
-    # By the name of the latest of those, the constraint whose place it took.
+    chances: frozenset[str] = frozenset()  # the chance constraints made by `chance_limit`
+    # The constraint that the latest chance constraint replaced, keyed by name.
     at_risk: Mapping[str, Constraint] = field(default_factory=dict)
 
     def __eq__(self, other: object) -> bool:
@@ -42,9 +42,9 @@ class Notes:
         return hash((self.goal, self.sign, self.accruing, self.chances))
 
     def require_criterion_kept(self, old: Chosen, new: Chosen) -> None:
-        """Uniformised rates and the counters of chance limits serve only one criterion."""
+        """Uniformised rates and chance constraints' counters are valid for only one criterion."""
         if self.accruing is not None and new.name != old.name:
-            raise ValueError("the problem was made from rates, for its own criterion: make it anew")
+            raise ValueError("the problem was built from rates for one criterion: build it again")
         if self.chances and (new.name, new.steps) != (old.name, old.steps):
             raise self.stale_counter("criterion or horizon")
         if self.chances and not checks.is_unchanged(new.discount, 1):
@@ -52,16 +52,16 @@ class Notes:
 
     def stale_counter(self, changed: str) -> ValueError:
         return ValueError(
-            f"the chance limit on {min(self.chances)!r} counts a total in the state, and that "
-            f"count would be wrong with another {changed}. Make the change first, and then call "
+            f"the chance constraint on {min(self.chances)!r} tracks a running total in the state, "
+            f"which would be wrong with another {changed}. Make the change first, and then call "
             "chance_limit."
         )
 
 
 def require_restated(stale: Collection[str], to_long_run: bool, how: str) -> None:
-    """Refuse thresholds that would change their units along with the criterion."""
+    """Reject thresholds that would change their units along with the criterion."""
     if stale:
-        total, rate = "a total", "a mean per step in the long run"
+        total, rate = "a total", "a long-run average per step"
         old, new = (total, rate) if to_long_run else (rate, total)
         raise ValueError(
             f"the threshold of {', '.join(map(repr, stale))} is {old}, and would be read as {new}. "

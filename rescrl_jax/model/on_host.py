@@ -1,6 +1,6 @@
-"""A problem as the exact solver in NumPy takes it.
+"""Converting a problem for the exact NumPy solver.
 
-Each criterion's solver is imported when it is first needed, to keep a short script's start quick.
+Each criterion's solver is imported when it is first needed, to keep start-up fast.
 """
 
 from typing import TYPE_CHECKING, Any

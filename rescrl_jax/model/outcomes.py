@@ -1,4 +1,4 @@
-"""A signal by transition. Solvers need only its expectation, but a sample earns one outcome."""
+"""Per-transition signals. Solvers need only the expectation, but sampling draws an outcome."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ class Outcomes:
     starts: Any  # (row + 1,) where each row's entries begin
     successors: Any  # (entry,) ascending within a row
     values: Any  # (entry,)
-    shares: Any  # (entry,) of the transition's chance, summed up to this entry
+    shares: Any  # (entry,) cumulative probability given the transition, up to this entry
     elsewhere: Any  # (layer, state, action) what a transition with no entry earns
     which: Any = None  # (step,) the layer of each, if there are several
     final: Any = None  # (state,) what the last step adds, in a problem `by_rows`
@@ -52,7 +52,7 @@ class Outcomes:
 
     @classmethod
     def of_pairs(cls, table: AnyArray) -> "Outcomes":
-        """For a signal by (state, action) or (step, state, action), among those that have some."""
+        """Outcomes for a (state, action) or (step, state, action) signal, to stack with others."""
         layers = table.reshape(-1, *table.shape[-2:])
         which = _ints(np.arange(len(table))) if table.ndim == 3 else None
         starts = _ints(np.zeros(layers.size + 1))
@@ -86,7 +86,7 @@ class Outcomes:
     def kept_if(self, is_kept: Array, table: Array, expected: Array) -> "Outcomes":
         """These if `is_kept`, and otherwise those of `table`, which does not vary by transition.
 
-        `expected` is their own expectation. Both tables are by (state, action), or by step too.
+        `expected` is their own expectation. Both arrays are by (state, action), or by step too.
         """
         if table.ndim == 3:  # each step gets a layer with no entries, to use instead
             steps = np.arange(len(table), dtype=np.int32)
@@ -119,7 +119,7 @@ class Outcomes:
         def sums(groups: AnyArray, terms: AnyArray, size: int) -> Any:
             return xp.bincount(groups, terms, **{"minlength" if xp is np else "length": size})
 
-        # A transition's last entry has the cumulative share 1, so the next entry begins another.
+        # A transition's last entry has the cumulative probability 1, so the next begins another.
         is_first = xp.append(True, self.shares[:-1] == 1)
         weights = self.shares - xp.where(is_first, 0, xp.roll(self.shares, 1))
         transition = xp.cumsum(is_first.astype(np.int32)) - 1
@@ -166,7 +166,7 @@ class Outcomes:
         return xp.where(is_listed, values[within], elsewhere[pair])
 
     def padded(self, shape: tuple[int, int, int], entries: int, steps: int | None) -> "Outcomes":
-        """With so many (layers, states, actions), and a layer named for each of so many steps."""
+        """Padded to `shape` (layers, states, actions) and `entries`, with a layer for each step."""
         grow = [(0, new - old) for new, old in zip(shape, self.elsewhere.shape, strict=True)]
         counts = np.pad(np.diff(self.starts).reshape(self.elsewhere.shape), grow)
         which = _ints(np.zeros(steps)) if steps and self.which is None else self.which
@@ -185,7 +185,7 @@ class Outcomes:
 
 
 class Listed(NamedTuple):
-    """A signal from a list of outcomes, as a file or a table of an environment has them."""
+    """A signal from a list of outcomes, as in a file or an environment's `P`."""
 
     expected: Any  # by (state, action), or `by_step`
     outcomes: Outcomes | None
@@ -198,7 +198,7 @@ def listed(
     values: np.ndarray,
     shape: tuple[int, int],
 ) -> Any:
-    """The signal of these rows: `Listed`, or by (state, action) if that says it all."""
+    """The signal of these rows: `Listed`, or by (state, action) if it depends on nothing else."""
     size = shape[0] * shape[1]
     expected = np.bincount(pair, chance * values, size).reshape(shape)
     pair, successor, chance, values = (
@@ -226,7 +226,7 @@ def listed(
 
 
 def _running_sums(terms: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Within each group, so that no group's rounding reaches the next (Hillis and Steele 1986)."""
+    """Prefix sums by group, so rounding errors stay within a group (Hillis and Steele 1986)."""
     reach = 1
     while (is_same := groups[reach:] == groups[:-reach]).any():
         terms[reach:] += is_same * terms[:-reach]

@@ -1,4 +1,4 @@
-"""Small operations on policies and on the weights of a mix."""
+"""Small operations on policies and on the weights that combine signals."""
 
 from types import ModuleType
 from typing import Any
@@ -18,7 +18,7 @@ def with_reward(multiplier: Array, weight: Scalar = 1, xp: ModuleType = jnp) -> 
 
 
 def entries_of(table: Array, actions: Array, xp: ModuleType = jnp) -> Array:
-    """Each state's entry of a (state, action) table."""
+    """Each state's entry of a (state, action) array."""
     return xp.take_along_axis(table, actions[:, None], axis=1)[:, 0]
 
 

@@ -53,7 +53,7 @@ def is_transformed() -> bool:
 
 
 def would_lose_digits() -> bool:
-    """Whether JAX is set to float32 where float64 could serve: outside every transformation."""
+    """Whether JAX is set to float32 outside any transformation, where float64 could be used."""
     return jnp.result_type(float) != jnp.float64 and not is_transformed()
 
 
@@ -72,6 +72,6 @@ def computed_in_float64(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def rounded(tree: T) -> T:
-    """NumPy's arrays as JAX's, in its current precision. What is too large for that is infinite."""
+    """NumPy arrays as JAX arrays in the current precision. Values that overflow become infinite."""
     with np.errstate(over="ignore"):
         return jax.device_put(tree)

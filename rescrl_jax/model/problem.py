@@ -33,7 +33,7 @@ from rescrl_jax.model.steps import Timed
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Problem(Constrained):
-    """Its data stays in NumPy float64 until it is traced, so it serves either precision."""
+    """Its data stays in NumPy float64 until it is traced, so it works in either precision."""
 
     kernel: Any  # a `Transitions`, or `Layered` ones with a horizon
 
@@ -52,7 +52,7 @@ class Problem(Constrained):
     goals: Any = None  # (state,) where an episode must end, if the user has said
     notes: Notes = field(default=Notes(), metadata={"static": True})
 
-    if TYPE_CHECKING:  # `editing.py` has it, so that a solver need not import every reader
+    if TYPE_CHECKING:  # defined in `editing.py`, so that a solver need not import every reader
 
         def replace(self, **changes: Any) -> Self: ...
 
@@ -62,11 +62,11 @@ class Problem(Constrained):
 
     @property
     def action_names(self) -> Names:
-        """One for each column of the tables. See `action_names_in` for a model held in slots."""
+        """One name per action column. See `action_names_in` if the columns differ by state."""
         return self.notes.action_names
 
     def action_names_in(self, state: int) -> list[Any]:
-        """The action of each column in the state of this number, or None for an empty slot."""
+        """The action of each column in the state with this index, or None for an unused column."""
         state = checks.whole(state, "state", most=self.num_states - 1)
         return action_labels(self.action_names, state, np.arange(self.num_actions)).tolist()
 
@@ -169,7 +169,7 @@ class Problem(Constrained):
 
     @property
     def is_compiled(self) -> bool:
-        """Whether JAX can work on its criterion with no help from the host."""
+        """Whether its criterion is pure JAX, with no host callback."""
         return self.criterion not in ("episodic", "long_run")
 
     @property
@@ -179,14 +179,14 @@ class Problem(Constrained):
 
     @property
     def footprint(self) -> Footprint:
-        """What evaluating a policy costs, for those who plan batches."""
+        """The cost of evaluating a policy, for batch planning."""
         kernel = self.evaluator.transitions
         return Footprint(
             kernel.kind, kernel.tile, kernel.workspace, kernel.iterates, self.horizon or 1
         )
 
     def within_precision(self) -> Self:
-        """With a discount that JAX's current precision can tell from 1."""
+        """With a discount that JAX's current precision can distinguish from 1."""
         if self.criterion != "discounted":
             return self
         return self.with_discount(jnp.minimum(self.discount, largest_discount()))
@@ -225,7 +225,7 @@ class Problem(Constrained):
         return (self._rules[index - 1].sign if index else 1) * self._column(index)
 
     def outcomes(self) -> dict[int, Outcomes]:
-        """Of the signals that are by transition, numbered and signed as in `signal`."""
+        """The outcomes of the per-transition signals, indexed and signed as in `signal`."""
         signs = [1, *(rule.sign for rule in self._rules)]
         by_signal = enumerate(self._outcomes or ())
         return {k: outcomes.times(signs[k]) for k, outcomes in by_signal if outcomes}
@@ -251,7 +251,7 @@ class Problem(Constrained):
     def with_only(self, kept: np.ndarray, goal: AnyArray | None = None) -> Self:
         """With the constraints for which `kept` is true.
 
-        `goal` weighs the reward and each signal, where more is better, into a new reward.
+        `goal` holds the new reward's weights on the reward and each signal, where more is better.
         """
         goal = np.eye(1 + len(kept))[0] if goal is None else goal
         xp = checks.array_module(goal, self)
@@ -279,7 +279,7 @@ class Problem(Constrained):
             _rules=tuple(itertools.compress(self._rules, kept)),
             _timed=timed,
             _outcomes=None,
-            # A loop that costs only in a signal that is left out is still no way to end.
+            # A loop that is non-zero only in a dropped signal still does not end an episode.
             _idle=criterion.resting_pairs() if self.criterion == "episodic" else None,  # type: ignore[attr-defined]
         )
 
@@ -287,7 +287,7 @@ class Problem(Constrained):
 def require_table(problem: object, needed_by: str) -> Problem:
     if not isinstance(problem, Problem):
         raise ValueError(
-            f"{needed_by} needs a table, so the problem must be a CMDP, not "
+            f"{needed_by} needs a tabular MDP, so the problem must be a CMDP, not "
             f"{type(problem).__name__}"
         )
     return problem

@@ -44,7 +44,7 @@ def walk(
         return (successors, choose(successors, draws[1])), pair
 
     first = states, (choose(states, draws[0, 0]) if actions is None else actions)
-    # Each round of the scan makes one step's move, and then chooses the next step's action.
+    # Each iteration samples one transition, and then chooses the next step's action.
     later = jnp.stack([draws[:, 1], jnp.roll(draws[:, 0], -1, axis=0)], axis=1)
     with jax.named_scope(_SCOPE):
         last, visited = lax.scan(move, first, later)
@@ -52,14 +52,14 @@ def walk(
 
 
 def earned_on(model: Criterion, path: Walk, key: Array) -> Array:
-    """(step, rollout, signal). A signal by transition earns what the move that was made does."""
+    """(step, rollout, signal). Per-transition signals use the transition that was sampled."""
     earned = model.signals[path.pairs]
     if not model.outcomes:
         return earned
     states, actions = next(filter(None, model.outcomes)).elsewhere.shape[1:]
     step, state = jnp.divmod(path.states, states)
     successor = jnp.concatenate([path.states[1:], path.last[None]]) % states
-    # One draw serves every signal, so that those of one row of a file stay together.
+    # All signals share one draw, so that values from the same row of a file stay together.
     draws = uniforms(jax.random.fold_in(key, 1), successor.shape)
     for k, outcomes in enumerate(model.outcomes):
         if outcomes:
@@ -73,7 +73,7 @@ def earned_on(model: Criterion, path: Walk, key: Array) -> Array:
 
 
 def moves_in(program: Any) -> float:
-    """How many moves a jaxpr samples, in its loops and batches too. NaN if that is not fixed."""
+    """How many transitions a jaxpr samples, including loops and batches. NaN if not fixed."""
     moves = 0.0
     for equation in program.eqns:
         name = equation.primitive.name
@@ -106,7 +106,7 @@ class Counter:
 @pytree
 @dataclass(frozen=True)
 class Sampler:
-    """A problem that holds one gives estimates wherever a policy is evaluated."""
+    """When a problem has one, every policy evaluation is a Monte Carlo estimate."""
 
     key: Array
     trajectories: int = field(metadata={"static": True})
@@ -135,8 +135,8 @@ class Sampler:
     def action_values(self, model: Compiled, policy: Array) -> Array:
         """(state, action, signal), from rollouts that begin with each action in some states.
 
-        A state's actions share their random numbers, so most of the noise cancels between them.
-        States are taken in a random order, over and over. With fewer rollouts than states the
+        A state's actions use common random numbers, so most of the noise cancels between them.
+        States are taken cyclically, in a random order. With fewer rollouts than states the
         differences from the overall mean are scaled up, so that every advantage is unbiased.
         """
         states, actions = policy.shape

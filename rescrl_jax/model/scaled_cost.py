@@ -68,9 +68,9 @@ class ScaledCost:
         return self.unscaled._is_general
 
     def responses(self) -> tuple[np.ndarray, np.ndarray]:
-        """How far each limit loosens for a unit of λ, and the λ at which it loosens without end.
+        """Each constraint's relaxation per unit of λ, and the λ at which it becomes unbounded.
 
-        For a general cost this is only how it begins.
+        For a general cost this is a local approximation at ξ = 0.
         """
         cost: Any = self.unscaled
         soft = ~np.array(self.hard, bool)
@@ -117,7 +117,7 @@ class ScaledCost:
         return self.value(nearest) + xp.where(self.is_outside(relaxation), beyond, 0).sum()
 
     def best_relaxation(self, slack: AnyArray) -> Any:
-        """The cheapest ξ ≤ slack, with which a policy pays for the soft limits that it misses."""
+        """The cheapest ξ ≤ slack: the relaxation that covers the violated soft constraints."""
         xp = checks.array_module(slack)
         if not self.is_general:
             return xp.where(np.array(self.hard, bool), 0, xp.minimum(slack, 0))
@@ -166,7 +166,7 @@ class ScaledCost:
     def multiplier_step(
         self, multiplier: Array, slack: Array, step_size: Array
     ) -> tuple[Array, Array]:
-        """A proximal step on the dual, with ξ eliminated: the next λ, and the ξ that it prices.
+        """A proximal step on the dual, with ξ eliminated: the next λ, and the corresponding ξ.
 
         With y = λ − step_size·Vg, ξ minimises h(ξ) + ‖(y + step_size·ξ)₊‖²/(2·step_size), and λ is
         (y + step_size·ξ)₊. For the quadratic cost that is y₊/(1 + step_size/2α).
@@ -180,7 +180,7 @@ class ScaledCost:
             return self.value(relaxation) + jnp.sum(price(relaxation) ** 2 / (2 * step_size))
 
         relaxation = self.prox(-jnp.maximum(stepped, 0) / step_size, 1 / step_size)
-        if self.is_general:  # which may gain from tightening a limit that is met
+        if self.is_general:  # which may gain from tightening a constraint that is met
             relaxation = minimize_in_box(penalised, relaxation, self.domain)
         return price(relaxation), relaxation
 
@@ -196,7 +196,7 @@ class ScaledCost:
     def dual(self, multiplier: AnyArray, guess: AnyArray) -> tuple[Any, Any]:
         """A λ for the dual bound, and an upper bound on the largest −h(ξ) − λ·ξ over Ξ.
 
-        A multiplier above h's steepest slope only loosens the bound, so it is cut down to that.
+        A multiplier above h's steepest slope only loosens the bound, so it is capped there.
         """
         scale = self.scale
         xp = checks.array_module(multiplier, scale)
@@ -214,7 +214,7 @@ def _value(cost: Cost, *arrays: Array) -> Array:
 def _domain(cost: CustomCost, bound: Array, scale: Array) -> Box:
     in_units = jnp.asarray(bound / scale)
     lower, upper = cost._domain(in_units)
-    # A side that is not cut must stay the bound itself, whatever the scaling rounds.
+    # An unrestricted side must equal the bound exactly, despite rounding in the scaling.
     return Box(
         lower=jnp.where(lower > -in_units, lower * scale, -bound),
         upper=jnp.where(upper < in_units, upper * scale, bound),

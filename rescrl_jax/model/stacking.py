@@ -1,4 +1,4 @@
-"""Bringing several problems to one structure, so that they share compiled code."""
+"""Padding several problems to one structure, so that they share compiled code."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -158,7 +158,7 @@ def _common_transitions(
 
 
 def _padded(matrix: scipy.sparse.csr_array, states: int, actions: int) -> scipy.sparse.csr_array:
-    """With so many states and actions. Each added state leads to itself."""
+    """Padded to this many states and actions. Each added state is absorbing."""
     entries = matrix.tocoo()
     old_pairs, old_states = matrix.shape
     state, action = np.divmod(entries.row, old_pairs // old_states)

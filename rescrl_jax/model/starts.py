@@ -1,4 +1,4 @@
-"""Where an episode or a horizon starts if nobody has said."""
+"""The default initial distribution for episodic and finite-horizon problems."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from rescrl_jax.model.steps import Timed
 
 
 class Dynamics(NamedTuple):
-    """The parts of a problem that say which states have ended."""
+    """The parts of a problem that determine which states are terminal."""
 
     transitions: Any  # a `Transitions`, or `Layered` ones with a horizon
     signals: AnyArray  # (state, action, 1 + constraint)
@@ -21,9 +21,9 @@ class Dynamics(NamedTuple):
 
 
 def uniform_over_live(model: Dynamics, candidates: np.ndarray) -> AnyArray:
-    """Uniform over the candidates that have not ended, or over them all if they all have.
+    """Uniform over the non-terminal candidates, or over all of them if all are terminal.
 
-    A start that has ended earns nothing, so it would water down every limit.
+    A terminal initial state earns nothing, so it would dilute every constraint's total.
     """
     live = candidates & ~_has_ended(model)
     chosen = checks.array_module(live).where(live.any(), live, candidates).astype(float)
@@ -35,7 +35,7 @@ def _has_ended(model: Dynamics) -> AnyArray:
     pair, successor, is_possible = _moves(model)
     count, actions = model.signals.shape[:2]
     state = pair // actions
-    classes = np.arange(count)  # traced moves cannot be searched, so each state stands alone
+    classes = np.arange(count)  # no graph search on traced transitions: one class per state
     if not checks.is_traced(is_possible):
         from scipy.sparse.csgraph import connected_components  # a large import
 
@@ -45,7 +45,7 @@ def _has_ended(model: Dynamics) -> AnyArray:
     xp = checks.array_module(is_possible, model.signals, model.timed)
     classes = xp.asarray(classes)
     earns = (model.signals != 0).any(axis=-1)
-    # A move matters if it leaves its class, or changes the final values.
+    # A transition matters if it leaves its class, or changes the final values.
     matters = classes[state] != classes[successor]
     if timed := model.timed:
         final = xp.asarray(timed.final)

@@ -30,8 +30,8 @@ SignalLike: TypeAlias = arrays.TableLike | ByStep | Listed
 def by_step(values: Sequence[object] | AnyArray) -> ByStep:
     """Mark transitions, a reward, a signal or an action mask as having one entry for each step.
 
-    `values` is a list or an array whose length is the horizon. A matrix of transitions that a list
-    holds several times is stored once.
+    `values` is a list or an array whose length is the horizon. A transition matrix that occurs
+    several times in a list is stored once.
     """
     return ByStep(values)
 
@@ -57,9 +57,9 @@ def each_step(given: ByStep, what: str, steps: int | None) -> list[Any]:
 
 
 def first_occurrences(tables: Sequence[object]) -> tuple[list[int], np.ndarray]:
-    """The steps at which a table first occurs, and for each step the first that has its table.
+    """The steps at which an array first occurs, and for each step the first with the same array.
 
-    Tables are compared by identity, so one that is listed many times is read and stored once.
+    Arrays are compared by identity, so one that is listed many times is read and stored once.
     """
     firsts: dict[int, int] = {}
     which = np.array([firsts.setdefault(id(table), step) for step, table in enumerate(tables)])
@@ -167,7 +167,7 @@ class SignalReader:
             raise ValueError(
                 f"{str(error).rstrip('.')}. If its first axis is the step, wrap it in by_step."
             ) from None
-        # A signal by transition changes if the chances of its transitions do.
+        # A per-transition signal's expectation changes if the transition probabilities do.
         if is_by_transition and self.rows_change:
             return zeros, self._by_step(ByStep([value] * (self.steps or 0)), what)
         return constant, None

@@ -59,9 +59,9 @@ class Tally(NamedTuple):
     def lower_bound(self, quantile: float, worst: Array | float = jnp.inf) -> Array:
         """A one-sided confidence bound on the mean, at this quantile of the standard normal.
 
-        The sample gains one episode with the lowest total seen, here or as `worst`. The bound is
-        then a quantile of the Bayesian bootstrap's mean, by the Cornish–Fisher expansion, in which
-        skewness counts only against the policy. For an event, that is near Clopper and Pearson's.
+        One pseudo-episode is added, with the lowest total seen or `worst` if that is lower. The
+        bound is a quantile of the Bayesian bootstrap's mean, by the Cornish–Fisher expansion, with
+        skewness used only to lower it. For a binary event, it is close to Clopper–Pearson.
         """
         worst = jnp.minimum(self.lowest, worst)
         tally = self.merged(Tally.of(worst[None], jnp.ones(1, bool)))

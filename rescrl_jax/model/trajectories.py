@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 @pytree
 @dataclasses.dataclass(frozen=True)
 class Trajectories:
-    """What a policy did and earned."""
+    """The sampled states, actions, rewards and constraint signals."""
 
     states: Array  # (trajectory, step)
     actions: Array  # (trajectory, step)
@@ -53,7 +53,7 @@ class Trajectories:
         columns["next_state"] = labels_at(states, self.next_states)
         columns["reward"] = np.ravel(self.rewards)
         if taken := columns.keys() & constraints:
-            raise ValueError(f"a constraint is named {taken.pop()!r}, as another column is")
+            raise ValueError(f"the constraint name {taken.pop()!r} clashes with another column")
         signals = np.reshape(self.signals, (count * steps, len(constraints)))
         return pandas.DataFrame(columns | dict(zip(constraints, signals.T, strict=True)))
 
@@ -61,10 +61,10 @@ class Trajectories:
 def sample_trajectories(
     problem: Problem, policy: PolicyLike, key: Array, trajectories: int, horizon: int
 ) -> Trajectories:
-    """Play a policy for `horizon` steps from the start distribution, so many times.
+    """Sample `trajectories` rollouts of `horizon` steps from the initial distribution.
 
-    A signal that was given by transition earns what the move that was made does. The last step of
-    a finite horizon also earns the final values of the state that it leads to.
+    A per-transition signal takes the value of the sampled transition. The last step of a finite
+    horizon also earns the final values of the state that it leads to.
 
     >>> import rescrl_jax as rc
     >>> problem, stay = rc.problems.three_locations(), [[1, 0]] * 3

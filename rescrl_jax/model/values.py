@@ -16,9 +16,9 @@ from rescrl_jax.model.problem import Problem
 @pytree
 @dataclass(frozen=True)
 class Evaluation:
-    """What a policy earns. Columns are r and then each u, negated for `at_most`.
+    """A policy's values. Columns are r and then each u, negated for `at_most`.
 
-    With a finite horizon, the tables have a leading axis of steps.
+    With a finite horizon, the arrays have a leading axis of steps.
     """
 
     reward_value: Array  # () Vr(ρ)
@@ -30,7 +30,7 @@ class Evaluation:
 
     def lagrangian_action_values(self, multiplier: Array) -> Array:
         """Q of r + λ·u, by (state, action)."""
-        # Straight from `evaluate_policy`, the signals are mixed first, which saves their own Q.
+        # Directly after `evaluate_policy`, combining the signals first avoids computing each Q.
         if self._mixing:
             multiplier = jnp.asarray(multiplier, float)
             return _mix_quickly(self._mixing.problem, self.state_values, multiplier)

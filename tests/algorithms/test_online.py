@@ -55,7 +55,7 @@ def test_it_learns_nothing_that_no_rollout_meets():
 def test_a_table_that_is_too_large_is_refused():
     large = rc.CMDP.from_arrays(scipy.sparse.eye_array(5000), np.zeros(5000), 0.9)
     for run in (rc.solve, rc.sweep):
-        with pytest.raises(ValueError, match="25,000,000 counts, but the most is 16,777,216"):
+        with pytest.raises(ValueError, match="25,000,000 counts, but the maximum is 16,777,216"):
             run(large, None, rc.Online(rc.ResOPGPD(0.1, 5)))
     with pytest.raises(ValueError, match="bonus is -1"):
         rc.solve(PROBLEM, COST, rc.Online(rc.ResOPGPD(0.1, 5), bonus=-1))

@@ -127,7 +127,7 @@ def test_a_signal_called_step_reads_as_before():
     [
         ("0,a,go,a,1,1\n1,a,go,a,1,2\n", {"discount": 0.5}, "sums to 2.*--finite-horizon"),
         ("1,a,go,a,1,1\n2,a,go,a,1,2\n", {"horizon": 2}, "line 3.*count from 0 to 1"),
-        ("0,a,go,a,1,1\n0.5,a,go,a,1,2\n", {"horizon": 2}, "'0.5' is no step"),
+        ("0,a,go,a,1,1\n0.5,a,go,a,1,2\n", {"horizon": 2}, "'0.5' is not a step"),
         ("0,a,go,a,1,1\nMay,a,go,a,1,2\n", {"horizon": 2}, "'May' is not a finite number"),
         ("0,a,go,a,1,1\n1,a,go,a,1,2\n", {"horizon": 3}, "line 3.*'a' has no rows for step 2"),
         ("1,a,go,a,1,1\n2,a,go,a,1,2\n", {"horizon": 3}, "no row applies at step 0"),

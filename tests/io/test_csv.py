@@ -93,7 +93,7 @@ def test_an_error_names_the_file_and_the_place(load, text, message):
 
 def test_an_ambiguous_number_needs_its_decimal_mark(load):
     text = HEADER.replace(",", ";") + "\na;x;a;1;1.200;0"
-    with pytest.raises(ValueError, match="line 2, column 'reward': '1.200' could have thousands"):
+    with pytest.raises(ValueError, match="line 2, column 'reward': '1.200' may have a thousands"):
         load(text)
     assert [load(text, decimal=mark).reward.item() for mark in ".,"] == [1.2, 1200]
 
@@ -183,7 +183,7 @@ def test_a_slip_in_one_cell_is_refused_with_both_lines(load, slip, line, column,
 
 
 def test_a_slip_in_an_action_of_one_row_is_refused(load):
-    with pytest.raises(ValueError, match=r"line 4.*'Fix' looks like a slip for 'fix' \(line 5\)"):
+    with pytest.raises(ValueError, match=r"line 4.*'Fix' looks like a typo for 'fix' \(line 5\)"):
         load(CLEAN.replace("NA,fix,", "NA,Fix,"))
 
 
@@ -229,7 +229,7 @@ def test_steps_are_time_even_where_no_pair_repeats(load):
     assert_allclose(rc.solve(load(text, discount=1, horizon=2)).reward_value, 11)
     with pytest.raises(ValueError, match="'step' cannot be a signal.*rename it"):
         load(text, horizon=2, constraints=["step<=1"])
-    with pytest.raises(ValueError, match="'2024' is no step"):
+    with pytest.raises(ValueError, match="'2024' is not a step"):
         load(f"{HEADER},step\ns,sow,s,1,1,0,2024\ns,reap,s,1,10,0,2025", horizon=2)
 
 

@@ -69,7 +69,7 @@ def test_results_save_and_load_whole_and_other_files_are_refused(tmp_path):
     xarray.Dataset(attrs={"format_version": 6}).to_netcdf(tmp_path / "later.nc", engine="h5netcdf")
     with pytest.raises(ValueError, match="format version 6: upgrade"):
         rc.load_results(tmp_path / "later.nc")
-    with pytest.raises(ValueError, match="not a sound netCDF"):
+    with pytest.raises(ValueError, match="not a valid netCDF"):
         rc.load_results(FOLDER / "config.toml")
 
 
@@ -103,7 +103,7 @@ def test_one_flipped_bit_in_results_is_refused(tmp_path, stored):
     xarray.testing.assert_identical(rc.load_results(path), results)
     # HDF5 may keep an unused copy of an attribute, so the bit is flipped in every copy.
     path.write_bytes(path.read_bytes().replace(stored, bytes([stored[0] ^ 1]) + stored[1:]))
-    with pytest.raises(ValueError, match="results.nc: it is not a sound netCDF"):
+    with pytest.raises(ValueError, match="results.nc: it is not a valid netCDF"):
         rc.load_results(path)
 
 

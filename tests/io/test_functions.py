@@ -78,7 +78,7 @@ def test_an_episode_in_continuous_time():
     )
     with pytest.raises(ValueError, match="accrues per unit of time"):
         rc.chance_limit(problem, "time")
-    with pytest.raises(ValueError, match="rates are for long_run=True"):
+    with pytest.raises(ValueError, match="rates need long_run=True"):
         rc.CMDP.from_function(events, 3, [4], rates=True, discount=0.9)
 
 
@@ -98,13 +98,13 @@ def test_starts_ends_and_final_values_take_the_users_states():
 
 
 MISTAKES = {
-    "the chances sum to 0.9": lambda: [(0.9, 0, {})],
-    "a chance or rate is -1": lambda: [(2, 0, {}), (-1, 0, {})],
-    "the signal 'lots' looks like a slip for 'lost'": lambda: [(1, 0, {"lots": 1})],
+    "the probabilities sum to 0.9": lambda: [(0.9, 0, {})],
+    "a probability or rate is -1": lambda: [(2, 0, {}), (-1, 0, {})],
+    "the signal 'lots' looks like a typo for 'lost'": lambda: [(1, 0, {"lots": 1})],
     "the signal 'lost' is nan": lambda: [(1, 0, {"lost": np.nan})],
     "the signal 'lost' is '3'": lambda: [(1, 0, {"lost": "3"})],
     "your function raised ZeroDivisionError": lambda: 1 / 0,
-    r"each outcome must be \(chance, next state, dict": lambda: [(1, 0)],
+    r"each outcome must be \(probability, next state, dict": lambda: [(1, 0)],
     "each outcome must .* unhashable": lambda: [(1, [0], {})],
 }
 
@@ -130,7 +130,9 @@ def test_a_dead_end_and_endless_growth_are_refused():
     def grows(now, _):
         yield 1, Beds((now.emergency + 1) % 3, now.planned + 1), {}
 
-    with pytest.raises(ValueError, match=r"more than 500 states.*What grows is planned, .* 1024"):
+    with pytest.raises(
+        ValueError, match=r"more than 500 states.*growing component is planned, .* 1024"
+    ):
         rc.CMDP.from_function(grows, Beds(0, 0), [0], discount=0.5, max_states=500)
 
 

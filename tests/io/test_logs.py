@@ -116,7 +116,7 @@ def test_episodes_start_at_their_starts():
     for log in (burning(30), burning(30).drop(columns="episode_id")):
         made = rc.promise(log, **words)
         assert (made.holds, made.limits["logged"].item()) == (False, pytest.approx(10))
-    with pytest.raises(ValueError, match="no order.*start="):
+    with pytest.raises(ValueError, match="order of its rows.*start="):
         rc.promise(burning(30).drop(columns="episode_id").sort_values("state"), **words)
 
 
@@ -124,7 +124,7 @@ def test_a_closing_row_gives_the_last_state():
     rows = [(e, *row) for e in range(3) for row in [("full", "go", 5), ("empty", None, None)]]
     log = pd.DataFrame(rows, columns=["episode", "state", "action", "reward"])
     assert value(log, discount=1, terminal="empty") == value(log, discount=1, terminal=True) == 5
-    with pytest.raises(ValueError, match="row 1.*can earn nothing"):
+    with pytest.raises(ValueError, match="row 1.*signals must be 0"):
         value(log.fillna({"reward": 1}), discount=1, terminal=True)
 
 
@@ -146,7 +146,7 @@ def test_steps_are_pooled_only_if_the_log_agrees():
     made = rc.promise(log, horizon=2, constraints=["cost<=5"])
     assert (made.holds, made.limits["bound"].item()) == (False, pytest.approx(20))
     for criterion in ({"horizon": 3}, {"discount": 0.9}):
-        with pytest.raises(ValueError, match="'cost'.*before step 2"):
+        with pytest.raises(ValueError, match="'cost'.*before and after step 2"):
             rc.promise(log, constraints=["cost<=5"], **criterion)
 
 

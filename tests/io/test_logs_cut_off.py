@@ -95,7 +95,7 @@ def test_a_signal_with_the_name_of_a_flag_is_read_if_episodes_go_on_past_it():
 
 @pytest.mark.parametrize("criterion", [{"discount": 1}, {"long_run": True}, {"horizon": 3}])
 def test_a_time_limit_that_passes_for_an_end_is_refused(criterion):
-    with pytest.raises(ValueError, match="end as often before step 2.*`truncated`"):
+    with pytest.raises(ValueError, match="differs before and after step 2.*`truncated`"):
         value(STEPS.assign(done=DONE, x=FUEL.truncated), **criterion)
 
 
@@ -110,7 +110,7 @@ def test_a_state_that_holds_the_time_is_counted_up_to_the_time_limit(has_next_st
     log = FUEL.assign(state=FUEL.step, reward=FUEL.terminated)
     log = log.assign(next_state=log.step + 1) if has_next_state else log
     assert_allclose(value(log, horizon=3), 0.271)
-    with pytest.raises(ValueError, match="cut off after 3 steps.*horizon of at most 3"):
+    with pytest.raises(ValueError, match="truncated after 3 steps.*horizon of at most 3"):
         value(log, discount=1)
 
 

@@ -69,5 +69,5 @@ def test_a_cut_file_and_one_that_unpacks_past_the_limit_are_refused(tmp_path, mo
     with pytest.raises(ValueError, match="its arrays would need about 0.03 GB"):
         rc.load_problem(path)
     path.write_bytes(path.read_bytes()[:-50])
-    with pytest.raises(ValueError, match="not a sound .npz"):
+    with pytest.raises(ValueError, match="not a valid .npz"):
         rc.load_problem(path)

@@ -91,7 +91,7 @@ def test_one_objective(tmp_path, seed, kind):
         operator = random_operator(rng, kind)
         for query in operator.format("min=?"), operator.format("max=?"):
             if np.isinf(expected := storms(path, query)):
-                with pytest.raises(ValueError, match="infinite|no policy is sure|for ever"):
+                with pytest.raises(ValueError, match="infinite|with probability 1|for ever"):
                     ours(path, query)
             else:
                 assert_allclose(ours(path, query), expected, rtol=1e-4, atol=1e-6, err_msg=query)

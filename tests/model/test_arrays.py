@@ -75,7 +75,7 @@ def test_the_callers_arrays_are_neither_changed_nor_kept():
     ("changes", "message"),
     [
         ({"transitions": with_entry(TABLE, (1, 0), 0.3)}, "state 1, action 0 sum to 0.9,"),
-        ({"transitions": with_entry(TABLE, (1, 0), 0)}, "say so in action_mask"),
+        ({"transitions": with_entry(TABLE, (1, 0), 0)}, "False in action_mask"),
         ({"transitions": with_entry(TABLE, (2, 1), [2, -1, 0])}, "2, action 1 to state 1 is -1"),
         ({"transitions": with_entry(TABLE, (0, 1, 2), np.nan)}, "to state 2 is nan"),
         ({"transitions": TABLE.swapaxes(0, 1)}, "pass action_first=True"),

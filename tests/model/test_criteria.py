@@ -171,7 +171,7 @@ def test_unbounded_totals_are_refused_with_the_signal_and_a_state():
     gains = deterministic(moves, none, constraints={"fun": rc.at_least(loop(0, 1), 5)}, **words)
     assert rc.solve(gains).status == rc.conflicts(gains).status == rc.Status.CONVERGED
     assert_array_equal(rc.attainable_range(gains), [[0], [np.inf]])
-    with pytest.raises(ValueError, match="no policy is sure to end from state 'a'.*state 'b'"):
+    with pytest.raises(ValueError, match="no policy terminates .* from state 'a'.*state 'b'"):
         rc.solve(deterministic([[1, 1], [1, 1], [2, 2]], [0, -1, 0], **words))
     # A loop that loses, or breaks even, or is out of reach, is no trouble.
     assert rc.solve(deterministic(moves, loop(1, -2), **words)).objective == 2
@@ -368,9 +368,9 @@ def test_one_sweep_compares_criteria_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ({}, "say how the steps add up"),
-        ({"long_run": True, "discount": 0.9}, "long run has no discount"),
-        ({"long_run": True, "horizon": 3}, "long run has no horizon"),
+        ({}, "specify a criterion"),
+        ({"long_run": True, "discount": 0.9}, "long-run average has no discount"),
+        ({"long_run": True, "horizon": 3}, "long-run average has no horizon"),
         ({"horizon": 0}, "horizon is 0"),
         ({"horizon": 2 * 10**9}, "GB of memory"),
         ({"discount": 0.9, "final_reward": [1, 1]}, "needs a horizon"),

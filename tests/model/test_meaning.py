@@ -176,7 +176,7 @@ def test_a_change_that_would_falsify_a_counter_is_refused(tmp_path):
             problem.replace(**change)
     with pytest.raises(ValueError, match="Make the change first"):
         reloaded(problem, tmp_path, horizon=10)
-    with pytest.raises(ValueError, match="limits a chance"):
+    with pytest.raises(ValueError, match="is a chance constraint"):
         reloaded(problem, tmp_path, constraints=["wear<=2"])
     with pytest.raises(ValueError, match=r"a chance in \[0, 1\]"):
         problem.replace(thresholds={"wear": 6})
@@ -192,7 +192,7 @@ def test_a_saved_signal_keeps_its_sign_its_final_values_and_its_clock(tmp_path):
     assert_array_equal(
         reloaded(table, tmp_path, constraints=["spend<=1"]).utilities[1], -table.reward
     )
-    with pytest.raises(ValueError, match="made from rates"):
+    with pytest.raises(ValueError, match="built from rates"):
         reloaded(from_rates(0, CRITERIA["long_run"]), tmp_path, discount=0.9)
     assert table.replace(reward=2 * table.reward).notes.goal == "reward"
 

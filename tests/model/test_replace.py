@@ -28,7 +28,7 @@ def test_a_mean_does_not_become_a_total(back):
     means = THREE.replace(long_run=True, thresholds=RATES)
     assert_allclose(rc.solve(means).reward_value, BEST_MEAN)
     assert means.replace(long_run=True).long_run
-    with pytest.raises(ValueError, match="'S1', 'S2' is a mean per step"):
+    with pytest.raises(ValueError, match="'S1', 'S2' is a long-run average"):
         means.replace(**back)
     assert not means.replace(**back, thresholds=[7, 9]).long_run
 
@@ -50,7 +50,7 @@ def test_a_saved_total_does_not_become_a_mean(tmp_path):
     assert_allclose(rc.solve(means).reward_value, BEST_MEAN)
     rc.save_problem(means, path)
     assert rc.load_problem(path).long_run
-    with pytest.raises(ValueError, match="is a mean per step"):
+    with pytest.raises(ValueError, match="is a long-run average"):
         rc.load_problem(path, discount=0.9)
 
 

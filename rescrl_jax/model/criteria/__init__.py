@@ -1,1 +1,1 @@
-"""What the "value" of a policy means. Each criterion is one file behind `criterion.Criterion`."""
+"""Optimality criteria. Each is one module that implements `criterion.Criterion`."""

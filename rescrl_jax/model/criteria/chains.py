@@ -1,7 +1,7 @@
-"""Evaluating a policy over whole episodes or in the long run, for JAX.
+"""Policy evaluation in JAX for the episodic and long-run average criteria.
 
-Both depend on which states a policy keeps coming back to, which takes a search of its graph. So
-their equations are stated here, for the derivatives, and are solved on the host.
+Both depend on the policy's recurrent classes, which are found by a graph search. So their
+equations are stated here, for the derivatives, and are solved on the host.
 """
 
 import itertools
@@ -120,7 +120,7 @@ class EpisodicChain(Episodic, _SolvedOnHost):
 
 
 def _trends(chain: Recurrence, earned: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Whether each total may rise for ever, and whether it may fall. One that swings does both."""
+    """Whether each total may diverge to +∞, and to −∞. One that oscillates counts as both."""
     means = chain.by_class(chain.stationary * earned)
     sizes = chain.by_class(chain.stationary * abs(earned))
     trends = ((sizes > 0) & (sign * means >= -1e-12 * sizes) for sign in (1, -1))
@@ -132,7 +132,7 @@ def _trends(chain: Recurrence, earned: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _never_ends(chain: Recurrence, start_and_busy: np.ndarray) -> np.ndarray:
-    """The states of the closed classes that the start leads to and that do not rest."""
+    """The states of the closed classes that are reachable from the start and are not idle."""
     entered = chain.absorbed(start_and_busy[:, :1])
     busy = chain.by_class(start_and_busy[:, 1:])
     return ((entered > 0) & (busy > 0))[chain.classes] & (chain.classes[:, None] >= 0)
@@ -161,7 +161,7 @@ class LongRunChain(LongRun, _SolvedOnHost):
         gains, biases, _ = self._gain_and_bias(policy, rhs, transpose=False)
         next_biases = self.transitions.expect(biases, differentiable=True)
         by_action = self.signals + next_biases - biases[:, None]
-        # The biases of a chain that mixes slowly are too large to tell their differences.
+        # The biases of a slowly mixing chain are too large to subtract accurately.
         sizes = abs(by_action) + abs(self.signals).max(axis=(0, 1), keepdims=True)
         is_lost = jnp.finfo(biases.dtype).eps ** 0.6 * abs(biases[:, None]) > sizes
         return gains, jnp.where(is_lost, jnp.nan, by_action)

@@ -1,4 +1,4 @@
-"""Which criterion a user's words ask for."""
+"""Choosing the criterion from the user's arguments."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -29,14 +29,14 @@ def choose(discount: Scalar | None, horizon: int | None, long_run: bool) -> Chos
         raise ValueError(f"long_run is {long_run!r}, but must be True or False")
     if discount is None and horizon is None and not long_run:
         raise ValueError(
-            "say how the steps add up: give a discount below 1, discount=1 for a whole episode, "
-            "horizon= for so many steps, or long_run=True for means per step"
+            "specify a criterion: give a discount below 1, discount=1 for episode totals, "
+            "horizon= for a finite horizon, or long_run=True for the long-run average"
         )
     checked = checks.discount(1 if discount is None else discount)
     is_one = not checks.is_traced(checked) and checked == 1
     if long_run and (horizon is not None or not is_one):
         other = "discount" if horizon is None else "horizon"
-        raise ValueError(f"a mean in the long run has no {other}: give one or the other")
+        raise ValueError(f"the long-run average has no {other}: give one or the other")
     if horizon is not None:
         return Chosen("horizon", checked, checks.whole(horizon, "horizon", least=1))
     if long_run:

@@ -1,8 +1,8 @@
-"""What every meaning of "value" has to provide.
+"""The interface that every optimality criterion implements.
 
-A *signal* is one of the things that are totalled: the reward, then each constraint's. Here an
+A *signal* is a quantity that is accumulated: the reward, then each constraint's utility. Here an
 `at_most` one is negated, so that more is always better. A *mix* is a weighted sum of the
-signals, such as r + λ·u. A policy is a (state, action) table, or one action for each state.
+signals, such as r + λ·u. A policy is a (state, action) array, or one action for each state.
 """
 
 import abc
@@ -29,7 +29,7 @@ class Improvement(NamedTuple):
 
 @dataclass(frozen=True)
 class Criterion(abc.ABC):
-    """A problem's data, with one way of adding up what a policy earns."""
+    """A problem's data, with a rule for accumulating a policy's signals."""
 
     transitions: Any  # a `Transitions`, or `Layered` ones with a horizon
     signals: Array  # (state, action, signal)
@@ -56,7 +56,7 @@ class Criterion(abc.ABC):
 
 @dataclass(frozen=True)
 class Differentiable(Criterion):
-    """A criterion whose policies are (state, action) tables, which JAX can evaluate."""
+    """A criterion whose policies are (state, action) arrays, which JAX can evaluate."""
 
     @abc.abstractmethod
     def differentiable_values(self, policy: Array) -> tuple[Array, Array]:
@@ -64,12 +64,12 @@ class Differentiable(Criterion):
 
     @abc.abstractmethod
     def differentiable_occupancy(self, policy: Array) -> Array:
-        """The visits to each (state, action). Times a signal, they sum to its total."""
+        """The occupancy measure. Its inner product with a signal is that signal's total."""
 
 
 @dataclass(frozen=True)
 class Compiled(Differentiable):
-    """A criterion that is wholly in JAX, so that every algorithm can take it.
+    """A criterion that is pure JAX, so that every algorithm supports it.
 
     `lanes.py` runs the certificate's methods in NumPy too, on arrays with a last axis of runs. So
     those compute through the four members below, and never count axes from the end.
@@ -94,11 +94,11 @@ class Compiled(Differentiable):
 
     @abc.abstractmethod
     def total_error(self) -> Scalar:
-        """The share by which `total` may be off, from rounding its data to this precision."""
+        """The relative error of `total` from rounding its data to the current precision."""
 
     @abc.abstractmethod
     def step_weights(self, steps: int) -> Array:
-        """What each of a trajectory's first steps counts for."""
+        """The weight of each of a trajectory's first `steps` steps."""
 
     @abc.abstractmethod
     def state_values(self, policy: Array, guess: Array | None = None) -> Array:
@@ -114,7 +114,7 @@ class Compiled(Differentiable):
 
     @abc.abstractmethod
     def checked_totals(self, policy: Array, by_state: Array) -> Totals:
-        """The totals of `state_values`, with their sizes and errors."""
+        """The totals of `state_values`, with their magnitudes and errors."""
 
     @abc.abstractmethod
     def improve(self, by_state: Array, weights: Array, actions: Array) -> Improvement:
@@ -125,7 +125,7 @@ class Compiled(Differentiable):
         """The best policy for a mix, from a guess at its V. The bound is tight to `enough`."""
 
     def trajectory_length(self, wanted: int) -> int:
-        """How many steps to sample, when a user has asked for so many."""
+        """How many steps to sample, given the requested length."""
         return wanted
 
     def still_counting(self, states: Array) -> Array:
@@ -145,7 +145,7 @@ class Compiled(Differentiable):
         return self.bellman_backup(self.mixed_signal(weights), values)
 
     def available(self, table: Array) -> Array:
-        """With −∞ for the actions that are not."""
+        """`table` with −∞ for unavailable actions."""
         return table if self.mask is None else self.xp.where(self.mask, table, -jnp.inf)
 
     def greedy(self, table: Array) -> tuple[Array, Array]:

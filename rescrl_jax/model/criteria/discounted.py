@@ -1,4 +1,4 @@
-"""Discounted totals: step t counts γᵗ, so a policy's values solve (I − γPπ)v = c."""
+"""Discounted totals: step t has weight γᵗ, so a policy's values solve (I − γPπ)v = c."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _MOST_POLISHES = 30
 
 
 def largest_discount() -> float:
-    """The largest that this precision can tell from 1. Nothing is certified at it."""
+    """The largest discount that this precision distinguishes from 1. It cannot be certified."""
     return 1 - 8 * epsilon()
 
 
@@ -89,7 +89,7 @@ class Discounted(Compiled):
         return lax.custom_linear_solve(product, rhs, solver(transpose), solver(not transpose))
 
     def checked_totals(self, policy: Array, by_state: Array) -> Totals:
-        """Each state's Bellman residual, and its rounding, counts as often as it is visited."""
+        """Each state's Bellman residual and rounding error are weighted by its occupancy."""
         action_values = self.signals + self.discounted_expectation(by_state)
         backed_up = self.contract("sa,sak->sk", policy, action_values)
         earned = self.contract("sa,sak->sk", policy, abs(self.signals))
@@ -100,7 +100,7 @@ class Discounted(Compiled):
         return Totals.of(totals, *sizes_and_residuals)
 
     def improve(self, by_state: Array, weights: Array, actions: Array) -> Improvement:
-        """An action is kept unless another beats it by more than its state's error, so ties end."""
+        """An action changes only if another beats it by more than the error, to avoid cycling."""
         values = contract("sk,k->s", by_state, weights)
         q = self.bellman_backup(self.mixed_signal(weights), values)
         best, best_q = self.greedy(q)
@@ -117,7 +117,7 @@ class Discounted(Compiled):
 
 
 class _Mix(NamedTuple):
-    """What a best response is sought for."""
+    """The weighted signal that a best response maximises."""
 
     signal: Array  # (state, action)
     sizes: Array  # (state, action) the same mix of the signals' absolute values
@@ -126,12 +126,12 @@ class _Mix(NamedTuple):
 
 class _BoundIterate(NamedTuple):
     values: Array  # (state,)
-    lift: Array  # the part of ρ·values that the margins make up
+    lift: Array  # the part of ρ·values that is due to the margins
     actions: Array  # (state,) to evaluate next
     gain: Array  # (state,) what they gain over `values` in one step, with the margin
     margin: Array  # (state,)
     shortfall: Array  # no policy beats `values` by more than this
-    polishes: Array  # how many of the rounds so far were past plain policy iteration
+    polishes: Array  # the number of rounds so far after plain policy iteration ended
     rounds: Array
 
 
@@ -140,9 +140,9 @@ def _bound_best_value(
 ) -> BestResponse:
     """Policy iteration for a mix from the values `guess`, until the bound is tight to `enough`.
 
-    No policy beats values v by more than max(Q − v)/(1−γ). Near γ = 1 that would magnify mere
-    rounding. So once policy iteration has ended, v is *polished*: it is lifted by a margin over
-    each state's own rounding, until Q ≤ v for certain. The bound holds however early this stops.
+    No policy beats values v by more than max(Q − v)/(1−γ). Near γ = 1 that would amplify rounding
+    error. So once policy iteration has ended, v is *polished*: it is raised by a margin above each
+    state's rounding error, until Q ≤ v is guaranteed. The bound holds however early this stops.
     """
     xp = model.xp
     sizes = model.contract("sak,k->sa", abs(model.signals), abs(weights))
@@ -184,7 +184,7 @@ def _inspected(
 
 
 def _evaluated(model: Discounted, mix: _Mix, iterate: _BoundIterate) -> _BoundIterate:
-    """A polish solves for a correction, which leaves a residual within the values' own rounding.
+    """A polish solves for a correction, which leaves a residual within rounding of the values.
 
     The second column finds how much of the result is due to the margins.
     """

@@ -1,4 +1,4 @@
-"""Totals over steps 0 to T−1, in which step t counts γᵗ and the final values γᵀ."""
+"""Totals over steps 0 to T−1, with weight γᵗ on step t, and γᵀ on the final values."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +60,7 @@ class FiniteHorizon(_OverSteps, Criterion):
     def rows(self) -> tuple[Array, Array, Array | None]:
         """The signals, the start and the mask, with a row for each (step, state).
 
-        The final values are earned, as expected, by the last step.
+        The expected final values are added to the last step's signals.
         """
         layered: Layered = self.transitions
         shape = (layered.steps, *self.signals.shape[:2])
@@ -106,13 +106,13 @@ class HorizonByRows(_OverSteps, Discounted):
         return self._induct(weights, margin=epsilon())
 
     def _induct(self, weights: Array, margin: float) -> BestResponse:
-        """Backward induction, in which each backup is raised by this share of its terms."""
+        """Backward induction, raising each backup by the fraction `margin` of its terms."""
         signal = self.mixed_signal(weights)
         if self.mask is not None:
             signal = jnp.where(self.mask, signal, -jnp.inf)
         sizes = jnp.sum(jnp.abs(self.signals * weights[None, None]), axis=-1)
 
-        # The columns are V, its magnitude, and the part of V that the margins make up.
+        # The columns are V, its magnitude, and the part of V that is due to the margins.
         def backup(
             kernel: Transitions, later: Array, tables: tuple[Array, Array]
         ) -> tuple[Array, tuple[Array, Array]]:

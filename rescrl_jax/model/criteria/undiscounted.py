@@ -1,4 +1,4 @@
-"""Whole episodes and the long run. `chains.py` evaluates policies under them."""
+"""The episodic and long-run average criteria. `chains.py` evaluates policies under them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +8,18 @@ from jax import Array
 from rescrl_jax.aliases import AnyArray
 from rescrl_jax.model.criteria.criterion import Criterion
 
-_LONGEST = 1e12  # steps, over which a limit of an episode may be loosened
+_LONGEST = 1e12  # the episode length, in steps, that bounds an episodic constraint's relaxation
 
 
 @dataclass(frozen=True)
 class Episodic(Criterion):
-    """The expected total of all the steps. One that a policy never stops adding to is infinite."""
+    """The expected undiscounted total. It is infinite if the policy accumulates it for ever."""
 
-    idle: Array | None  # (state, action) where it may rest, if not wherever nothing is earned
-    goals: Array | None  # (state,) the only ones in which it may
+    idle: Array | None  # (state, action) where a policy may stay; None: where all signals are 0
+    goals: Array | None  # (state,) if given, the only states in which it may stay
 
     def total(self, rate: AnyArray | float) -> Any:
-        """No number of steps is set, so this is for a very long episode."""
+        """Episodes have no fixed length, so this assumes a very long episode."""
         return rate * _LONGEST
 
     def rate(self, total: AnyArray | float) -> Any:
