@@ -9,16 +9,16 @@ in the policy, with ξ eliminated:
     λ'    = prox(λ, g(λ'), 1/D)                `ScaledCost.multiplier_step`
 
 λ' is found by semismooth Newton steps. The Jacobian of g is η·K, where K = Σ d·AᵤAᵤᵀ over the
-actions in use, centred in each state. The new point is π(λ'), λ' and the best ξ for g(λ').
+actions in use, centred in each state. The new point is π(λ'), λ' and the optimal ξ for g(λ').
 
 The step sizes come from two running maxima, so no constant has units:
 
     s = Σ d·maxₐ(|Aᵣ| + λ·|Aᵤ|) / Σ d       η   = 4·t / s
     k = Σ d·Σₐ Aᵤ² + Vg² / Σ d              1/D = 12.5·t·s / k    for each constraint
 
-The factor t works as a trust region. The next evaluation shows which λ' the true slack would have
-given. t grows while that error is small beside the step, as in the relative error criterion of
-Solodov and Svaiter (1999), and shrinks when it is not.
+The factor t acts as a trust region. The next evaluation shows which λ' the true slack would have
+given. t grows while that error is small relative to the step, as in the relative error criterion
+of Solodov and Svaiter (1999), and shrinks otherwise.
 """
 
 import functools
@@ -46,10 +46,10 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.model.values import evaluate_rows, visits_of
 
 _POLICY_STEP, _MULTIPLIER_STEP = 4.0, 12.5
-_MEMORY = 0.9  # by which the running maxima decay in a step
+_MEMORY = 0.9  # decay of the running maxima per step
 _NEWTON_STEPS = 2
-_FEW_CONSTRAINTS = 4  # up to which a matrix product for K is slower than sums
-_RELATIVE_ERROR = 0.3  # at which t stays as it is
+_FEW_CONSTRAINTS = 4  # up to this many, sums compute K faster than a matrix product
+_RELATIVE_ERROR = 0.3  # the error at which t is unchanged
 _TRUST_CHANGE = 0.25, 2.0  # the range of the factor on t in one step
 _TRUST = 0.25, 1e3  # the range of t
 
@@ -101,12 +101,23 @@ class _Linearised(NamedTuple):
 class AdaptivePD(Algorithm):
     """A primal-dual method with no step size to tune, whose iterates do not depend on units.
 
-    It is this library's own method, not the paper's, and only the certificate vouches for it.
+    Each step is a proximal-point step on the Lagrangian, linearised at the current policy π:
+
+        π' = proj_simplex(π + η·(Aᵣ + λ'·Aᵤ)) in each state
+        g' = Vg + Σ d·π'·Aᵤ
+        λ' = (λ − σ·(g' − ξ'))₊,  where ξ' minimises h(ξ) + λ'·ξ
+
+    Aᵣ and Aᵤ are π's advantages for the reward and the constraint utilities, d is its state
+    occupancy measure, Vg its constraint slack, and h the relaxation cost. Two semismooth Newton
+    steps solve approximately for λ', and the reported ξ is the optimal relaxation for the predicted
+    slack g'. The step sizes η and σ adapt to the scale of the advantages and to the error in g'.
+
+    The method is not from the paper and has no convergence proof, so check the solution's status.
 
     Args:
-        steps: T. Most problems need fewer than 100, so consider `stop_early`.
-        tolerance: for the status. The default is 1e-6 in float64 and 1e-4 in float32.
-        window: the range of ξ is kept over this many last steps.
+        steps: the number of iterations T. Most problems need under 100, so consider `stop_early`.
+        tolerance: of the convergence test. The default is 1e-6 in float64 and 1e-4 in float32.
+        window: the minimum and maximum of ξ are recorded over this many final steps.
     """
 
     steps: int = field(default=1000, metadata=STATIC)
@@ -182,7 +193,7 @@ class AdaptivePD(Algorithm):
 
 
 def _sum(array: Array, axis: int) -> Array:
-    """Over the actions or the signals, in the form that a CPU vectorises across runs."""
+    """Sum over actions or signals, in a form that a CPU vectorises across runs."""
     return total(jnp.moveaxis(array, axis, 0))
 
 
@@ -193,8 +204,8 @@ def _running_scales(problem: Problem, model: _Linearised, state: _State) -> tupl
     # The derivative of `max` is NaN if XLA computes its operand twice, with different rounding.
     largest = functools.reduce(jnp.maximum, jnp.unstack(sizes, axis=1))
     spread = jnp.maximum(_MEMORY * state.spread, jnp.sum(visits * largest) / steps)
-    # The lower limit starts λ off where the reward is constant. The upper one stops λ from growing
-    # exponentially, and overflowing, where the hard constraints cannot be met.
+    # The lower bound lets λ start moving when the reward is constant. The upper bound stops λ from
+    # growing exponentially, and overflowing, when the hard constraints are infeasible.
     reward = jnp.max(abs(problem.reward))
     reward = jnp.where(reward > 0, reward, 1)
     spread = jnp.clip(spread, epsilon() * reward, reward / epsilon() ** 0.5)
@@ -203,7 +214,7 @@ def _running_scales(problem: Problem, model: _Linearised, state: _State) -> tupl
 
 
 def _next_trust(cost: ScaledCost, model: _Linearised, state: _State, size: Array) -> Array:
-    """t. Once the steps are as small as rounding, beside the objective's `size`, it is kept."""
+    """The next t. It is unchanged once steps are at rounding level, relative to `size`."""
     exact, _ = cost.multiplier_step(state.last_multiplier, model.slack, 1 / state.damping)
     squared_error = jnp.sum(state.damping * (state.multiplier - exact) ** 2)
     squared_error = jnp.where(state.squared_length > 0, squared_error, 0)
@@ -214,7 +225,7 @@ def _next_trust(cost: ScaledCost, model: _Linearised, state: _State, size: Array
 
 
 def _newton_step(cost: ScaledCost, multiplier: Array, slack: Array, jacobian: Array) -> Array:
-    """Towards λ = prox(λ, slack(λ), σ), whose solution is the same for every σ > 0."""
+    """One step towards λ = prox(λ, slack(λ), σ), whose solution is the same for every σ > 0."""
     identity = np.eye(len(multiplier), dtype=multiplier.dtype)
     step_size = 1 / jnp.sum(jacobian * identity, axis=1)
     stepped, relaxation = cost.multiplier_step(multiplier, slack, step_size)

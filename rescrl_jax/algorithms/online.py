@@ -1,4 +1,4 @@
-"""Any tabular algorithm, run on the model that its own rollouts have counted."""
+"""Any tabular algorithm, run on the empirical model estimated from its own rollouts."""
 
 from dataclasses import dataclass, field
 
@@ -22,18 +22,24 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 @pytree
 @dataclass(frozen=True)
 class Online(Wrapper):
-    """Learn from rollouts from the start, with no simulator to reset.
+    """Model-based online learning, using only rollouts from the initial distribution.
 
-    Each step plays the current policy, counts its moves, and lets the algorithm take one step on
-    the model counted so far. The learner knows only the sizes, the available actions and the
-    largest signals. The certificate still uses the true model.
+    Each step rolls out the current policy, updates the transition counts n, and takes one step of
+    `algorithm` on the optimistic empirical model. For the reward and each utility x, that model has
+
+        P(s'|s, a) = n(s, a, s') / n(s, a)
+        x(s, a)    = the observed mean + bonus·max|x| / √(1 + n(s, a))
+
+    An unvisited pair has uniform transitions, and max x in place of the mean. Besides the discount
+    and the thresholds, the learner knows only the numbers of states and actions, the available
+    actions and those maxima. It needs no resets to chosen states. The certificate still uses the
+    true model.
 
     Args:
-        algorithm: any iterative one, your own included. Its settings can be swept too.
-        trajectories: played in each step. A run with no seed samples as seed 0 does.
-        horizon: of a rollout. A problem with a finite horizon is played to its end instead.
-        bonus: every signal gains bonus/√(1 + visits) of its largest absolute value, so that rare
-            actions are tried. One that has never been tried counts as earning the largest signals.
+        algorithm: any iterative algorithm, including your own. Its settings can be swept too.
+        trajectories: the number of rollouts per step. A run with no seed samples with seed 0.
+        horizon: the rollout length. A finite-horizon problem is rolled out to its end instead.
+        bonus: the scale of the exploration bonus.
     """
 
     trajectories: int = field(default=1, metadata=STATIC)

@@ -1,4 +1,4 @@
-"""What the paper's two methods share: their settings, their start and a stable step on ξ."""
+"""What the paper's two methods share: settings, initialisation and a stable step on ξ."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -16,7 +16,7 @@ from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.model.values import Evaluation
 
-_MARGIN = 0.95  # just inside its limit, the paper's step is stable but all but stands still
+_MARGIN = 0.95  # just inside its stability bound, the paper's step converges very slowly
 
 
 class _StepSizes(NamedTuple):
@@ -81,10 +81,10 @@ class PrimalDual(Algorithm):
     def _stabilised(
         self, cost: ScaledCost, stepped: Array, *, at: Array, step_size: Array
     ) -> Array:
-        """`stepped`, the gradient step on ξ, or the proximal step where that replaces it.
+        """Return `stepped`, the gradient step on ξ, or the proximal step that replaces it.
 
-        By default it does so only where the paper's step is unstable. It is then taken on h's
-        quadratic model around `at`, the ξ of the gradient. For the quadratic cost that is h itself.
+        By default it is replaced only where the paper's step is unstable. The proximal step then
+        uses h's quadratic model around `at`, the gradient's ξ, which is exact for a quadratic cost.
         """
         if self._is_proximal(cost):
             return cost.prox(stepped, step_size)

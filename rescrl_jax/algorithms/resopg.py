@@ -9,8 +9,8 @@ With z = (π, ξ, λ), and Q the action value of r + λ·u under π:
     G(z)       = (Q,  −∇h(ξ) − λ,  Vg − ξ)
     move(z, G) = (proj_simplex(π + η·G₁) in each state,  proj_Ξ(ξ + η·G₂),  proj_Λ(λ − η·G₃))
 
-A step moves twice from the reported iterate ẑ: along the last gradient to predict z, and then
-along the gradient at z. So it evaluates only one policy.
+Each step makes two updates from the reported iterate ẑ: along the previous gradient to predict z,
+and then along the gradient at z. So it evaluates only one policy.
 
 Vg is each constraint's slack and u its utility. Ξ is a box around 0, and Λ is [0, max_multiplier].
 Where η·α makes this step on ξ unstable, or h has a kink, a proximal step replaces it.
@@ -46,21 +46,31 @@ class _State(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class ResOPGPD(PrimalDual):
-    """The optimistic method: z ← move(ẑ, G_old); G_old ← G(z); ẑ ← move(ẑ, G_old).
+    """The resilient optimistic policy gradient primal-dual method (Algorithm 2 of the paper).
 
-    For a small enough η, the last iterate ẑ converges (Theorem 4).
+    With z = (π, ξ, λ) the policy, the relaxation and the Lagrange multiplier, each step is
+
+        z ← move(ẑ, G_old);   G_old ← G(z);   ẑ ← move(ẑ, G_old)
+
+        G(z)       = (Q,  −∇h(ξ) − λ,  Vg − ξ)
+        move(z, G) = (proj_simplex(π + η·G₁) in each state,  proj_Ξ(ξ + η·G₂),  proj_Λ(λ − η·G₃))
+
+    Q is π's action value for r + λ·u, where u are the constraint utilities. Vg is the constraint
+    slack, h the relaxation cost, Ξ a box around 0, and Λ = [0, max_multiplier]. For a small enough
+    η, the last iterate ẑ converges (Theorem 4).
 
     Args:
         step_size: η.
-        steps: T.
-        policy_step_size: η for π alone. `relaxation_step_size` and `multiplier_step_size` are
-            the same for ξ and λ, and may have a value for each constraint, in order or by name.
-        schedule: a `Schedule` or an optax one: a factor on every step size, by the step's number.
+        steps: the number of iterations T.
+        policy_step_size: overrides η for π. `relaxation_step_size` and `multiplier_step_size` do
+            so for ξ and λ, and may have a value for each constraint, in order or by name.
+        schedule: a `Schedule` or an optax schedule. Its value at step t multiplies every step size.
         max_multiplier: an upper bound on λ.
-        tolerance: for the status. The default is 1e-6 in float64 and 1e-4 in float32.
-        window: the range of ξ is kept over this many last steps.
-        proximal: move ξ by a proximal step, which is stable at any α. By default it takes the
-            paper's step wherever η·α lets that be stable. With `LinearCost` it never does.
+        tolerance: of the convergence test. The default is 1e-6 in float64 and 1e-4 in float32.
+        window: the minimum and maximum of ξ are recorded over this many final steps.
+        proximal: update ξ by a proximal step, which is stable for any cost weight α. By default
+            the paper's gradient step is used wherever η·α is small enough for it to be stable.
+            With `LinearCost` the step is always proximal.
     """
 
     name = "ResOPG-PD"

@@ -4,7 +4,7 @@ Projected gradient ascent in the policy π and the relaxation ξ, and descent in
 
     L(π, ξ; λ) = Vr(π) + λ·Vg(π) − h(ξ) − λ·ξ
 
-All three move at once, from the old z = (π, ξ, λ). Q is the action value of r + λ·u under π.
+All three are updated from the old z = (π, ξ, λ). Q is the action value of r + λ·u under π.
 
     π ← proj_simplex(π + η·Q), in each state
     ξ ← proj_Ξ(ξ + η·(−∇h(ξ) − λ))
@@ -42,10 +42,19 @@ class _State(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class ResPGPD(PrimalDual):
-    """The resilient policy gradient primal-dual method: a projected step along the gradient.
+    """The resilient policy gradient primal-dual method (Algorithm 1 of the paper).
 
-    With η = 1/√T its average converges at the rate 1/√T (Theorem 3). Its last iterate may circle
-    the optimum for ever. The arguments are those of `ResOPGPD`.
+    The policy π, the relaxation ξ and the Lagrange multiplier λ are updated simultaneously:
+
+        π ← proj_simplex(π + η·Q) in each state
+        ξ ← proj_Ξ(ξ − η·(∇h(ξ) + λ))
+        λ ← proj_Λ(λ − η·(Vg − ξ))
+
+    Q is π's action value for r + λ·u, where u are the constraint utilities. Vg is the constraint
+    slack, h the relaxation cost, Ξ a box around 0, and Λ = [0, max_multiplier].
+
+    With η = 1/√T the average iterate converges at the rate 1/√T (Theorem 3). The last iterate may
+    oscillate around the optimum indefinitely. The arguments are those of `ResOPGPD`.
     """
 
     name = "ResPG-PD"

@@ -21,7 +21,7 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 def _environment_steps(state: State) -> Array:
-    """Its `samples` are the environment's steps at the start, and in each step."""
+    """`samples` holds the environment steps used at initialisation, and per iteration."""
     return state.samples[0] + state.steps.astype(float) * state.samples[1]
 
 
@@ -30,15 +30,16 @@ def _environment_steps(state: State) -> Array:
 class Sampled(Wrapper):
     """Run an algorithm with each `evaluate_policy` and `occupancy_measure` estimated from rollouts.
 
-    An evaluation plays `trajectories` rollouts from the start, for the totals. For the action
-    values it plays as many again for each action, from states that it chooses, so it needs a
-    simulator that can be reset to any state. The certificate still uses the model.
+    The algorithm's update equations are unchanged. Each evaluation samples `trajectories` rollouts
+    from the initial distribution to estimate the returns. For the action values it samples as many
+    again for each action, from states that it chooses, so it needs a generative model: a simulator
+    that can be reset to any state. The certificate still uses the true model.
 
     Args:
-        algorithm: any iterative one, your own included. Its settings can be swept too.
-        trajectories: see above. A run with no seed samples as seed 0 does.
-        horizon: of a rollout. It cuts up to γ^horizon·max|signal|/(1−γ) from each value. A
-            problem with a finite horizon is sampled to its end instead.
+        algorithm: any iterative algorithm, including your own. Its settings can be swept too.
+        trajectories: the number of rollouts per estimate. A run with no seed samples with seed 0.
+        horizon: the rollout length. Truncation biases each value by at most
+            γ^horizon·max|signal|/(1−γ). A finite-horizon problem is sampled to its end instead.
     """
 
     trajectories: int = field(default=16, metadata=STATIC)
@@ -55,7 +56,7 @@ class Sampled(Wrapper):
     def _on_samples(
         self, function: Callable[[Problem], PyTree], problem: Problem, key: Array
     ) -> tuple[PyTree, float]:
-        """`function(problem)` on a problem that gives estimates, and the moves that it samples."""
+        """`function(problem)` with sampled evaluations, and the number of transitions sampled."""
 
         def run() -> PyTree:
             sampler = Sampler(key, self.trajectories, self.horizon, Counter())

@@ -1,4 +1,4 @@
-"""What the algorithms that run another on rollouts share."""
+"""The base of the algorithms that run another algorithm on rollouts."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The augmented Lagrangian method (Bertsekas 1982), with one step of π for each of λ."""
+"""The augmented Lagrangian method (Bertsekas 1982), with one policy step per multiplier step."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,16 @@ from rescrl_jax.baselines.shared import Lagrangian, State
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class AugmentedLagrangian(Lagrangian):
-    """π and ξ step with the multiplier (λ + ρe)₊, and λ ← (λ + ηe)₊. `penalty` is ρ."""
+    """The augmented Lagrangian method, with one projected policy gradient step per update of λ.
+
+        μ = (λ + ρe)₊
+        π ← proj_simplex(π + ηQ) in each state
+        ξ ← prox_ηh(ξ − ημ)
+        λ ← (λ + ηe)₊
+
+    Q is π's action value for r + μ·u, e = ξ − Vg is the violation of the relaxed constraints, and
+    h is the cost of the relaxation ξ. `step_size` is η and `penalty` is ρ.
+    """
 
     penalty: float | Array = 0.3
 

@@ -21,11 +21,16 @@ from rescrl_jax.baselines.shared import (
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class CRPO(Baseline):
-    """A natural gradient step on the most missed constraint, or on r if none misses by `margin`.
+    """Constraint-rectified policy optimisation: a natural policy gradient step, π ∝ π·exp(ηQ).
 
-    It has no λ and no ξ. Its `multiplier` is that of `Exact`, which it never reads, so that its gap
-    is its true distance from the optimum. With `published`, its policy earns the mean of what the
-    iterates that met the limits did, as in their paper. Until one has, it is the last iterate.
+    Q is π's action value for the utility of the most violated constraint, or for the reward if no
+    violation exceeds `margin`. `step_size` is η.
+
+    The method has no Lagrange multiplier λ and no relaxation ξ. The reported `multiplier` is that
+    of `Exact`. The update never reads it, but it makes the gap the true distance from the optimum.
+
+    With `published`, as in their paper, the result averages the iterates that met the constraints
+    within `margin`: it has their mean occupancy measure. Until one has, it is the last iterate.
     """
 
     margin: float | Array = 0.01
@@ -51,7 +56,7 @@ class CRPO(Baseline):
             logits = state.memory
             last_iterate = state.policy
         values = rc.evaluate_policy(problem, last_iterate)
-        # The reward stands first, as a constraint that is missed by the margin.
+        # The reward is at index 0, as if it were a constraint violated by exactly the margin.
         chosen = jnp.argmax(jnp.append(self.margin, -values.slack))
         q = lax.select_n(chosen.astype(jnp.int32), *jnp.unstack(values.action_values, axis=-1))
         policy, logits = softmax(problem, logits + self.step_size * q)

@@ -12,9 +12,15 @@ from rescrl_jax.baselines.shared import Lagrangian, PointLike, State, logits_of,
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class NPGPD(Lagrangian):
-    """The natural policy gradient primal-dual method: π ∝ π·exp(ηQ), and λ ← (λ + ηe)₊.
+    """The natural policy gradient primal-dual method. All three updates use the old (π, ξ, λ):
 
-    The paper's factor 1/(1−γ) on the policy's step is part of `step_size` here.
+        π ∝ π·exp(ηQ)
+        ξ ← prox_ηh(ξ − ηλ)
+        λ ← (λ + ηe)₊
+
+    Q is π's action value for r + λ·u, e = ξ − Vg is the violation of the relaxed constraints, and
+    h is the cost of the relaxation ξ. `step_size` is η, and absorbs the factor 1/(1−γ) that their
+    paper puts on the policy step.
     """
 
     name = "NPG-PD"

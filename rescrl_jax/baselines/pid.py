@@ -13,12 +13,17 @@ from rescrl_jax.baselines.shared import STATIC, Lagrangian, PointLike, State
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class PIDLagrangian(Lagrangian):
-    """λ is set by a controller, and π takes a projected step at that price.
+    """A PID controller sets λ, and the policy takes a projected gradient step at the new λ.
 
-        I ← (I + ηe)₊        λ = (K_p·e + I + K_d·(e − e_old)₊)₊
+        I ← (I + ηe)₊
+        λ ← (K_p·e + I + K_d·(e − e_old)₊)₊
+        π ← proj_simplex(π + ηQ) in each state
+        ξ ← prox_ηh(ξ − ηλ)
 
-    `proportional` is K_p and `derivative` is K_d. The first step has no derivative term. With
-    `published`, the policy's step is divided by 1 + Σλ, as in their paper.
+    Q is π's action value for r + λ·u, e = ξ − Vg is the violation of the relaxed constraints, and
+    h is the cost of the relaxation ξ. `step_size` is η, `proportional` is K_p and `derivative` is
+    K_d. The first step has no derivative term. With `published`, Q is divided by 1 + Σλ, as in
+    their paper.
     """
 
     proportional: float | Array = 0.3

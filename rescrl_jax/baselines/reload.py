@@ -12,7 +12,15 @@ from rescrl_jax.baselines.shared import Lagrangian, PointLike, State, logits_of,
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class ReLOAD(Lagrangian):
-    """Optimistic steps: π ∝ π·exp(η(2Q − Q_old)), and λ ← (λ + η(2e − e_old))₊."""
+    """Optimistic mirror ascent–descent. All three updates use the old (π, ξ, λ):
+
+        π ∝ π·exp(η(2Q − Q_old))
+        ξ ← prox_ηh(ξ − ηλ)
+        λ ← (λ + η(2e − e_old))₊
+
+    Q is π's action value for r + λ·u, e = ξ − Vg is the violation of the relaxed constraints, and
+    h is the cost of the relaxation ξ. Q_old and e_old are from the last step. `step_size` is η.
+    """
 
     name = "ReLOAD"
 

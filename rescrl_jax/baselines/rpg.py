@@ -12,9 +12,15 @@ from rescrl_jax.baselines.shared import Lagrangian, PointLike, State, logits_of,
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class RPGPD(Lagrangian):
-    """NPG-PD with −τ·log π added to the reward, and λ ← ((1 − ητ)λ + ηe)₊.
+    """The regularised policy gradient primal-dual method. All three updates use the old (π, ξ, λ):
 
-    Its last iterate converges, but to a point that `regularisation` (τ) moves off the optimum.
+        π ∝ π·exp(ηQ)
+        ξ ← prox_ηh(ξ − ηλ)
+        λ ← ((1 − ητ)λ + ηe)₊
+
+    Q is π's action value for r + λ·u − τ·log π, e = ξ − Vg is the violation of the relaxed
+    constraints, and h is the cost of the relaxation ξ. `step_size` is η and `regularisation` is τ.
+    The last iterate converges, but the regularisation biases its limit away from the optimum.
     """
 
     regularisation: float | Array = 0.01

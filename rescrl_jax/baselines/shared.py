@@ -1,4 +1,4 @@
-"""The settings, the start and the small steps that the baselines share."""
+"""The settings, initialisation and update steps that the baselines share."""
 
 import dataclasses
 import functools
@@ -134,7 +134,7 @@ class Lagrangian(Baseline):
 def logits_of(policy: Array) -> Array:
     """Multiplicative methods keep log π, as a probability that underflows never recovers.
 
-    For that reason an action that a start never takes is given a small chance.
+    For that reason an action that a warm start never takes is given a small probability.
     """
     return jnp.log(jnp.where(policy > 0, policy, 1e-6))
 

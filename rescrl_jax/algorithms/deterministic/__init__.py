@@ -1,1 +1,1 @@
-"""One action for each state."""
+"""Search for the best deterministic policy."""

@@ -1,8 +1,8 @@
 """Branch and bound (Land and Doig 1960), best bound first.
 
-A node rules out some actions. Its bound is `Exact`'s certificate for the policies that remain,
-randomised ones included. It splits on a state in which that optimum randomises: the likeliest
-action there is either taken or ruled out.
+A node excludes some actions. Its bound is `Exact`'s certificate for the remaining policies,
+stochastic ones included. It branches on a state in which that optimum randomises: the most
+probable action there is either forced or excluded.
 """
 
 import heapq
@@ -71,12 +71,12 @@ class Tree:
         return Status.CONVERGED if is_closed else Status.FEASIBLE
 
     def grow(self, nodes: int) -> None:
-        """Until so many nodes have been solved in all."""
+        """Branch until this many nodes have been solved in total."""
         while self._nodes < nodes and self.is_open:
             negated_bound, _, mask, relaxed = heapq.heappop(self._open)
             pair = self._branching_pair(mask, relaxed)
             if pair is None:
-                # One policy is left, and it has been judged, unless its values were lost.
+                # One policy is left. It has been evaluated, unless the linear solve failed.
                 leaf = self._found.judge(mask.argmax(axis=-1))
                 if np.isnan(leaf.followed.totals.unsolved).any():
                     self._pruned_bound = np.inf

@@ -19,7 +19,7 @@ class Candidate(NamedTuple):
     relaxation: np.ndarray
     objective: float
     violation: float
-    shortfall: float  # the sum of the shares by which it misses hard limits; ∞ if it never ends
+    shortfall: float  # the sum of relative violations of hard constraints; ∞ if it never ends
 
 
 class Candidates:
@@ -44,7 +44,7 @@ class Candidates:
         sizes = np.maximum(totals.sizes[1:], abs(self.bounds))
         relaxation = np.asarray(self.cost.best_relaxation(slack)) + 0.0
         objective = totals.values[0] - float(self.cost.value(relaxation))
-        # A wide tolerance is for the gap alone.
+        # A loose tolerance applies to the gap only, not to feasibility.
         allowed = (min(self.tolerance, 1e-9) + RESOLUTION) * sizes + 2 * totals.rounding[1:]
         missed = totals.unsolved[1:] - slack
         shortfall = (missed / sizes)[self.hard & (missed > allowed)].sum()
@@ -58,7 +58,7 @@ class Candidates:
         return candidate
 
     def is_matched(self, value: Scalar) -> bool:
-        """Whether the best so far meets the hard limits, and earns this within the tolerance."""
+        """Whether the incumbent is feasible and attains `value`, within the tolerance."""
         best = self.best
         totals = best.followed.totals
         size = totals.sizes[0] + abs(totals.values[0] - best.objective)

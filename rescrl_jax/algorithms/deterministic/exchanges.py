@@ -1,8 +1,8 @@
 """A local search that changes the actions of a few states at a time.
 
-One change moves every total by about that state's visits times the action's advantage (Kakade and
-Langford 2002). So a knapsack, solved by a beam search, picks a few changes that together just meet
-the limits. The result is evaluated exactly, and the next round mends what this one missed.
+One change shifts every total by about the state's occupancy times the action's advantage (Kakade
+and Langford 2002). So a knapsack problem, solved by beam search, picks a few changes that together
+just meet the constraints. The result is evaluated exactly, and the next round corrects its error.
 """
 
 import itertools
@@ -17,14 +17,14 @@ from rescrl_jax.host.criteria.discounted import DiscountedModel
 from rescrl_jax.host.program import Policy
 from rescrl_jax.model.problem import Problem
 
-_ENDING = 1e-8  # the advantages under no discount are taken as those with this chance of ending
+_ENDING = 1e-8  # termination probability per step, to approximate undiscounted advantages
 _CHANGES = 120  # single changes that the beam search may combine
 _BEAM = 100  # its width
 _DEEPEST = 12  # the most changes that are made at once
 _TRIED = 3  # sets of changes that are evaluated in each round
-_LEAST = 1e-4  # share of a limit by which a change must move it, unless all move it little
-_KICK = 0.2  # the spread of the logarithms of other prices
-_PATIENCE = 5  # rounds with no better policy, after which it starts from other prices
+_LEAST = 1e-4  # smallest relative effect of a change on a constraint, unless all effects are small
+_KICK = 0.2  # standard deviation of the noise added to log λ at a restart
+_PATIENCE = 5  # rounds without improvement before a restart from perturbed multipliers
 
 
 class _Evaluated(NamedTuple):
@@ -35,7 +35,7 @@ class _Evaluated(NamedTuple):
 def exchange(
     problem: Problem, found: Candidates, relaxed: Solution, rounds: int, watch: Callable[[], None]
 ) -> None:
-    """Offer `found` better policies, from the rounded optimum on."""
+    """Offer `found` better policies, starting from the rounded stochastic optimum."""
     merit = _Merit(found, relaxed)
     guide = _Guide(problem, found, merit)
     rng = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def exchange(
         is_better = merit(after.totals) > merit(current.totals)
         current = after
         depth = min(_DEEPEST, depth + 2) if is_better else max(2, depth // 2)
-        # Gains that are tiny beside the gap could go on for ever.
+        # Gains that are tiny relative to the gap could continue indefinitely.
         has_gained = merit(current.totals) - best_merit > 0.02 * abs(relaxed.objective - best_merit)
         stalled_rounds = 0 if has_gained else stalled_rounds + 1
         best_merit = max(best_merit, merit(current.totals))
@@ -75,7 +75,7 @@ def _changed(choice: np.ndarray, states: np.ndarray, pairs: np.ndarray) -> np.nd
 
 
 class _Merit:
-    """The objective, with a steep price on missing a hard limit."""
+    """The objective, with a steep penalty for violating a hard constraint."""
 
     def __init__(self, found: Candidates, relaxed: Solution) -> None:
         totals = found.best.followed.totals
@@ -102,7 +102,7 @@ class _Merit:
 
 
 class _Guide:
-    """Quick evaluations. Only a policy that they find promising is judged exactly."""
+    """Fast approximate evaluations. Only promising policies are then evaluated exactly."""
 
     def __init__(self, problem: Problem, found: Candidates, merit: _Merit) -> None:
         self._program: Any = found.model.program if problem.is_compiled else None
@@ -145,7 +145,7 @@ class _Guide:
         return _Evaluated(policy, totals)
 
     def changes(self, policy: Policy, rng: "np.random.Generator | None") -> tuple[np.ndarray, ...]:
-        """The pairs that move the limits most cheaply, their states, and their effects."""
+        """The pairs that shift the constraint values most cheaply, their states and effects."""
         merit = self._merit
         signals = zip(np.eye(len(policy.totals)), policy.values.T, strict=True)
         effects = np.array(

@@ -22,7 +22,7 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.endless import explaining_endless
 from rescrl_jax.model.problem import Problem
 
-# At an effort of 1. Both fall as the model grows, so that the time does not.
+# Budgets at effort=1. Both shrink as the model grows, to bound the running time.
 _MOST_NODES = 2000
 _NODE_WORK = 1.5e6
 _MOST_ROUNDS = 45
@@ -69,16 +69,20 @@ def _solve(
 @pytree
 @dataclass(frozen=True)
 class Deterministic(DirectSolver):
-    """The best policy that it can find with one action in each state, and its gap to a bound.
+    """Search for the best deterministic policy, and report its gap to an upper bound.
 
-    Finding the very best is NP-hard. The status is CONVERGED if the gap is closed, FEASIBLE if the
-    hard limits hold but it is open, INFEASIBLE if no deterministic policy can meet them, and
-    NOT_CONVERGED if none was found that does. The multipliers are those of `Exact`.
+    The problem is that of `Exact`, restricted to deterministic policies, which makes it NP-hard.
+    The method is branch and bound, with bounds from `Exact`, plus a local search for incumbents.
+
+    The status is CONVERGED if the gap is closed, FEASIBLE if the hard constraints hold but the gap
+    is open, INFEASIBLE if no deterministic policy can satisfy them, and NOT_CONVERGED if none was
+    found that does. The Lagrange multipliers are those of `Exact`.
 
     Args:
-        tolerance: the share of the objective's size within which the gap is closed: 1e-9.
-        effort: a factor on the limit on its work. That counts steps and not seconds, so the
-            answer is the same each time.
+        tolerance: the gap, relative to the objective's magnitude, that counts as closed. The
+            default is 1e-9.
+        effort: scales the search budget. The budget counts nodes and rounds, not seconds, so the
+            result is reproducible.
     """
 
     tolerance: Scalar | None = None

@@ -1,15 +1,15 @@
 """The exact method in JAX: column generation over deterministic policies.
 
 The problem is a convex program in occupancy measures with only m coupling constraints, so its
-optimum mixes at most m + 1 deterministic policies. A policy's totals are its *column*. Each round:
+optimum mixes at most m + 1 deterministic policies. A *column* is a policy's values. Each round:
 
 1. evaluates one policy, and offers its column to the master problem;
 2. lets the master find the best mixture of the columns so far, and its multipliers λ;
 3. improves the policy by one step of policy iteration for r + λ·u.
 
-While λ stands still this is policy iteration, so it ends with a better column or with a proof that
-there is none. Hard constraints come first: in phase one, the reward is ignored and
-their shortfall is minimised. If that cannot reach 0, λ proves that they cannot be met.
+While λ is constant this is policy iteration, so it ends with a better column or with a proof that
+there is none. Hard constraints come first: phase one ignores the reward and minimises their
+violation. If that cannot reach 0, λ is a certificate of infeasibility.
 """
 
 from typing import Any, NamedTuple
@@ -63,7 +63,7 @@ def generate_columns(problem: Problem, cost: ScaledCost, tolerance: Scalar) -> C
         prices = with_reward(jnp.maximum(master.duals[1:], 0), ~master.is_phase_one)
         step = criterion.improve(by_state, prices, search.actions)
 
-        # At these prices, no policy beats the mixture by more than `reduced_cost + step.shortfall`.
+        # At this λ, no policy beats the mixture by more than `reduced_cost + step.shortfall`.
         reduced_cost = jnp.sum(
             master.weights[:, None] * (column[None] - master.columns) * prices[None]
         )
@@ -163,7 +163,7 @@ def shortfall_units(signals: AnyArray, bounds: AnyArray) -> Any:
 
 
 def mixed_policy(problem: Problem, search: ColumnSearch) -> Array:
-    """The one policy that earns what the mixture does: it has the mixture's occupancy measure."""
+    """The single policy that has the mixture's occupancy measure, and so its values."""
 
     def add_heaviest(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         visits, remaining = carry

@@ -1,17 +1,17 @@
-"""How the optimum moves with the problem's numbers, by implicit differentiation.
+"""The sensitivity of the optimum to the problem's parameters, by implicit differentiation.
 
-Near an optimum, the same limits stay tight and the same alternatives stay tied. An *alternative* is
-an action of a state that randomises, or a policy of a mixture. So with w = (1, λ):
+Near an optimum, the same constraints stay tight and the same alternatives stay tied. An
+*alternative* is an action of a state that randomises, or a policy of a mixture. With w = (1, λ):
 
     w·(the advantage of each alternative) = 0
-    Vg = ξ where a limit is tight, and λ = 0 where it is not
-    ∇h(ξ) + λ = 0, or ξ = 0 where it is held there
+    Vg = ξ where a constraint is tight, and λ = 0 where it is not
+    ∇h(ξ) + λ = 0, or ξ = 0 where it is fixed there
 
-These are differentiated, and solved for the changes in λ, in ξ and in the use of the alternatives.
-The objective needs none of that: by the envelope theorem, the saddle point can be held still.
+These are differentiated, and solved for the changes in λ, ξ and the alternatives' probabilities.
+The objective needs none of that: by the envelope theorem, the saddle point can be held fixed.
 
-Each test of what is tight or tied is against the size of its own terms. Where the solution is not
-optimal, or the precision cannot settle such a test, the derivative is NaN.
+Each test for tightness or a tie is relative to the magnitude of its own terms. Where the solution
+is not optimal, or the precision cannot decide such a test, the derivative is NaN.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 
 
 class _Held(NamedTuple):
-    """What depends on the problem's numbers while the solution is held still."""
+    """What depends on the problem's parameters while the solution is held fixed."""
 
     totals: Array  # (signal,)
     alternatives: Array  # (choice, alternative, signal) the value of each
@@ -65,7 +65,7 @@ def _held(solution: Solution, problem: Problem, cost: Cost) -> _Held:
 
 
 def _in_use(solution: Solution, problem: Problem) -> tuple[Array, Array]:
-    """The probabilities by (choice, alternative), and how often each choice is met."""
+    """The probabilities by (choice, alternative), and each choice's occupancy."""
     if solution.mixture:
         return jnp.asarray(solution.mixture.weights)[None], jnp.ones((1, 1))
     visits = occupancy_measure(problem, solution.policy).reshape(-1, problem.num_actions)
@@ -119,8 +119,8 @@ def _zero_tangent(leaf: Array) -> AnyArray:
 class _Active(NamedTuple):
     """Which of the optimality conditions hold with equality."""
 
-    used: Array  # (choice, alternative) tied with the likeliest one, and taken at times
-    rare: Array  # (choice, alternative) taken all but never
+    used: Array  # (choice, alternative) tied with the likeliest one, and of positive probability
+    rare: Array  # (choice, alternative) of negligible probability
     likeliest: Array  # (choice, alternative)
     visits: Array  # (choice, 1)
     effects: Array  # (choice, alternative, constraint) of each that is used, over the likeliest
@@ -155,7 +155,7 @@ def _active(solution: Solution, problem: Problem, held: _Held) -> _Active:
     loosened = abs(solution.relaxation) > 16 * eps * sizes
     has_room = held.totals[1:] - held.bounds - solution.relaxation > eps**0.4 * sizes
     tight = loosened | ((multiplier > 0) & ~has_room)
-    # A price on a limit with room to spare is harmless only if it moves no action's value.
+    # A positive λ on a slack constraint is harmless only if it changes no action's value.
     stray = abs(held.alternatives[..., 1:]) @ jnp.where(has_room, multiplier, 0)
     is_priced = (stray > eps**0.4 * (abs(held.alternatives) @ weights + size)) & (visits > 0)
     rare = probabilities <= eps**0.5
@@ -173,12 +173,12 @@ def _or_one(size: Array) -> Array:
 def _response(
     solution: Solution, inputs: tuple[Problem, Cost], active: _Active, tangents: _Held
 ) -> tuple[Array, Array, Array, Array]:
-    """The changes in the limits' totals that the alternatives make, in λ, ξ and the policy."""
+    """The changes in the constraint values due to the alternatives, and in λ, ξ and the policy."""
     count = len(tangents.bounds)
     used = active.used
     if not count:
         return tangents.bounds, tangents.bounds, tangents.bounds, jnp.zeros(used.shape)
-    # Totals are in units of the most that an alternative moves them, and prices in the objective's.
+    # Totals are scaled by the largest effect of an alternative, and λ by the objective's size.
     effects = active.effects.reshape(-1, count)
     most = abs(effects).max(axis=0)
     units = _or_one(jnp.where(most > 0, most, active.sizes[1:]))
@@ -200,7 +200,7 @@ def _response(
     pinned = np.array(scaled.hard) | (scaled.has_kink & ~active.loosened)
     free = 1 - jnp.asarray(pinned, float)
     hessian = jax.hessian(scaled.value)(solution.relaxation) * units[None] / prices[:, None]
-    # With no price on loosening, a limit with room to spare leaves ξ free. It then stays at 0.
+    # If relaxation costs nothing, a slack constraint leaves ξ undetermined. It then stays at 0.
     free *= jnp.maximum(tight, jnp.any(hessian != 0, axis=1).astype(float))
     matrix = jnp.block(
         [

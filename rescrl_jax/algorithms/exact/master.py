@@ -39,7 +39,7 @@ class MasterState(NamedTuple):
     point: Array  # (slot + 2m,) w, ξ and s
     free: Array  # (slot + 2m,)
     duals: Array  # (1 + m,) of the sum of the weights, then λ
-    is_phase_one: Array  # it is still minimising the shortfall of the hard constraints
+    is_phase_one: Array  # it is still minimising the violation of the hard constraints
     solved: Array
     lost: Array  # rounding has spoilt the point, so start again from one column
 
@@ -112,7 +112,7 @@ _Inputs = tuple[MasterState, ScaledCost, Array, Array]
 def optimise(
     master: MasterState, cost: ScaledCost, bounds: Array, shortfall_units: Array
 ) -> MasterState:
-    """Move to the best mixture. In phase one, shortfalls are counted in `shortfall_units`."""
+    """Move to the best mixture. In phase one, violations are measured in `shortfall_units`."""
     is_general_cost = cost.is_general
     moves = jnp.int32(30 + 20 * len(bounds) + 200 * is_general_cost)
     start = _Progress(master.point, master.free, master.duals, master.solved, master.lost, moves)
@@ -187,7 +187,7 @@ class _MasterProblem:
         )
 
     def phase_slope(self, slope: Array) -> Array:
-        """The cost's slope, or in phase one that of the hard constraints' shortfall."""
+        """The cost's slope, or in phase one that of the hard constraints' violation."""
         shortfall = jnp.where(self.hard, -1 / self.shortfall_units, 0)
         return jnp.where(self.first.is_phase_one, shortfall, jnp.where(self.hard, 0, slope))
 
@@ -205,7 +205,7 @@ class _MasterProblem:
         return jnp.where(self.first.is_phase_one | self.hard[:, None] | self.hard[None], 0, second)
 
     def loose(self, state: MasterState) -> Array:
-        """The constraints that can give or take any amount at no cost, so that their λ is 0."""
+        """The constraints whose values can change either way at no cost, so that their λ is 0."""
         _, free_relaxation, free_surplus = state.split(state.free)
         slope = self.slope(state.relaxation) if self.is_general_cost else self.slope_at_zero
         is_flat = free_relaxation & (slope == 0) & (diagonal(self.curvature(state.relaxation)) == 0)
@@ -330,12 +330,12 @@ class _MasterProblem:
 
 
 def _relative_noise() -> float:
-    """The share of a number that a few linear solves may leave as rounding."""
+    """The relative rounding error that a few linear solves may leave."""
     return epsilon() ** 0.75
 
 
 def _add_or_cancel(start: Array, step: Array, share: float) -> Array:
-    """The sum, or 0 if only this share is left, which no relative test would ever accept."""
+    """The sum, or 0 if only this fraction is left, which no relative test would ever accept."""
     return jnp.where(jnp.abs(start + step) <= share * jnp.abs(start), 0, start + step)
 
 

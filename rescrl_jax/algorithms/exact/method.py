@@ -65,7 +65,7 @@ def _with_tangent(inputs: PyTree, changes: PyTree) -> tuple[_State, _State]:
     )
 
 
-# With this many runs of a small problem, the batched engine has made up for its compiling.
+# From this many runs of a small problem, the batched engine repays its compilation time.
 _MANY_RUNS = 2000
 _MOST_BATCHED_LIMITS = 8
 
@@ -73,18 +73,25 @@ _MOST_BATCHED_LIMITS = 8
 @pytree
 @dataclass(frozen=True)
 class Exact(DirectSolver, Algorithm):
-    """Solve to the optimum, with nothing to tune.
+    """Solve a tabular problem to optimality, with no hyperparameters to tune.
 
-    If the hard constraints cannot be met, the status is INFEASIBLE, the policy has the least total
-    shortfall (each as a share of its threshold), and the multipliers are a
-    proof. Its solution has derivatives, forward and reverse, in the cost and the problem.
+        maximise  Vr(π) − h(ξ)   subject to   Vg(π) ≥ ξ,   with ξ = 0 for hard constraints
+
+    Vr is the reward value, Vg the constraint slack, ξ the relaxation and h its cost. This is a
+    convex program in the occupancy measure. Both engines solve it by column generation, and the
+    host engine also uses simplex and interior-point steps. The solution is differentiable, in
+    forward and reverse mode, with respect to the cost and the problem.
+
+    If the hard constraints cannot be met, the status is INFEASIBLE, the policy minimises the sum of
+    their violations (each relative to its threshold), and the Lagrange multipliers are a
+    certificate of infeasibility.
 
     Args:
         tolerance: of the certificate. The default is 1e-9, or 1e-4 if JAX computes in float32.
-        engine: "host" computes in NumPy's float64, and compiles only a long horizon's passes.
-            "jax" compiles, and takes many runs at once. "auto" is the host, except for traced
-            input and for 2,000 or more runs of a small problem. Episodes and the long run
-            are always solved on the host.
+        engine: "host" uses NumPy in float64, and compiles only the passes over a long horizon.
+            "jax" is compiled, and solves a batch of runs at once. "auto" picks "host", except for
+            traced input and for 2,000 or more runs of a small problem. Undiscounted episodic and
+            average-reward problems are always solved on the host.
     """
 
     tolerance: Scalar | None = None

@@ -36,7 +36,7 @@ class _HasTolerance(Protocol):
 
 
 class HostSolver:
-    """Runs that follow one another on the same model share what has been found."""
+    """Consecutive runs on the same model reuse the policies found so far."""
 
     def __init__(self) -> None:
         self._problem: Problem | None = None
@@ -100,7 +100,7 @@ class HostSolver:
                 hurries_if_infeasible=True,
             )
             verdict = judge(evidence, goal.cost, relaxation, goal.tolerance)
-            # A mixture stands in for a table only if it is the optimum.
+            # A mixture replaces a single policy only if it is optimal.
             if verdict.status == Status.CONVERGED or not answer.needs_mixture:
                 judged.append((answer, evidence, verdict))
                 if verdict.status in (Status.CONVERGED, Status.INFEASIBLE):
@@ -111,13 +111,13 @@ class HostSolver:
         may_aim_inside = goal.cost.has_kink and not goal.hard.all()
         for answer in self._search.answers(goal, watch):
             yield answer
-            # A hard limit of 0 is met at any higher price too. That breaks a tie with actions that
-            # miss it, whose rounding would swamp an objective near 0.
+            # A hard threshold of 0 is met at any larger λ too. Raising λ breaks a tie with actions
+            # that violate it, whose rounding error would swamp an objective near 0.
             unused = goal.hard & (goal.bounds == 0) & (answer.followed.totals.sizes[1:] == 0)
             if unused.any():
                 yield answer._replace(multiplier=answer.multiplier * (1 + 1e-6 * unused))
             if may_aim_inside:
-                # A steep linear cost charges dearly for a miss that is rounding. So aim inside.
+                # A steep linear cost magnifies a rounding-level violation, so leave a margin.
                 may_aim_inside = False
                 totals = answer.followed.totals
                 margins = 1.5 * (totals.rounding + totals.unsolved)[1:] * ~goal.hard
@@ -129,7 +129,7 @@ class HostSolver:
     def _after_rounding(
         self, goal: Goal, answer: Answer, evidence: Evidence, verdict: Verdict, dtype: np.dtype
     ) -> Verdict:
-        """Widen the gap to cover the policy and the objective as a shorter float holds them."""
+        """Widen the gap to cover rounding the policy and the objective to a lower precision."""
         rounded = answer.table.astype(dtype).astype(float)
         unrounded = evidence.totals
         shift = np.finfo(dtype).eps * unrounded.sizes * answer.needs_mixture
@@ -145,13 +145,13 @@ class HostSolver:
 
 
 def _badness(goal: Goal, evidence: Evidence, verdict: Verdict) -> tuple[bool, float]:
-    """Of answers that are not certified, one that meets the hard limits comes first."""
+    """Among uncertified answers, one that satisfies the hard constraints ranks first."""
     missed = goal.bounds - evidence.totals.values[1:] > goal.tolerance * evidence.totals.sizes[1:]
     return bool((goal.hard & missed).any()), float(np.nan_to_num(abs(verdict.gap), nan=np.inf))
 
 
 def mixture_of(problem: Problem, table: np.ndarray) -> Mixture:
-    """A table's flows, where any table's can be mixed from deterministic policies."""
+    """A policy as a mixture of deterministic ones, for criteria where that is always possible."""
     model = host_model(problem)
     program = model.program
     pairs = program.available()[0]

@@ -37,26 +37,30 @@ class _Memory(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class ResilientDuals:
-    """Lagrange multipliers that stay bounded when the constraints cannot be met.
+    """Lagrange multipliers that stay bounded when the constraints are infeasible.
 
-    Train on reward + multiplier·utility, and pass each measured slack to `step`. Then
+    Train on reward + λ·utility, and pass each measured constraint slack Vg to `step`. It computes
 
-        λ ← max(0, λ + the optimiser's update for the gradient slack − ξ)
-        ξ ← prox of h at ξ − relaxation_step·λ
+        g = Vg − ξ
+        λ ← (λ + the optimiser's update for the gradient g)₊
+        ξ ← prox_ηh(ξ − η·λ)
 
-    whose fixed point is the resilient equilibrium, ∇h(ξ) + λ = 0. The optimiser moves λ alone:
-    an adaptive one would distort the balance that ξ has to find.
+    where ξ is the relaxation, h its cost and η is `relaxation_step`. The fixed point is the
+    resilient equilibrium, ∇h(ξ) + λ = 0. The optimiser updates λ only: applied to ξ, an adaptive
+    one would distort that balance.
 
     Args:
-        cost: the price of relaxing. `NoRelaxation()` gives the plain Lagrangian method.
+        cost: the relaxation cost h. `NoRelaxation()` gives the ordinary Lagrangian method.
         optimizer: an optax optimiser that needs only gradients, so not `optax.lbfgs()`.
-        relaxation_step: the size of ξ's proximal step. From about 1/α up, ξ keeps up with λ.
-        proportional: K. λ is the optimiser's value plus K·(ξ − slack), which damps its swings.
-        optimistic: β. The optimiser sees g + β·(g − the last g), which does too. Try 1 or more.
-        hard: the constraints that are never relaxed, by name or number, or a flag for each.
-        max_multiplier: a cap on λ. A dict need name only those that have one.
-        names: of the constraints. A slack, `alpha` and the numbers above may then be dicts. Each
-            of those numbers is one for all the constraints, or one for each.
+        relaxation_step: η. From about 1/α up, where α is the cost weight, ξ keeps up with λ.
+        proportional: a gain K that damps oscillation. The optimiser then updates an integral
+            term I in place of λ, and λ = (I − K·g)₊.
+        optimistic: a weight β that also damps oscillation. The optimiser receives
+            g + β·(g − g_old) in place of g. Try 1 or more.
+        hard: the constraints that are never relaxed, by name or index, or a flag for each.
+        max_multiplier: an upper bound on λ. A dict may omit the constraints that have none.
+        names: the constraints' names. The slack, `alpha` and the numeric settings above may then
+            be dicts. Each such setting is one number for all constraints, or one for each.
 
     >>> import rescrl_jax as rc
     >>> duals = rc.ResilientDuals(rc.QuadraticCost(0.5), optax.sgd(0.5), relaxation_step=5.0)
@@ -85,7 +89,7 @@ class ResilientDuals:
                 object.__setattr__(self, name, listed)
 
     def init(self, num_constraints: int | None = None) -> DualState:
-        """Start from ξ = λ = 0. The number may be left out if there are `names`."""
+        """Start from ξ = λ = 0. `num_constraints` may be omitted if `names` is given."""
         if num_constraints is None and self.names is not None:
             num_constraints = len(self.names)
         count = checks.whole(num_constraints, "num_constraints")
@@ -103,16 +107,16 @@ class ResilientDuals:
         return DualState(zeros, zeros, state)
 
     def named(self, values: AnyArray) -> dict[str, float]:
-        """One of the state's arrays as plain numbers by name, as for a log."""
+        """One of the state's arrays as a dict of floats by constraint name, for logging."""
         return dict(zip(self._names(len(values)), np.asarray(values).tolist(), strict=True))
 
     def step(
         self, state: DualState, slack: ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
     ) -> DualState:
-        """Move on, given the measured Vg: positive where a constraint is met.
+        """Update λ and ξ from the measured slack Vg, which is positive where a constraint is met.
 
-        A slack that is NaN or infinite is an error. Under `jax.jit` or `jax.vmap`, which cannot
-        raise one, that constraint keeps its λ, its ξ and its part of the optimiser's state.
+        A NaN or infinite slack raises an error. Under `jax.jit` or `jax.vmap`, where that is not
+        possible, the constraint keeps its λ, its ξ and its part of the optimiser's state.
         """
         count = len(state.multiplier)
         if isinstance(slack, Mapping):
@@ -195,7 +199,7 @@ class ResilientDuals:
 def _where_measured(measured: Array, new: Array, old: Array) -> Array:
     """Keep the old entries of the constraints whose slack was not finite.
 
-    What the constraints share, such as a count of steps, moves on if any slack was finite.
+    State that the constraints share, such as a step count, is updated if any slack was finite.
     """
     if jnp.shape(new)[-1:] == measured.shape and jnp.issubdtype(new.dtype, jnp.floating):
         return jnp.where(jnp.broadcast_to(measured, new.shape), new, old)

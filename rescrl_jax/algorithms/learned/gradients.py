@@ -22,10 +22,10 @@ def exact_gradient(problem: Problem, policy: Array, multiplier: Array) -> tuple[
 def sampled_gradient(
     problem: Problem, policy: Array, multiplier: Array, key: Array, trajectories: int, horizon: int
 ) -> tuple[Array, Array]:
-    """REINFORCE. Both estimates are unbiased for the sums cut off after `horizon` steps.
+    """REINFORCE. Both estimates are unbiased for the returns truncated after `horizon` steps.
 
-    That cuts at most γ^horizon·max|signal|/(1−γ) from a value. Each trajectory's baseline is the
-    mean of the others', which is independent of it.
+    The truncation bias is at most γ^horizon·max|signal|/(1−γ). Each trajectory's baseline is the
+    mean of the other trajectories' returns (leave-one-out), which is independent of it.
     """
     criterion = problem.evaluator
     bounds = problem.constraints.bounds

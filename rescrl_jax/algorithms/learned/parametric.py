@@ -28,13 +28,13 @@ from rescrl_jax.model.costs import Cost
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
-_REVIVED = 1e-6  # the chance of an action that a start never takes, as a softmax cannot leave 0
+_REVIVED = 1e-6  # replaces a probability of 0 in a warm start, as a softmax cannot leave 0
 
 
 @pytree
 @dataclass(frozen=True)
 class FeaturePolicy:
-    """A policy of your own for `ParametricPD`, in the style of a Flax module.
+    """A custom parametrised policy for `ParametricPD`, in the style of a Flax module.
 
     Args:
         init: `(key, features) -> parameters`.
@@ -67,25 +67,30 @@ class _State(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class ParametricPD(Algorithm):
-    """Gradient ascent on the policy's parameters, with `ResilientDuals` for λ and ξ.
+    """Policy gradient on the Lagrangian, with `ResilientDuals` for λ and the relaxation ξ.
 
-    The last iterate tends to circle the optimum, so ask for `average=True`. The certificate is
-    computed from the model, even when the gradients are sampled.
+        θ ← θ + the optimiser's ascent step for ∇θ (Vr + λ·Vg)
+        λ ← (λ + the multiplier optimiser's descent step for Vg − ξ)₊
+        ξ ← prox_ηh(ξ − η·λ)
+
+    θ are the policy's parameters, Vr and Vg its reward value and constraint slack before the step,
+    and h is the relaxation cost. The last iterate tends to oscillate around the optimum, so pass
+    `average=True`. The certificate is computed from the model, even with sampled gradients.
 
     Args:
         learning_rate: of the policy's optimiser.
-        steps: how many updates.
-        optimizer: a factory from a learning rate to an optax optimiser that needs only gradients.
-        policy: a `FeaturePolicy`. The default is a softmax table.
-        trajectories: how many to sample for each step, or None for exact gradients. A run with
-            no seed samples as seed 0 does.
-        horizon: of a trajectory. It cuts up to γ^horizon·max|signal|/(1−γ) from each value.
-            A problem with a finite horizon is sampled to its end instead.
+        steps: the number of updates.
+        optimizer: maps a learning rate to an optax optimiser that needs only gradients.
+        policy: a `FeaturePolicy`. The default is a tabular softmax policy.
+        trajectories: the number sampled per step for REINFORCE, or None for exact gradients. A run
+            with no seed samples with seed 0.
+        horizon: the trajectory length. Truncation biases each value by at most
+            γ^horizon·max|signal|/(1−γ). A finite-horizon problem is sampled to its end instead.
         multiplier_learning_rate: of λ's optimiser.
-        multiplier_optimizer: a factory, like `optimizer`.
-        relaxation_step: the size of ξ's proximal step.
-        tolerance: for the status. The default is 1e-6 in float64 and 1e-4 in float32.
-        window: the range of ξ is kept over this many last steps.
+        multiplier_optimizer: maps that learning rate to an optimiser, like `optimizer`.
+        relaxation_step: η, the step size for ξ.
+        tolerance: of the convergence test. The default is 1e-6 in float64 and 1e-4 in float32.
+        window: the minimum and maximum of ξ are recorded over this many final steps.
     """
 
     learning_rate: Scalar
@@ -214,5 +219,5 @@ def _nudged(gradient: PyTree) -> PyTree:
 
 @with_derivatives_of(_nudged)
 def _clear_of_zero(gradient: PyTree) -> PyTree:
-    """It changes only under differentiation, where Adam's square root of 0 would give NaN."""
+    """The identity, except under differentiation, where Adam's square root of 0 would give NaN."""
     return gradient
