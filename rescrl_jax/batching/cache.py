@@ -1,4 +1,4 @@
-"""The folder in which compiled code waits for later processes.
+"""The on-disk cache of compiled code, for later processes.
 
 Loading an entry runs it, so only a folder that nobody else can write to is used. Any failure to
 read or write costs only the time to compile.

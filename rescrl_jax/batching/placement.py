@@ -1,6 +1,6 @@
 """Whether some runs are better off on the CPU than on a GPU.
 
-Every figure is an estimate, and none was timed on a card. Those of a step that is one kernel come
+Every figure is an estimate, and none was timed on a GPU. Those of a step that is one kernel come
 from its machine code for an H100, and may be off by a factor of two. Any other step takes at least
 as long as its launches, however few its runs are.
 """

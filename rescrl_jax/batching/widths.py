@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
 
     @property
     def gpu_capacity(self) -> int:
-        """About how many runs a card steps at once. Fewer take as long."""
+        """About how many runs a GPU steps at once. Fewer take as long."""
         return 2**15 if self.kind == "tiny" else 2**12
 
     def fills_a_batch(self, runs: int) -> bool:

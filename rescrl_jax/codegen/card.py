@@ -42,14 +42,14 @@ def compiled(source: str, architecture: str) -> bytes:
 
 @functools.cache
 def _kernel(source: str, architecture: str) -> tuple[core.ObjectCode, core.Kernel]:
-    """It belongs to no context, so it serves every such card. Its library must outlive it."""
+    """It belongs to no context, so it serves every such GPU. Its library must outlive it."""
     key = digest(_compiler(), source, _ENTRY, architecture) + "-cubin"
     library = core.ObjectCode.from_cubin(cached(key, lambda: compiled(source, architecture)))
     return library, library.get_kernel("steps")
 
 
 def _kernel_on(source: str, ordinal: int) -> core.Kernel:
-    """It makes the card's primary context, which is XLA's too, current on this thread."""
+    """It makes the GPU's primary context, which is XLA's too, current on this thread."""
     card = core.Device(ordinal)
     card.set_current()
     return _kernel(source, f"sm_{card.arch}")[1]
@@ -64,7 +64,7 @@ def load(source: str) -> None:
 def launch(
     source: str, blocks: int, context: ExecutionContext, out: Buffer, *inputs: Buffer
 ) -> None:
-    """Queue the kernel behind XLA's earlier work. XLA calls this once for each card."""
+    """Queue the kernel behind XLA's earlier work. XLA calls this once for each GPU."""
     kernel = _kernel_on(source, out.__dlpack_device__()[1])
     stream = core.Stream.from_handle(context.stream)
     config = core.LaunchConfig(blocks, block=WARP)

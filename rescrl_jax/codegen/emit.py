@@ -20,8 +20,8 @@ from rescrl_jax.codegen.translate import evaluate
 from rescrl_jax.linalg.neighbours import WARP, Layout, Untranslatable
 
 _COLLECTIVES = ("reduce", "share", "solve")
-_SHARED_BYTES = 48 * 1024  # that any card gives a block
-_LOCAL_BYTES = 24 * 1024  # for a thread. The driver sets this aside for all that the card can hold
+_SHARED_BYTES = 48 * 1024  # that any GPU gives a block
+_LOCAL_BYTES = 24 * 1024  # for a thread. The driver sets this aside for all that the GPU can hold
 # Without the barrier, the states' constants are loaded before the loop, only to be spilled.
 _LOOP = """#pragma unroll 1
 for (int left = count; left > 0; --left) {

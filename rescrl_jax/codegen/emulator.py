@@ -1,4 +1,4 @@
-"""Running a kernel's own source on a CPU, to test it. `emulator.cc` stands in for the card.
+"""Running a kernel's own source on a CPU, to test it. `emulator.cc` stands in for the GPU.
 
 Each kernel is a program of its own, so a bad address ends that program and not this one. `CXX` and
 `CXXFLAGS` choose the compiler and add to its options.

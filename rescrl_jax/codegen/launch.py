@@ -80,7 +80,7 @@ def launch(
 
 
 def launcher(platform: str) -> ModuleType:
-    """The module with `load` and `launch`. What a card needs is optional, and slow to import."""
+    """The module with `load` and `launch`. What a GPU needs is optional, and slow to import."""
     return import_module(f"{__package__}.{'emulator' if platform == 'cpu' else 'card'}")
 
 

@@ -1,8 +1,8 @@
 """Checking a kernel against XLA, on the device itself, before it is trusted.
 
-The verdict on a kernel that is right and faster is cached under a digest of all that it depends on,
-and a later process checks only that it still launches. A kernel that failed or was slower is tried
-by each process, since a GPU that was busy can make a good kernel seem so.
+The result for a kernel that is correct and faster is cached under a digest of all its dependencies,
+and a later process checks only that it still launches. A kernel that failed or was slower is
+retried by each process, since a busy GPU can make a good kernel look bad.
 """
 
 import contextlib

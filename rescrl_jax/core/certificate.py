@@ -19,7 +19,7 @@ from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.model.values import evaluate_rows
 
-# The upper bound is tight to this share of the objective's size, or a small part of the tolerance.
+# The upper bound's accuracy relative to the objective, unless the tolerance needs better.
 _TIGHTNESS = 3e-11
 
 
@@ -51,7 +51,7 @@ def certify_differentiably(
     tolerance: Scalar,
     guess: Array | None = None,
 ) -> Solution:
-    """`certify`, with derivatives. The gap's hold the best response fixed (Danskin's theorem)."""
+    """`certify`, differentiably. The gap's derivative fixes the best response (Danskin)."""
     solution = certify(*lax.stop_gradient((problem, cost, point, tolerance, guess)))
     solution = lax.stop_gradient(solution)  # as a cost may close over what is differentiated
     policy, relaxation, multiplier = point

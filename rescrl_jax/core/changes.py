@@ -8,5 +8,5 @@ if TYPE_CHECKING:
 
 
 def changes_of(results: "xarray.Dataset") -> list[int]:
-    """The steps at which a sweep went on from an earlier one."""
+    """The steps at which a sweep was warm-started from an earlier one."""
     return json.loads(results.attrs.get("changes", "[]"))

@@ -11,7 +11,7 @@ from rescrl_jax.model.constrained import Constrained
 def gpu_threshold(
     problem: Constrained, method: Method, cores: int, has_plain_steps: bool = False
 ) -> int:
-    """From how many runs a GPU should beat so many cores. Plain steps can be one kernel."""
+    """The number of runs from which a GPU should beat these cores. Plain steps can be fused."""
     if kernel_setting() == "generated":  # which a CPU could only emulate
         return 1
     # A network or a simulator may be of any size, so it goes where JAX would put it.

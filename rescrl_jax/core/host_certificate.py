@@ -16,11 +16,11 @@ from rescrl_jax.model.on_host import host_model
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
-_TIGHTNESS = 1e-10  # of the upper bound, as a share of the objective's size
+_TIGHTNESS = 1e-10  # of the upper bound, relative to the objective's magnitude
 
 
 class Certifier:
-    """Certifies points of discounted problems. Those that follow one another may share a model."""
+    """Certifies points of discounted problems. Consecutive problems may share a model."""
 
     def __init__(self) -> None:
         self._problem: Problem | None = None
@@ -60,12 +60,12 @@ def measure(
     tolerance: float,
     hurries_if_infeasible: bool = False,
 ) -> Evidence:
-    """`totals` are what the policy earns, and best responses start from `near`."""
+    """`totals` are the policy's values, and best responses start from `near`."""
     hard = np.array(cost.hard, bool)
     dual = cost.dual(np.maximum(multiplier, 0), relaxation)
     multiplier, conjugate = map(np.asarray, dual)
 
-    # A proof of infeasibility is sought only if the policy clearly misses the hard limits.
+    # A proof of infeasibility is sought only if the policy clearly violates a hard constraint.
     farkas_weights = np.append(0, multiplier * hard)
     hard_upper = np.inf
     shortfall = farkas_weights[1:] @ (bounds - totals.values[1:])

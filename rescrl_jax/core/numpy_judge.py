@@ -33,7 +33,7 @@ _BLOCK_NUMBERS = 2**20  # in the matrices of the iterates that are judged togeth
 def numpy_seconds(
     problem: Problem, cost: Cost, recording: Recording, *, runs: int, records: int, calls: int
 ) -> float:
-    """About how long it takes to judge these runs in so many calls, or infinity if it cannot."""
+    """Estimated seconds to certify these runs in `calls` calls, or infinity if unsupported."""
     is_served = type(cost) in (QuadraticCost, LinearCost, NoRelaxation)
     if not is_served or problem.criterion != "discounted" or problem.num_states > _MOST_STATES:
         return np.inf
@@ -66,7 +66,7 @@ class RunSettings(NamedTuple):
 
 
 class NumpyJudge:
-    """What it takes and gives is by (run, slot), and the first `count` slots are in use."""
+    """Inputs and outputs are indexed by (run, slot), and the first `count` slots are in use."""
 
     def __init__(self, problem: Problem, cost: Cost) -> None:
         self.problem, self.cost = problem, cost = in_float64((problem, cost))

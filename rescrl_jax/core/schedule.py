@@ -1,4 +1,4 @@
-"""A schedule whose numbers are data, so that a sweep can change them without compiling again."""
+"""A schedule whose parameters are traced, so that a sweep can change them without recompiling."""
 
 import inspect
 from collections.abc import Callable
@@ -35,11 +35,11 @@ SHAPES = {"linear": _linear, "cosine": _cosine, "exponential": _exponential, "in
 
 @jax.tree_util.register_pytree_node_class
 class Schedule(Traced):
-    """A factor on the step sizes at step t. Sweep its numbers as "schedule.NAME".
+    """A factor on the step sizes at step t. Sweep its parameters as "schedule.NAME".
 
-    | shape | numbers | factor |
+    | shape | parameters | factor |
     |---|---|---|
-    | "linear", "cosine" | `steps`, `end` | from 1 to `end` over so many steps, and then `end` |
+    | "linear", "cosine" | `steps`, `end` | from 1 to `end` over `steps` steps, and then `end` |
     | "exponential" | `steps`, `rate` | rate^(t/steps) |
     | "inverse" | `steps`, `power` | (1 + t/steps)^−power |
     | a JAX function | any | `shape(t, **numbers)` |
@@ -56,7 +56,7 @@ class Schedule(Traced):
         try:
             inspect.signature(self._function).bind(0, **numbers)
         except TypeError as error:
-            raise ValueError(f"the schedule's numbers do not fit its shape: {error}") from None
+            raise ValueError(f"the schedule's parameters do not fit its shape: {error}") from None
         for name, value in numbers.items():
             if callable(shape):
                 check = checks.finite

@@ -60,20 +60,20 @@ def start_for(
     names = problem.constraint_names
     if not has_constraints(names, labels, point.relaxation):
         found = "others" if labels.constraints is None else list(labels.constraints)
-        raise ValueError(f"the start's constraints are {found}, but must be {list(names)}")
+        raise ValueError(f"the warm start's constraints are {found}, but must be {list(names)}")
     duals = (fitted_by_constraint(names, labels, values) for values in point[1:])
     point = Point(point.policy, *duals)
     if learnt is None:
         if point.policy is not None:
             return point
         raise ValueError(
-            f"the start has no parameters of the names and shapes that {method.name} has "
+            f"the warm start has no parameters of the names and shapes that {method.name} has "
             "on this environment. It must come from the same network, observations and actions."
         )
     for training in learnt.trainings if kind_of(problem).is_neural(method) else ():
         if training.constraints and training.constraints != list(names):
             raise ValueError(
-                f"the start's parameters were trained with the constraints in the order "
+                f"the warm start's parameters were trained with the constraints in the order "
                 f"{training.constraints}, and may depend on it. List them in that order."
             )
     vectors = learnt.vectors[..., : size_of(shapes)]

@@ -3,8 +3,8 @@
 Any λ ≥ 0 bounds the optimum from above by max_π [Vr + λ·Vg] + max_ξ [−h(ξ) − λ·ξ]. Any π that
 meets the hard constraints bounds it from below by Vr − h(min(ξ, Vg)). The gap is the difference.
 
-Everything is judged by the size of the answer, never by the largest entry of a table. The rule
-takes NumPy or JAX arrays, so every way of evaluating a policy is held to it alike. In NumPy the
+Tolerances are relative to the magnitude of the policy's values, never to the largest reward or
+utility entry. The rule takes NumPy or JAX arrays, so all evaluation methods share it. In NumPy the
 arrays may have a last axis of runs, so every reduction here names its axis.
 """
 
@@ -21,14 +21,14 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
 
-# Rounding grows with the length of an episode. It is excused up to this share of a size.
+# Rounding error grows with the length of an episode. It is tolerated up to this relative size.
 _MOST_ROUNDING = {4: 3e-4, 8: 1e-6}  # by the bytes in a number
 # Estimates of rounding are rough. float64 can afford a margin on them, and float32 cannot.
 _MARGIN = {4: 1, 8: 2}
 
 
 class Evidence(NamedTuple):
-    """What an evaluation has found out. Constraints are signed so that more is better."""
+    """The results of an evaluation. Constraints are signed so that larger is better."""
 
     totals: Totals  # of the policy: the reward, then each constraint
     bounds: Any  # (constraint,) b
@@ -86,11 +86,11 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: AnyArray, tolerance:
     hard = like_lanes(np.array(cost.hard, bool), relaxation)
 
     def cost_with(slack: AnyArray) -> AnyArray:
-        """h, with ξ lowered to the slack wherever it is missed."""
+        """h, with ξ lowered to the slack wherever the relaxed constraint is violated."""
         return cost.value(xp.where(hard, 0, xp.minimum(relaxation, slack)))
 
     def extra_cost(shift: AnyArray) -> AnyArray:
-        """What h would gain if every limit gave way by this much more."""
+        """The change in h if every constraint were relaxed by this much more."""
         return abs(cost_with(relaxation - shift) - reported_cost)
 
     # Each constraint's violation, with the error of evaluating it, against its own size.
@@ -111,7 +111,7 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: AnyArray, tolerance:
     margin = _MARGIN[size.dtype.itemsize]
     upper_rounding = evidence.upper_rounding + (multiplier * rounding).sum(axis=0)
     gap_rounding = margin * (upper_rounding + totals.rounding[0]) + extra_cost(margin * rounding)
-    # Where nothing is earned and nothing can be, there is no size to hold rounding against.
+    # If the objective and its upper bound are both 0, rounding has no scale to be relative to.
     objective_is_zero = (totals.sizes[0] == 0) & (abs(upper) <= 2 * upper_rounding)
     rounding_allowance = xp.where(
         objective_is_zero, 2 * gap_rounding, _excused(xp, gap_rounding, size)
@@ -120,7 +120,7 @@ def judge(evidence: Evidence, cost: ScaledCost, relaxation: AnyArray, tolerance:
     allowed += RESOLUTION * (size + (multiplier * sizes).sum(axis=0)) + extra_cost(
         RESOLUTION * sizes
     )
-    # A violation buys reward, which can hide a gap or make it negative. So it is held to the same.
+    # A violation gains reward, which can hide a gap or make it negative, so it is bounded too.
     overstated = (multiplier * worst_violation).sum(axis=0) + totals.unsolved[0]
     gap_is_closed = (abs(gap) <= allowed) & (overstated <= allowed) & xp.isfinite(allowed)
 

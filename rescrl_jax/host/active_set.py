@@ -1,7 +1,7 @@
 """The best point of a `Tableau`, by an active-set method (Nocedal and Wright 2006, 16.5).
 
 A nonbasic variable is *free* (superbasic), or fixed where it is. A constraint is *tight* (met
-exactly, with any λ), *loose* (met with room to spare, so λ = 0) or *capped* (missed, with λ at its
+exactly, with any λ), *loose* (met with slack, so λ = 0) or *capped* (violated, with λ at its
 upper bound). One iteration has three steps:
 
 1. Find a direction. Away from the optimum of the present free variables and tight constraints, it
@@ -21,7 +21,7 @@ from scipy.linalg.lapack import dgesv
 from rescrl_jax.host.tableau import Tableau
 from rescrl_jax.markov.systems import EPSILON
 
-_NOISE = 1e-12  # the share of a number that a few linear solves may leave as rounding
+_NOISE = 1e-12  # the relative rounding error that a few linear solves may leave
 _MOST_RESTARTS = 8
 _LOOSE, _TIGHT, _CAPPED = 1, 0, -1  # the sign that the constraint's surplus may have
 
@@ -29,10 +29,10 @@ _LOOSE, _TIGHT, _CAPPED = 1, 0, -1  # the sign that the constraint's surplus may
 class Terms(NamedTuple):
     """The objective. At multipliers λ, the totals must reach `bounds − inverse_curvature·λ`."""
 
-    reward_weight: float  # 0 while only the hard constraints' shortfall counts
+    reward_weight: float  # 0 while only the hard constraints' violation counts
     bounds: np.ndarray  # (m,)
-    inverse_curvature: np.ndarray  # (m, m) of the cost h; 0 for a hard limit or a linear cost
-    caps: np.ndarray  # (m,) upper bounds on λ, at which a limit is relaxed by any amount
+    inverse_curvature: np.ndarray  # (m, m) of the cost h; 0 for a hard constraint or a linear cost
+    caps: np.ndarray  # (m,) upper bounds on λ, at which a constraint is relaxed by any amount
 
 
 class _Move(NamedTuple):
@@ -63,7 +63,7 @@ class ActiveSet:
         if last is None or self._at_best:
             self._restart()
             return
-        # The point stays feasible if each limit is loosened as much as it was.
+        # The point stays feasible if each constraint is relaxed as much as it was.
         old = last.terms.inverse_curvature.diagonal()
         new = terms.inverse_curvature.diagonal()
         self.free = last.free
@@ -81,7 +81,7 @@ class ActiveSet:
         noise = 16 * EPSILON * self._constraint_scales()
         self.statuses = np.where((slack < -noise) & ~is_curved & (caps > 0), _CAPPED, _LOOSE)
         self.multiplier = np.where(self.statuses == _CAPPED, caps, 0.0)
-        # Where a cost couples the limits, relaxing one can make another be missed.
+        # Where a cost couples the constraints, relaxing one can make another violated.
         while True:
             surplus = slack + inverse_curvature @ self.multiplier
             missed = is_curved & (self.statuses == _LOOSE) & (surplus < -noise)

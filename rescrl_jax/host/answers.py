@@ -1,7 +1,8 @@
 """From an optimum of the program to answers for the user.
 
-With a discount or a horizon, one table has its flows. Otherwise that table may end up elsewhere.
-Then come other tables with the mixture's flows, one from a smaller search, and the mixture itself.
+With a discount or a horizon, a single policy attains the optimal occupancy measure. Otherwise that
+policy may reach other recurrent classes. The fallbacks are other policies built from the mixture's
+occupancy measure, one from a restricted search, and the mixture itself.
 """
 
 import contextlib
@@ -17,19 +18,19 @@ from rescrl_jax.host.model import Flows, Followed, Model, table_of
 from rescrl_jax.host.vertex import Members, Optimum
 from rescrl_jax.markov.records import Endless, Mixture, Totals
 
-_NEAR = 1e-7  # as a share: a table's totals are worth judging if they are this near the optimum's
+_NEAR = 1e-7  # a policy is worth certifying if its totals are this near the optimum's, relatively
 
 
 class Answer(NamedTuple):
-    """Ready to be judged."""
+    """A candidate solution, ready to be certified."""
 
-    table: np.ndarray  # of probabilities
+    table: np.ndarray  # the policy's action probabilities
     followed: Followed
-    policy: Any  # evaluated by the program: this table, or a policy that is nearly best
+    policy: Any  # evaluated by the program: this policy, or a nearly optimal one
     multiplier: np.ndarray
     relaxation: np.ndarray
     mixture: Callable[[], Mixture]
-    needs_mixture: bool = False  # the totals are the mixture's alone, and not the table's
+    needs_mixture: bool = False  # the totals are the mixture's alone, and not the policy's
 
 
 class Answers:
@@ -63,7 +64,7 @@ class Answers:
         return table
 
     def _table(self) -> np.ndarray:
-        """The table with the vertex's flows."""
+        """The policy with the vertex's occupancy measure."""
         vertex = self._optimum.vertex
         width = self._model.shape[-1]
         main = vertex.of(self._program, vertex.choice, vertex.pairs, vertex.flows).choice
@@ -105,12 +106,12 @@ class Answers:
         )
 
     def _if_near(self, table: np.ndarray, patient: bool) -> Iterator[Answer]:
-        """The table as an answer, if its totals are near the optimum's."""
+        """The policy as an answer, if its totals are near the optimum's."""
         optimum = self._optimum
         followed = self._model.follow(table, patient=patient)
         apart = abs(followed.totals.values - optimum.totals) + followed.totals.unsolved
         is_near = apart <= _NEAR * np.maximum(optimum.sizes, followed.totals.sizes)
-        # A limit with room to spare may use more of it, or less.
+        # The value of a slack constraint may differ.
         if is_near[np.append(True, optimum.is_tight)].all():
             yield self._answer(table, followed)
 
@@ -121,7 +122,7 @@ class Answers:
         if not model.may_need_mixture:
             yield self._answer(table, model.follow(table, near=optimum.policy))
             return
-        # A table that takes astronomically long to move between its parts is of no use.
+        # A policy that takes astronomically long to pass between its classes is of no use.
         patient = optimum.policy.is_slow or not len(optimum.vertex.departures()[0])
         yield from self._if_near(table, patient)
         if not self._members:

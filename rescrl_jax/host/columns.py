@@ -1,7 +1,7 @@
 """Column generation: the best mixture of whole policies (Dantzig and Wolfe 1960).
 
-It makes great strides at first, because a policy changes in all its states at once, and it always
-gets to the optimum. But with many limits it slows down near the end.
+It progresses quickly at first, because a policy changes in all its states at once, and it always
+reaches the optimum. But with many constraints it slows down near the end.
 """
 
 import enum
@@ -16,9 +16,9 @@ from rescrl_jax.host.tableau import MixtureTableau
 
 _MOST_STALLS = 10
 _MOST_IDLE_ROUNDS = 30
-_SMOOTHED_LIMITS = 4  # from which prices are smoothed
-_SMOOTHING = 0.8  # the share that the best prices so far then have
-_ROUGH_SHARE = 2e-3  # of the last policy's lead: the error that iteration may leave
+_SMOOTHED_LIMITS = 4  # the number of constraints from which the multipliers are smoothed
+_SMOOTHING = 0.8  # the weight of the best multipliers so far
+_ROUGH_SHARE = 2e-3  # the error that an iterative solve may leave, relative to the last `lead`
 _REMEMBERED_VALUES = 6
 _REMEMBERED_COLUMNS = 200
 Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while there is none
@@ -27,7 +27,7 @@ Watcher = Callable[[float], None]  # takes a bound on the gap, or infinity while
 class Accuracy(enum.Enum):
     ROUGH = enum.auto()  # policies are evaluated only as closely as the progress calls for
     FULL = enum.auto()
-    CAREFUL = enum.auto()  # also, each comes from the certificate's search, which misses less
+    CAREFUL = enum.auto()  # also, each comes from the certificate's search, which is more exact
 
 
 class Pool:
@@ -61,7 +61,7 @@ class Pool:
         return policy
 
     def floor(self, prices: np.ndarray) -> np.ndarray | None:
-        """The most that any of the last few policies earns of a mix, from each state."""
+        """In each state, the best value of the weighted signals among the last few policies."""
         return (
             np.max([values @ prices for values in self._values], axis=0) if self._values else None
         )
@@ -87,11 +87,11 @@ class ColumnGeneration:
         self.done = False
         self._stalls = 0
         self._objective = -np.inf
-        self.centre: np.ndarray | None = None  # prices from another method
-        self._step = 0.01  # from `centre` towards the master's prices
+        self.centre: np.ndarray | None = None  # multipliers from another method
+        self._step = 0.01  # from `centre` towards the master's multipliers
         self._idle_rounds = 0
-        self._tried: list[np.ndarray] = []  # the best prices so far, and the last
-        self.lead = np.inf  # of the last policy over the mixture before it, as a share
+        self._tried: list[np.ndarray] = []  # the best multipliers so far, and the last
+        self.lead = np.inf  # the last policy's relative gain over the mixture before it
 
     def one_round(self) -> None:
         """Add the next policy's column, solve the master, and price a better policy."""
@@ -108,7 +108,7 @@ class ColumnGeneration:
         better, shortfall, loop = self._improve(prices, policy)
         if loop:
             pool.columns.append(loop)
-        # Only the master's own prices bound the gap, or can show that no policy is better.
+        # Only the master's own multipliers bound the gap, or can show that no policy is better.
         is_unsmoothed = np.array_equal(prices, master.prices)
         reduced_cost = (policy.totals - master.totals) @ prices
         if pool.is_rough:  # a rough column may flatter the mixture
@@ -139,10 +139,10 @@ class ColumnGeneration:
         return ImprovedChoice(best.actions, best.bound - 2 * best.rounding - policy.totals @ prices)
 
     def _smoothed(self, prices: np.ndarray) -> np.ndarray:
-        """Prices part of the way from the best so far to the master's (Wentges 1997).
+        """Multipliers part of the way from the best so far to the master's (Wentges 1997).
 
-        With many limits the master's prices swing widely, and each policy is then of little use.
-        After a round that gained nothing they are taken as they are.
+        With many constraints the master's oscillate widely, and each policy is then of little use.
+        After a round that gained nothing they are not smoothed.
         """
         master, goal = self.master, self.goal
         gain = master.objective - self._objective

@@ -1,7 +1,7 @@
-"""A start near the optimum for a horizon with many limits, by L-BFGS-B (Byrd et al. 1995).
+"""A near-optimal start for a finite horizon with many constraints, by L-BFGS-B (Byrd et al. 1995).
 
-The dual function is what the best policy for a mix earns, and its slope is that policy's slack.
-Over many steps and states its kinks are fine, so it can be minimised as if it were smooth.
+The dual function is the Lagrangian value of the best response, and its gradient is that policy's
+slack. Over many steps and states its kinks are small, so it can be minimised as if it were smooth.
 """
 
 from collections.abc import Callable
@@ -49,9 +49,9 @@ def near_prices(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndar
 def _by_signs(
     dual: Callable[[np.ndarray], tuple[float, np.ndarray]], point: np.ndarray, most: np.ndarray
 ) -> np.ndarray:
-    """Close in on each price's own kink, by Rprop (Riedmiller and Braun 1993).
+    """Close in on each multiplier's own kink, by Rprop (Riedmiller and Braun 1993).
 
-    It goes on while that gains, as it does where limits cover different steps.
+    It continues while that gains, as it does where constraints cover different steps.
     """
     steps = 2e-3 * point
     last_slope = 0 * point

@@ -1,12 +1,12 @@
-"""A start near the optimum for problems with many limits, by an interior-point method.
+"""A start near the optimum for problems with many constraints, by an interior-point method.
 
-With many limits, column generation and the simplex method both take many small steps. This takes
-about twenty, whatever their number, by Mehrotra's (1992) predictor and corrector:
+With many constraints, column generation and the simplex method both take many small steps. This
+takes about twenty, however many there are, by Mehrotra's (1992) predictor–corrector method:
 
     minimise  c·z + ½ Σ qᵢzᵢ²   subject to   A·z = b,   z ≥ 0
 
-z holds the flows, then how far each limit is loosened, then each one's surplus. A's rows are the
-states' flow balance and then the limits. The answer is only a start, and nothing here is trusted.
+z holds the occupancy measure, then each constraint's relaxation, then its surplus. A's rows are the
+states' flow balance and then the constraints. The result is only a warm start, and is not trusted.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from rescrl_jax.markov.ordering import OrderedFactors, sparse_order
 
 _MOST_STEPS = 50
 _GAP = 1e-8
-HARD_PRICE = 1e4  # of missing a hard limit by its own size, in units of the reward
+HARD_PRICE = 1e4  # the penalty for violating a hard constraint by 100%, in units of the reward
 _LONGEST_ROWS = 30  # mean successors of a pair; the work grows as their square
 _MOST_NUMBERS = 2e7  # of the signals
 
@@ -36,7 +36,7 @@ class _InteriorPoint(NamedTuple):
 
 
 def near_optimum(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.ndarray] | None:
-    """With its prices, or None if the equations are too large."""
+    """A vertex and its multipliers, or None if the equations are too large."""
     program = pool.program
     policy = pool.evaluate(error=1e-2)
     pairs, states = program.available()
@@ -47,7 +47,7 @@ def near_optimum(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.nda
     if program.states > 100 and balance.nnz > _LONGEST_ROWS * len(pairs):
         return None
 
-    # In these units the flows are about 1, and so are the reward and the limits.
+    # In these units the flows are about 1, and so are the reward and the constraints.
     flow = float(policy.flows(program.initial[:, None], error=1e-2).mean())
     signals = flow * program.signals_of(pairs)
     unit = abs(signals[:, 0]).mean() or 1.0
@@ -66,7 +66,7 @@ def near_optimum(pool: Pool, goal: Goal, watch: Watcher) -> tuple[Vertex, np.nda
     rhs = np.append(program.initial[states] / flow, goal.bounds / units)
     curvature = np.pad(curvature, (len(pairs), len(curvature)))
 
-    # It starts with room to loosen every limit, so that impossible ones take no longer.
+    # It starts with room to relax every constraint, so that infeasible ones take no longer.
     is_flow = np.arange(len(linear)) < len(pairs)
     now = _InteriorPoint(
         point=np.where(is_flow, 1, len(pairs) / 5),

@@ -45,7 +45,7 @@ class Iteration(PairsByState):
         """Better choices than one with these values (Howard 1960), or None if there are none.
 
         A pair is kept unless another beats it by more than its state's error. So a tie never starts
-        a loop. Backups then go on for about `work` nanoseconds, from `floor` where some
+        a loop. Backups then continue for about `work` nanoseconds, from `floor` where some
         policy is known to reach that. These extra Bellman backups spread values faster (modified
         policy iteration).
         """

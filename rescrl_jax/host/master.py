@@ -1,4 +1,4 @@
-"""The restricted master program: the best point of a `Tableau`, with the hard limits met first."""
+"""The restricted master program: the best point of a `Tableau`, with hard constraints first."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ _MOST_NEWTON_STEPS = 200
 
 @dataclass(frozen=True)
 class Goal:
-    """What one run asks of a model."""
+    """The cost, thresholds and tolerance of one run."""
 
     cost: Any  # a `ScaledCost`
     bounds: np.ndarray  # (m,) b
@@ -30,7 +30,7 @@ class Master:
     """After `solve`, it has the point's `totals`, `relaxation` and `multiplier`.
 
     It is in *phase one* if the hard constraints cannot be met within the tableau. The point then
-    has their least shortfall, and `prices` covers that shortfall alone.
+    minimises their violation, and `prices` applies to that violation alone.
     """
 
     def __init__(self, tableau: Tableau, goal: Goal, relaxation: np.ndarray | None = None) -> None:
@@ -42,7 +42,7 @@ class Master:
 
     @property
     def prices(self) -> np.ndarray:
-        """(1, λ), or (0, λ) in phase one: a better policy earns more of this mix of signals."""
+        """(1, λ), or (0, λ) in phase one: the weights on the signals for pricing a new policy."""
         return np.concatenate([[float(not self.is_phase_one)], self.multiplier])
 
     @property
@@ -64,7 +64,7 @@ class Master:
         ) / 4
 
     def aimed_at(self, goal: Goal) -> "Master":
-        """Go on from the present point to another goal."""
+        """Switch to another goal, warm-started from the current point."""
         if not np.array_equal(goal.bounds, self.goal.bounds):
             self._active_set = None
             self._tolerated = np.zeros_like(goal.bounds)
@@ -72,7 +72,7 @@ class Master:
         return self
 
     def tolerate_misses(self) -> bool:
-        """Go on to the reward if the shortfall is well within the tolerance."""
+        """Proceed to phase two if the violation is well within the tolerance."""
         missed = self._missed()
         near = bool((missed <= self.goal.tolerance / 8 * self._units()).all())
         self._tolerated += near * missed
@@ -109,14 +109,14 @@ class Master:
         return self.totals[0] - float(self.goal.cost.extended_value(self.relaxation))
 
     def _run(self, terms: Terms) -> bool:
-        """Go on from the last solve if the terms are the same."""
+        """Warm-start from the last solve if the terms are the same."""
         if self._active_set is None or not _are_equal(terms, self._active_set.terms):
             self._active_set = ActiveSet(self.tableau, terms, self._active_set)
         self._last_set = self._active_set
         return self._active_set.solve()
 
     def _meet_limits(self) -> bool:
-        """Phase one: minimise the hard limits' shortfall, if there is any."""
+        """Phase one: minimise the violation of the hard constraints, if there is any."""
         goal = self.goal
         solved = True
         self.is_phase_one = bool((self._missed() > 2e-12 * self._units()).any())
@@ -137,7 +137,7 @@ class Master:
         cost = self.goal.cost
         soft = ~self.goal.hard
         bounds = self.goal.bounds - self._tolerated
-        # The point must start feasible, so a hard limit is lowered by what rounding leaves missed.
+        # The point must start feasible, so a hard threshold is lowered by any rounding violation.
         # After that it stays where it is.
         if self._active_set is not None and self._active_set.terms.reward_weight:
             bounds = np.where(soft, bounds, self._active_set.terms.bounds)
@@ -173,7 +173,7 @@ class Master:
             units = np.where(self._units() > 0, self._units(), 1)
             scale = (self.tableau.total_sizes()[0] + abs(slope) @ units) or 1.0
             # The ridge does not move the answer. It keeps inverse_curvature·slope, which cancels,
-            # within about a thousand times the limits' sizes.
+            # within about a thousand times the constraints' sizes.
             ridge = (1e-3 * abs(slope) @ units + 1e-12 * scale) / units**2
             ridge += 1e-12 * curvature.diagonal()
             inverse_curvature = np.zeros_like(curvature)

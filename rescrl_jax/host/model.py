@@ -1,4 +1,4 @@
-"""A criterion as the user sees it: what a table of probabilities earns."""
+"""A criterion as the user sees it: the evaluation of a stochastic policy."""
 
 import abc
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 
 class Followed(NamedTuple):
-    """Where a table leads, by state."""
+    """A policy's totals and its occupancy measure by state."""
 
     totals: Totals
     passing: Any  # the expected visits, where they are finite
-    staying: Any = 0.0  # the share of all time, in the long run
-    policy: Policy | None = None  # the table, if a best response can start from it
+    staying: Any = 0.0  # the long-run fraction of time
+    policy: Policy | None = None  # the policy, if a best response can start from it
 
 
 class Flows(NamedTuple):
@@ -31,15 +31,15 @@ class Flows(NamedTuple):
 
 
 class Model(abc.ABC):
-    shape: tuple[int, ...]  # of a table
+    shape: tuple[int, ...]  # of a policy array
     program: Program  # of the states that can be reached
-    may_need_mixture = False  # whether there are optima that no table earns
+    may_need_mixture = False  # whether there are optima that no single stationary policy attains
 
     @abc.abstractmethod
     def follow(
         self, table: np.ndarray, near: Policy | None = None, patient: bool = True
     ) -> Followed:
-        """Unless `patient`, a table that lingers for too long to be factorised earns NaN."""
+        """Unless `patient`, a policy that mixes too slowly to be factorised gets NaN totals."""
 
     def visits_of(self, table: np.ndarray) -> np.ndarray:
         """By state, counted as the criterion counts steps."""
@@ -52,7 +52,7 @@ class Model(abc.ABC):
     def flows_to_try(
         self, members: list[Flows], mixed: Flows, optimum: "Optimum"
     ) -> Iterator[np.ndarray]:
-        """Flows whose table may earn what a mixture does, the simplest first."""
+        """Occupancy measures whose policy may attain the mixture's totals, simplest first."""
         yield from ()
 
     def restricted(self, mixed: Flows) -> tuple["Model", np.ndarray] | None:

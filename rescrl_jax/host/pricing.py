@@ -7,8 +7,8 @@ from rescrl_jax.host.program import Policy
 from rescrl_jax.host.tableau import Tableau
 from rescrl_jax.host.vertex import Vertex
 
-_SMALL_EFFECT = 1e-3  # as a share of the candidates', so that the next tableau can correct it
-_TRACE = 1e-12  # a share of a flow that is next to nothing
+_SMALL_EFFECT = 1e-3  # relative to the candidates', so that the next tableau can correct it
+_TRACE = 1e-12  # a negligible fraction of a flow
 
 
 class Pricing:
@@ -22,7 +22,7 @@ class Pricing:
         self.visits = visits
         # A pair of a state that is not visited now may yet be needed.
         self._reach = visits + 1e-9 * visits.mean()
-        # A limit with no price now may yet bind.
+        # A constraint with λ = 0 now may yet bind.
         sizes = np.where(policy.sizes > 0, policy.sizes, np.inf)
         self._limit_prices = prices[1:] + 1e-3 * (prices @ policy.sizes) / sizes[1:]
 
@@ -31,12 +31,12 @@ class Pricing:
         return self._program.signals_of(pairs) + self._program.inflows(pairs) @ self._policy.values
 
     def _effects(self, pairs: np.ndarray) -> np.ndarray:
-        """How much a state's flow through each pair would move the limits, at their prices."""
+        """How much a state's flow through each pair would change the constraints, weighted by λ."""
         per_unit = abs(self._advantages(pairs)[:, 1:]) @ self._limit_prices
         return per_unit * self._reach[self._program.owner_of(pairs)]
 
     def _promising(self, count: int) -> np.ndarray:
-        """Of each state's next best pair, those that would matter most if prices moved a bit."""
+        """Of each state's next best pair, those that would matter most if λ changed a little."""
         program, vertex = self._program, self._vertex
         gains = program.gains(self._prices, self._policy.values @ self._prices)
         gains[vertex.choice] = gains[vertex.pairs] = -np.inf
@@ -46,7 +46,7 @@ class Pricing:
         gain = visits * gains[pairs]
         effect = self._effects(pairs)
         better = np.argsort(-gain)[: min(count, np.count_nonzero(gain > 0))]
-        # Rank the rest by their effect, discounted by how far prices must move to make them best.
+        # Rank the rest by their effect, discounted by how far λ must change to make them best.
         distance = np.maximum(-gain, 0) / np.maximum(effect, 1e-300)
         nearest = np.sort(distance[(visits > 1e-3 * self._reach.mean()) & (gain < 0)])[:count]
         score = effect / (1 + distance / np.clip(nearest.max(initial=0) / 10, 1e-12, 1)) ** 2

@@ -1,9 +1,11 @@
-"""A criterion as the search sees it: the linear program over flows (Manne 1960).
+"""A criterion as the search sees it: the occupancy-measure LP (Manne 1960).
 
     maximise  Σ flow·signal   subject to   outflow − inflow = initial   in every state
 
-A *choice* is a deterministic policy, as one pair for each state. It is a basis of that program.
-A *signal* is the reward or a limit's utility. A *mix* is their sum, with weights such as (1, λ).
+A *flow* is the occupancy measure of a state–action *pair*. A *choice* is a deterministic policy, as
+one pair for each state. It is a basis of that program. A *signal* is the reward or a constraint's
+utility, and its *total* is its value from the initial distribution. A *mix* is a weighted sum of
+signals, with weights such as (1, λ), which the code calls `prices`.
 """
 
 import abc
@@ -101,14 +103,14 @@ class Program(Iteration, abc.ABC):
 
     signals: np.ndarray  # (pair, signal)
     initial: np.ndarray
-    flat_indices: np.ndarray  # (pair,) in the user's flattened table, or −1 if it has none
+    flat_indices: np.ndarray  # (pair,) in the user's flattened policy array, or −1 if it has none
     improves_to_best = False  # whether `improve` always gives the very best policy
 
     @abc.abstractmethod
     def evaluate(
         self, choice: np.ndarray, guess: np.ndarray | None = None, error: float = 0
     ) -> Policy:
-        """`error` is the share by which its totals may be off."""
+        """`error` is the relative error allowed in its totals."""
 
     @abc.abstractmethod
     def improve(
@@ -121,7 +123,7 @@ class Program(Iteration, abc.ABC):
 
     @abc.abstractmethod
     def flat_indices_of(self, choice: np.ndarray) -> np.ndarray:
-        """For each of the user's states, the index of its action in the flattened table."""
+        """For each of the user's states, the index of its action in the flattened policy."""
 
     def first_choice(self) -> np.ndarray:
         reward = self.signals[:, 0]
@@ -141,7 +143,7 @@ class Program(Iteration, abc.ABC):
         return choice
 
     def is_slow(self, choice: np.ndarray) -> bool:
-        """Whether it lingers for too long to be factorised."""
+        """Whether its chain mixes too slowly to be factorised accurately."""
         return False
 
     def available(self) -> tuple[np.ndarray, np.ndarray | slice]:
@@ -155,7 +157,7 @@ class Program(Iteration, abc.ABC):
         return self.signals.take(pairs, axis=0)
 
     def steps_of(self, pairs: np.ndarray, flows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Their indices in the flattened table, and these flows counted in the user's steps."""
+        """Their indices in the flattened policy, and these flows counted in the user's steps."""
         return self.flat_indices[pairs], flows
 
     def inflows(self, pairs: np.ndarray) -> scipy.sparse.csr_array:

@@ -1,11 +1,11 @@
 """The search, for every criterion. It offers answers, best guess first, until one is certified.
 
-1. Column generation (`columns.py`) gets near the optimum. With many limits an interior-point method
-   (`interior.py`) does instead, or for a horizon `dual.py`. In a sweep the last run's answer may be
-   near already.
+1. Column generation (`columns.py`) gets near the optimum. With many constraints an interior-point
+   method (`interior.py`) does instead, or for a horizon `dual.py`. In a sweep the last run's answer
+   may be near already.
 2. The simplex method (`simplex.py`) finishes, at a policy that randomises in few states.
 3. Where that fails, as it can when numbers differ by many orders of magnitude, column generation
-   goes on to the end by itself.
+   runs to convergence by itself.
 """
 
 from collections.abc import Iterator
@@ -24,16 +24,16 @@ from rescrl_jax.host.vertex import Optimum, Vertex
 from rescrl_jax.markov.records import Endless
 
 _MANY_LIMITS = 6
-_PATIENCE = 120  # rounds of column generation, times the limits, before the interior point
-# Column generation hands over once its last policy gained no more than this share,
+_PATIENCE = 120  # rounds of column generation, times the constraints, before the interior point
+# Column generation hands over once its last policy gained no more than this fraction,
 _SMALL_LEAD = 1e-4
-# and a few states hold all but this share of the visits to those whose action is in doubt.
+# and a few states hold all but this fraction of the visits to those whose action is in doubt.
 _UNCOVERED = 0.05
-# One more state may be in doubt at the hand-over for every so many, as evaluations get dearer.
+# One more state may be in doubt at the hand-over for every so many, as evaluations get slower.
 _STATES_FOR_A_PIVOT = 1000
 # Rounds of the simplex method before it hands back. Each later try has twice as many.
 _FIRST_TRY = 3
-_MOST_STATES = 100_000  # past which its rounds are so dear that column generation first gets nearer
+_MOST_STATES = 100_000  # past which its rounds are so slow that column generation first gets nearer
 
 
 class Search:

@@ -3,7 +3,7 @@
 A round factorises one choice, and picks some *candidates*: pairs that are better, or nearly so.
 Sending flow through one changes each total by its advantage, and the choice's own flows linearly.
 So the best use of them all is a small dense program. Its answer is a vertex, which randomises in at
-most as many states as there are limits.
+most as many states as there are constraints.
 
 `pricing.py` picks the candidates and builds their tableau, and `active_set.py` makes the pivots.
 """
@@ -35,7 +35,7 @@ class Simplex:
 
     def solve(self, goal: Goal, watch: Watcher, rounds: float = np.inf) -> Optimum | None:
         """The optimum, or None if the search stalls or needs more than so many rounds."""
-        # Progress is meeting the hard limits at last, or gaining more than the allowed gap.
+        # Progress is meeting the hard constraints at last, or gaining more than the allowed gap.
         to_beat = (False, -np.inf)
         stalls = 0
         while stalls <= _MOST_STALLS and rounds >= 1:
@@ -53,7 +53,7 @@ class Simplex:
             found = found or self._optimum_by_pricing(master, watch)
             if found:
                 self._master = master
-                # A limit that is missed within the tolerance is left to column generation.
+                # A constraint that is violated within the tolerance is left to column generation.
                 return None if master.is_phase_one and master.tolerate_misses() else found
         return None
 
@@ -71,7 +71,7 @@ class Simplex:
         return Master(tableau, goal, self._relaxation)
 
     def _move_to(self, master: Master) -> None:
-        """A state with no flow takes its basic pair, which is the best there at these prices."""
+        """A state with no flow takes its basic pair, which is the best there at this λ."""
         tableau = master.tableau
         used = tableau.point > 0
         pairs = np.concatenate([tableau.basic_ids, tableau.ids[used]])

@@ -5,7 +5,7 @@ stay at 0 or more. The signals' totals are linear in the nonbasic variables too:
 
     (basic variables, totals) = table[:, :-1] @ point + table[:, -1]
 
-A nonbasic variable may be above 0, where a limit or the cost's curvature has stopped it.
+A nonbasic variable may be above 0, where a constraint or the cost's curvature has stopped it.
 `active_set.py` moves the point, and calls `pivot` when a basic variable falls to 0.
 """
 
@@ -82,7 +82,7 @@ class Tableau:
 class MixtureTableau(Tableau):
     """The variables are the weights of whole policies. The one basic variable is the heaviest's.
 
-    Policies' totals can differ by many orders of magnitude. So the table is always made anew from
+    Policies' totals can differ by many orders of magnitude. So the tableau is always rebuilt from
     them, as differences from a policy that matters.
     """
 

@@ -1,4 +1,4 @@
-"""A randomised policy, as a choice and the flows in the few states that depart from it."""
+"""A stochastic policy, as a choice and the flows in the few states that depart from it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -98,10 +98,10 @@ class Optimum(NamedTuple):
     """What a search ends with."""
 
     vertex: Vertex
-    policy: Policy  # that is best at its prices
+    policy: Policy  # a best response to its multipliers
     totals: np.ndarray
     sizes: np.ndarray
-    prices: np.ndarray  # (1, λ), or (0, λ) if the hard limits cannot be met
+    prices: np.ndarray  # (1, λ), or (0, λ) if the hard constraints cannot be met
     relaxation: np.ndarray
     is_tight: np.ndarray  # (constraint,)
     members: Callable[[], Members | None]  # a mixture with the same totals, if there is one

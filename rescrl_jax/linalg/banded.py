@@ -1,4 +1,4 @@
-"""Sparse transitions whose states can be ordered so that every move is a short one.
+"""Sparse transitions whose states can be ordered so that every transition is to a nearby state.
 
 I − γPπ is then a band matrix. Eliminating a state changes only the next `bandwidth` rows and
 columns, so Gaussian elimination needs just a small square of pending changes, the *front*, which

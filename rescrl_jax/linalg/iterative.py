@@ -4,7 +4,7 @@ A Bellman *backup* is x ← rhs + γ·Px, and the residual is the change that it
 is a few backups and then a check of the residual.
 
 Arrays are (state, column, lane). Each column of each lane ends when its own residual is small, so
-its answer does not depend on the others. Each state's residual is judged by that state's own
+its answer does not depend on the others. Each state's residual is compared with that state's own
 values, so a huge penalty in one state does not blur the rest.
 """
 
@@ -94,7 +94,7 @@ class BellmanSystem:
         return self._answer(iterate, fallback or (lambda: jnp.full_like(iterate.point, jnp.nan)))
 
     def solve_if_quick(self, guess: Array | None, fallback: Callable[[], Array]) -> Array:
-        """Go on while each round cuts the residual 30-fold. `fallback` solves what is left."""
+        """Iterate while each round cuts the residual 30-fold. `fallback` solves what is left."""
 
         def one_round(progress: tuple[_BackupIterate, Array]) -> tuple[_BackupIterate, Array]:
             before, active = progress

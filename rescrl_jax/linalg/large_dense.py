@@ -1,6 +1,6 @@
 """Dense transitions with too many states to eliminate side by side.
 
-A dense chain usually mixes within a few moves, so a few Bellman backups solve it. For runs that
+A dense chain usually mixes within a few steps, so a few Bellman backups solve it. For runs that
 share the transitions, a backup of the whole batch is one matrix product. So such a batch iterates,
 and LAPACK solves whatever is slow to converge.
 """

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     """With no states, one thread owns a whole run."""
 
     states: int = 0
-    reach: int = 0  # how far a move can go in the order of the states
+    reach: int = 0  # how far a transition can go in the order of the states
 
     @property
     def threads(self) -> int:

@@ -87,7 +87,7 @@ def _bands(matrices: Sequence[scipy.sparse.csr_array]) -> list[Band] | None:
 
 
 def _spreads_too_fast(graph: scipy.sparse.csr_array, width: int) -> bool:
-    """A quick proof that no order has this bandwidth: a few moves reach too many states."""
+    """A quick proof that no order has this bandwidth: a few steps reach too many states."""
     reached = np.array([0])
     for moves in range(1, 9):
         reached = np.union1d(reached, graph[reached].indices)

@@ -1,4 +1,4 @@
-"""One policy's Markov chain with no discount: totals until it ends, and means in the long run."""
+"""One policy's undiscounted Markov chain: totals until absorption, and long-run averages."""
 
 from functools import cached_property
 
@@ -11,21 +11,21 @@ from rescrl_jax.markov.pairs import Pairs
 from rescrl_jax.markov.systems import EPSILON, PolicySystem, Systems
 
 FULL_PRECISION = -1  # as the `error` of `Chain.solve`, which then always refines
-_FEW_MOVES = 1e3  # expected, up to which factors need no refinement
+_FEW_MOVES = 1e3  # expected transitions, up to which factors need no refinement
 _MOST_MOVES = 1e10  # past which refinement cannot work
 _MOST_CORRECTIONS = 8
-_LEAK = 256 * EPSILON  # a chance of ending that keeps every pivot positive
+_LEAK = 256 * EPSILON  # a termination probability that keeps every pivot positive
 
 
 class Chain:
     """A `PolicySystem` for a chain that is sure to end. `steps` has one pair for each state.
 
-    Factors lose about as many digits as the expected number of moves has. So their solutions are
-    refined (Wilkinson 1963), and where that cannot work, `Elimination` takes their place.
+    Factors lose about as many digits as the expected number of transitions has. So their solutions
+    are refined (Wilkinson 1963), and where that cannot work, `Elimination` takes their place.
     """
 
     def __init__(self, steps: Pairs, systems: Systems) -> None:
-        # Steps on the spot are left out of the factors, so that they cost no digits.
+        # Self-transitions are left out of the factors, so that they cost no digits.
         self.steps = steps
         self._leaving = steps.leaving[:, None]
         jumps = scaled(steps.moves, 1 / steps.leaving)
@@ -40,7 +40,7 @@ class Chain:
             moves = 0 * ones
             self.iterates = False
             self.work, self.solve_work = 1e6, 1e5
-        # This proves that no state has more than twice so many moves to go.
+        # This proves that no state is more than twice this many expected transitions from the end.
         is_proved = (moves > 0).all() and (moves - jumps @ moves > 0.5).all()
         self.moves = float(moves.max()) if is_proved else np.inf
         self.is_slow = not self.moves < _MOST_MOVES
@@ -76,7 +76,7 @@ class Chain:
             change = self.roughly(rhs + drift, transpose)
             largest = abs(point).max(axis=0)
             point = point + change
-            # The error falls by about the same share each time, which foretells the next change.
+            # The error falls by about the same factor each time, which predicts the next change.
             share = float((abs(change) / (abs(point) + EPSILON * largest + 1e-300)).max(initial=0))
             if not 1e-8 < share < last / 2:
                 break
@@ -95,7 +95,7 @@ class Recurrence:
         steps: one pair for each state.
         systems: for chains of these states.
         basins: (state,) the closed class in which it is sure to end, if that is known.
-        guess: (state,) at the stationary laws.
+        guess: (state,) a guess at the stationary distributions.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class Recurrence:
 
     @cached_property
     def leaky(self) -> Chain:
-        """It ends after some 1e13 moves, so its rough solutions show where this one lingers."""
+        """It ends after about 1e13 transitions, so its rough solutions show metastable sets."""
         ending = np.where(self.steps.leaving > 0, _LEAK * self.steps.leaving, _LEAK)
         return Chain(Pairs(self.steps.moves, self.steps.owner, ending), self._systems)
 
@@ -177,7 +177,7 @@ class Recurrence:
 
     @cached_property
     def stationary(self) -> np.ndarray:
-        """(state, 1) each closed class's own stationary law."""
+        """(state, 1) each closed class's own stationary distribution."""
         anchors, cycle, visits = self._regeneration
         visits = self._visits_in_a_cycle(anchors, cycle) if visits is None else visits
         return visits / self.by_class(visits)[self.classes]

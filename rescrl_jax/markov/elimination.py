@@ -1,7 +1,7 @@
 """An elimination that never subtracts (Grassmann, Taksar and Heyman 1985).
 
-A pivot is the sum of what leaves a state, and never 1 − p. So a chain that takes 1e100 moves to end
-keeps all its digits. Each round removes many states that do not touch, by a few sparse products.
+A pivot is the sum of a state's exit probabilities, never 1 − p. So a chain that takes 1e100 steps
+to end keeps all its digits. Each round removes many non-adjacent states, by a few sparse products.
 """
 
 from typing import NamedTuple

@@ -53,14 +53,14 @@ class PairsByState:
 
 
 class Pairs(PairsByState):
-    """A pair's chance of staying where it is, is not stored: it is whatever the others leave.
+    """A pair's self-transition probability is not stored: it is 1 minus the others.
 
-    So each row sums to exactly 1, and a chance of 1e-12 of leaving keeps all its digits.
+    So each row sums to exactly 1, and an exit probability of 1e-12 keeps all its digits.
 
     Args:
-        moves: (pair, state) the chances of moving to other states.
+        moves: (pair, state) the probabilities of transitions to other states.
         owner: (pair,)
-        ending: (pair,) the chance of leaving the model altogether.
+        ending: (pair,) the termination probability.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Pairs(PairsByState):
     def of(
         cls, moves: scipy.sparse.csr_array, owner: np.ndarray, ending: float | np.ndarray = 0.0
     ) -> "Pairs":
-        """From rows that may hold a chance of staying, which is removed in place."""
+        """From rows that may hold self-transitions, which are removed in place."""
         moves.data[moves.indices == np.repeat(owner, np.diff(moves.indptr))] = 0
         moves.eliminate_zeros()
         return cls(moves, owner, ending)
@@ -97,7 +97,7 @@ class Pairs(PairsByState):
 
     @cached_property
     def leaving(self) -> np.ndarray:
-        """(pair,) the chance of not staying."""
+        """(pair,) the probability of leaving its state."""
         return self.moves @ np.ones(self.states) + self.ending
 
     @cached_property
@@ -175,7 +175,7 @@ class Pairs(PairsByState):
         return renumbered(labels, self.having(inner)), inner
 
     def surely_reaching(self, kept: np.ndarray, goals: np.ndarray) -> np.ndarray:
-        """The kept pairs after which some policy still reaches a goal for certain."""
+        """The kept pairs after which some policy still reaches a goal almost surely."""
         kept = kept & (self.leaving > 0)
         while True:
             kept = self._without_dead_ends(kept, goals)

@@ -6,12 +6,12 @@ import numpy as np
 
 from rescrl_jax.aliases import AnyArray
 
-# The share of a constraint's size that float64 data does not pin down.
+# The relative precision to which float64 data determines a constraint's value.
 RESOLUTION = 256 * float(np.finfo(np.float64).eps)
 
 
 class Totals(NamedTuple):
-    """What a policy earns from the start distribution, by signal."""
+    """A policy's values from the initial distribution, by signal."""
 
     values: Any
     sizes: Any  # the totals of |signal|
@@ -27,20 +27,20 @@ class Totals(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """Draw one of k policies at the start, and follow it throughout."""
+    """A mixture of k deterministic policies: one is drawn at the start and followed throughout."""
 
-    weights: np.ndarray  # (k,) the chance of each, largest first
+    weights: np.ndarray  # (k,) the probability of each, largest first
     actions: np.ndarray  # (k, state), or (k, step, state) with a horizon
 
 
 class BestResponse(NamedTuple):
-    bound: Any  # no policy earns more
+    bound: Any  # no policy has a higher value
     rounding: Any  # the part of the bound that allows for rounding
-    actions: Any  # (state,) that earn it
+    actions: Any  # (state,) that attain it
 
 
 class Endless(ValueError):
-    """A signal can be gained for ever at `state`, or from `start` it cannot be kept from paying."""
+    """A signal can be gained for ever at `state`, or no policy from `start` is sure to end."""
 
     def __init__(self, signal: int, state: int, start: int | None = None) -> None:
         super().__init__(signal, state, start)

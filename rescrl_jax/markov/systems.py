@@ -19,9 +19,9 @@ EPSILON = float(np.finfo(float).eps)
 _ALWAYS_DENSE = 128  # states
 _DENSE_SHARE = 0.15  # of non-zero entries, from which LAPACK beats SuperLU
 _TRIAL_BACKUPS = 16
-_TRIAL_GAIN = 1e-2  # the share of a vector's range that they may leave, if a chain mixes quickly
+_TRIAL_GAIN = 1e-2  # the fraction of a vector's range that they may leave, if a chain mixes quickly
 _KRYLOV_PASSES = 8
-_ERROR = 1e-12  # as a share of each state's own values
+_ERROR = 1e-12  # relative to each state's own values
 
 
 class PolicySystem(Protocol):
@@ -38,7 +38,7 @@ class PolicySystem(Protocol):
     ) -> np.ndarray:
         """For `rhs` of shape (state, k).
 
-        Only iteration uses the guess, or may stop at an `error`, as a share of each state's value.
+        Only iteration uses the guess, or may stop at an `error`, relative to each state's value.
         """
 
 
@@ -46,7 +46,7 @@ _Factorise = Callable[[csr_array], PolicySystem | None]  # None if the factors w
 
 
 class Systems:
-    """Chooses how to solve the chains of one model. `graph()` is the sum of all its moves."""
+    """Chooses how to solve the chains of one model. `graph()` sums all its transitions."""
 
     def __init__(self, graph: Callable[[], csr_array], discount: float = 1) -> None:
         self._graph = functools.cache(graph)
@@ -59,7 +59,7 @@ class Systems:
         if self._iterates is None:
             # An undiscounted chain is cut at some states, so it does not show how the model mixes.
             trial = chain if self._discount < 1 else self._graph()
-            # Its steps on the spot are left out too, and must not pass for an end.
+            # Its self-transitions are left out too, and must not be mistaken for termination.
             sums = trial.sum(axis=1).clip(1 if self._discount < 1 else 1e-300)
             self._iterates = _mixes_quickly(scaled(trial, 1 / sums))
             self._iterates &= self._discount < 1 or component_order(trial) is None
@@ -96,7 +96,7 @@ def _is_full(chain: csr_array) -> bool:
 
 
 def _mixes_quickly(chain: csr_array) -> bool:
-    """Whether a few moves flatten an arbitrary vector."""
+    """Whether a few transitions flatten an arbitrary vector."""
     values = np.random.default_rng(0).standard_normal(chain.shape[0])
     ranges = []
     for _ in range(2):
@@ -233,7 +233,7 @@ class _Backups(_Krylov):
     def _backups(
         self, chain: csr_array, rhs: np.ndarray, point: np.ndarray, centre: bool, error: float
     ) -> tuple[np.ndarray, bool]:
-        """Go on for as long as the residual keeps falling fast."""
+        """Iterate for as long as the residual keeps falling fast."""
         sizes = [np.inf] * 4  # of the residual, after each five backups
         backup = ThreadedProduct(chain)
         while True:
@@ -248,7 +248,7 @@ class _Backups(_Krylov):
             least, most = magnitudes.min(axis=1), magnitudes.max(axis=1)
             even = least > 1e-3 * most
             if centre:
-                # P keeps a constant, so the mean change would go on as a geometric series: add its
+                # P keeps a constant, so the mean change continues as a geometric series: add its
                 # sum. That would swamp a state whose value is far smaller than the others'.
                 level = ((low > 0) | (high < 0) | even) * change.mean(axis=1)
                 columns += (self._growth - 1) * level[:, None]

@@ -1,4 +1,4 @@
-"""Reading `over`. An axis is the values of one setting, or a table with a column for each."""
+"""Parsing `over`. An axis is the values of one setting, or a list of joint settings."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,7 +45,9 @@ class AxisReader(NamedTuple):
                 raise ValueError(f"{what} has the value {unique[counts.argmax()]:g} more than once")
             return Axis(values, {name: values})
         if not isinstance(name, str) or name in table or name in self._settings():
-            raise ValueError(f"{what} is a table, so it needs a name of its own, such as 'setting'")
+            raise ValueError(
+                f"{what} is a list of settings, so it needs a name of its own, such as 'setting'"
+            )
         columns = {
             setting: self._column(setting, table[setting], f"{what}[{setting!r}]")
             for setting in table
@@ -77,7 +79,7 @@ class AxisReader(NamedTuple):
             known |= {field: is_static for field, is_static in built_in if field not in known}
         if name not in known and str(name).startswith("schedule."):
             raise ValueError(
-                f"{what}: no algorithm has a schedule=rc.Schedule(...) with that number"
+                f"{what}: no algorithm has a schedule=rc.Schedule(...) with that parameter"
             )
         if name not in known:
             raise checks.unknown("axis", name, known)

@@ -1,4 +1,4 @@
-"""Keeping a folder to one sweep at a time."""
+"""Locking a folder, so that only one sweep uses it at a time."""
 
 import contextlib
 from collections.abc import Iterator

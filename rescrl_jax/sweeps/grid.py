@@ -37,7 +37,7 @@ class Grid:
     axes: dict[str, Axis]
     constraints: tuple[str, ...]  # of any problem. Numbers by constraint are in this order
     optima: np.ndarray | None = None  # of each run, if the loss is recorded
-    earlier: Earlier | None = None  # the sweep that this one goes on from
+    earlier: Earlier | None = None  # the sweep that this one is warm-started from
 
     @classmethod
     def of(
@@ -93,7 +93,7 @@ class Grid:
 
     @property
     def tables(self) -> list[Problem]:
-        """The problems whose policies are tables of probabilities."""
+        """The tabular problems."""
         return [problem for problem in self.problems if problem.policy_shape]
 
     def constraint_indices(self, problem: Constrained) -> list[int]:
@@ -106,10 +106,10 @@ class Grid:
 
 
 def _with_swept_discount(problem: Problem, discounts: np.ndarray) -> Problem:
-    """An episode's discount of 1 gives way to the swept ones."""
+    """The swept discounts replace an episodic problem's discount of 1."""
     require_table(problem, "over['discount']")
     if problem.horizon:
-        problem.replace(discount=discounts.min())  # which a chance limit refuses
+        problem.replace(discount=discounts.min())  # a chance constraint raises an error here
         return problem
     if problem.long_run:
         raise ValueError(

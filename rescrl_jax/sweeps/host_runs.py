@@ -1,4 +1,4 @@
-"""Runs that NumPy takes one after another: by an algorithm's host solver, or to certify them."""
+"""Runs handled one at a time in NumPy: by an algorithm's host solver, or to certify them."""
 
 import operator
 import threading

@@ -53,7 +53,7 @@ def _numbers_in_an_iterate(job: Job, recording: Recording) -> int:
 
 
 def slots(job: Job, recording: Recording, platform: str) -> int:
-    """How many iterates a run gives back at a time. So memory does not grow with its steps."""
+    """How many iterates a run returns at a time, so that memory does not grow with its steps."""
     if not (recording.block and job.method.steps):
         return 1
     fitting = max(1, _SLOT_NUMBERS // _numbers_in_an_iterate(job, recording))

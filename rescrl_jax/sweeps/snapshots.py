@@ -1,7 +1,7 @@
-"""The state of a chunk's unfinished runs, so that a long one loses only minutes when it is stopped.
+"""The state of a chunk's unfinished runs, so that an interrupted long run loses only minutes.
 
-A snapshot holds an algorithm's own arrays, so it serves only the same sweep, cut in the same way,
-under the same versions. Any other is passed over, and its runs start again.
+A snapshot holds an algorithm's own arrays, so it is valid only for the same sweep, with the same
+chunks and library versions. Any other snapshot is ignored, and its runs restart.
 """
 
 import zipfile

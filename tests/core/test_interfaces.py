@@ -87,7 +87,7 @@ def test_a_new_kind_of_problem_is_solved_swept_and_resumed(monkeypatch, tmp_path
         rc.sweep(dataclasses.replace(dial, gain=3.0), cost, Turn(), **options)
     later = rc.sweep(dial, cost, Turn(0), over=options["over"], start=results)
     assert_allclose(later.parameters, results.parameters)
-    with pytest.raises(ValueError, match="needs a table, which a Dial does not have"):
+    with pytest.raises(ValueError, match="needs a tabular MDP, and a Dial is not one"):
         rc.solve(dial, cost)
 
 

@@ -1,4 +1,4 @@
-"""All that the loop, `solve` and the sweep ask of a kind of problem.
+"""The interface that the loop, `solve` and sweeps require of a kind of problem.
 
 The defaults suit a problem whose policy is a function, `algorithm.act`, of learnt parameters.
 """
@@ -36,7 +36,7 @@ class Training(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """What is judged of an algorithm's state. It holds no class of the user's."""
+    """The part of an algorithm's state that is evaluated. It holds no user-defined class."""
 
     relaxation: Array
     multiplier: Array
@@ -51,7 +51,7 @@ class Subject(NamedTuple):
 
 
 class Judging(NamedTuple):
-    """What a subject is judged with."""
+    """The inputs that a `Subject` is evaluated with."""
 
     cost: ScaledCost
     algorithm: Any  # which a certificate must not read, as one program serves every method
@@ -92,7 +92,7 @@ class Kind(abc.ABC, Generic[C]):
 
     @abc.abstractmethod
     def identity(self) -> Iterable[object]:
-        """Texts, arrays and `Trace`s that tell it from any other problem, for a checkpoint."""
+        """Strings, arrays and `Trace`s that identify the problem uniquely, for a checkpoint."""
 
     def later_identity(self) -> list[object]:
         """More such arrays, which the oldest checkpoints do not cover."""
@@ -112,19 +112,19 @@ class Kind(abc.ABC, Generic[C]):
     def require_served(self, method: Method) -> None:
         if not hasattr(method.algorithm, "act"):
             raise ValueError(
-                f"{method.name} needs a table, which {self} does not have. Use an algorithm that "
-                "has `act`, as rc.ResPPO() does for an Environment."
+                f"{method.name} needs a tabular MDP, and {self} is not one. Use an algorithm that "
+                "has `act`, such as rc.ResPPO() for an Environment."
             )
 
     def require_solvable(self) -> None:  # noqa: B027
-        """Refuse now what no cost and no threshold could solve."""
+        """Raise now if the problem is unsolvable for every cost and threshold."""
 
     def host_solver(self, method: Method, runs: int | None) -> SolveOnHost | None:
-        """What takes the runs in place of the compiled loop, if anything does."""
+        """The host solver that replaces the compiled loop, if there is one."""
         return method.host_solver(self.problem, runs)
 
     def first_key(self, key: Array | None) -> Array | None:
-        """What an algorithm's `init` gets."""
+        """The PRNG key for an algorithm's `init`."""
         return jax.random.PRNGKey(0) if key is None else key
 
     def judging_key(self, key: Array | None) -> Array | None:
@@ -145,11 +145,11 @@ class Kind(abc.ABC, Generic[C]):
         return True
 
     def footprint(self, method: Method) -> Footprint:
-        """What a step asks of a batch."""
+        """The kind of kernel, the tile size and the workspace that a step needs."""
         return Footprint("neural", tile=1, workspace=0, iterates=False)
 
     def numbers_held(self, method: Method) -> int:
-        """By one run, besides its footprint and its history."""
+        """The count of numbers that one run stores, besides its footprint and its history."""
         return method.numbers_held(self.problem)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Discounted totals. A discount is a chance of 1 − γ of ending at each step, so all end."""
+"""Discounted totals. Discounting is equivalent to ending with probability 1 − γ at each step."""
 
 import weakref
 from collections.abc import Callable

@@ -108,7 +108,7 @@ class EpisodesModel(UndiscountedModel):
         return found
 
     def could_leave(self, states: np.ndarray) -> np.ndarray:
-        """Of these states of end components, those from which there is a way on."""
+        """Of these states of end components, those from which there is an exit."""
         exits = self._usable & ~self._inner & (self.pairs.leaving > 0)
         can_leave = self._component[self.pairs.owner[exits]]
         return np.flatnonzero(states & np.isin(self._component, can_leave))

@@ -117,7 +117,7 @@ class HorizonModel(Model, Program):
         ]
         barred = np.where(True if mask is None else mask.swapaxes(-1, -2), 0, -np.inf)
         self._barred = barred.reshape(-1, self.width if barred.ndim else 1)
-        # No total's rounding passes this share of its size. So that much is added to every reward.
+        # This bounds the relative rounding error of any total, so it is added to every reward.
         self._margin = 2 * (steps + 1) * EPSILON
         self._raised = [added + self._margin * abs(added) for _, _, added in self._spans]
         self._inducted: tuple[np.ndarray, np.ndarray, float] | None = None  # for the last weights
@@ -202,7 +202,7 @@ class HorizonModel(Model, Program):
             pairs = np.flatnonzero(flows)
             visits = flows.sum(axis=1)
             totals, sizes = self.totals_of(pairs, flows.ravel()[pairs])
-        # Each step adds its rounding to the chances of all that follow.
+        # Each step adds its rounding to the probabilities of all that follow.
         return Followed(
             Totals.of(totals, sizes, held=self.shape[0] * sizes, residual=0 * sizes), visits
         )

@@ -1,4 +1,4 @@
-"""Means per step in the long run (Hordijk and Kallenberg 1979).
+"""The long-run average reward criterion (Hordijk and Kallenberg 1979).
 
 Every policy ends up in some end component. So it makes two choices: how to stay in each
 (`staying.py`), and which to end in (`stopping.py`), where stopping earns the mean of staying.
@@ -203,7 +203,7 @@ class LongRunModel(UndiscountedModel):
     def _linked(self, members: list[Flows], mixed: Flows, optimum: "Optimum") -> np.ndarray:
         """The mixture's flows, with some moved to a walk over all the optimal actions.
 
-        That joins its closed classes where it can, and keeps the totals that have a price.
+        That joins its closed classes where it can, and keeps the totals whose λ is positive.
         """
         program, pairs, prices = self.program, self.pairs, optimum.prices
         gains = program.gains(prices, optimum.policy.values @ prices)[: len(program.staying.pairs)]
@@ -228,7 +228,7 @@ class LongRunModel(UndiscountedModel):
         return linked
 
     def restricted(self, mixed: Flows) -> tuple[Model, np.ndarray] | None:
-        """Keep the mixture's closed classes, and choose anew the chance of entering each.
+        """Keep the mixture's closed classes, and choose again the probability of entering each.
 
         That is an episode, which earns a class's means as it enters it, and then ends.
         """

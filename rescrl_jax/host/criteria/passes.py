@@ -75,7 +75,7 @@ class Passes:
         return visits
 
     def spread(self, table: np.ndarray) -> np.ndarray:
-        """The flows by (step, action, state), under a table of probabilities."""
+        """The flows by (step, action, state), under a stochastic policy."""
         flows = table.swapaxes(1, 2).copy()
         here = self.initial
         for step_flows, onward in zip(flows, self._onward, strict=True):

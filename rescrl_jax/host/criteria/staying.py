@@ -1,4 +1,4 @@
-"""The best mean per step inside each end component, by policy iteration (Puterman 1994, 8.6).
+"""The best average reward in each end component, by policy iteration (Puterman 1994, 8.6).
 
 Every state of a component can reach every other. So some best policy has one closed class in it,
 and only such policies are tried: their mean, the *gain*, is the same from all its states.
@@ -108,8 +108,8 @@ class Staying(Iteration):
     ) -> np.ndarray:
         """With one closed class in each component and, if it can be had, one metastable set.
 
-        Such a set holds a policy for ever in all but name, and two make it slow to evaluate. So
-        the states that would take astronomically long to get to the best one are led there.
+        Such a set is almost absorbing, and two make a policy slow to evaluate. So the states that
+        would take astronomically long to reach the best one are routed there.
         """
         choice = led = self._unichain(choice, signal, old)
         for _ in range(3):
@@ -190,8 +190,8 @@ class Staying(Iteration):
         biases, further = stay.biases[:, 0], stay.gains[:, 0]
         shaped_noise = EPSILON * (abs(shaped) + 2 * self.rows.leaving * abs(biases)[self.owner])
         leads = shaped - further[self.row_component] + self.rows.drift(biases) - 4 * shaped_noise
-        # Where rounding blurs a lead by more than this share of a gain, it is no longer excused.
-        # The policy's own pairs have none: its stationary law has already weighed them.
+        # Where rounding blurs a lead by more than this fraction of a gain, it is not tolerated.
+        # The policy's own pairs have none: its stationary distribution accounts for them.
         blur = 4 * (noise + 2 * shaped_noise)
         blur[stay.choice] = 0
         leads += blur * (blur > 1e-11 * (sizes + abs(gains[self.row_component])))

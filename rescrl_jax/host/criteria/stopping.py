@@ -26,7 +26,7 @@ class Stopping(Program):
     Args:
         pairs: of the user's states.
         signals: (pair, signal)
-        flat_indices: (pair,) in the user's flattened table.
+        flat_indices: (pair,) in the user's flattened policy array.
         component: (state,) its component, in which a policy may stop, or −1.
         inner: (pair,) whether it stays inside its component.
         usable: (pair,) whether it may be taken otherwise. A state with neither kind is dropped.
@@ -152,7 +152,7 @@ class Stopping(Program):
     def _gaining(
         self, choice: np.ndarray | None, signal: np.ndarray, sizes: np.ndarray
     ) -> np.ndarray | None:
-        """The stationary law of a loop of this choice that gains, if it has one."""
+        """The stationary distribution of a loop of this choice that gains, if it has one."""
         if choice is None:
             return None
         on_loop = (graphs.closed_classes(self.rows.moves[choice]) >= 0) & ~self._is_stop[choice]

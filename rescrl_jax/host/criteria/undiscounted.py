@@ -1,4 +1,4 @@
-"""What episodes and the long run share: the available pairs, and where a table leads."""
+"""What the episodic and average-reward criteria share: available pairs, and evaluation."""
 
 import numpy as np
 import scipy.sparse
