@@ -8,7 +8,7 @@ import rescrl_jax as rc
 from common import best_of, in_new_process, table
 from rescrl_jax.problems.point_mass import optimum
 
-COST, SEEDS = rc.QuadraticCost(1.0), range(5)
+COST, SEEDS = rc.QuadraticCost(1.0), range(100, 105)
 ALPHAS = np.array([0.003, 0.03, 0.3, 3])
 FOUR_BEACONS = {"target": [1.0] * 6, "beacons": 2 * np.eye(6)[:4], "limits": [60.0, 70, 80, 90]}
 SIZES = {

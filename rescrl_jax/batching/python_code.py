@@ -77,9 +77,7 @@ class _Describer:
         if isinstance(value, types.ModuleType):
             return value.__name__
         if not (inspect.isclass(value) or inspect.isfunction(value)):
-            is_data = (
-                isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace"
-            )
+            is_data = isinstance(value, _RECORDS) or dataclasses.is_dataclass(value)
             is_users = is_data or not _is_installed(type(value).__module__)
             return self.described((type(value), getattr(value, "__dict__", {}) if is_users else {}))
         if _is_installed(value.__module__):

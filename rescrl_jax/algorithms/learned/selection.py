@@ -1,13 +1,13 @@
 """Choosing the policy that training returns, so that a late collapse is not the answer.
 
 Training is cut into equal stages. The *fallback* is the mean of the parameters over the best stage,
-as that stage's episodes judge it. At the end, if a constraint is hard or the last stage looks worse
-than the fallback, the last policy plays validation episodes. Unless it passes, so do policies on
-the line from it to the fallback, and the best of them is returned.
+as that stage's episodes judge it. If every constraint may relax, it is returned when the last stage
+is clearly worse. With a hard constraint the last policy plays validation episodes. Unless it
+passes, so do policies on the line from it to the fallback, and the best of them is returned.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,20 @@ from jax import Array, lax
 from rescrl_jax.algorithms.learned.policy import Parameters
 from rescrl_jax.algorithms.learned.ppo import PPO, State
 from rescrl_jax.algorithms.learned.rollouts import SimulatedMDP, World
+from rescrl_jax.algorithms.learned.statistics import or_one
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.lanes import any_run
+from rescrl_jax.core.parameters import flattened, unflattened
 from rescrl_jax.model.playing import play
 from rescrl_jax.model.scaled_cost import ScaledCost
 from rescrl_jax.model.tallies import Tally
 
 _STAGES = 16
 _FRACTIONS = np.array([0, 0.25, 0.5, 1])  # of the way from the last policy to the fallback
-# In standard errors: the slack that a stage and a validated policy need in a hard constraint, and
-# the lead by which the fallback shows a collapse.
-_STAGE_SLACK, _VALIDATED_SLACK, _COLLAPSE = 2.0, 1.5, 2.0
+# In standard errors: the slack that a stage and a validated policy need in a hard constraint,
+_STAGE_SLACK, _VALIDATED_SLACK = 1.5, 1.2
+# and the lead over the last stage at which the fallback is validated, or is returned without that.
+_DOUBT, _COLLAPSE = 0.0, 3.0
 _VALIDATION_SHARE = 10  # a policy's validation takes at most about a tenth of the budget
 _TABULAR_EPISODES = 1024
 
@@ -35,9 +38,11 @@ _TABULAR_EPISODES = 1024
 class _Stage(NamedTuple):
     """Means over its updates."""
 
-    parameters: Parameters
+    parameters: Array  # as one vector, which compiles in far less time than their many arrays
     multiplier: Array
-    totals: Array  # (signal,)
+    totals: Array  # (signal,) from the rollouts' steps
+    ended: Array  # () whole episodes
+    ended_totals: Array  # (signal,)
     errors: Array  # (signal,) the standard errors of a whole stage's totals
 
 
@@ -61,7 +66,7 @@ class Stages(NamedTuple):
     @classmethod
     def first(cls, state: State) -> "Stages":
         zeros = state.learner.statistics.totals
-        blank = _Stage(state.parameters, state.multiplier, zeros, zeros)
+        blank = _Stage(_vector(state), state.multiplier, zeros, jnp.zeros(()), zeros, zeros)
         return cls(blank, blank, has_fallback=jnp.bool_(False))
 
 
@@ -81,39 +86,71 @@ class Selection:
 
     def after_update(self, state: State) -> State:
         left = self.method._updates - state.learner.updates
-        state = state._replace(stages=self._next_stages(state, left))
-        return lax.cond(any_run(left == 0), self._chosen, lambda same: same, state)
+        stages = self._next_stages(state, left)
+        latest = _vector(state), state.multiplier, state.learner.environment_steps
+        vector, multiplier, steps = lax.cond(
+            any_run(left == 0), lambda: self._chosen(state, stages), lambda: latest
+        )
+        parameters = unflattened(vector, state.parameters)
+        learner = state.learner._replace(parameters=parameters, environment_steps=steps)
+        duals = state.duals._replace(multiplier=multiplier)
+        return state._replace(learner=learner, duals=duals, stages=stages)
+
+    @property
+    def _stage_length(self) -> int:
+        return max(1, -(-self.method._updates // _STAGES))
 
     def _next_stages(self, state: State, left: Array) -> Stages:
         """Stages are counted back from the end, so only the first may be short."""
         (current, fallback, has_fallback), statistics = state.stages, state.learner.statistics
-        length = max(1, -(-self.method._updates // _STAGES))
+        length = self._stage_length
         episodes = length * self.method._samples / statistics.length(self.world)
         errors = statistics.episode_spread / jnp.sqrt(episodes)
-        newest = _Stage(state.parameters, state.duals.applied, statistics.totals, errors)
+        newest = _Stage(
+            _vector(state),
+            state.duals.applied,
+            statistics.totals,
+            statistics.ended,
+            statistics.ended_totals,
+            errors,
+        )
         seen = jnp.minimum(length - left % length, state.learner.updates)
         current = _between(current, newest, 1 / seen)
 
-        now, before = (self._merit(s.totals, s.errors, _STAGE_SLACK) for s in (current, fallback))
+        now, before = map(self._merit_of, (current, fallback))
         is_judged = (left % length == 0) & (left > 0) & (statistics.episodes > 1)
         is_kept = is_judged & (~has_fallback | now.beats(before))
         return Stages(current, _where(is_kept, current, fallback), has_fallback | is_kept)
 
-    def _chosen(self, state: State) -> State:
-        """λ is reported as its mean over the stage, which has less noise than its last value."""
-        last, fallback, has_fallback = state.stages
-        now, before = (self._merit(s.totals, s.errors, _STAGE_SLACK) for s in (last, fallback))
+    def _chosen(self, state: State, stages: Stages) -> tuple[Array, Array, Array]:
+        """Its parameters, its λ as a mean over the stage, and the environment's steps in all."""
+        last, fallback, has_fallback = stages
+        now, before = map(self._merit_of, (last, fallback))
         lead = before.objective - now.objective
-        has_collapsed = lead > _COLLAPSE * jnp.hypot(now.error, before.error)
-        last = last._replace(parameters=state.parameters)
+        lead /= or_one(jnp.hypot(now.error, before.error))
+        last = last._replace(parameters=_vector(state))
+
+        has_fallback &= self.is_on
+        if any(self.cost.hard):
+            fraction, steps = self._best_fraction(state, fallback, has_fallback, lead > _DOUBT)
+        else:  # validation would add a third to the time that compiling takes
+            fraction, steps = (has_fallback & (lead > _COLLAPSE)).astype(float), jnp.zeros(())
+        chosen = _between(last, fallback, fraction)
+        return chosen.parameters, chosen.multiplier, state.learner.environment_steps + steps
+
+    def _best_fraction(
+        self, state: State, fallback: _Stage, has_fallback: Array, is_in_doubt: Array
+    ) -> tuple[Array, Array]:
+        """And the steps that validation took."""
 
         def goes_on(found: _Validation) -> Array:
-            is_needed = has_collapsed | (any(self.cost.hard) & (found.merit.shortfall > 0))
-            return has_fallback & is_needed & (found.tried < len(_FRACTIONS)) & self.is_on
+            is_needed = is_in_doubt | (found.merit.shortfall > 0)
+            return has_fallback & is_needed & (found.tried < len(_FRACTIONS))
 
         def try_next(found: _Validation) -> _Validation:
             fraction = jnp.asarray(_FRACTIONS, float)[found.tried]
-            parameters = _between(last.parameters, fallback.parameters, fraction)
+            vector = _between(_vector(state), fallback.parameters, fraction)
+            parameters = unflattened(vector, state.parameters)
             tally, steps = self._validated(parameters, state.learner.key)
             merit = self._merit(tally.mean, tally.standard_error, _VALIDATED_SLACK)
             best = _where(merit.beats(found.merit), (fraction, merit), found[1:3])
@@ -121,14 +158,8 @@ class Selection:
 
         zero = jnp.zeros(())
         untried = _Merit(zero + jnp.inf, zero, zero)
-        first = _Validation(jnp.int32(0), zero, untried, state.learner.environment_steps)
-        found = lax.while_loop(goes_on, try_next, first)
-        chosen = _between(last, fallback, found.fraction)
-        learner = state.learner._replace(
-            parameters=chosen.parameters, environment_steps=found.steps
-        )
-        duals = state.duals._replace(multiplier=chosen.multiplier)
-        return state._replace(learner=learner, duals=duals)
+        found = lax.while_loop(goes_on, try_next, _Validation(jnp.int32(0), zero, untried, zero))
+        return found.fraction, found.steps
 
     def _validated(self, parameters: Parameters, key: Array) -> tuple[Tally, Array]:
         """The totals of new episodes, and how many steps they took."""
@@ -143,6 +174,12 @@ class Selection:
         width = min(max(affordable, 8), world.evaluation_episodes)
         played = play(world, act, key, width, refills=True)
         return played.tally, played.steps
+
+    def _merit_of(self, stage: _Stage) -> _Merit:
+        """Whole episodes judge it best, unless so few fit in it that most began before it."""
+        has_enough = stage.ended * self._stage_length >= 2 * self.method.environments
+        totals = jnp.where(has_enough, stage.ended_totals / or_one(stage.ended), stage.totals)
+        return self._merit(totals, stage.errors, _STAGE_SLACK)
 
     def _merit(self, totals: Array, errors: Array, needed: float) -> _Merit:
         cost, bounds = self.cost, self.world.constraints.bounds
@@ -159,6 +196,10 @@ class Selection:
             objective=totals[0] - price(slack),
             error=jnp.hypot(errors[0], price(slack - slack_errors) - price(slack)),
         )
+
+
+def _vector(state: State) -> Array:
+    return cast(Array, flattened(state.parameters))
 
 
 def _between(start: PyTree, end: PyTree, fraction: Array) -> PyTree:

@@ -30,7 +30,7 @@ from rescrl_jax.model.scaled_cost import ScaledCost
 if TYPE_CHECKING:
     from rescrl_jax.algorithms.learned.resilient import ResPPO
 
-_JITTER = 0.2  # the standard deviation of the noise on log λ
+_FIRST_JITTER, _LAST_JITTER = 1.5, 0.2  # the standard deviation of the noise on log λ
 _JITTERS = 251  # a prime, so that every run meets all of them
 _FULL_STEP_EPISODES = 4  # with fewer in a rollout, a run's dual step is shorter in proportion
 _ROUNDS = 24  # of calibration
@@ -80,7 +80,9 @@ class SharedStep:
     def _trained(self, learner: Learner, duals: Duals) -> tuple[Learner, Duals]:
         every_multiplier, scales = of_all_runs(duals.multiplier), learner.parameters["scales"]
         shape = _JITTERS, len(duals.multiplier)
-        jitters = jnp.exp(_JITTER * np.random.default_rng(0).normal(size=shape))
+        left = jnp.where(learner.is_warm, 0, 1 - self.method._progress(learner))
+        spread = _LAST_JITTER + (_FIRST_JITTER - _LAST_JITTER) * left**2
+        jitters = jnp.exp(spread * jnp.asarray(np.random.default_rng(0).normal(size=shape), float))
 
         def weights(number: Array) -> Array:
             """λ is perturbed in each episode, so that the network learns its neighbours too."""

@@ -27,6 +27,8 @@ class Statistics(NamedTuple):
     noise: Array  # the standard error of such an estimate
     sizes: Array  # the mean total of the signal's absolute value
     recent_lengths: Array  # (2,) the recent episodes' steps and their number, both smoothed
+    ended: Array  # () whole episodes that ended in the latest rollout
+    ended_totals: Array  # their sum
     episodes: Array  # () whole ones so far
     episode_mean: Array  # of the recent whole episodes' totals
     episode_spread: Array  # their standard deviation
@@ -41,6 +43,8 @@ class Statistics(NamedTuple):
             noise=zeros,
             sizes=zeros,
             recent_lengths=jnp.zeros(2),
+            ended=jnp.zeros(()),
+            ended_totals=zeros,
             episodes=jnp.zeros(()),
             episode_mean=zeros,
             episode_spread=zeros,
@@ -89,6 +93,8 @@ class Statistics(NamedTuple):
         variance += share * jnp.sum(deviations**2, axis=0, where=is_whole) / or_one(count)
         return self._replace(
             recent_lengths=jnp.where(count > 0, lengths, self.recent_lengths),
+            ended=count,
+            ended_totals=count * mean,
             episodes=self.episodes + count,
             episode_mean=self.episode_mean + share * shift,
             episode_spread=units * jnp.sqrt(variance),
