@@ -7,9 +7,13 @@ BIN := $(VENV)/bin
 .PHONY: figures test test-slow lint benchmarks gpu-report
 
 figures: $(VENV)/.installed
-	for name in figure4 figure7 figure10; do \
-		$(BIN)/rescrl run configs/$$name.toml --out figures/$$name --overwrite || exit; \
+	@for name in figure4 figure7 figure10; do \
+		$(BIN)/rescrl run configs/$$name.toml --out figures/$$name --overwrite --brief || exit; \
 	done
+	@echo
+	@echo "These runs use the paper's step sizes and budgets, at which ResPG-PD oscillates around the"
+	@echo "optimum, as the paper shows. Those budgets can stop short of this library's tolerance of 1e-6,"
+	@echo "so NOT_CONVERGED in a folder's summary.csv is expected, and is no sign of a faulty install."
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow"

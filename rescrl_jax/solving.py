@@ -90,7 +90,7 @@ def solve(
 
     Args:
         problem: a CMDP or an Environment.
-        cost: the price h of relaxing. The default is `NoRelaxation()`.
+        cost: the cost h of relaxing. The default is `NoRelaxation()`.
         algorithm: the default is `Exact()`.
         record_every: keep a `history` of every so many steps.
         average: also give Theorem 3's averages.

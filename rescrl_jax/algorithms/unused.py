@@ -110,7 +110,7 @@ class Runs(NamedTuple):
         return f"no algorithm of this sweep ({self._names}) has that field"
 
     def _why_unpriced(self, constraint: str) -> str | None:
-        """Why relaxing this constraint, or any if it is "", has no price in any run."""
+        """Why relaxing this constraint, or any if it is "", has no cost in any run."""
         rules = (rule for problem in self.problems for rule in problem.constraints.rules)
         soft = {rule.name for rule in rules if not rule.hard}
         if constraint and constraint not in soft:
@@ -118,5 +118,5 @@ class Runs(NamedTuple):
         if not soft:
             return "there is no constraint that may be relaxed"
         if self._is_unpriced:
-            return "under NoRelaxation nothing has a price. Pass a cost, such as QuadraticCost(1.0)"
+            return "under NoRelaxation nothing is relaxed. Pass a cost, such as QuadraticCost(1.0)"
         return None

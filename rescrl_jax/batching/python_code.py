@@ -5,11 +5,13 @@ it names. Those of an installed package are described by name and version.
 """
 
 import argparse
+import dataclasses
 import enum
 import functools
 import hashlib
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import types
@@ -17,19 +19,42 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARY = sysconfig.get_path("stdlib")
 _PLAIN = type(None), bool, int, float, complex, str, bytes, range, enum.Enum, os.PathLike
 _RECORDS = types.SimpleNamespace, argparse.Namespace
 _BOOKKEEPING = ("__doc__", "__module__", "__firstlineno__", "__slotnames__", "__annotate_func__")
+Variable = tuple[str, str, object]  # its owner as "module:class", its name and its value
 
 
 def description_of(*values: object) -> str:
     return repr(_Describer().described(values))
 
 
+def variables_read_by(*values: object) -> list[Variable]:
+    """The plain data in the user's modules and classes that this code names.
+
+    Another process that imports those modules would not see what has been assigned since.
+    """
+    describer = _Describer()
+    describer.described(values)
+    return describer.variables
+
+
 def _is_installed(module_name: str) -> bool:
-    path = getattr(sys.modules.get(module_name), "__file__", None)
-    return path.startswith(_INSTALLED) if path else module_name in sys.builtin_module_names
+    if not (path := getattr(sys.modules.get(module_name), "__file__", None)):
+        return module_name in sys.builtin_module_names
+    is_in_library = path.startswith(_LIBRARY) or re.search(r"[/\\](site|dist)-packages[/\\]", path)
+    return bool(is_in_library) and module_name != "__main__"
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, _RECORDS) or dataclasses.is_dataclass(type(value)):
+        return _is_data(getattr(value, "__dict__", {}))
+    if isinstance(value, dict):
+        return all(map(_is_data, value.items()))
+    if isinstance(value, list | tuple | set):
+        return all(map(_is_data, value))
+    return isinstance(value, (*_PLAIN, np.ndarray, np.generic))
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -42,6 +67,14 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 class _Describer:
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}  # each is kept alive, so that its id is not used again
+        self.variables: list[Variable] = []
+
+    def _note(self, module: str, qualified_name: str, members: Mapping[str, object]) -> None:
+        """Those of an owner that can be imported. Any other is pickled with its variables."""
+        if module in sys.modules and module != "__main__" and "<" not in qualified_name:
+            public = (item for item in members.items() if not item[0].startswith("__"))
+            owner = f"{module}:{qualified_name}"
+            self.variables += [(owner, name, it) for name, it in public if _is_data(it)]
 
     def described(self, value: object) -> object:
         if isinstance(value, _PLAIN):
@@ -86,6 +119,8 @@ class _Describer:
         if inspect.isfunction(value):
             return self._function(value)
         members = {name: v for name, v in vars(value).items() if name not in _BOOKKEEPING}
+        if not issubclass(value, enum.Enum):
+            self._note(value.__module__, value.__qualname__, members)
         return value.__name__, self.described((value.__bases__, members))
 
     def _function(self, function: types.FunctionType) -> object:
@@ -94,7 +129,15 @@ class _Describer:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         # It may read any of those names from a module of the user's own.
         modules = (value for value in (*used.values(), *cells) if inspect.ismodule(value))
-        members = [vars(module) for module in modules if not _is_installed(module.__name__)]
-        reached = [{name: of[name] for name in names if name in of} for of in members]
+        reached = {
+            module.__name__: {name: vars(module)[name] for name in names if name in vars(module)}
+            for module in modules
+            if not _is_installed(module.__name__)
+        }
+        for module_name, members in (
+            *reached.items(),
+            (function.__globals__.get("__name__"), used),
+        ):
+            self._note(str(module_name), "", members)
         defaults = function.__defaults__, function.__kwdefaults__
         return self.described((function.__code__, defaults, cells, used, reached))

@@ -16,7 +16,7 @@ from rescrl_jax.cli import options
 from rescrl_jax.cli.cluster import join_cluster
 from rescrl_jax.cli.outcome import NO_POLICY
 from rescrl_jax.cli.outputs import require_writable
-from rescrl_jax.cli.summary import show_conflicts, show_runs, show_statuses
+from rescrl_jax.cli.summary import show_conflicts, show_distances, show_runs, show_statuses
 from rescrl_jax.cli.terminal import complain, say, show_table
 from rescrl_jax.io.results import load_results, run_axes, run_columns, save_results, summary
 from rescrl_jax.io.text import write_table
@@ -53,8 +53,11 @@ def run(
         Option("--checkpoint", help="Keep the runs here, so that a larger sweep can use them."),
     ] = None,
     start: Annotated[
-        Path | None, Option(help="The results.nc of an earlier sweep, to go on from.")
+        Path | None, Option(help="The results.nc of an earlier sweep, as a warm start.")
     ] = None,
+    brief: Annotated[
+        bool, Option("--brief", help="Print only the files, and the distance from the optimum.")
+    ] = False,
     distributed: Annotated[
         bool, Option("--distributed", help="Share the sweep between machines, as under Slurm.")
     ] = False,
@@ -94,13 +97,18 @@ def run(
         if not kept:
             delete_checkpoint(checkpoint)
         wait_for_all()
-    if compared is None:
+    if compared is not None:
+        _show_comparison(compared, results, loaded.plot)
+    elif not brief:
         show_runs(results, rows)
         show_statuses(results, rows)
         show_conflicts(rows, loaded.arguments)
-    else:
-        _show_comparison(compared, results, loaded.plot)
-    say(f"Wrote {', '.join(map(str, [netcdf, table, *ranking]))} and {picture}")
+    say(
+        f"Wrote {picture}"
+        if brief
+        else f"Wrote {', '.join(map(str, [netcdf, table, *ranking]))} and {picture}"
+    )
+    show_distances(results, exact)
     if "status" in rows and rows["status"].isin(["INFEASIBLE", "NONFINITE"]).all():
         raise Exit(NO_POLICY)
 
@@ -108,7 +116,7 @@ def run(
 def _show_comparison(compared: "pd.DataFrame", results: "xarray.Dataset", plot: "Plot") -> None:
     what = "loss stays" if plot.variable == "loss" else "gap and violation stay"
     say(f"Steps until the {what} under {plot.bound:g}, at each method's best:")
-    # A table of settings is too wide for a terminal. comparison.csv has it.
+    # A list of settings is too wide for a terminal. comparison.csv has it.
     settings = set(run_columns(results)) - set(run_axes(results))
     compared = compared.drop(columns=settings, errors="ignore")
     show_table(

@@ -198,7 +198,8 @@ def _price(problem: Problem, alphas: list[float], kind: CostKind | None) -> tupl
     if not alphas or problem.constraints.hard.all():
         return None, ""
     make, power = (LinearCost, "") if kind is CostKind.linear else (QuadraticCost, "²")
-    pricing = f"Relaxing by x costs α·x{power}, with α = {number(alphas[0])}."
+    amount = "x" if (problem.constraints.units == 1).all() else "(x/scale)"
+    pricing = f"Relaxing by x costs α·{amount}{power}, with α = {number(alphas[0])}."
     return make(alphas[0]), pricing
 
 

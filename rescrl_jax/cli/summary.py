@@ -29,7 +29,7 @@ def show_runs(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
         wanted = ("relaxed_thresholds", "reward_value", "reward_error", "status")
     shown = [column for name in wanted for column in rows if column.partition(".")[0] == name]
     rows = rows[run_columns(results) + shown]
-    rows = rows.rename(columns=lambda name: name.replace("relaxed_thresholds.", "limit of "))
+    rows = rows.rename(columns=lambda name: name.replace("relaxed_thresholds.", "relaxed "))
     if len(rows) > _ROWS_SHOWN:
         say(f"{len(rows):,} runs, summarised. summary.csv has each one.")
         rows = _summarised(rows, list(rows.columns[-len(shown) :]) if shown else [])
@@ -74,6 +74,22 @@ def show_statuses(results: "xarray.Dataset", rows: pd.DataFrame) -> None:
                 say(f"  {line}")
 
 
+def show_distances(results: "xarray.Dataset", exact: "xarray.Dataset | None") -> None:
+    """How near each method's ξ is to the exact curve of the plot, if there is one."""
+    if exact is None or "relaxation" not in exact or "relaxation" not in results:
+        return
+    optimal = exact["relaxation"].reset_coords(drop=True)
+    if (set(exact.coords) & set(results.dims)) - set(optimal.dims):
+        return  # the curve is for one value of an axis
+    errors = abs(results["relaxation"] - optimal)
+    if "algorithm" not in errors.dims:
+        errors = errors.expand_dims(algorithm=[results["method"].item()])
+    size = number(float(abs(optimal).max()))
+    for method in errors["algorithm"].values:
+        error = float(errors.sel(algorithm=method).max())
+        say(f"  {method}: ξ is within {error:.2g} of the exact curve, where |ξ| reaches {size}.")
+
+
 def show_conflicts(rows: pd.DataFrame, arguments: Mapping[str, Any]) -> None:
     """A minimal conflict for each of the first INFEASIBLE problems. `arguments` are `sweep`'s."""
     if "status" not in rows or not (infeasible := rows["status"] == "INFEASIBLE").any():
@@ -82,7 +98,7 @@ def show_conflicts(rows: pd.DataFrame, arguments: Mapping[str, Any]) -> None:
     instances = listed(arguments["problem"], "instance", labels, None)
     keys = [key for key in rows if key in ("instance", "discount") or key.startswith("threshold.")]
     cases = rows.loc[infeasible, keys].drop_duplicates().to_dict("records") if keys else [{}]
-    how = 'A [cost] table with name = "quadratic" and an alpha'
+    how = 'A [cost] section with name = "quadratic" and an alpha'
     advice = []
     for case in cases[:_CONFLICTS_SHOWN]:
         where = ", ".join(f"{key} = {_text(value)}" for key, value in case.items())

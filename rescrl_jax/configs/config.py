@@ -75,7 +75,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> SweepConfig:
             "devices": _devices(config.devices),
         }
         optimum = _known_optimum(config, swept)
-    if config.plot.best and config.keep:  # a run that misses a limit has not settled
+    if config.plot.best and config.keep:  # a run that violates a constraint has not settled
         arguments["keep"] = [*config.keep, "history_violation", "relaxation"]
     return SweepConfig(arguments, config.plot, json.dumps(settings, default=str), optimum)
 

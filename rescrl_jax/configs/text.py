@@ -103,7 +103,7 @@ def _set(table: object, path: list[str], value: object, key: str) -> None:
     if isinstance(table, list) and all(isinstance(entry, dict) for entry in table):
         _set_in_array(table, path, value, key)
     elif not isinstance(table, dict):
-        raise ValueError(f"--set {key}: {first!r} is not in a table")
+        raise ValueError(f"--set {key}: {first!r} is not in a section")
     elif first == "over" and rest:
         _set_axis(table.setdefault("over", {}), rest, value, key)
     elif _belongs_inside(table, first):

@@ -13,7 +13,7 @@ _SECONDS_BETWEEN = {True: 0.25, False: 10.0}  # by whether the line can be redra
 @contextlib.contextmanager
 def ticking() -> Iterator[Callable[[Callable[[], str]], None]]:
     """Yield a function to call often, with a function that describes the state of the work."""
-    redraws = sys.stderr.isatty()
+    redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
     began = time.monotonic()
     due = _QUIET_SECONDS
 
@@ -45,7 +45,7 @@ def watching(listener: Callable[[float], None] | bool) -> Iterator[Callable[[flo
     def show(gap: float) -> None:
         nonlocal least
         least = min(least, gap)
-        tick(lambda: f"gap {least:.2g}" if least < math.inf else "meeting the hard limits")
+        tick(lambda: f"gap {least:.2g}" if least < math.inf else "seeking a feasible policy")
 
     with ticking() as tick:
         yield show

@@ -64,7 +64,7 @@ class RunOptions(NamedTuple):
     def require_served(self, problem: Constrained) -> None:
         for name in ("average", "stop_early", "record_loss"):
             if getattr(self, name) and not (kind := kind_of(problem)).has_certificate:
-                raise ValueError(f"{name} needs a table, which {kind} does not have")
+                raise ValueError(f"{name} needs a tabular MDP, and {kind} is not one")
 
     def recording(self, method: Method, check_every: int = CHECK_EVERY) -> "Recording":
         block = self.record_every or (check_every if self.stop_early else 0)

@@ -69,18 +69,18 @@ class Status(enum.IntEnum):
 
 
 _ADVICE = {
-    Status.CONVERGED: "The policy meets its limits, after any loosening, and is the best, within "
-    "the tolerance.",
-    Status.NOT_CONVERGED: "The policy may miss a limit, or fall short of the best by up to the "
-    "gap. With an iterative method, try more steps, AdaptivePD, which needs no step size, or "
-    "Exact. If it was computed in float32, as under jax.jit, use float64.",
-    Status.INFEASIBLE: "No policy meets the hard constraints. rc.conflicts (rescrl inspect) "
+    Status.CONVERGED: "The policy satisfies its constraints, after any relaxation, and is optimal "
+    "to within the tolerance.",
+    Status.NOT_CONVERGED: "The policy may violate a constraint, or be suboptimal by up to the gap. "
+    "With an iterative method, try more steps, AdaptivePD, which needs no step size, or Exact. If "
+    "it was computed in float32, as under jax.jit, use float64.",
+    Status.INFEASIBLE: "No policy satisfies the hard constraints. rc.conflicts (rescrl inspect) "
     "names a minimal set that conflicts: change a threshold in it, or let one of them relax.",
     Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",
-    Status.NEEDS_MIXTURE: "The optimum was found, but no single table of probabilities that earns "
-    "it. Draw one policy of the mixture at the start, and keep to it.",
-    Status.FEASIBLE: "The policy meets its limits, after any loosening, but is not known to be "
-    "the best. More work may find a better one: a larger effort, or more steps.",
+    Status.NEEDS_MIXTURE: "The optimum was found as a mixture of policies, with no equivalent "
+    "single policy. Sample one policy of the mixture at the start, and follow it throughout.",
+    Status.FEASIBLE: "The policy satisfies its constraints, after any relaxation, but is not known "
+    "to be optimal. More work may find a better one: a larger effort, or more steps.",
     Status.INCONCLUSIVE: "The episodes show neither that the hard constraints hold nor that they "
     "fail. Train with a slightly tighter threshold, or raise evaluation_episodes.",
 }
@@ -202,14 +202,14 @@ class Solution:
     """
 
     policy: Array | None  # (state, action) π, or (step, state, action) with a horizon
-    relaxation: Array  # (constraint,) ξ; negative means loosened, for `at_most` too
+    relaxation: Array  # (constraint,) ξ; negative means relaxed, for `at_most` too
     multiplier: Array  # (constraint,) λ ≥ 0
     reward_value: Array  # () Vr(ρ)
     objective: Array  # () Vr(ρ) − h(ξ), or −∞ if INFEASIBLE
     constraint_values: Array  # (constraint,) in the user's units and sign
     relaxed_thresholds: Array  # (constraint,) as the thresholds were given, so rates if `per_step`
-    gap: Array  # () the optimum is at most this much better than the policy
-    violation: Array  # () the most by which a relaxed or hard constraint is missed
+    gap: Array  # () the duality gap, which bounds the policy's suboptimality
+    violation: Array  # () the largest violation of a relaxed or hard constraint
     status: Any  # a `Status`, or codes if it is traced or batched
     relaxation_min: Array  # (constraint,) over the last `window` steps
     relaxation_max: Array  # (constraint,)
@@ -313,7 +313,7 @@ def with_float32_thresholds(problem: Constrained, solution: Solution) -> Solutio
 
 
 def tables_of(run: Solution) -> list[tuple[float, np.ndarray]]:
-    """Its policy, or those of its mixture if no table will do, each with its weight."""
+    """Its policy, or those of its mixture if it needs one, each with its weight."""
     if run.status == Status.NONFINITE:
         raise ValueError(f"there is no policy. {Status.NONFINITE.advice}")
     if run.status != Status.NEEDS_MIXTURE or not run.mixture:

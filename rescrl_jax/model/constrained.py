@@ -216,9 +216,7 @@ def _threshold(value: object, rule: Rule) -> Any:
     what = f"the threshold of {rule.name!r}"
     threshold = checks.single(checks.finite(value, what), what)
     if rule.relative and not rule.hard:
-        checks.require(
-            threshold != 0, threshold, what, "non-zero to be priced as a share of itself"
-        )
+        checks.require(threshold != 0, threshold, what, "non-zero to serve as the scale")
     return threshold
 
 

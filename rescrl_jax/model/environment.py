@@ -279,7 +279,11 @@ class Environment(Constrained):
         """
         width = self.evaluation_episodes if episodes is None else episodes
         width = checks.whole(width, "episodes", least=2)
-        listed = width if episodes else max(width, min(width * self.horizon, _MOST_LISTED))
+        listed = width
+        if not episodes and (
+            self.needs_session or self._simulator.may_terminate(self._actions.shape)
+        ):
+            listed = max(width, min(width * self.horizon, _MOST_LISTED))
         options = {"refills": not episodes, "kept": listed}
         tally, outcomes, _ = self.computed(
             lambda it: play(it, jax.vmap(act), key, width, **options)

@@ -24,7 +24,7 @@ def default_axis(results: xarray.Dataset) -> str | None:
 
 
 def along(results: xarray.Dataset, x: str | None) -> tuple[xarray.Dataset, str]:
-    """The results with `x` as an axis, even if it was a column of a table."""
+    """The results with `x` as an axis, even if it was a column of a list of settings."""
     style.require_dataset(results)
     x = x or default_axis(results)
     if x not in run_columns(results):
@@ -52,7 +52,7 @@ def plot_sweep(
         results: from `sweep`.
         ax: where to draw. The default is a new figure.
         variable: what to draw.
-        x: the axis, or a column of a table. The default is α.
+        x: the axis, or a column of a list of settings. The default is α.
         log: a logarithmic x axis. The default is one if the values span a factor of 30.
         exact: a second sweep, of `Exact`, to draw as the reference.
         band: "confidence" draws the mean and its 95% interval instead, as ResPG-PD's bars too.

@@ -1,6 +1,6 @@
 """A problem with continuous states and actions, whose resilient optimum is known.
 
-Every signal is quadratic in a linear system with Gaussian noise. So the best response to prices λ
+Every signal is quadratic in a linear system with Gaussian noise. So the best response to any λ
 is a linear-quadratic regulator, and the dual is a smooth function of a few variables.
 """
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _DRAG, _PUSH, _TIME_STEP = 0.7, 0.3, 0.4  # v ← drag·v + push·action, and then x ← x + time·v
 _START_SPREAD, _NOISE = 0.3, 0.05  # standard deviations, of each position and velocity
-_EFFORT = 0.05  # the price of the squared action
+_EFFORT = 0.05  # the weight of the squared action
 
 
 def tracking(
@@ -33,11 +33,11 @@ def tracking(
     horizon: int = 30,
     unit: float = 1.0,
 ) -> Environment:
-    """A noisy point mass is paid for being near a target, and must stay near far-apart beacons.
+    """A noisy point mass is rewarded for being near a target, and must stay near far-apart beacons.
 
     The reward is minus the squared distance from the target, less a little for effort. `limits`
     bound the totals of the squared distances from the beacons, and by default cannot both be met.
-    Every signal and limit is multiplied by `unit`.
+    Every signal and threshold is multiplied by `unit`.
     """
     mass = _PointMass.of(target, beacons, limits, horizon, unit)
     constraints = {
@@ -91,7 +91,7 @@ class _PointMass:
         places = checks.finite([target, *beacons], "the target and the beacons")
         limits = checks.finite(limits, "limits")
         if places.ndim != 2 or limits.shape != (len(beacons),):
-            raise ValueError("give the target and each beacon as a point, and a limit for each")
+            raise ValueError("give the target and each beacon as a point, and a threshold for each")
         horizon = checks.whole(horizon, "horizon", least=1)
         return cls(places, limits, horizon, float(checks.positive(unit, "unit")))
 
@@ -116,7 +116,7 @@ class _PointMass:
     def best_totals(self, prices: np.ndarray) -> np.ndarray:
         """Minus the reward, and each beacon's total, under the best response and in a unit of 1.
 
-        The priced distances add up to one distance, from the weighted mean of the places. About
+        The weighted distances add up to one distance, from the weighted mean of the places. About
         that point every dimension is the same regulator, on (position, velocity).
         """
         weights = np.append(1, prices)

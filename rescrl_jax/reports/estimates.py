@@ -12,13 +12,13 @@ from rescrl_jax.reports.text import Table
 
 _VERDICTS = {
     Status.FEASIBLE: "Every hard constraint holds, with 95% confidence.",
-    Status.NOT_CONVERGED: "A hard constraint is missed. Try more steps. If its multiplier keeps "
-    "growing, it may be out of reach: let it relax.",
+    Status.NOT_CONVERGED: "A hard constraint is violated. Try more steps. If its multiplier keeps "
+    "growing, it may be infeasible: let it relax.",
     Status.INCONCLUSIVE: Status.INCONCLUSIVE.advice,
 }
 _ELSEWHERE = {
     Status.FEASIBLE: "It meets every threshold as asked, with 95% confidence.",
-    Status.NOT_CONVERGED: "It misses a threshold as asked.",
+    Status.NOT_CONVERGED: "It violates an original threshold.",
     Status.INCONCLUSIVE: "The episodes do not show whether it meets every threshold as asked.",
 }
 

@@ -133,7 +133,7 @@ def transfer_lines(
         miss = (row.relaxed_to - row.achieved) * (1 if row.limit == ">=" else -1)
         if miss > rounding * max(abs(row.relaxed_to), abs(row.asked)):
             threshold = "threshold" if row.relaxed_to == row.asked else "relaxed threshold"
-            misses.append(f"It misses the {threshold} of {label} by {number(miss)}.")
+            misses.append(f"It violates the {threshold} of {label} by {number(miss)}.")
     if rows:
         yield from ("", Table(["constraint", "asked", "relaxed to", "achieved"], rows), "")
         yield from misses or ["It meets every threshold, as relaxed."]

@@ -101,7 +101,7 @@ class Checkpoint:
     def snapshot(self, first: int) -> Snapshot:
         identity = f"{self._identity.fingerprint} {versions()}"
         if self._identity.is_unverifiable[first]:
-            identity += uuid.uuid4().hex  # so that no later sweep goes on from it
+            identity += uuid.uuid4().hex  # so that no later sweep resumes from it
         return Snapshot(self._folder / f"state-{first:012d}.npz", identity)
 
     def save(self, runs: np.ndarray, values: Mapping[str, Any], kernels: Iterable[str]) -> None:

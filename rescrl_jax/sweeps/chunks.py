@@ -98,7 +98,7 @@ class Runner:
         return [indices[i : i + self.width] for i in range(0, len(indices), self.width)]
 
     def _resume(self, runs: np.ndarray, saver: Saver) -> tuple[int, list[_Batch]]:
-        """The batches that an earlier try left under way, if all of them can go on."""
+        """The batches that an earlier try left under way, if all of them can resume."""
         steps, saved = saver.unfinished()
         batches = []
         for members, leaves in saved:

@@ -1,4 +1,4 @@
-"""The earlier sweep that a sweep goes on from: which of its runs starts which, and its history."""
+"""The warm start of a sweep: which of its runs starts which, and its history."""
 
 import functools
 import hashlib

@@ -43,7 +43,7 @@ def _batched(shared: SharedInputs, one_run: Callable[..., PyTree]) -> Callable[.
 
 
 def _key(by_run: RunInputs) -> Array | None:
-    """A run that goes on from another must not draw the same numbers again."""
+    """A warm-started run must not draw the same numbers again."""
     key = key_of(by_run["point"])
     if by_run["earlier_steps"] is None:
         return key

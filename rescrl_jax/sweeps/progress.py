@@ -2,8 +2,10 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 
+_SECONDS_BETWEEN = 0.2  # updates in a notebook
 Listener = Callable[[float, int], None]
 
 
@@ -16,7 +18,7 @@ def track(listener: Listener | bool, done: int, total: int) -> Iterator[Callable
     if listener is False:
         yield lambda *_: None
         return
-    with _bar(done, total) if listener is True else _calling(listener) as show:
+    with _shown(done, total) if listener is True else _calling(listener) as show:
         lock = threading.Lock()
         completed = float(done)
 
@@ -34,6 +36,31 @@ def track(listener: Listener | bool, done: int, total: int) -> Iterator[Callable
 @contextlib.contextmanager
 def _calling(listener: Listener) -> Iterator[Callable[..., None]]:
     yield lambda runs, total, gap: listener(runs, total) if gap is None else None
+
+
+def _shown(done: int, total: int) -> contextlib.AbstractContextManager[Callable[..., None]]:
+    from rich.console import Console
+
+    return _notebook_bar() if Console().is_jupyter else _bar(done, total)
+
+
+@contextlib.contextmanager
+def _notebook_bar() -> Iterator[Callable[..., None]]:
+    """rich's own needs ipywidgets, and warns without it."""
+    from IPython.display import DisplayHandle
+
+    handle, due = DisplayHandle(), 0.0
+    handle.display({"text/plain": ""}, raw=True)
+
+    def show(runs: float, total: int, gap: float | None) -> None:
+        nonlocal due
+        if runs == total or time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN
+            text = f"{runs:,.0f} of {total:,} runs" + ("" if gap is None else f", gap {gap:.1e}")
+            html = f'<progress value="{runs}" max="{total}"></progress> {text}'
+            handle.update({"text/plain": text, "text/html": html}, raw=True)
+
+    yield show
 
 
 @contextlib.contextmanager

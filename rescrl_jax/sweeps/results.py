@@ -53,7 +53,7 @@ def _require_free_names(grid: Grid, names: Sequence[str]) -> None:
     ):
         raise ValueError(
             f"over has {taken[0]!r}, a name that the results use for something else. Rename that "
-            "table, or that field of the algorithm."
+            "axis, or that field of the algorithm."
         )
 
 
@@ -73,11 +73,10 @@ class Results:
         self.grid = grid
         self.names = names
         self._recordings = recordings  # of each job
-        longest = max(recordings, key=lambda it: (it.records or 0) - bool(it.last_step))
-        whole_blocks = (longest.records or 0) - bool(longest.last_step)
-        self._whole_steps = range(
-            longest.block, longest.block * whole_blocks + 1, longest.block or 1
-        )[:whole_blocks]
+        # A range, as the steps may be too many for memory, which is checked after this.
+        whole_blocks = max((it.records or 0) - bool(it.last_step) for it in recordings)
+        block = recordings[0].block or 1
+        self._whole_steps = range(block, block * whole_blocks + 1, block)
         self._last_steps = {recording.last_step for recording in recordings if recording.last_step}
         self._inner = InnerAxes(grid)
         sizes = {

@@ -36,7 +36,9 @@ def bytes_per_run(job: Job, recording: Recording, dtype: np.dtype) -> int:
     numbers += (
         3 * recording.slots * _numbers_in_an_iterate(job, recording) + 6 * recording.ranges * count
     )
-    numbers += job.kind.numbers_held(job.method)
+    held = job.kind.numbers_held(job.method)
+    # Runs that share a network hold its rollout once, but each has a copy of the episodes' states.
+    numbers += held // job.size + held // 32 if job.method.shares else held
     numbers += 8 * size_of(job.learnt)
     if len(job.problems) > 1:
         numbers += 2 * sum(map(np.size, jax.tree.leaves(problem)))

@@ -111,7 +111,7 @@ def sweep(
         algorithm: likewise for the axis `algorithm`. The default is `Exact()`.
         over: values for "seed", "alpha", "discount", "alpha.NAME", "threshold.NAME", "scale.NAME"
             or any numeric field of an algorithm. What lacks a field is repeated along its axis.
-            A table of those (a dict, a DataFrame or a list of dicts) is one axis, under any name.
+            A list of settings (a dict, a DataFrame or a list of dicts) is one axis, under any name.
         record_every: as in `solve`, giving `history_gap` and so on.
         average: as in `solve`, giving `average_relaxation` and so on.
         stop_early: as in `solve`. `steps_taken` says when each run ended.
@@ -128,8 +128,8 @@ def sweep(
         record_average: as in `solve`, giving `history_average_gap` and so on.
         metrics: as in `solve`, giving `history_NAME` for each.
         record_loss: as in `solve`, giving `history_loss` and `history_regret`.
-        start: an earlier sweep's results. Each run goes on from the one with the same coordinates,
-            and a new axis repeats them. Steps count on, and the history begins with the earlier.
+        start: an earlier sweep's results. Each run is warm-started from the one with the same
+            coordinates, and a new axis repeats them. Step counts and histories are continued.
         callback: as in `solve`. Each dict also has its run's coordinates. It is called from other
             threads, one call at a time.
 

@@ -29,6 +29,7 @@ def trained():
     return rc.sweep(TASK, COST, SHARED, over=OVER, record_every=4)
 
 
+@pytest.mark.slow
 def test_runs_share_a_network_and_a_budget_but_seeds_do_not():
     results = trained()
     assert len(networks(results)) == 2
@@ -40,6 +41,7 @@ def test_runs_share_a_network_and_a_budget_but_seeds_do_not():
     assert (results.history_environment_steps.sel(step=10) == 160 + 24 * 4 * 6 * 4).all()
 
 
+@pytest.mark.slow
 def test_a_file_holds_each_network_once(tmp_path):
     results = trained()
     rc.save_results(results, tmp_path / "all.nc")

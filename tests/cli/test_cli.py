@@ -188,6 +188,6 @@ def test_an_error_is_one_line(line, message):
 def test_the_report_states_the_price_and_idle_flags_warn():
     output = " ".join(rescrl(f"{SOLVE} --constraint 'harm<=1' --alpha 2").stdout.split())
     assert "α = 2." in output
-    assert "after any loosening" in output
+    assert "after any relaxation" in output
     assert "--alpha has no effect" in rescrl(f"{SOLVE} --hard 'harm<=1' --alpha 2").stderr
     assert "order of this file is known" in rescrl(f"{SOLVE} --action-first", 1).stderr

@@ -20,7 +20,7 @@ def arguments(*overrides):
 
 
 def test_a_config_can_say_all_that_sweep_takes():
-    left_to_the_command = {"checkpoint", "progress", "start"}
+    left_to_the_command = {"callback", "checkpoint", "progress", "start"}
     assert set(inspect.signature(rc.sweep).parameters) - left_to_the_command == set(arguments())
     assert set(arguments()) < set(Config.model_fields)
 

@@ -203,7 +203,7 @@ def test_the_registry_agrees_with_the_classes(entry):
     kind = entry.load()
     assert kind.__name__ == entry.class_name
     assert kind in (rc.Sampled, rc.Online) or kind.name == entry.label
-    assert getattr(rc.baselines if entry.module == "baselines" else rc, entry.class_name) is kind
+    assert getattr(rc.baselines if "baselines" in entry.module else rc, entry.class_name) is kind
     assert registry.find(entry.label) is registry.find(entry.class_name) is entry
 
 

@@ -226,7 +226,7 @@ def test_a_wrong_environment_is_refused_at_once(changes, message):
     ],
 )
 def test_what_needs_a_table_says_so(call):
-    with pytest.raises(ValueError, match="needs a (table|tabular MDP)"):
+    with pytest.raises(ValueError, match="needs a tabular MDP"):
         call(workshop())
 
 

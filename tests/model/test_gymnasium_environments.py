@@ -45,6 +45,12 @@ def test_signals_come_from_info_or_from_a_six_part_step(make, signal):
     assert_array_equal(found.episode_lengths, [4] * 3)  # where it is truncated
 
 
+def test_a_worker_sees_a_variable_that_was_set_after_its_module_was_imported(monkeypatch):
+    task = workshop(workers=1)
+    monkeypatch.setattr(gyms, "WAGE", 5.0)
+    assert task.evaluate(work_twice, KEY, 2).reward_value == 10
+
+
 def test_a_registered_id_has_the_values_of_its_own_model():
     policy = np.full((16, 4), 0.25)
     model = rc.CMDP.from_gymnasium(gymnasium.make("FrozenLake-v1"), horizon=100, discount=1)
@@ -205,6 +211,7 @@ print(task.evaluate(lambda *_: 0, jax.random.key(0)).reward_value)
     assert printed == "started\n6.0\n"
 
 
+@pytest.mark.slow
 def test_a_config_names_an_environment(tmp_path):
     (tmp_path / "gym.toml").write_text("""
 record_every = 3

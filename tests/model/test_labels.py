@@ -85,7 +85,7 @@ def labelled_answers(problem, run):
         return pd.Series(np.asarray(row), problem.constraint_names)
 
     resumed = rc.solve(problem, COST, STILL, start=run)
-    table = rc.actor(run, problem=problem).args[0]
+    table = rc.actor(run, problem=problem).args[-1]
     answers = {
         "limits": told.limits[["asked", "relaxed_to", "achieved", "gain"]].stack(),
         "policy": told.policy.astype({"state": str}).groupby(["state", "action"])["share"].sum(),

@@ -178,7 +178,7 @@ def test_a_change_that_would_falsify_a_counter_is_refused(tmp_path):
         reloaded(problem, tmp_path, horizon=10)
     with pytest.raises(ValueError, match="is a chance constraint"):
         reloaded(problem, tmp_path, constraints=["wear<=2"])
-    with pytest.raises(ValueError, match=r"a chance in \[0, 1\]"):
+    with pytest.raises(ValueError, match=r"a probability in \[0, 1\]"):
         problem.replace(thresholds={"wear": 6})
 
 

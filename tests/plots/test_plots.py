@@ -111,6 +111,50 @@ def test_a_legend_names_each_method_beside_its_best_setting(ax):
     assert "0.5" in labels[1]
 
 
+def test_many_curves_have_a_short_legend_beside_the_axes(ax):
+    many = xarray.concat([RESULTS.drop_vars("method")] * 2, "algorithm").assign_coords(
+        algorithm=list("abcd")
+    )
+    rc.plots.plot_convergence(many, ax)
+    ax.figure.savefig(io.BytesIO())
+    legend = ax.get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == [
+        *"abcd",
+        *(f"α = {a:g}" for a in many.alpha.values),
+    ]
+    assert legend.get_window_extent().x0 >= ax.get_window_extent().x1
+    assert sum(len(line.get_xdata()) > 0 for line in ax.lines) == 16
+
+
+def test_the_plots_know_the_thresholds_and_the_scales(ax):
+    """There is one policy, 100% over the first threshold and 2.5% under the second."""
+    constraints = {
+        "over": rc.at_most([1.0], 0.5, per_step=True, scale="threshold"),
+        "under": rc.at_least([1000.0], 2000 / 0.975, scale="threshold"),
+    }
+    problem = rc.CMDP.from_arrays([[[1.0]]], [0.0], 0.5, constraints)
+    results = rc.sweep(problem, rc.QuadraticCost(1), over={"alpha": [1, 2]})
+    rc.plots.plot_sweep(results, ax)
+    assert_allclose([line.get_ydata()[0] for line in ax.lines], [-1, -0.025])
+    assert ax.get_ylabel() == "relaxation ξ / |threshold|"
+
+    tradeoff, curves, gaps = Figure().subplots(1, 3)
+    rc.plots.plot_tradeoff(results, tradeoff, constraint="over")
+    assert_allclose(tradeoff.lines[-1].get_xdata(), 1)
+    history = results.assign(
+        history_constraint_values=results.constraint_values.expand_dims(step=[1, 2])
+    )
+    rc.plots.plot_convergence(history, curves, variable="constraint_values")
+    assert_allclose([line.get_ydata()[0] for line in curves.lines[-2:]], [1, 2051], rtol=1e-3)
+    assert rc.plots.plot_sweep(results, gaps, variable="gap").get_yscale() == "log"
+
+
+def test_the_tradeoff_has_bars_over_the_seeds(ax):
+    rc.plots.plot_tradeoff(RESULTS.isel(algorithm=0), ax, constraint="_hidden")
+    ends = np.array(ax.collections[1].get_segments())[..., 1]
+    assert_allclose(ends.T, [VALUES[0, ..., 1].min(axis=1), VALUES[0, ..., 1].max(axis=1)])
+
+
 def test_the_tradeoff_sets_the_reward_against_a_constraint(ax):
     rc.plots.plot_tradeoff(RESULTS.isel(algorithm=0, seed=0), ax, constraint="_hidden")
     assert_allclose(ax.lines[0].get_xydata(), np.outer(VALUES[0, :, 0, 1], [2, 1]))

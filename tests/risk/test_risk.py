@@ -105,7 +105,7 @@ def test_an_episode_has_its_closed_form():
     assert_allclose(rc.distribution(problem, solution, "reward"), [0.15, 0.85])
     assert "probability" in str(rc.report(problem, solution))
     ax = rc.plots.plot_distribution(found)
-    assert "breaks it: 12.5%" in [text.get_text() for text in ax.get_legend().texts]
+    assert "violation: 12.5%" in [text.get_text() for text in ax.get_legend().texts]
 
 
 def test_a_limit_that_starts_broken_counts_its_chance():

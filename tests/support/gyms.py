@@ -7,6 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+WAGE = 1.0
+
 
 class Workshop(gymnasium.Env):
     """Working (action 1) earns 1 and makes `heat`. A shift has 4 steps."""
@@ -28,7 +30,7 @@ class Workshop(gymnasium.Env):
     def step(self, action):
         self.time, self.done = self.time + 1, self.done + action
         info = {"heat": self.heat * action, "process": os.getpid() % 10_000, "note": "text"}
-        return self.observe(), float(action), False, self.time == 4, info
+        return self.observe(), WAGE * action, False, self.time == 4, info
 
 
 class SixParts(Workshop):

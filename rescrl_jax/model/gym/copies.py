@@ -3,6 +3,7 @@
 Worker processes import this module, so it must not import JAX.
 """
 
+import pkgutil
 import signal
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -159,8 +160,10 @@ class Worker(gymnasium.Env):
             if self._copies is None:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process handles Ctrl-C
                 pickled, index, stride = self._arguments
-                make, totalled, registered = cloudpickle.loads(pickled)
+                make, totalled, registered, variables = cloudpickle.loads(pickled)
                 gymnasium.registry.update(registered)
+                for owner, name, value in variables:
+                    setattr(pkgutil.resolve_name(owner), name, value)
                 self._copies = Copies(make, totalled, index, stride)
             return getattr(self._copies, method)(*arguments)
         except BaseException as error:

@@ -37,6 +37,7 @@ class Source:
         self._workers = None if workers is None else checks.whole(workers, "workers")
         with self._one_copy() as env:
             _require_usable(env)
+            self._classes = _classes_of(env)
             self.actions = _actions_of(env.action_space)
             self._observation_space = env.observation_space
             self.categories = _by_leaf(_categories_of, env.observation_space)
@@ -50,7 +51,7 @@ class Source:
             if value.size != 1 or value.dtype.kind not in "biuf":
                 raise ValueError(f"the signal {name!r} is {signals[name]!r}, not one number")
         if self._workers != 0:
-            pickled(self._make, self.totalled)
+            pickled(self._make, self.totalled, self._classes)
 
     @property
     def observation_shapes(self) -> PyTree:
@@ -63,7 +64,7 @@ class Source:
         if self._workers == 0:
             return InProcess(self._make, self.totalled)
         share = min(max(1, cores() // runs_at_once), _MOST_WORKERS)
-        return InWorkers(self._make, self.totalled, self._workers or share)
+        return InWorkers(pickled(self._make, self.totalled, self._classes), self._workers or share)
 
     def digest(self) -> str:
         """Of its code and settings as they are now, and of a few seeded steps.
@@ -73,7 +74,7 @@ class Source:
         if self._version is not None:
             return digest(self._version, self.totalled, self.observation_shapes)
         with self._one_copy() as env:
-            classes = [type(layer) for layer in _layers(env)]
+            classes = _classes_of(env)
             arguments = getattr(getattr(env.unwrapped, "spec", None), "kwargs", None)
             actions = self._probing_actions(env, _PROBED_STEPS)
         first, second = (self._probe(np.array(actions)) for _ in range(2))
@@ -131,6 +132,10 @@ def _layers(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from _layers(env.env)
+
+
+def _classes_of(env: Any) -> list[type]:
+    return [type(layer) for layer in _layers(env)]
 
 
 def _require_usable(env: Any) -> None:

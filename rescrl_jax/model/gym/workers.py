@@ -8,6 +8,7 @@ import gymnasium
 import loky  # noqa: F401, as it registers its way of starting a process
 import numpy as np
 
+from rescrl_jax.batching.python_code import variables_read_by
 from rescrl_jax.model.gym.copies import Copies, Make, Raised, Totalled, Worker
 
 
@@ -23,8 +24,8 @@ class InProcess:
 
 
 class InWorkers:
-    def __init__(self, make: Make, totalled: Totalled, count: int) -> None:
-        payload = pickled(make, totalled)
+    def __init__(self, payload: bytes, count: int) -> None:
+        """`payload` is from `pickled`."""
         workers = [functools.partial(Worker, payload, index, count) for index in range(count)]
         # A fork can deadlock beside JAX's threads, and "spawn" would run the user's script again.
         self._vector = gymnasium.vector.AsyncVectorEnv(
@@ -58,8 +59,8 @@ class InWorkers:
         self._vector.closed = True
 
 
-def pickled(make: Make, totalled: Totalled) -> bytes:
-    """With the ids that were registered here, which a new process would not know."""
+def pickled(make: Make, totalled: Totalled, classes: list[type]) -> bytes:
+    """With what a new process would not know: the ids registered and the variables set here."""
     registered = {}
     for name, spec in gymnasium.registry.items():
         # Another environment's entry must not stop this one.
@@ -68,7 +69,7 @@ def pickled(make: Make, totalled: Totalled) -> bytes:
                 cloudpickle.dumps(spec)
                 registered[name] = spec
     try:
-        return cloudpickle.dumps((make, totalled, registered))
+        return cloudpickle.dumps((make, totalled, registered, variables_read_by(make, classes)))
     except Exception as error:
         raise ValueError(
             f"the function that makes the environment cannot be sent to a worker process: {error}. "
