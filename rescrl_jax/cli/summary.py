@@ -84,10 +84,12 @@ def show_distances(results: "xarray.Dataset", exact: "xarray.Dataset | None") ->
     errors = abs(results["relaxation"] - optimal)
     if "algorithm" not in errors.dims:
         errors = errors.expand_dims(algorithm=[results["method"].item()])
-    size = number(float(abs(optimal).max()))
+    size = float(abs(optimal).max())
     for method in errors["algorithm"].values:
         error = float(errors.sel(algorithm=method).max())
-        say(f"  {method}: ξ is within {error:.2g} of the exact curve, where |ξ| reaches {size}.")
+        say(
+            f"  {method}: ξ is within {error:.2g} of the exact curve, where |ξ| reaches {size:.2g}."
+        )
 
 
 def show_conflicts(rows: pd.DataFrame, arguments: Mapping[str, Any]) -> None:

@@ -43,7 +43,7 @@ _TITLES = {
     "multiplier": "multiplier λ",
     "reward_value": "reward",
     "constraint_values": "constraint value",
-    "gap": "certified gap",
+    "gap": "duality gap",
     "loss": "true loss",
     "kl": "KL divergence of an update",
     "constraint_spent": "total over all training steps",
@@ -155,7 +155,7 @@ def split(data: xarray.DataArray, x: str) -> Iterator[Series]:
     def describe(name: str, position: int) -> str:
         value = data[name].values[position]
         along = [str(key) for key, coord in data.coords.items() if coord.dims == (name,)]
-        columns = [column for column in along if column not in (name, "method")]
+        columns = [column for column in along if column not in (name, "method", "hard", "per_step")]
         settings = ", ".join(describe(column, position) for column in columns if len(columns) <= 3)
         if name in ("algorithm", "cost", "constraint") or isinstance(value, str):
             return literal(value) + f" ({settings})" * bool(settings)

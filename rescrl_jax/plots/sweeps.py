@@ -193,5 +193,5 @@ def _name_points(
                 text = style.literal(value)
             else:
                 text = f"{symbol} = {value:.3g}" if symbol else f"{value:.4g}"
-            ax.annotate(text, tuple(point), (5, 5), textcoords="offset points", fontsize="small")
+            ax.annotate(text, tuple(point), (6, -9), textcoords="offset points", fontsize="small")
             named.append(point)

@@ -97,7 +97,7 @@ def test_names_are_neither_mathematics_nor_hidden(ax):
 def test_convergence_shows_the_gap(ax):
     rc.plots.plot_convergence(RESULTS.isel(algorithm=0, alpha=0), ax)
     assert_allclose(ax.lines[0].get_xydata().T, [[5, 10], np.median(VALUES[0, 0], axis=0)])
-    assert (ax.get_yscale(), ax.get_ylabel()) == ("log", "certified gap")
+    assert (ax.get_yscale(), ax.get_ylabel()) == ("log", "duality gap")
     for bare in (RESULTS.drop_dims("step"), RESULTS.isel(step=[])):
         with pytest.raises(ValueError, match="no history.*Exact takes no steps"):
             rc.plots.plot_convergence(bare, ax)
@@ -137,6 +137,7 @@ def test_the_plots_know_the_thresholds_and_the_scales(ax):
     rc.plots.plot_sweep(results, ax)
     assert_allclose([line.get_ydata()[0] for line in ax.lines], [-1, -0.025])
     assert ax.get_ylabel() == "relaxation ξ / |threshold|"
+    assert [line.get_label() for line in ax.lines] == ["Exact, over", "Exact, under"]
 
     tradeoff, curves, gaps = Figure().subplots(1, 3)
     rc.plots.plot_tradeoff(results, tradeoff, constraint="over")
