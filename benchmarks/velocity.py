@@ -48,7 +48,7 @@ def learning(methods, seeds):
 
 
 def speed(steps=2048 * 150):
-    """Whole calls, with our compilation and final evaluation, on every core."""
+    """Our whole call also compiles, validates and evaluates."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
@@ -62,17 +62,21 @@ def speed(steps=2048 * 150):
         options = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "policy_kwargs": network}
         PPO("MlpPolicy", copies, device="cpu", **options).learn(steps)
 
-    def ours():
-        rc.solve(task("HalfCheetah"), None, rc.ResPPO(steps))
+    began = time.perf_counter()
+    theirs()
+    peer = steps / (time.perf_counter() - began)
 
-    rates = {}
-    for name, run in {"Stable-Baselines3": theirs, "`solve`": ours}.items():
-        began = time.perf_counter()
-        run()
-        rates[name] = steps / (time.perf_counter() - began)
-    peer, own = rates.values()
-    row = [f"{peer:,.0f}", f"{own:,.0f}", f"{own / peer:.1f}×"]
-    table(f"HalfCheetah on {cores()} cores: steps a second", [*rates, "ratio"], [row])
+    began, marks = time.perf_counter(), []
+
+    def mark(fraction):
+        marks.append((fraction * steps, time.perf_counter()))
+
+    rc.solve(task("HalfCheetah"), None, rc.ResPPO(steps), progress=mark)
+    whole = steps / (time.perf_counter() - began)
+    training = np.divide(*np.subtract(marks[-2], marks[0]))
+    header = ["Stable-Baselines3", "`solve`, the whole call", "`solve`, while it trains"]
+    row = [f"{peer:,.0f}", *(f"{own:,.0f} ({own / peer:.1f}×)" for own in (whole, training))]
+    table(f"HalfCheetah on {cores()} cores: steps a second", header, [row])
 
 
 def main():

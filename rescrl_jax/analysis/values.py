@@ -87,6 +87,9 @@ def primal_value(problem: Problem, relaxation: ArrayLike | Sequence[Any]) -> Pri
         ordered = relaxation.sel(constraint=list(problem.constraint_names))
         relaxation = ordered.transpose(..., "constraint")
     points = checks.finite(relaxation, "relaxation")
+    if getattr(relaxation, "dtype", None) == np.float32 and not checks.is_traced(points):
+        # A solution's ξ may lie on the edge of the feasible set, and have been rounded past it.
+        points = points - np.finfo(np.float32).eps * abs(points)
     count = len(constraints)
     if count == 1 and (points.ndim < 2 or points.shape[-1] != 1):
         points = points[..., None]

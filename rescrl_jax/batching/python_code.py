@@ -79,8 +79,10 @@ class _Describer:
     def described(self, value: object) -> object:
         if isinstance(value, _PLAIN):
             return repr(value)
-        if hasattr(type(value), "__array__"):  # as a DataFrame or a tensor has
-            value = np.asarray(value.tolist() if hasattr(value, "detach") else value)
+        if hasattr(value, "detach") and hasattr(type(value), "__array__"):  # a PyTorch tensor
+            value = value.detach().cpu()
+        if hasattr(type(value), "__array__"):
+            value = np.asarray(value)
         if isinstance(value, np.ndarray) and value.dtype != object:
             return value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, tuple):

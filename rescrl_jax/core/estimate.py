@@ -24,6 +24,7 @@ from rescrl_jax.model.tallies import Tally
 _RISK = 0.04
 _LOOKS = (1, 4, 16)  # the rounds of episodes after which the bounds are tested
 _FEWEST_EPISODES = 30  # with fewer, the bounds' approximation is too rough to decide anything
+_JUST_MET = 0.1  # a slack, as a fraction of the threshold
 _RECORD_SHARE = 8  # a record plays so many times fewer episodes than the answer
 
 
@@ -64,7 +65,8 @@ def reconciled(
     """The nearest λ that is a marginal cost −∇h(ξ), for a ξ within one standard error.
 
     Where the evaluation is precise that is −∇h(ξ) itself, and otherwise training's estimate counts.
-    A hard constraint has no such cost, so its λ stays.
+    A hard constraint has no such cost, so its λ stays. So does that of a constraint that is only
+    just met, which may well bind at the optimum.
     """
     constraints = environment.constraints
     slack = constraints.signs * solution.constraint_values - constraints.bounds
@@ -75,7 +77,9 @@ def reconciled(
 
     ends = jnp.stack([marginal_cost(slack + side * solution.constraint_errors) for side in (1, -1)])
     nearest = jnp.clip(multiplier, ends.min(axis=0), ends.max(axis=0))
-    return jnp.where(np.array(cost.hard, bool) | ~jnp.isfinite(nearest), multiplier, nearest)
+    is_just_met = (slack > 0) & (slack < _JUST_MET * abs(constraints.bounds))
+    stays = np.array(cost.hard, bool) | is_just_met | ~jnp.isfinite(nearest)
+    return jnp.where(stays, multiplier, nearest)
 
 
 def uncertified(problem: Constrained, cost: ScaledCost, reward: Array, totals: Array) -> Solution:

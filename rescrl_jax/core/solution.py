@@ -73,7 +73,8 @@ _ADVICE = {
     "to within the tolerance.",
     Status.NOT_CONVERGED: "The policy may violate a constraint, or be suboptimal by up to the gap. "
     "With an iterative method, try more steps, AdaptivePD, which needs no step size, or Exact. If "
-    "it was computed in float32, as under jax.jit, use float64.",
+    "it was computed in float32, as under jax.jit, use float64. On an environment, a hard "
+    "constraint is violated: train for longer, or let it relax.",
     Status.INFEASIBLE: "No policy satisfies the hard constraints. rc.conflicts (rescrl inspect) "
     "names a minimal set that conflicts: change a threshold in it, or let one of them relax.",
     Status.NONFINITE: "A number overflowed or became NaN. Try smaller steps or smaller units.",

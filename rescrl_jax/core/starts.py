@@ -42,7 +42,7 @@ class Learnt(NamedTuple):
         """Whether they mean the same for a learner whose own have these shapes."""
         if shapes is None or not all(self.layouts):
             return False
-        numbering = kind_of(problem).training().numbering
+        numbering = kind_of(problem).numbering()
         if numbering and any(training.numbering != numbering for training in self.trainings):
             return False
         return all(have_same_arrays(shapes_of(layout), shapes) for layout in self.layouts)
@@ -68,7 +68,8 @@ def start_for(
             return point
         raise ValueError(
             f"the warm start has no parameters of the names and shapes that {method.name} has "
-            "on this environment. It must come from the same network, observations and actions."
+            "on this environment. It must come from the same network, observations and actions, "
+            "and have the same value of share_network."
         )
     for training in learnt.trainings if kind_of(problem).is_neural(method) else ():
         if training.constraints and training.constraints != list(names):

@@ -53,7 +53,8 @@ def read_environment(
         if not hasattr(core, needed):
             raise ValueError(
                 f"{type(core).__name__} has no `{needed}`, so its model is unknown. Use a tabular "
-                "environment, such as FrozenLake, CliffWalking or Taxi, or CMDP.from_arrays."
+                "environment, such as FrozenLake, CliffWalking or Taxi, or CMDP.from_arrays. To "
+                "train a neural policy on it, use Environment.from_gymnasium."
             )
     _require_whole_model(env, core, criterion)
     table = _GymnasiumTable(core.P, core.initial_state_distrib, criterion.steps)

@@ -27,6 +27,11 @@ def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> Non
     """Write a Dataset from `sweep` as netCDF, whole or not at all."""
     from rescrl_jax.io.netcdf import write_netcdf
 
+    if not hasattr(results, "data_vars"):
+        raise ValueError(
+            f"save_results takes a Dataset, not a {type(results).__name__}. To save one run, call "
+            "`sweep` in place of `solve`, with no `over`."
+        )
     # netCDF names cannot hold a slash, which a constraint's name can bring into an axis.
     names = {n: str(n).replace("%", "%25").replace("/", "%2F") for n in results.coords}
     stored = with_networks_once(results).rename(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from jax import lax
 
 from rescrl_jax.aliases import PyTree
@@ -17,7 +18,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class CostChoice(Generic[T]):
     options: tuple[T, ...]
-    index: Any = 0  # of each run's own
+    index: Any = np.int32(0)  # of each run's own
 
 
 def options_of(cost: T | CostChoice[T]) -> tuple[T, ...]:

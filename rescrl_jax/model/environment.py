@@ -169,9 +169,9 @@ class Environment(Constrained):
         source = Source(make, self._read_signals(constraints, minimize, maximize), workers, version)
         if horizon is None and source.time_limit is None:
             raise ValueError("the environment has no time limit, so give a horizon")
-        if horizon is not None and source.time_limit:
-            checks.whole(horizon, "horizon", least=1, most=source.time_limit)
         self._set_horizon(source.time_limit if horizon is None else horizon, evaluation_episodes)  # type: ignore[arg-type]
+        if source.time_limit and self.horizon > source.time_limit:
+            raise ValueError(f"horizon is {horizon}, but the time limit is {source.time_limit}")
         if evaluation_episodes is None:
             self.evaluation_episodes = min(self.evaluation_episodes, _MOST_COPIES)
         self._actions, self._code = source.actions, Bridge(source)

@@ -35,7 +35,11 @@ def estimate_lines(
         yield "Check what `step` gives in every state, or lower the learning rate."
         return
     if is_own:
-        yield f"{status.name}. {_VERDICTS[status]}"
+        is_relaxed = np.asarray(run.relaxation) < 0
+        has_no_hard = status == Status.FEASIBLE and is_relaxed.all()
+        yield f"{status.name}. {'No constraint is hard.' if has_no_hard else _VERDICTS[status]}"
+        if is_relaxed.any():
+            yield f"These were relaxed: {', '.join(limits.index[is_relaxed])}."
     else:
         yield "This policy is not known to have been trained on this environment."
         yield f"It was evaluated on it afresh. {_ELSEWHERE[status]}"

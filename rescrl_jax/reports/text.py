@@ -101,7 +101,7 @@ class Narrator:
             yield from self._explain_loosening(run, best)
             goal = problem.notes.goal
             verb = "gain" if problem.notes.sign > 0 else "save"
-            yield f"A multiplier is what one more unit of relaxation would {verb} in {goal}."
+            yield f"A multiplier bounds what one more unit of relaxation would {verb} in {goal}."
         yield ""
 
     def _explain_conflict(self, run: Solution) -> str:

@@ -199,7 +199,10 @@ def _positions(
     positions = results.indexes[axis].get_indexer(list(labels))
     if (positions < 0).any():
         missing = np.asarray(labels).tolist()[positions.argmin()]
-        raise ValueError(f"the start has no run with {axis} = {missing!r}")
+        raise ValueError(
+            f"the start has no run with {axis} = {missing!r}. To start every value from one of its "
+            f"runs, pass start=results.isel({axis}=0, drop=True)"
+        )
     for name, values in columns.items():
         is_its_column = name in results.coords and results[name].dims == (axis,)
         if is_its_column and not np.array_equal(results[name].values[positions], values):

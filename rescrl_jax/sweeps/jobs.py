@@ -22,6 +22,7 @@ from rescrl_jax.core.kinds.kind import Kind
 from rescrl_jax.core.kinds.registry import kind_of
 from rescrl_jax.core.methods import Method, checked_algorithm, method_of
 from rescrl_jax.core.parameters import unshared_size
+from rescrl_jax.core.protocol import Algorithm
 from rescrl_jax.core.settings import numeric_fields, with_constraints_kept, with_settings
 from rescrl_jax.core.solution import LearnedPoint, Point, Start
 from rescrl_jax.core.starts import start_for
@@ -213,11 +214,16 @@ def _jobs_of(
         else _by_values(axis, unshareable if method.shares else static)
         for axis, is_unused in zip(grid.axes.values(), unused, strict=True)
     ]
+
+    @functools.cache
+    def variant_for(*static_values: object) -> tuple[Algorithm, PyTree]:
+        variant = with_settings(algorithm, dict(zip(static, static_values, strict=True)))
+        return variant, learnt_shapes(first, cost, checked_algorithm(variant))
+
     for choice in itertools.product(*groups_by_axis):
         along = [rows for rows, _ in choice]
         values = {name: value for _, by_name in choice for name, value in by_name.items()}
-        variant = with_settings(algorithm, {name: values[name] for name in static})
-        learnt = learnt_shapes(first, cost, checked_algorithm(variant))
+        variant, learnt = variant_for(*(values[name] for name in static))
         for group in _by_problem(problems, method_of(variant), math.prod(map(len, along))):
             indices = tuple(map(np.asarray, (list(group), cost_indices, [algorithm_index], *along)))
             yield Job(grid, group, cost, variant, indices, traced, repeated, learnt)

@@ -138,6 +138,7 @@ def test_a_dual_step_of_0_leaves_the_multiplier_at_0():
         (rc.QuadraticCost(0.5), 0.5, 9.0, 0.0),
         (rc.LinearCost(2.0), 4.0, 0.3, 2.0),
         (rc.LinearCost(2.0), 1.0, 0.3, 0.3),
+        (rc.LinearCost(2.0), 0.95, 0.3, 0.3),
         (rc.NoRelaxation(), 0.5, 9.0, 9.0),
     ],
 )

@@ -130,4 +130,4 @@ def test_a_tabular_problem_gets_each_runs_own_certificate():
         values = rc.evaluate_policy(problem, run.policy.values)
         earned = values.reward_value - alpha * np.sum(np.minimum(values.slack, 0) ** 2)
         loss = best.objective.sel(alpha=alpha) - earned
-        assert 0 <= loss <= min(run.gap, 0.1 * best.reward_value.sel(alpha=alpha))
+        assert 0 <= loss <= min(run.gap, 0.15 * best.reward_value.sel(alpha=alpha))

@@ -60,3 +60,13 @@ def test_the_attainable_range_matches_clarabel():
             sign * clarabel(rc.CMDP.from_arrays(table, sign * u, 0.9)) for u in base.utilities
         ]
         assert_allclose(found, wanted, rtol=1e-8)
+
+
+def test_a_solutions_own_relaxation_is_feasible_in_float32(usual_promotion):
+    """The two totals add up to 1, so every optimum is on the edge of the feasible set."""
+    constraints = {"a": rc.at_least([[1.0, 0.0]], 0.9), "b": rc.at_least([[0.0, 1.0]], 0.7)}
+    problem = rc.CMDP.from_arrays([[[1.0], [1.0]]], [[1.0, 0.0]], 0.0, constraints)
+    for alpha in (3, 7, 11, 30, 100):
+        solution = rc.solve(problem, rc.QuadraticCost(alpha))
+        value = rc.primal_value(problem, solution.relaxation).value
+        assert_allclose(value, solution.reward_value, rtol=1e-5)

@@ -13,11 +13,7 @@ def test_it_runs_with_figures_and_progress_bars_and_no_warning(tmp_path, monkeyp
 
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
-    # The kernel's channels are local files, so the test opens no port.
-    client = nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}})
-    client.km = client.create_kernel_manager()
-    client.km.transport = "ipc"
-    client.execute(cleanup_kc=True)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []

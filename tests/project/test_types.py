@@ -1,6 +1,8 @@
 """Users' type checkers accept the README's scripts, and an algorithm that has public types."""
 
-import mypy.api
+import subprocess
+import sys
+
 import pytest
 
 from manual import ROOT, blocks
@@ -47,8 +49,9 @@ def test_the_readme_and_a_users_algorithm_type_check(tmp_path, monkeypatch):
         "--follow-imports=silent",
         f"--cache-dir={ROOT / '.mypy_cache/users'}",
     ]
-    errors = [
-        line for line in mypy.api.run([*flags, str(script)])[0].splitlines() if "error:" in line
-    ]
+    # In a process of its own, as the collector is slow on the heap that other tests leave.
+    command = [sys.executable, "-m", "mypy", *flags, str(script)]
+    printed = subprocess.run(command, capture_output=True, text=True).stdout
+    errors = [line for line in printed.splitlines() if "error:" in line]
     assert len(errors) == 1, errors
     assert 'incompatible type "str"' in errors[0]

@@ -47,7 +47,7 @@ class ResPPO(PPO):
     policy maximises the clipped objective for the advantage A_r + λ·A_u. With ξ eliminated, λ takes
     a proximal step on the dual, which is stable at any α. For the quadratic cost that is
 
-        λ ← (λ − η·Vg)₊ / (1 + η/2α)
+        λ ← (λ − η·Vg)₊ / (1 + η/(2α))
 
     The step size η is measured in the signals' own scales, so no setting has units. It aims inside
     a hard threshold, and falls back on its best earlier policy if training ends badly.

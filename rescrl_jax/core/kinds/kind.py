@@ -99,7 +99,11 @@ class Kind(abc.ABC, Generic[C]):
         return []
 
     def training(self) -> Training:
-        return Training(list(self.problem.constraint_names))
+        return Training(list(self.problem.constraint_names), self.numbering())
+
+    def numbering(self) -> str | None:
+        """A digest of the order of its states and actions, if parameters can depend on that."""
+        return None
 
     @property
     def variables(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from jax import Array
 from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.widths import Footprint
 from rescrl_jax.core.certificate import certify, certify_differentiably
-from rescrl_jax.core.kinds.kind import Judging, Kind, Subject, Training
+from rescrl_jax.core.kinds.kind import Judging, Kind, Subject
 from rescrl_jax.core.methods import Method, require_array, unserved
 from rescrl_jax.core.solution import Point, Solution
 from rescrl_jax.model.endless import require_an_end
@@ -58,9 +58,8 @@ class Certified(Kind[Problem]):
     def later_identity(self) -> list[object]:
         return jax.tree.leaves(self.problem.outcomes())
 
-    def training(self) -> Training:
-        numbering = numbering_of(self.problem.state_names, self.problem.action_names)
-        return super().training()._replace(numbering=numbering)
+    def numbering(self) -> str | None:
+        return numbering_of(self.problem.state_names, self.problem.action_names)
 
     @property
     def variables(self) -> tuple[str, ...]:
