@@ -179,7 +179,7 @@ def _solved(
         warnings.warn(message, stacklevel=3)
     kind.require_solvable()
     static = _StaticOptions(recording, calls_host=solver is not None)
-    listeners = _Listeners(not is_compiled_whole and progress, options.callback)
+    listeners = _Watchers(not is_compiled_whole and progress, options.callback)
     run = functools.partial(
         _compiled_run, static, inputs, key, start, options.record_loss, listeners
     )
@@ -196,7 +196,7 @@ def _compiled_run(
     key: Array | None,
     start: object,
     record_loss: bool,
-    listeners: _Listeners,
+    listeners: _Watchers,
 ) -> Solution:
     problem, cost, algorithm = inputs
     method = method_of(algorithm)
@@ -325,7 +325,7 @@ class _StaticOptions(NamedTuple):
     calls_host: bool
 
 
-class _Listeners(NamedTuple):
+class _Watchers(NamedTuple):
     progress: Callable[[float], None] | bool
     callback: Callback | None
 

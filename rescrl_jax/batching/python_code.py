@@ -27,7 +27,7 @@ Variable = tuple[str, str, object]  # its owner as "module:class", its name and 
 
 
 def description_of(*values: object) -> str:
-    return repr(_Describer().described(values))
+    return repr(_CodeDescriber().described(values))
 
 
 def variables_read_by(*values: object) -> list[Variable]:
@@ -35,7 +35,7 @@ def variables_read_by(*values: object) -> list[Variable]:
 
     Another process that imports those modules would not see what has been assigned since.
     """
-    describer = _Describer()
+    describer = _CodeDescriber()
     describer.described(values)
     return describer.variables
 
@@ -64,7 +64,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-class _Describer:
+class _CodeDescriber:
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}  # each is kept alive, so that its id is not used again
         self.variables: list[Variable] = []
@@ -93,7 +93,7 @@ class _Describer:
         if isinstance(value, list | np.ndarray):
             return [self.described(item) for item in getattr(value, "flat", value)]
         if isinstance(value, set | frozenset):
-            return sorted(repr(_Describer().described(item)) for item in value)
+            return sorted(repr(_CodeDescriber().described(item)) for item in value)
         if isinstance(value, Mapping):
             return self.described(tuple(value.items()))
         return self._code_or_object(value)

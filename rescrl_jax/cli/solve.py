@@ -162,9 +162,7 @@ def solve(
         for path in filter(None, (has_policy and out, plot)):
             say(f"Wrote {path}")
     if not has_policy:
-        complain(
-            "no policy", "none meets the constraints" + f", so {out} was not written" * bool(out)
-        )
+        complain("no policy", "none is feasible" + f", so {out} was not written" * bool(out))
         raise Exit(NO_POLICY)
 
 

@@ -45,7 +45,7 @@ class Method(abc.ABC):
     metrics: Mapping[str, Callable[[PyTree], Scalar]] = {}
     needs: tuple[tuple[str, str], ...] = ()
     records_last_step: bool = False
-    reconciles_multiplier: bool = False
+    reconciles_multiplier: Callable[[Any], bool | Array] | None = None  # of the algorithm
     # Whether a sweep's runs that differ only in the cost, thresholds or scales are one batch, in
     # which they exchange values (see `batching/sharing.py`).
     shares: bool = False

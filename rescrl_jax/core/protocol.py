@@ -90,7 +90,8 @@ class Hooks:
     )
     parameters: Callable[[Any], PyTree] | None = None
     records_last_step: bool = False  # even if `record_every` does not divide the steps
-    reconciles_multiplier: bool = False  # with the answer's episodes, on an environment
+    # With the answer's episodes, on an environment. It may give a traced flag.
+    reconciles_multiplier: Callable[[Any], bool | Array] | None = None
     # What a step is like
     neural: bool = False
     differentiable: Callable[[Any], bool] = lambda algorithm: True

@@ -39,12 +39,12 @@ def with_networks_once(results: "xarray.Dataset") -> "xarray.Dataset":
     parameters = results["parameters"].transpose(..., "parameter")
     runs = parameters.isel(parameter=0)
     columns = _own_columns(results, runs)
-    if not (width := max((own.stop - own.start for own in columns), default=0)):
+    if not (width := max((span.stop - span.start for span in columns), default=0)):
         return results
     rows = parameters.values.reshape(len(columns), -1).copy()
     own_rows = np.full((len(rows), width), np.nan, rows.dtype)
-    for row, own_row, own in zip(rows, own_rows, columns, strict=True):
-        own_row[: own.stop - own.start], row[own] = row[own], 0
+    for row, own_row, span in zip(rows, own_rows, columns, strict=True):
+        own_row[: span.stop - span.start], row[span] = row[span], 0
     # Rows are compared as bytes, so that NaN equals NaN.
     distinct, numbers = np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_inverse=True)
     stored = (
@@ -61,7 +61,7 @@ def with_every_network(stored: "xarray.Dataset") -> "xarray.Dataset":
     networks, numbers, own_rows = (stored[name] for name in _STORED)
     rows = networks.values[numbers.values.ravel()]
     own_values = own_rows.values.reshape(len(rows), -1)
-    for row, own_row, own in zip(rows, own_values, _own_columns(stored, numbers), strict=True):
-        row[own] = own_row[: own.stop - own.start]
+    for row, own_row, span in zip(rows, own_values, _own_columns(stored, numbers), strict=True):
+        row[span] = own_row[: span.stop - span.start]
     parameters = (*numbers.dims, "parameter"), rows.reshape(*numbers.shape, -1)
     return stored.drop_vars(_STORED).assign(parameters=parameters)

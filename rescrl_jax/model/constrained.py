@@ -5,7 +5,7 @@ import copy
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -17,10 +17,16 @@ from rescrl_jax.model import checks
 from rescrl_jax.model.constraints import Constraint, Rule
 from rescrl_jax.model.notes import Notes
 
-if TYPE_CHECKING:
-    from rescrl_jax.model.gym.bridge import Session
-
 Thresholds = Mapping[str, ArrayLike] | ArrayLike  # by the constraints' names, or in their order
+
+
+class Session(Protocol):
+    """The part of a problem's state that is outside JAX, for the length of one run."""
+
+    number: np.int32  # by which compiled code knows it
+
+    def check(self) -> None:
+        """Raise any exception that has occurred in it."""
 
 
 class Constrained(abc.ABC):
@@ -57,7 +63,7 @@ class Constrained(abc.ABC):
         """Whether part of its state is outside JAX, so that each run needs a `session`."""
         return False
 
-    def session(self, runs_at_once: int = 1) -> AbstractContextManager["Session | None"]:
+    def session(self, runs_at_once: int = 1) -> AbstractContextManager[Session | None]:
         """Holds that state. The cores are shared between so many sessions."""
         return nullcontext()
 

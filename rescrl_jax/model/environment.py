@@ -16,13 +16,13 @@ from rescrl_jax.batching.pytrees import size_of
 from rescrl_jax.batching.traces import Trace
 from rescrl_jax.batching.user_code import Recognised, traces_in
 from rescrl_jax.model import adapters, checks, simulators
-from rescrl_jax.model.constrained import Constrained, Thresholds, read_limits
+from rescrl_jax.model.constrained import Constrained, Session, Thresholds, read_limits
 from rescrl_jax.model.constraints import Constraint, checked_constraints
-from rescrl_jax.model.gym.bridge import Bridge, Session, session_of
+from rescrl_jax.model.gym.bridge import Bridge, read_gymnasium, session_of
 from rescrl_jax.model.limit_text import read_constraints
 from rescrl_jax.model.memory import require_few_constraints
 from rescrl_jax.model.notes import Notes
-from rescrl_jax.model.playing import Act, Batch, Vectorised, play
+from rescrl_jax.model.playing import Act, EpisodeBatch, Vectorised, play
 from rescrl_jax.model.precision import is_transformed, on_device
 from rescrl_jax.model.simulators import Actions, Reset, Simulator, Step
 
@@ -160,13 +160,10 @@ class Environment(Constrained):
             version: identifies the environment in checkpoints and results, in place of a digest of
                 its code. Runs then outlive an edit that you vouch for by keeping the version.
         """
-        try:
-            from rescrl_jax.model.gym.source import Source
-        except ModuleNotFoundError as error:
-            error.add_note("Install the extra: pip install 'rescrl-jax[gymnasium]'")
-            raise
         self = object.__new__(cls)
-        source = Source(make, self._read_signals(constraints, minimize, maximize), workers, version)
+        source = read_gymnasium(
+            make, self._read_signals(constraints, minimize, maximize), workers, version
+        )
         if horizon is None and source.time_limit is None:
             raise ValueError("the environment has no time limit, so give a horizon")
         self._set_horizon(source.time_limit if horizon is None else horizon, evaluation_episodes)  # type: ignore[arg-type]
@@ -233,7 +230,7 @@ class Environment(Constrained):
         return self._code.source.categories if isinstance(self._code, Bridge) else None
 
     @property
-    def batch(self) -> Batch:
+    def batch(self) -> EpisodeBatch:
         return self._code if isinstance(self._code, Bridge) else Vectorised(self.reset, self.step)
 
     @property

@@ -17,7 +17,7 @@ Act = Callable[[Array, PyTree, Array], Array]  # (key, observation, step) -> act
 Purpose = Literal["training", "evaluation"]
 
 
-class Batch(Protocol):
+class EpisodeBatch(Protocol):
     """Episodes side by side. Every array has a leading axis over them."""
 
     def reset(self, key: Array, count: int, purpose: Purpose) -> tuple[PyTree, PyTree]:
@@ -38,7 +38,7 @@ class Batch(Protocol):
 
 @dataclass(frozen=True)
 class Vectorised:
-    """A `Batch` from JAX functions for one episode."""
+    """A `EpisodeBatch` from JAX functions for one episode."""
 
     reset_one: Callable[[Array], tuple[PyTree, PyTree]]
     step_one: Callable[[Array, PyTree, Array], tuple[PyTree, PyTree, Array, Array]]
@@ -69,10 +69,10 @@ class Playable(Protocol):
     def constraint_names(self) -> tuple[str, ...]: ...
 
     @property
-    def batch(self) -> Batch: ...
+    def batch(self) -> EpisodeBatch: ...
 
 
-class Outcomes(NamedTuple):
+class EpisodeTotals(NamedTuple):
     """Whole episodes. Unused rows are NaN."""
 
     totals: Array  # (episode, signal)
@@ -81,7 +81,7 @@ class Outcomes(NamedTuple):
 
 class Played(NamedTuple):
     tally: Tally
-    outcomes: Outcomes
+    outcomes: EpisodeTotals
     steps: Array  # in all the episodes
 
 
@@ -100,7 +100,7 @@ class _Play(NamedTuple):
     episodes: _Players
     is_live: Array
     tally: Tally
-    outcomes: Outcomes
+    outcomes: EpisodeTotals
     steps: Array
 
 
@@ -144,7 +144,7 @@ def play(
             episodes=_Players(observations, states, jnp.zeros(width, jnp.int32), zeros, zeros),
             is_live=jnp.ones(width, bool),
             tally=Tally.empty(signals),
-            outcomes=Outcomes(jnp.full((kept, signals), jnp.nan), jnp.full(kept, jnp.nan)),
+            outcomes=EpisodeTotals(jnp.full((kept, signals), jnp.nan), jnp.full(kept, jnp.nan)),
             steps=jnp.zeros(()),
         )
         last = lax.while_loop(lambda play: any_run(play.is_live.any()), advance, first)
@@ -161,12 +161,12 @@ def like(new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, model: leaf.astype(model.dtype), new, old)
 
 
-def _with_ended(play: _Play, ends: Array, in_order_of_ending: bool) -> Outcomes:
+def _with_ended(play: _Play, ends: Array, in_order_of_ending: bool) -> EpisodeTotals:
     rows = jnp.arange(len(ends), dtype=jnp.int32)
     if in_order_of_ending:
         rows = play.tally.episodes.astype(jnp.int32) + jnp.cumsum(ends, dtype=jnp.int32) - 1
     rows = jnp.where(ends, rows, len(play.outcomes.lengths))
-    ended = Outcomes(play.episodes.totals, play.episodes.steps.astype(float))
+    ended = EpisodeTotals(play.episodes.totals, play.episodes.steps.astype(float))
     return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), play.outcomes, ended)
 
 

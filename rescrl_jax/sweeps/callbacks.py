@@ -29,8 +29,8 @@ class Announcer:
         earlier = job.grid.earlier
         steps = recording.recorded_steps[first:] + (earlier.end if earlier else 0)
         for lane, run in enumerate(runs):
-            own = _counted_on(job, run, jax.tree.map(operator.itemgetter(lane), history))
-            records = flat_records(own, job.problem.constraint_names)
+            of_run = _counted_on(job, run, jax.tree.map(operator.itemgetter(lane), history))
+            records = flat_records(of_run, job.problem.constraint_names)
             for step, record in zip(steps.tolist(), records, strict=False):
                 if recording.stop_early and np.isnan(record["gap"]):  # type: ignore[call-overload]
                     break

@@ -16,7 +16,7 @@ from rescrl_jax.aliases import AnyArray, PyTree
 from rescrl_jax.core.loop import Run
 from rescrl_jax.core.solution import History, Solution, Status
 from rescrl_jax.model.checks import is_traced
-from rescrl_jax.model.gym.bridge import Session
+from rescrl_jax.model.constrained import Session
 from rescrl_jax.model.precision import cast
 from rescrl_jax.sweeps.callbacks import Announcer
 from rescrl_jax.sweeps.jobs import Job, RunInputs

@@ -1,6 +1,7 @@
 """Progress, counted in runs. A run that is half way counts as a half."""
 
 import contextlib
+import importlib
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -47,9 +48,7 @@ def _shown(done: int, total: int) -> contextlib.AbstractContextManager[Callable[
 @contextlib.contextmanager
 def _notebook_bar() -> Iterator[Callable[..., None]]:
     """rich's own needs ipywidgets, and warns without it."""
-    from IPython.display import DisplayHandle
-
-    handle, due = DisplayHandle(), 0.0
+    handle, due = importlib.import_module("IPython.display").DisplayHandle(), 0.0
     handle.display({"text/plain": ""}, raw=True)
 
     def show(runs: float, total: int, gap: float | None) -> None:

@@ -167,16 +167,8 @@ def sweep(
 
         identity = None
         if checkpoint is not None or jax.process_count() > 1:
-            # Its repr is hashed, so any change to it would orphan existing checkpoints.
-            later = () if keep is not None else ADDED_LATER
-            hashed = [name for name in names if name not in later]
-            settings = (
-                hashed,
-                options.record_every,
-                options.average,
-                options.stop_early,
-                dtype.name,
-            )
+            hashed = [name for name in names if keep is not None or name not in ADDED_LATER]
+            settings = _hashed_settings(hashed, options, dtype)
             identity = identify(grid, jobs, settings, metrics)
         listeners = _Listeners(progress, callback and Announcer(callback))
         kernels = _compute_everywhere(work, results, checkpoint, identity, workers, listeners)
@@ -187,6 +179,11 @@ def sweep(
 class _Listeners(NamedTuple):
     progress: Listener | bool
     announce: Announcer | None
+
+
+def _hashed_settings(names: list[str], options: RunOptions, dtype: np.dtype) -> tuple[object, ...]:
+    """Its repr is hashed, so any change to it would orphan existing checkpoints."""
+    return names, options.record_every, options.average, options.stop_early, dtype.name
 
 
 def _precision(dtype: DTypeLike | None, grid: Grid) -> np.dtype:
@@ -298,7 +295,7 @@ def _compute(
     inherited = np.zeros(results.grid.size, bool)  # from the checkpoint of another sweep
     kernels: set[str] = set()
 
-    for saved, is_inherited in store.load(_Witness(work, results)) if store else ():
+    for saved, is_inherited in store.load(_Rerunner(work, results)) if store else ():
         results.write(saved["runs"], saved)
         if saved["format_version"] < 2:
             results.withdraw_feasible(saved["runs"])
@@ -315,7 +312,7 @@ def _compute(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Witness:
+class _Rerunner:
     """An `upgrade.Witness`."""
 
     work: Sequence[Work]

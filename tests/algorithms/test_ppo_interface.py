@@ -125,7 +125,11 @@ def test_ppo_pid_follows_the_published_controller(gains):
 @pytest.mark.slow
 def test_a_dual_step_of_0_leaves_the_multiplier_at_0():
     over = {"multiplier_step": [0, 0.1], "proportional": [0, 50]}
-    results = rc.sweep(STEADY, None, rc.ResPPO(64, **TINY), over=over).multiplier.squeeze()
+    results = rc.sweep(
+        STEADY, rc.QuadraticCost(9), rc.ResPPO(64, **TINY), over=over, record_every=4
+    )
+    assert (results.multiplier[0] == 0).all()
+    results = results.history_multiplier.squeeze()
     assert (results[0] == 0).all()
     assert 0 < results[1, 0] < results[1, 1]
 

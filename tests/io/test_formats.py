@@ -154,3 +154,14 @@ def test_an_environments_checkpoint_resumes_without_its_unproved_status(tmp_path
     for name in ("parameters", "reward_value", "constraint_values"):
         assert_array_equal(resumed[name], stored[name])
     assert "meets every threshold as asked" in str(rc.report(task, stored))
+
+
+def test_a_stored_shared_network_acts_as_it_did():
+    results = rc.load_results(FOLDER.parent / "format5/shared.nc")
+    actors = (rc.actor(results.sel(alpha=alpha), deterministic=True) for alpha in (0.1, 10))
+    actions = [act(None, np.array([0.5, -1.0, 0.25, 0.0]), 2) for act in actors]
+    assert_allclose(
+        actions,
+        [[-0.06788967282048915, 0.5204377894023775], [-0.1386882216713788, 0.46996256095031286]],
+        rtol=1e-12,
+    )

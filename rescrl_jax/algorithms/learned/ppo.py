@@ -27,7 +27,7 @@ from rescrl_jax.algorithms.learned.rollouts import (
     world_of,
 )
 from rescrl_jax.algorithms.learned.statistics import Statistics
-from rescrl_jax.algorithms.learned.training import Objective, Optimisation, Settings, Update
+from rescrl_jax.algorithms.learned.training import Optimisation, Settings, Update, Weighting
 from rescrl_jax.algorithms.settings import fitted, learnt_at, with_checked_numbers
 from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.core.protocol import STATIC, Algorithm, Hooks
@@ -72,8 +72,8 @@ class State(NamedTuple):
 
     @property
     def parameters(self) -> Parameters:
-        own = {} if self.weights is None else {"weights": self.weights}
-        return self.learner.parameters | own
+        of_run = {} if self.weights is None else {"weights": self.weights}
+        return self.learner.parameters | of_run
 
     @property
     def multiplier(self) -> Array:
@@ -190,7 +190,7 @@ class PPO(Algorithm, abc.ABC):
         duals = self._next_duals(problem, cost, state.duals, learner)
         sizes = signal_sizes(learner.statistics, problem.constraints.bounds)
         weights = signal_weights(duals.applied, sizes)
-        learner = self._improve(world, learner, rollout, Objective(lambda _: weights, sizes))
+        learner = self._improve(world, learner, rollout, Weighting(lambda _: weights, sizes))
         return state._replace(learner=learner, duals=duals)
 
     def _first_duals(self, multiplier: Array, relaxation: Array) -> Duals:
@@ -255,7 +255,7 @@ class PPO(Algorithm, abc.ABC):
         return learner._replace(**changes), rollout
 
     def _improve(
-        self, world: World, learner: Learner, rollout: Rollout, objective: Objective
+        self, world: World, learner: Learner, rollout: Rollout, objective: Weighting
     ) -> Learner:
         update = Update(
             self._settings(world),

@@ -86,7 +86,9 @@ class ResPPO(PPO):
     share_network: bool = field(default=False, metadata=STATIC)
 
     name = "ResPPO"
-    hooks = dataclasses.replace(PPO.hooks, reconciles_multiplier=True)
+    hooks = dataclasses.replace(
+        PPO.hooks, reconciles_multiplier=lambda method: method.multiplier_step > 0
+    )
 
     @property
     def steps(self) -> int:
@@ -96,7 +98,7 @@ class ResPPO(PPO):
     def step(self, problem: Problem | Environment, cost: Cost | ScaledCost, state: State) -> State:
         problem, cost = fitted(problem, cost)
         if self.share_network:
-            return SharedStep.of(self, problem, cost)(state)
+            return SharedStep.of(self, self.multiplier_step, problem, cost)(state)
         world = world_of(problem)
         state = self._updated(problem, cost, state)
         state = Selection(self, world, cost, self.multiplier_step > 0).after_update(state)

@@ -46,12 +46,12 @@ class _Stage(NamedTuple):
     errors: Array  # (signal,) the standard errors of a whole stage's totals
 
 
-class _Merit(NamedTuple):
+class _Score(NamedTuple):
     shortfall: Array  # in the slack of the hard constraints, in standard errors
     objective: Array
     error: Array  # the standard error of the objective
 
-    def beats(self, other: "_Merit") -> Array:
+    def beats(self, other: "_Score") -> Array:
         is_level = self.shortfall == other.shortfall
         return jnp.where(
             is_level, self.objective > other.objective, self.shortfall < other.shortfall
@@ -73,7 +73,7 @@ class Stages(NamedTuple):
 class _Validation(NamedTuple):
     tried: Array
     fraction: Array  # of the best so far
-    merit: _Merit
+    merit: _Score
     steps: Array  # of the environment
 
 
@@ -157,7 +157,7 @@ class Selection:
             return _Validation(found.tried + 1, *best, found.steps + steps)
 
         zero = jnp.zeros(())
-        untried = _Merit(zero + jnp.inf, zero, zero)
+        untried = _Score(zero + jnp.inf, zero, zero)
         found = lax.while_loop(goes_on, try_next, _Validation(jnp.int32(0), zero, untried, zero))
         return found.fraction, found.steps
 
@@ -175,13 +175,13 @@ class Selection:
         played = play(world, act, key, width, refills=True)
         return played.tally, played.steps
 
-    def _merit_of(self, stage: _Stage) -> _Merit:
+    def _merit_of(self, stage: _Stage) -> _Score:
         """Whole episodes judge it best, unless so few fit in it that most began before it."""
         has_enough = stage.ended * self._stage_length >= 2 * self.method.environments
         totals = jnp.where(has_enough, stage.ended_totals / or_one(stage.ended), stage.totals)
         return self._merit(totals, stage.errors, _STAGE_SLACK)
 
-    def _merit(self, totals: Array, errors: Array, needed: float) -> _Merit:
+    def _merit(self, totals: Array, errors: Array, needed: float) -> _Score:
         cost, bounds = self.cost, self.world.constraints.bounds
         slack, slack_errors = totals[1:] - bounds, errors[1:]
         # A total that never varies passes if it meets its threshold, to within rounding.
@@ -191,7 +191,7 @@ class Selection:
         def price(slack: Array) -> Array:
             return cost.value(cost.best_relaxation(slack))
 
-        return _Merit(
+        return _Score(
             shortfall=jnp.max(shortfalls, where=np.array(cost.hard, bool), initial=0),
             objective=totals[0] - price(slack),
             error=jnp.hypot(errors[0], price(slack - slack_errors) - price(slack)),

@@ -7,7 +7,7 @@ episodes.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +15,17 @@ import numpy as np
 from jax import Array, lax
 
 from rescrl_jax.algorithms.learned import multipliers, networks
-from rescrl_jax.algorithms.learned.ppo import Duals, Learner, State
+from rescrl_jax.algorithms.learned.ppo import PPO, Duals, Learner, State
 from rescrl_jax.algorithms.learned.rollouts import Rollout, SimulatedMDP, World, world_of
 from rescrl_jax.algorithms.learned.statistics import or_one
-from rescrl_jax.algorithms.learned.training import Objective
-from rescrl_jax.aliases import PyTree
+from rescrl_jax.algorithms.learned.training import Weighting
+from rescrl_jax.aliases import PyTree, Scalar
 from rescrl_jax.batching.sharing import in_common, of_all_runs, own_index, sharing_runs
 from rescrl_jax.model.cost_choice import CostChoice, for_chosen, options_of
 from rescrl_jax.model.environment import Environment
-from rescrl_jax.model.playing import Outcomes, play
+from rescrl_jax.model.playing import EpisodeTotals, play
 from rescrl_jax.model.problem import Problem
 from rescrl_jax.model.scaled_cost import ScaledCost
-
-if TYPE_CHECKING:
-    from rescrl_jax.algorithms.learned.resilient import ResPPO
 
 _FIRST_JITTER, _LAST_JITTER = 1.5, 0.2  # the standard deviation of the noise on log λ
 _JITTERS = 251  # a prime, so that every run meets all of them
@@ -51,7 +48,8 @@ class _Calibration(NamedTuple):
 class SharedStep:
     """One step of one of the runs."""
 
-    method: "ResPPO"  # the same in every run, as is the world
+    method: PPO  # the same in every run, as are the next two
+    multiplier_step: Scalar
     world: World
     cost: ScaledCost | CostChoice[ScaledCost]
     bounds: Array
@@ -59,12 +57,14 @@ class SharedStep:
     @classmethod
     def of(
         cls,
-        method: "ResPPO",
+        method: PPO,
+        multiplier_step: Scalar,
         problem: Problem | Environment,
         cost: ScaledCost | CostChoice[ScaledCost],
     ) -> "SharedStep":
+        method, multiplier_step = in_common((method, multiplier_step))
         return cls(
-            in_common(method), world_of(in_common(problem)), cost, problem.constraints.bounds
+            method, multiplier_step, world_of(in_common(problem)), cost, problem.constraints.bounds
         )
 
     def __call__(self, state: State) -> State:
@@ -93,11 +93,11 @@ class SharedStep:
         largest_bounds = abs(of_all_runs(self.bounds)).max(axis=0)
         sizes = multipliers.signal_sizes(learner.statistics, largest_bounds)
         sizes = jnp.where(learner.is_warm, scales, sizes)  # which keeps the inputs' meaning
-        learner = self.method._improve(self.world, learner, rollout, Objective(weights, sizes))
+        learner = self.method._improve(self.world, learner, rollout, Weighting(weights, sizes))
         learner = learner._replace(parameters=learner.parameters | {"scales": sizes})
 
         count, slack = self._own_slack(rollout)
-        rate = self.method.multiplier_step * jnp.minimum(count / _FULL_STEP_EPISODES, 1)
+        rate = self.multiplier_step * jnp.minimum(count / _FULL_STEP_EPISODES, 1)
         return learner, self._dual_step(duals, slack, rate, sizes, margin=0 * slack)
 
     def _own_slack(self, rollout: Rollout) -> tuple[Array, Array]:
@@ -110,9 +110,9 @@ class SharedStep:
 
         count = own_sum(rollout.is_whole)
         totals, length = own_sum(rollout.totals), own_sum(rollout.whole_lengths)
-        return count, self._slack(Outcomes(totals / or_one(count), length / or_one(count)))
+        return count, self._slack(EpisodeTotals(totals / or_one(count), length / or_one(count)))
 
-    def _slack(self, outcomes: Outcomes) -> Array:
+    def _slack(self, outcomes: EpisodeTotals) -> Array:
         """On a tabular MDP the mean length is known, so the noise of the lengths is taken out."""
         if not isinstance(self.world, SimulatedMDP):
             return outcomes.totals[1:] - self.bounds
@@ -147,7 +147,7 @@ class SharedStep:
             margin = multipliers.safety_margin(
                 sizes[1:] * jnp.sqrt(variance), _ROUNDS * episodes / 2, self.bounds
             )
-            rate = 1 / (1 + now.reversals)
+            rate = jnp.where(self.multiplier_step > 0, 1 / (1 + now.reversals), 0)
             duals = self._dual_step(now.duals, slack.mean(axis=0), rate, sizes, margin)
             move = (duals.multiplier - now.duals.multiplier) * sizes[1:] / sizes[0]
             reversals = now.reversals + (move @ now.last_move < 0).astype(float)
@@ -166,7 +166,7 @@ class SharedStep:
         is_hard = any(any(cost.hard) for cost in options_of(self.cost))
         return max(_ROUND_EPISODES, is_hard * self.world.evaluation_episodes // 12)
 
-    def _played(self, learner: Learner, weights: Array, key: Array, episodes: int) -> Outcomes:
+    def _played(self, learner: Learner, weights: Array, key: Array, episodes: int) -> EpisodeTotals:
         """By (run, episode). The runs are taken in groups, to bound the episodes side by side."""
         runs, model = len(weights), self.method._model(self.world)
         groups = -(-runs // max(1, _WIDEST_ROUND // episodes))
@@ -176,7 +176,7 @@ class SharedStep:
             vector = networks.as_vector(networks.encoded(observation, self.world.categories))
             return model.choose(learner.parameters, key, vector, step, weights)[1]
 
-        def of_group(weights: Array) -> Outcomes:
+        def of_group(weights: Array) -> EpisodeTotals:
             by_episode = jnp.repeat(weights, episodes, axis=0)
 
             def act_all(keys: Array, observations: PyTree, steps: Array) -> Array:

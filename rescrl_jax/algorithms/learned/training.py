@@ -56,7 +56,7 @@ class Optimisation(NamedTuple):
         )
 
 
-class Objective(NamedTuple):
+class Weighting(NamedTuple):
     """Each episode maximises the sum of its signals, each times its weight over its size."""
 
     weights: Callable[[Array], Array]  # (signal,) from an episode's number
@@ -88,7 +88,7 @@ class Update:
         optimisation: Optimisation,
         rollout: Rollout,
         after: Episodes,
-        objective: Objective,
+        objective: Weighting,
     ) -> tuple[Parameters, Optimisation]:
         observations = rollout.observations.reshape(rollout.steps.size, -1)
         parameters = parameters | {
@@ -118,7 +118,7 @@ class Update:
         return 1 - self.timed_out**4 * (1 - scale)
 
     def _samples(
-        self, parameters: Parameters, rollout: Rollout, after: Episodes, objective: Objective
+        self, parameters: Parameters, rollout: Rollout, after: Episodes, objective: Weighting
     ) -> tuple[_Samples, Array, Array]:
         """By (step, episode), with the critic's new units and each signal's advantage spread."""
         observations = jnp.concatenate([rollout.observations, after.vectors(self.world)[None]])

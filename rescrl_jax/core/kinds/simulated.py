@@ -37,8 +37,9 @@ class Simulated(Kind[Environment]):
             is_finite &= ~jnp.isnan(leaf).any()
         status = jnp.where(is_finite, solution.status, Status.NONFINITE.value)
         multiplier = subject.multiplier
-        if judging.is_answer and method_of(judging.algorithm).reconciles_multiplier:
-            multiplier = reconciled(self.problem, judging.cost, solution, multiplier)
+        if judging.is_answer and (is_wanted := method_of(judging.algorithm).reconciles_multiplier):
+            nearest = reconciled(self.problem, judging.cost, solution, multiplier)
+            multiplier = jnp.where(is_wanted(judging.algorithm), nearest, multiplier)
         return solution.replace(multiplier=multiplier, status=status)
 
     def probe(self, method: Method, state: PyTree) -> PyTree:

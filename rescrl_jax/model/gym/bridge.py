@@ -7,10 +7,11 @@ by a number. An episode's state in JAX is only that number, and whether it is fo
 import contextlib
 import dataclasses
 import functools
+import importlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +22,41 @@ from rescrl_jax.aliases import PyTree
 from rescrl_jax.batching.callback import call_host
 from rescrl_jax.batching.pytrees import pytree
 from rescrl_jax.model.playing import Purpose, like, replaced_where
-
-if TYPE_CHECKING:
-    from rescrl_jax.model.gym.source import Source
+from rescrl_jax.model.simulators import Actions
 
 _PURPOSES = get_args(Purpose)
 
 
-class Session:
-    """An exception cannot pass through compiled code. It is kept here, and `check` raises it."""
+class Maker(Protocol):
+    """`source.Source`, which is not imported here. See `read_gymnasium`."""
 
-    def __init__(self, source: "Source", runs_at_once: int) -> None:
+    actions: Actions
+    categories: PyTree
+    time_limit: int | None
+    totalled: tuple[tuple[str, int], ...]
+
+    @property
+    def observation_shapes(self) -> PyTree: ...
+
+    def start(self, runs_at_once: int) -> Any: ...
+
+    def digest(self) -> str: ...
+
+
+def read_gymnasium(*arguments: object) -> Maker:
+    """The import is by name, so that a user's mypy does not follow it. It can hang on Gymnasium."""
+    try:
+        source = importlib.import_module("rescrl_jax.model.gym.source")
+    except ModuleNotFoundError as error:
+        error.add_note("Install the extra: pip install 'rescrl-jax[gymnasium]'")
+        raise
+    return source.Source(*arguments)
+
+
+class OpenCopies:
+    """A `Session`. An exception cannot pass through compiled code, so `check` raises it."""
+
+    def __init__(self, source: Maker, runs_at_once: int) -> None:
         # It is random, so that a state from a checkpoint is not taken for one of this session's.
         self.number = np.int32(1 + secrets.randbelow(2**29))
         self._copies = source.start(runs_at_once)
@@ -56,12 +81,12 @@ class Session:
         self._copies.close()
 
 
-_OPEN: dict[int, Session] = {}
+_OPEN: dict[int, OpenCopies] = {}
 
 
 @contextlib.contextmanager
-def session_of(source: "Source", runs_at_once: int) -> Iterator[Session]:
-    with contextlib.closing(Session(source, runs_at_once)) as session:
+def session_of(source: Maker, runs_at_once: int) -> Iterator[OpenCopies]:
+    with contextlib.closing(OpenCopies(source, runs_at_once)) as session:
         _OPEN[int(session.number)] = session
         try:
             yield session
@@ -73,9 +98,9 @@ def session_of(source: "Source", runs_at_once: int) -> Iterator[Session]:
 @pytree
 @dataclass(frozen=True)
 class Bridge:
-    """A `playing.Batch`."""
+    """A `playing.EpisodeBatch`."""
 
-    source: "Source" = field(metadata={"static": True})
+    source: Maker = field(metadata={"static": True})
     session: Any = np.int32(0)
 
     def within(self, session: Array | np.int32) -> "Bridge":
@@ -121,7 +146,7 @@ def _call(
         values,
         is_described=True,
     )
-    return structure.unflatten(rows), states
+    return jax.tree.unflatten(structure, rows), states
 
 
 def _on_host(

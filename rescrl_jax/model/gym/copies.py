@@ -15,10 +15,11 @@ import numpy as np
 from gymnasium import spaces
 
 Make = Callable[[], Any]  # gives a new environment
+Observation = Any  # a number, an array, or a dict or tuple of those, as its space says
 Totalled = tuple[tuple[str, int], ...]  # the name and sign of the reward, then of each constraint
 
 
-def leaves_of(space: spaces.Space, value: Any) -> list[Any]:
+def leaves_of(space: spaces.Space, value: Observation) -> list[np.ndarray]:
     """The arrays of an observation, in the order in which JAX flattens it."""
     if isinstance(space, spaces.Dict):
         return [leaf for key in sorted(space) for leaf in leaves_of(space[key], value[key])]
@@ -105,7 +106,7 @@ class Copies:
         return env
 
 
-def _admitted(space: Any, actions: np.ndarray) -> Any:
+def _admitted(space: spaces.Discrete | spaces.Box, actions: np.ndarray) -> Any:
     if isinstance(space, spaces.Discrete):
         return actions.tolist()
     return np.clip(actions.astype(space.dtype), space.low, space.high)
@@ -143,7 +144,7 @@ class Raised(NamedTuple):
         return error
 
 
-class Worker(gymnasium.Env):
+class Worker(gymnasium.Env):  # type: ignore[misc]
     """`Copies` as one environment of a `gymnasium.vector.AsyncVectorEnv`, which calls `serve`.
 
     One process for each copy would spend most of its time on messages.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -55,8 +55,10 @@ class Source:
 
     @property
     def observation_shapes(self) -> PyTree:
-        def shape_of(space: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(space.shape, jax.dtypes.canonicalize_dtype(space.dtype))
+        def shape_of(space: spaces.Space) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(
+                space.shape, jax.dtypes.canonicalize_dtype(np.dtype(space.dtype))
+            )
 
         return _by_leaf(shape_of, self._observation_space)
 
@@ -82,10 +84,11 @@ class Source:
         return digest(code, self.totalled, first if first == second else None)
 
     def _probe(self, actions: np.ndarray) -> str:
-        seen, flags, ends = hashlib.sha256(), np.ones(1, bool), True
+        seen, flags = hashlib.sha256(), np.ones(1, bool)
+        ends = flags
         with contextlib.closing(Copies(self._make, self.totalled)) as copies:
             for seed, action in enumerate(actions):
-                if ends:
+                if ends[0]:
                     copies.start(0, flags, np.array([seed]))
                 *numbers, ends = copies.advance(0, flags, action[None])
                 # A simulator's last digits differ between machines.
@@ -94,14 +97,14 @@ class Source:
         return seen.hexdigest()
 
     @contextlib.contextmanager
-    def _one_copy(self) -> Iterator[Any]:
+    def _one_copy(self) -> Iterator[gymnasium.Env]:
         env = self._make()
         if isinstance(env, gymnasium.vector.VectorEnv) or not hasattr(env, "observation_space"):
             raise ValueError(f"the function gives {env!r}, but must give one Gymnasium environment")
         with contextlib.closing(env):
             yield env
 
-    def _probing_actions(self, env: Any, count: int) -> list[Any]:
+    def _probing_actions(self, env: gymnasium.Env, count: int) -> list[Any]:
         random, actions = np.random.default_rng(0), self.actions
         if actions.count:
             return (actions.first + random.integers(actions.count, size=count)).tolist()
@@ -127,18 +130,18 @@ def _maker(make: object) -> Make:
     return make
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
     """The wrappers, outermost first, and then the environment itself."""
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from _layers(env.env)
 
 
-def _classes_of(env: Any) -> list[type]:
+def _classes_of(env: gymnasium.Env) -> list[type]:
     return [type(layer) for layer in _layers(env)]
 
 
-def _require_usable(env: Any) -> None:
+def _require_usable(env: gymnasium.Env) -> None:
     for layer in _layers(env):
         if isinstance(layer, _NORMALISERS):
             raise ValueError(
@@ -147,7 +150,7 @@ def _require_usable(env: Any) -> None:
             )
 
 
-def _time_limit(env: Any) -> int | None:
+def _time_limit(env: gymnasium.Env) -> int | None:
     limits = [vars(layer).get("_max_episode_steps") for layer in _layers(env)]
     return min(filter(None, limits), default=None)
 
@@ -160,7 +163,7 @@ def _actions_of(space: spaces.Space) -> Actions:
     raise ValueError(f"the action space is {space}, but must be Discrete or a Box of floats")
 
 
-def _by_leaf(function: Any, space: spaces.Space) -> PyTree:
+def _by_leaf(function: Callable[[spaces.Space], object], space: spaces.Space) -> PyTree:
     if isinstance(space, spaces.Dict):
         return {key: _by_leaf(function, space[key]) for key in sorted(space)}
     if isinstance(space, spaces.Tuple):
