@@ -17,7 +17,7 @@ COST, NONE, PD = rc.QuadraticCost(1.0), rc.NoRelaxation(), rc.ResPGPD(0.1, 5)
 APART = {f"{part}_step_size": 0.1 for part in ("policy", "relaxation", "multiplier")}
 CASES = [
     (FREE, COST, PD, {}, "cost has no effect: there is no constraint"),
-    (SOFT, NONE, PD, ["scale.S1"], "under NoRelaxation nothing has a price"),
+    (SOFT, NONE, PD, ["scale.S1"], "under NoRelaxation nothing is relaxed"),
     (MIXED, COST, PD, ["alpha.firm"], "'firm' is hard"),
     (SOFT, NONE, rc.ResPGPD(0.1, 5, proximal=True), {}, "proximal has no effect"),
     (FREE, NONE, rc.ResPGPD(0.1, 5, max_multiplier=3.0), {}, "max_multiplier has no effect"),

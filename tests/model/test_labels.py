@@ -197,7 +197,7 @@ def test_a_report_on_another_model_evaluates_the_policy_there():
     told = rc.report(stressed, solution)
     assert_allclose(told.limits["achieved"]["spend"], 2 * solution.constraint_values[0])
     assert "not solved for this model" in str(told)
-    assert "misses the relaxed threshold of spend" in str(told)
+    assert "violates the relaxed threshold of spend" in str(told)
     assert "CONVERGED" not in str(told)
 
     # The policy earns the same here, but an action that it never takes has become the best.
