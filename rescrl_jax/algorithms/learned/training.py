@@ -196,7 +196,10 @@ class Update:
             gradient, diagnostics = jax.grad(mean_loss, has_aux=True)(trained, block)
             with optax_promotion():
                 direction, adam = _OPTIMIZER.update(gradient, adam)
-                change = {name: optax.tree.scale(-rates[name], direction[name]) for name in rates}
+                change = {
+                    name: jax.tree.map(functools.partial(jnp.multiply, -rate), direction[name])
+                    for name, rate in rates.items()
+                }
             trained = optax.apply_updates(trained, change)
             return (trained | {"head": self._exploring(trained["head"])}, adam), diagnostics
 
