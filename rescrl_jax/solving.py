@@ -211,7 +211,7 @@ def _compiled_run(
     optimum = _optimum(problem, cost) if record_loss and steps else None
     with _placed(problem, method, (inputs, key, point)), problem.session() as session:
         bare = bare.within(session.number) if session else bare
-        data = RunData(*on_device((bare, known, point, optimum)), key)
+        data = on_device(RunData(bare, known, point, optimum, key=None))._replace(key=key)
         if session or (steps and any(listeners)):
             with counting(listeners.progress) as show:
 

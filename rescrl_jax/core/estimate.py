@@ -75,6 +75,7 @@ def reconciled(
         relaxation = cost.best_relaxation(slack)
         return jnp.where(relaxation < slack, 0, jnp.maximum(-cost.gradient(relaxation), 0))
 
+    assert solution.constraint_errors is not None
     ends = jnp.stack([marginal_cost(slack + side * solution.constraint_errors) for side in (1, -1)])
     nearest = jnp.clip(multiplier, ends.min(axis=0), ends.max(axis=0))
     is_just_met = (slack > 0) & (slack < _JUST_MET * abs(constraints.bounds))

@@ -78,7 +78,7 @@ class Method(abc.ABC):
         """Refuse one that it cannot take, before any work."""
 
     def require_start(self, has_start: bool) -> None:
-        if self.shares and not (has_start or getattr(self.algorithm, "environment_steps", 1)):
+        if self.shares and not has_start and getattr(self.algorithm, "environment_steps", 1) == 0:
             raise ValueError("with a budget of 0, share_network needs a trained network as start=")
 
     def values_guess(self, state: PyTree) -> Array | None:

@@ -88,7 +88,7 @@ def _history(records: Sequence[History], count: int) -> History:
 
 def _run_of(recording: Recording, data: RunData, leaves: list[Array]) -> loop.Run:
     shapes = jax.eval_shape(lambda data: data.first_run(recording), data)
-    return jax.tree.structure(shapes).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _started(recording: Recording, data: RunData) -> list[Array]:

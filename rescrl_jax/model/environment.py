@@ -281,10 +281,9 @@ class Environment(Constrained):
             self.needs_session or self._simulator.may_terminate(self._actions.shape)
         ):
             listed = max(width, min(width * self.horizon, _MOST_LISTED))
-        options = {"refills": not episodes, "kept": listed}
         tally, outcomes, _ = self.computed(
-            lambda it: play(it, jax.vmap(act), key, width, **options)
-        )  # type: ignore[arg-type]
+            lambda it: play(it, jax.vmap(act), key, width, refills=not episodes, kept=listed)
+        )
         if not checks.is_traced(tally):
             outcomes = jax.tree.map(lambda rows: rows[: int(tally.episodes)], outcomes)
         means, errors = tally.mean, tally.standard_error

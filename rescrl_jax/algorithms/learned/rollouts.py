@@ -152,11 +152,15 @@ def roll_out(
     count = len(episodes.steps)
 
     def restarted(episodes: Episodes, ends: Array, key: Array) -> Episodes:
-        started = world.batch.reset_where(key, ends, episodes.observations, episodes.states)
+        observations, states = world.batch.reset_where(
+            key, ends, episodes.observations, episodes.states
+        )
         counters = episodes.steps, episodes.lengths, episodes.totals
-        counters = replaced_where(ends, jax.tree.map(jnp.zeros_like, counters), counters)
+        steps, lengths, totals = replaced_where(
+            ends, jax.tree.map(jnp.zeros_like, counters), counters
+        )
         numbers = jnp.where(ends, episodes.numbers + count, episodes.numbers)
-        return Episodes(*started, *counters, numbers)
+        return Episodes(observations, states, steps, lengths, totals, numbers)
 
     def advance(episodes: Episodes, keys: tuple[Array, Array, Array]) -> tuple[Episodes, Rollout]:
         action_keys, step_keys, reset_key = keys

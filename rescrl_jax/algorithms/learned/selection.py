@@ -153,8 +153,8 @@ class Selection:
             parameters = unflattened(vector, state.parameters)
             tally, steps = self._validated(parameters, state.learner.key)
             merit = self._merit(tally.mean, tally.standard_error, _VALIDATED_SLACK)
-            best = _where(merit.beats(found.merit), (fraction, merit), found[1:3])
-            return _Validation(found.tried + 1, *best, found.steps + steps)
+            fraction, merit = _where(merit.beats(found.merit), (fraction, merit), found[1:3])
+            return _Validation(found.tried + 1, fraction, merit, found.steps + steps)
 
         zero = jnp.zeros(())
         untried = _Score(zero + jnp.inf, zero, zero)

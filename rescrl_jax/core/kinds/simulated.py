@@ -56,8 +56,8 @@ class Simulated(Kind[Environment]):
 
     def training(self) -> Training:
         problem = self.problem
-        code = code_of(problem)
-        code = code if isinstance(code, str) else code.digest
+        known = code_of(problem)
+        code = known if isinstance(known, str) else known.digest
         simulator = code and digest(code, problem.horizon, str(problem.actions))
         return super().training()._replace(simulator=simulator)
 
